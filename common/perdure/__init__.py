@@ -1,0 +1,1 @@
+"""What every part of Perdure shares: wire messages, manifests, clock, metrics."""

@@ -1,0 +1,27 @@
+"""Arithmetic on instants: whole microseconds since the Unix epoch."""
+
+from typing import TypeAlias
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+Instant: TypeAlias = int
+
+SECOND = 1_000_000
+
+
+def after(instant: Instant, seconds: float) -> Instant:
+    return instant + round(seconds * SECOND)
+
+
+def seconds_between(earlier: Instant, later: Instant) -> float:
+    return (later - earlier) / SECOND
+
+
+def to_timestamp(instant: Instant) -> Timestamp:
+    seconds, micros = divmod(instant, SECOND)
+    return Timestamp(seconds=seconds, nanos=micros * 1000)
+
+
+def from_timestamp(timestamp: Timestamp) -> Instant:
+    """Rounds up, so that nothing happens before the time it was asked for."""
+    return timestamp.seconds * SECOND - (-timestamp.nanos // 1000)

@@ -1,0 +1,69 @@
+"""Reminders as a sidecar sees them, whether the scheduler is in its process or across a network.
+
+A job names an instance and an execution and carries no payload. Delivery is at least once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from perdure.instants import Instant
+
+
+class JobKey(NamedTuple):
+    """Identifies a job within one app of one namespace."""
+
+    instance_id: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    key: JobKey
+    execution_id: str
+    due_at: Instant
+    """The first fire, or the only one. A time in the past fires at once, oldest first."""
+    period: float | None = None
+    """Seconds between the ticks of a repeating job. Missed ticks collapse into one."""
+    retry_interval: float | None = None
+    """Seconds from a failed tick to its retry, without end. None drops the tick."""
+
+
+class Trigger(Protocol):
+    """One tick of a job. It has no deadline, and that job does not tick again until it is answered.
+
+    A job written under the same key meanwhile is a new job: it fires on its own time, and the
+    answer to the old one does not touch it.
+    """
+
+    @property
+    def job(self) -> Job: ...
+
+    def answer(self, succeeded: bool) -> None:
+        """Never blocks or raises. Only the first answer counts."""
+
+
+class JobListener(Protocol):
+    def triggered(self, trigger: Trigger) -> None:
+        """Must not block or raise."""
+
+    def reconnected(self) -> None:
+        """Jobs may have been lost: the scheduler was out of reach, or its storage was wiped."""
+
+
+class SchedulerUnavailable(Exception):
+    """A write may or may not have been stored, and is safe to repeat."""
+
+
+class Jobs(Protocol):
+    async def run(self, listener: JobListener) -> None:
+        """Delivers triggers until cancelled."""
+
+    def serve(self, shards: frozenset[int]) -> None:
+        """Asks for the triggers of instances in these shards. Those of other shards wait."""
+
+    async def write(self, puts: Sequence[Job], deletes: Sequence[JobKey]) -> None:
+        """Stores and removes jobs; no key appears twice in a call, and a put overwrites.
+
+        Returns once all are stored, or raises `SchedulerUnavailable` within a bounded time.
+        """

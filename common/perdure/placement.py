@@ -1,0 +1,76 @@
+"""Placement as a sidecar sees it: which replica of an app drives which instances.
+
+Ownership makes things fast. It is never what makes them safe: the state store's fence does that.
+"""
+
+import zlib
+from dataclasses import dataclass
+from typing import Protocol
+
+SHARD_COUNT = 256
+"""Stored with every instance, so neither this nor `shard_of` can ever change."""
+
+ALL_SHARDS = frozenset(range(SHARD_COUNT))
+
+
+def shard_of(instance_id: str) -> int:
+    return zlib.crc32(instance_id.encode()) % SHARD_COUNT
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    id: str
+    """Fresh for every process: a restarted sidecar is a new member."""
+    address: str
+    """Where the app's other sidecars reach this one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    incarnation: str
+    """Changes when the scheduler's storage is wiped. Versions compare only within one."""
+    version: int
+    members: tuple[Member, ...]
+    """Every live sidecar of the app, including those that own no shard."""
+    owners: tuple[Member | None, ...]
+    """By shard. None only when every member is leaving."""
+
+    def shards_of(self, member_id: str) -> frozenset[int]:
+        return frozenset(
+            shard for shard, owner in enumerate(self.owners) if owner and owner.id == member_id
+        )
+
+
+class PlacementListener(Protocol):
+    async def prepare(self, table: Table) -> None:
+        """Gives up the shards that `table` takes away. Returning acknowledges the table.
+
+        Calls never overlap, and tables arrive in order, though some may be skipped.
+        """
+
+    def activate(self, table: Table) -> None:
+        """Every live sidecar has acknowledged this table, the last one prepared."""
+
+    def contact_lost(self) -> None:
+        """No scheduler has renewed the lease lately. Called before the lease can have lapsed."""
+
+    def contact_restored(self) -> None:
+        """The lease is held again. If it had lapsed, a newer table follows."""
+
+
+class MembershipRefused(Exception):
+    """This sidecar may not join its app; the message gives the cause and the remedy."""
+
+
+class Membership(Protocol):
+    async def run(self, listener: PlacementListener) -> None:
+        """Holds the lease, reconnecting as needed, until cancelled or `MembershipRefused`."""
+
+    def report_workers(self, connected: bool) -> None:
+        """Shards go to the sidecars that have a worker, when any has."""
+
+    def drain(self) -> None:
+        """Asks for a table that gives this sidecar no shard. It stays a member meanwhile."""
+
+    async def leave(self) -> None:
+        """Ends the lease at once if a scheduler can be reached. Bounded, and never raises."""

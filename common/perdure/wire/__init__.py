@@ -1,0 +1,1 @@
+"""Protobuf messages. `make protos` regenerates the modules from the `.proto` files."""

@@ -1,0 +1,1 @@
+"""The process that Dapr Workflow SDKs connect to."""

@@ -1,0 +1,1 @@
+"""What a sidecar needs in order to be one replica of many."""

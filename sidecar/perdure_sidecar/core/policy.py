@@ -1,0 +1,16 @@
+"""The settings that decisions depend on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from perdure_sidecar.core.records import Status
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    app_id: str
+    namespace: str = "default"
+    max_body_size: int = 4 << 20
+    """Bytes. Zero or less turns the size stall off."""
+    retention: Mapping[Status, float] = field(default_factory=dict)
+    """Seconds to keep an instance that ends in each status. One not listed is kept for ever."""

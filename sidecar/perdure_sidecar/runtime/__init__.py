@@ -1,0 +1,1 @@
+"""Drives the core: commits its decisions, then does what the stored state owes."""

@@ -1,0 +1,57 @@
+"""Everything about the runtime that can be set."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+
+from perdure_sidecar.core.policy import Policy
+
+DEFAULT_LATENCY_BUCKETS = (
+    *(1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 30, 40, 50, 65, 80, 100, 130, 160, 200, 250),
+    *(300, 400, 500, 650, 800, 1000, 2000, 5000, 10000, 20000, 50000, 100000),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Periods:
+    """Seconds. Production uses the defaults; tests shorten them."""
+
+    janitor_period: float = 20
+    start_backstop: float = 5
+    backstop_delay: float = 0.5
+    """How long a janitor or a start backstop waits to be written, in case it is not needed."""
+    fold_wait_timeout: float = 120
+    wake_retry_budget: float = 6
+    turn_redelivery: float = 60
+    """A turn that stays unanswered this long is sent a second time."""
+    reaper_idle_ttl: float = 60
+    reaper_scan_interval: float = 5
+    sweep_interval: float = 60
+    """The sweep looks two of these ahead."""
+    health_ping_interval: float = 30
+    wait_recheck: float = 5
+    """How often a long poll reads the store, in case another replica wrote to it."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [period.name for period in fields(cls)]
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """How many turns, or how many activities, this sidecar has with its workers at once."""
+
+    total: int | None = None
+    by_name: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    policy: Policy
+    fast_path: bool = False
+    workflow_limit: Limit = Limit()
+    activity_limit: Limit = Limit()
+    periods: Periods = Periods()
+    cache_bytes: int = 64 << 20
+    """For instances kept in memory. Past it, the least recently used are unloaded."""
+    latency_buckets: Sequence[float] = DEFAULT_LATENCY_BUCKETS
+    execution_buckets: Sequence[float] = DEFAULT_LATENCY_BUCKETS

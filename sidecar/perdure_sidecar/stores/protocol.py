@@ -1,0 +1,90 @@
+"""What the runtime asks of a state store. One `Store` serves one app of one namespace."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from perdure.instants import Instant
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
+
+
+class Conflict(Exception):
+    """The fence did not match, and nothing was written."""
+
+
+class StoreUnavailable(Exception):
+    """The store cannot serve now; the message gives the cause and the remedy, and no payload.
+
+    A write that raises this may or may not have been committed.
+    """
+
+
+class StoreUnusable(Exception):
+    """The store cannot be opened until somebody acts; the message says how."""
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """Selects instances. Purged ones never match."""
+
+    statuses: frozenset[Status] | None = None
+    created_from: Instant | None = None
+    created_to: Instant | None = None
+    """Both bounds are inclusive."""
+
+
+class ClaimKey(NamedTuple):
+    instance_id: str
+    execution_id: str
+    task_id: int
+    host: str
+
+
+class Claim(NamedTuple):
+    """The `execution-claim` record: a host says that it is still running an activity's body."""
+
+    key: ClaimKey
+    heartbeat: int
+    completed: bool
+
+
+class Store(Protocol):
+    """Every call ends within a bounded time, and any of them may raise `StoreUnavailable`.
+
+    Pages are keyset-paged: `after` is the last row of the page before, and a page shorter than
+    `limit` is the last. Ids are ordered by their UTF-8 bytes.
+    """
+
+    @property
+    def identity(self) -> str:
+        """Random, and minted when the store was first used. Replicas compare theirs."""
+
+    async def commit(self, write: Write) -> None:
+        """Returns once the write is durable, or raises `Conflict`.
+
+        Concurrent writes may share a transaction, and one's conflict does not fail the rest.
+        """
+
+    async def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
+        """The latest committed state, purged rows included."""
+
+    async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
+        """In order of id; `after` is an id."""
+
+    async def due(
+        self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
+    ) -> Sequence[Summary]:
+        """Rows with `due_at <= until`, purged ones included, in order of (due_at, id)."""
+
+    async def needing_worker(
+        self, shards: frozenset[int], after: Summary | None, limit: int
+    ) -> Sequence[Summary]:
+        """Rows with `needs_worker`, in order of (created_at, id)."""
+
+    async def claims(self, instance_id: str) -> Sequence[Claim]:
+        """In order of key."""
+
+    async def write_claims(self, put: Sequence[Claim], remove: Sequence[ClaimKey]) -> None:
+        """Claims are not fenced. Deleting an instance's row deletes its claims too."""
+
+    async def close(self) -> None: ...
