@@ -1,0 +1,59 @@
+"""Reads a state Component's metadata. Errors name the key and never repeat its value."""
+
+import re
+from collections.abc import Mapping
+
+from perdure_sidecar.stores.protocol import StoreUnusable
+
+DEFAULT_TIMEOUT = 20.0
+
+_TRUE = ("true", "t", "yes", "y", "on", "1")
+_FALSE = ("false", "f", "no", "n", "off", "0", "")
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
+_PART = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
+
+
+class Metadata:
+    def __init__(self, kind: str, values: Mapping[str, str]) -> None:
+        self._kind = kind
+        self._values = values
+
+    def refusal(self, problem: str) -> StoreUnusable:
+        return StoreUnusable(f"The {self._kind} Component cannot be used: {problem}")
+
+    def secret(self, name: str) -> str:
+        """Exactly as given: spaces may be part of a password."""
+        return self._values.get(name.lower(), "")
+
+    def text(self, *names: str) -> str:
+        """The first of these aliases that has a value."""
+        return next(filter(None, (self.secret(name).strip() for name in names)), "")
+
+    def flag(self, name: str) -> bool:
+        value = self.text(name).lower()
+        if value not in _TRUE + _FALSE:
+            raise self.refusal(f"{name} is neither true nor false. Set it to one of them.")
+        return value in _TRUE
+
+    def whole_number(self, name: str, default: int) -> int:
+        value = self.text(name)
+        if value and not re.fullmatch("[0-9]{1,9}", value):
+            raise self.refusal(f"{name} is not a whole number. Correct it or leave it out.")
+        return int(value) if value else default
+
+    def seconds(self, *names: str, default: float, bare_unit: str = "s") -> float:
+        """A Go duration or a bare number. Every wait is bounded, so zero and -1 mean `default`."""
+        value = self.text(*names)
+        if value in ("", "-1"):
+            return default
+        if value[-1].isdigit():
+            value += bare_unit
+        if len(value) > 40 or _PART.sub("", value):
+            raise self.refusal(f"{names[0]} is not a duration. Write it like 20s or 1m30s.")
+        total = sum(float(count) * _UNITS[unit] for count, unit in _PART.findall(value))
+        return total or default
+
+    def refuse_flags(self, *names: str, remedy: str) -> None:
+        for name in names:
+            if self.flag(name):
+                raise self.refusal(f"{name} is not supported. {remedy}")

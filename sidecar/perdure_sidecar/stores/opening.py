@@ -1,0 +1,62 @@
+"""Chooses and opens the store that a state Component describes."""
+
+import logging
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from perdure_sidecar.stores.memory import MemoryStore
+from perdure_sidecar.stores.metadata import Metadata
+from perdure_sidecar.stores.protocol import Store, StoreUnusable
+
+log = logging.getLogger(__name__)
+
+KINDS = ("state.sqlite", "state.postgresql", "state.redis", "state.in-memory")
+_ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
+
+
+async def open_store(
+    kind: str | None,
+    metadata: Mapping[str, str],
+    *,
+    version: str = "v1",
+    data_dir: Path,
+    namespace: str,
+    app_id: str,
+) -> Store:
+    """`kind` is None for the embedded default. `metadata` has lower-case keys and no references.
+
+    Raises `StoreUnusable` when somebody has to act, and `StoreUnavailable` when trying again may
+    help. A driver is imported only if it is needed.
+    """
+    if kind is None:
+        from perdure_sidecar.stores.sqlite import files, store
+
+        return await store.SqliteStore.open(files.embedded(data_dir), namespace, app_id)
+
+    kind = _ALIASES.get(kind, kind)
+    if kind not in KINDS:
+        raise StoreUnusable(
+            f"Perdure cannot keep workflows in {kind!r}. Use one of {', '.join(KINDS)}."
+        )
+    settings = Metadata(kind, metadata)
+    versions = ("v1", "v2") if kind == "state.postgresql" else ("v1",)
+    version = version.lower() or "v1"
+    if version not in versions:
+        raise settings.refusal(
+            f"it has no version {version!r}. Set spec.version to {' or '.join(versions)}."
+        )
+
+    if kind == "state.sqlite":
+        from perdure_sidecar.stores.sqlite import files, store
+
+        if location := files.from_metadata(settings):
+            return await store.SqliteStore.open(location, namespace, app_id)
+    elif kind != "state.in-memory":
+        raise settings.refusal("this build has no driver for it. Use state.sqlite.")
+
+    log.warning(
+        "workflow state is kept in memory and is not durable: it is lost when the sidecar stops. "
+        "Use an SQLite file, PostgreSQL or Redis for anything but tests"
+    )
+    return MemoryStore(identity=str(uuid.uuid4()))

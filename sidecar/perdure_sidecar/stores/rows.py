@@ -1,0 +1,45 @@
+"""What the stores share in turning records into rows and back."""
+
+from collections.abc import Collection, Iterable
+
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.stores.protocol import Query, StoreUnusable
+
+EARLIEST = -(1 << 63)
+LATEST = (1 << 63) - 1
+"""Instants, versions and entry numbers are signed 64-bit integers."""
+
+
+def wanted_statuses(query: Query) -> list[int]:
+    statuses = Status if query.statuses is None else query.statuses
+    return sorted(int(status) for status in statuses if status != Status.PURGED)
+
+
+def creation_bounds(query: Query) -> tuple[int, int]:
+    return (
+        EARLIEST if query.created_from is None else query.created_from,
+        LATEST if query.created_to is None else query.created_to,
+    )
+
+
+def snapshot(
+    summary: Summary, sections: Collection[Section], entries: Iterable[tuple[int, int, bytes]]
+) -> Snapshot:
+    """`entries` holds (section, number, data), in any order."""
+    by_section: dict[Section, dict[int, bytes]] = {section: {} for section in sections}
+    for section, number, data in sorted(entries):
+        by_section[Section(section)][number] = data
+    return Snapshot(summary, by_section)
+
+
+def check_format(found: object, supported: int, where: str) -> None:
+    if found == supported:
+        return
+    if isinstance(found, int) and found > supported:
+        raise StoreUnusable(
+            f"{where} holds workflow state in format {found}, and this version of Perdure reads "
+            f"only format {supported}. Upgrade Perdure to the version that wrote it."
+        )
+    raise StoreUnusable(
+        f"{where} has a damaged record of its format version. Restore it from a backup."
+    )

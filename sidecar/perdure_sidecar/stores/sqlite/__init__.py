@@ -1,0 +1,1 @@
+"""Workflow state in one SQLite file, for an app with a single sidecar."""

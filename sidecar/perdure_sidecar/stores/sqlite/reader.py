@@ -1,0 +1,110 @@
+"""The queries, on a connection of their own so that they never wait for a sync."""
+
+import sqlite3
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from perdure.instants import Instant
+from perdure.placement import ALL_SHARDS
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.stores import rows
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query
+from perdure_sidecar.stores.sqlite import files
+from perdure_sidecar.stores.sqlite.errors import damaged
+
+_SUMMARY = ", ".join(Summary._fields)
+
+
+class Reader:
+    """Used only by one thread, which connects on its first query."""
+
+    def __init__(self, location: files.Location, app: int) -> None:
+        self._location = location
+        self._app = app
+        self._connection: sqlite3.Connection | None = None
+
+    def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
+        select = (
+            f"SELECT {_SUMMARY}, instance FROM perdure_instances WHERE app = ? AND instance_id = ?"
+        )
+        cursor = self._execute(select, instance_id)
+        found = cursor.fetchall()
+        if not found or not sections:
+            return Snapshot(self._summary(found[0][:-1]), {}) if found else None
+        # Most loads end above, in one statement. The rest read again, within one snapshot.
+        cursor.execute("BEGIN")
+        with cursor.connection:
+            if not (found := self._execute(select, instance_id).fetchall()):
+                return None
+            *summary, instance = found[0]
+            entries = cursor.execute(
+                "SELECT section, number, data FROM perdure_entries "
+                f"WHERE instance = ? AND section IN ({_listed(sections)})",
+                (instance,),
+            ).fetchall()
+        return rows.snapshot(self._summary(summary), sections, entries)
+
+    def find(self, query: Query, after: str | None, limit: int) -> list[Summary]:
+        return self._page(
+            f"instance_id {'>=' if after is None else '>'} ? AND created_at BETWEEN ? AND ? "
+            f"AND status IN ({_listed(rows.wanted_statuses(query))}) ORDER BY instance_id",
+            after or "",
+            *rows.creation_bounds(query),
+            limit,
+        )
+
+    def due(
+        self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
+    ) -> list[Summary]:
+        return self._page(
+            f"(due_at, instance_id) > (?, ?) AND due_at <= ? {_within(shards)} "
+            "ORDER BY due_at, instance_id",
+            *((after.due_at, after.instance_id) if after else (rows.EARLIEST, "")),
+            until,
+            limit,
+        )
+
+    def needing_worker(
+        self, shards: frozenset[int], after: Summary | None, limit: int
+    ) -> list[Summary]:
+        return self._page(
+            f"needs_worker AND (created_at, instance_id) > (?, ?) {_within(shards)} "
+            "ORDER BY created_at, instance_id",
+            *((after.created_at, after.instance_id) if after else (rows.EARLIEST, "")),
+            limit,
+        )
+
+    def claims(self, instance_id: str) -> list[Claim]:
+        found = self._execute(
+            "SELECT execution_id, task_id, host, heartbeat, completed FROM perdure_claims "
+            "WHERE app = ? AND instance_id = ? ORDER BY execution_id, task_id, host",
+            instance_id,
+        )
+        return [Claim(ClaimKey(instance_id, *key), beat, bool(done)) for *key, beat, done in found]
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _page(self, condition: str, *values: object) -> list[Summary]:
+        select = f"SELECT {_SUMMARY} FROM perdure_instances WHERE app = ? AND {condition} LIMIT ?"
+        return [self._summary(row) for row in self._execute(select, *values).fetchall()]
+
+    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        if self._connection is None:
+            self._connection = files.connect(self._location, "ro")
+        return self._connection.execute(statement, (self._app, *values))
+
+    def _summary(self, row: Sequence[Any]) -> Summary:
+        try:
+            return Summary._make((*row[:4], Status(row[4]), *row[5:9], bool(row[9]), *row[10:]))
+        except ValueError:
+            raise damaged(self._location.path, "a row has an unknown status") from None
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ",".join(f"{number:d}" for number in sorted(numbers))
+
+
+def _within(shards: frozenset[int]) -> str:
+    return "" if shards == ALL_SHARDS else f"AND shard IN ({_listed(shards)})"
