@@ -1,0 +1,163 @@
+"""The part of etcd that the scheduler uses. Every call is linearizable and has a deadline."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+MAX_OPERATIONS = 128
+"""Stock etcd's limit on a transaction's conditions, and on its operations. A nested transaction
+may hold only as many as its parent left unused."""
+MAX_REQUEST_BYTES = 1536 * 1024
+
+
+class KeyValueError(Exception):
+    pass
+
+
+class Unavailable(KeyValueError):
+    """etcd did not answer in time. A write may have been applied, or may yet be."""
+
+
+class StorageFull(Unavailable):
+    """etcd is over its quota, and takes no put and grants no lease until it has been relieved."""
+
+
+class HistoryLost(KeyValueError):
+    """The revision was compacted away, or the store was wiped and has not reached it. Reload."""
+
+
+class LeaseExpired(KeyValueError):
+    pass
+
+
+class Refused(KeyValueError):
+    """The request breaks one of etcd's limits, and nothing was written."""
+
+
+class Entry(NamedTuple):
+    key: bytes
+    value: bytes
+    revision: int
+    """That of the key's last write."""
+
+
+class Page(NamedTuple):
+    entries: Sequence[Entry]
+    """In key order."""
+    revision: int
+    """The revision that was read."""
+    more: bool
+
+
+class Put(NamedTuple):
+    key: bytes
+    value: bytes
+    lease: int = 0
+    """The key is deleted when this lease ends."""
+
+
+class Delete(NamedTuple):
+    key: bytes
+
+
+class RevisionIs(NamedTuple):
+    """The key was last written at this revision. 0 means that it is absent."""
+
+    key: bytes
+    revision: int
+
+
+class ValueIs(NamedTuple):
+    """The key exists and has this value. Unlike a revision, a wipe cannot make it match again."""
+
+    key: bytes
+    value: bytes
+
+
+Condition: TypeAlias = RevisionIs | ValueIs
+
+
+class Transaction(NamedTuple):
+    """Applies every operation if every condition holds. A key that is put appears only once.
+
+    A nested transaction's conditions see the store as it was before the outer one, and their
+    failure skips only that transaction.
+    """
+
+    conditions: Sequence[Condition]
+    operations: Sequence["Put | Delete | Transaction"]
+
+
+Operation: TypeAlias = Put | Delete | Transaction
+
+
+class Outcome(NamedTuple):
+    succeeded: bool
+    """Whether the outermost conditions held."""
+    revision: int
+    """The store's revision afterwards, which all of the transaction's writes share."""
+
+
+class Change(NamedTuple):
+    key: bytes
+    value: bytes | None
+    """None for a deletion."""
+    revision: int
+
+
+class KeyValue(Protocol):
+    """Any call may raise `Unavailable`."""
+
+    async def range(
+        self, prefix: bytes, *, after: bytes = b"", limit: int = 1000, revision: int = 0
+    ) -> Page:
+        """Reads the keys under `prefix` that sort after `after`, at `revision` or else now."""
+
+    async def commit(self, transaction: Transaction) -> Outcome:
+        """Raises `Refused`, `StorageFull`, or `LeaseExpired` for a put on a lease that ended."""
+
+    async def grant(self, ttl: int) -> int:
+        """Returns a lease that ends `ttl` seconds (at least 2) after it was last kept alive."""
+
+    async def keep_alive(self, lease: int) -> None:
+        """Renews the lease once, or raises `LeaseExpired`."""
+
+    async def revoke(self, lease: int) -> None:
+        """Ends the lease, if it has not ended."""
+
+    def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[Change], None]:
+        """Yields every change under `prefix` later than revision `after`, once and in order.
+
+        A batch is never empty and never splits a revision. The watch outlives broken and silent
+        connections. It raises `Unavailable` when it cannot show that it is up to date, and may
+        then be opened again from the last revision seen. It raises `HistoryLost` after a
+        compaction or a wipe. A wiped store can overtake the old revision unnoticed, so a caller
+        that must be sure checks `incarnation`. Close it with `contextlib.aclosing`.
+        """
+
+    async def compact(self, revision: int) -> None:
+        """Discards the history before `revision`, unless that has been done."""
+
+    async def relieve(self) -> bool:
+        """After `StorageFull`: reclaims compacted space. Returns whether puts are taken again."""
+
+
+async def pages(kv: KeyValue, prefix: bytes, revision: int = 0) -> AsyncIterator[Page]:
+    """Everything under `prefix` as of one revision. There is always a page, if an empty one."""
+    after = b""
+    while True:
+        page = await kv.range(prefix, after=after, revision=revision)
+        yield page
+        if not page.more:
+            return
+        after, revision = page.entries[-1].key, page.revision
+
+
+async def get(kv: KeyValue, key: bytes) -> Entry | None:
+    page = await kv.range(key, limit=1)
+    return page.entries[0] if page.entries and page.entries[0].key == key else None
+
+
+def prefix_end(prefix: bytes) -> bytes:
+    """The first key that sorts after all those under `prefix`."""
+    stem = prefix.rstrip(b"\xff")
+    return stem[:-1] + bytes([stem[-1] + 1])
