@@ -118,7 +118,7 @@ class MemoryKeyValue:
         self._end(lease)
 
     async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[Change], None]:
-        if not self.compacted <= after + 1 <= self.revision + 1:
+        if not self.compacted <= after <= self.revision:
             raise HistoryLost(f"etcd does not have the changes after revision {after}.")
         past = self._log[bisect_right(self._log, after, key=_revision_of) :]
         watcher = _Watcher(prefix, [change for change in past if change.key.startswith(prefix)])
