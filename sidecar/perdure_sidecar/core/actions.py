@@ -1,0 +1,137 @@
+"""What a workflow asks for in a turn, turned into history events and messages."""
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import InvalidRequest, Unsupported
+from perdure_sidecar.core.executions import child_outcome, failed, propagate, start_event
+from perdure_sidecar.core.instance import origin_key
+from perdure_sidecar.core.messages import copy_fields, failure, text
+from perdure_sidecar.core.names import check_instance, check_target
+
+EVENT_OF_ACTION = {
+    "scheduleTask": "taskScheduled",
+    "createTimer": "timerCreated",
+    "createChildWorkflow": "childWorkflowInstanceCreated",
+    "createDetachedWorkflow": "detachedWorkflowInstanceCreated",
+}
+
+_COPIED = {
+    "scheduleTask": ("name", "version", "input", "taskExecutionId", "historyPropagationScope"),
+    "createTimer": (
+        *("fireAt", "name"),
+        *("createTimer", "externalEvent", "activityRetry", "childWorkflowRetry"),
+    ),
+    "createChildWorkflow": (
+        *("instanceId", "name", "version", "input"),
+        *("historyPropagationScope", "retryParentInstanceInfo"),
+    ),
+    "createDetachedWorkflow": ("instanceId",),
+}
+
+
+def default_child_id(parent_id: str, action_id: int) -> str:
+    return f"{parent_id}:{action_id & 0xFFFF:04x}"
+
+
+def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
+    """Each action is of a kind in `EVENT_OF_ACTION`."""
+    if not actions:
+        return
+    started = start_event(draft)
+    for action in actions:
+        kind = str(action.WhichOneof("workflowActionType"))
+        event = draft.event(action.id)
+        body = getattr(event, EVENT_OF_ACTION[kind])
+        copy_fields(getattr(action, kind), body, *_COPIED[kind])
+        event.router.sourceAppID = draft.policy.app_id
+        if action.HasField("router"):
+            copy_fields(action.router, event.router, "targetAppID", "targetAppNamespace")
+        if kind in ("scheduleTask", "createChildWorkflow") and started.HasField(
+            "parentTraceContext"
+        ):
+            body.parentTraceContext.CopyFrom(started.parentTraceContext)
+        if kind == "createChildWorkflow" and not body.instanceId:
+            body.instanceId = default_child_id(draft.id, action.id)
+        if kind == "createDetachedWorkflow":
+            _spawn(draft, event, action.createDetachedWorkflow)
+        else:
+            issue(draft, event)
+
+
+def issue(draft: Draft, event: pb.HistoryEvent) -> None:
+    """Records a scheduling event. Work that can never be done fails at once, in the inbox."""
+    draft.record(event)
+    try:
+        if event.HasField("taskScheduled"):
+            check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
+        elif event.HasField("childWorkflowInstanceCreated"):
+            _start_child(draft, event)
+    except (InvalidRequest, Unsupported) as refusal:
+        _fail(draft, event, type(refusal).__name__, str(refusal))
+
+
+def _fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: str) -> None:
+    if scheduled.HasField("childWorkflowInstanceCreated"):
+        draft.enqueue(child_outcome(draft, scheduled.eventId, failed(error_type, message)))
+        return
+    event = draft.event()
+    event.taskFailed.taskScheduledId = scheduled.eventId
+    event.taskFailed.taskExecutionId = scheduled.taskScheduled.taskExecutionId
+    event.taskFailed.failureDetails.CopyFrom(failure(error_type, message))
+    draft.enqueue(event)
+
+
+def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
+    child = event.childWorkflowInstanceCreated
+    check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
+    check_instance(child.instanceId, child.name)
+    start = st.Start()
+    copy_fields(child, start.event, "name", "version", "input", "parentTraceContext")
+    start.event.parentInstance.CopyFrom(
+        pb.ParentInstanceInfo(
+            taskScheduledId=event.eventId,
+            name=text(draft.name),
+            workflowInstance=pb.WorkflowInstance(
+                instanceId=draft.id, executionId=text(draft.execution_id)
+            ),
+            appID=draft.policy.app_id,
+        )
+    )
+    if scope := child.historyPropagationScope:
+        start.propagated.CopyFrom(propagate(draft, scope, draft.raw_history()))
+    _send_start(draft, event, child.instanceId, start)
+
+
+def _spawn(draft: Draft, event: pb.HistoryEvent, action: pb.CreateDetachedWorkflowAction) -> None:
+    draft.record(event)
+    start = st.Start()
+    copy_fields(
+        action,
+        start.event,
+        *("name", "version", "input", "scheduledStartTimestamp", "tags", "parentTraceContext"),
+    )
+    copy_fields(action, start.event.workflowInstance, "executionId")
+    start.origin.detached = True
+    _send_start(draft, event, action.instanceId, start)
+
+
+def _send_start(draft: Draft, event: pb.HistoryEvent, target_id: str, start: st.Start) -> None:
+    app_id = draft.policy.app_id
+    start.origin.MergeFrom(origin_of(draft, event.eventId))
+    command = st.Command(
+        app_id=event.router.targetAppID or app_id,
+        instance_id=target_id,
+        receipt=origin_key(app_id, draft.execution_id, event.eventId),
+        start=start,
+    )
+    draft.send(command)
+
+
+def origin_of(draft: Draft, action_id: int) -> st.Origin:
+    return st.Origin(
+        app_id=draft.policy.app_id,
+        instance_id=draft.id,
+        execution_id=draft.execution_id,
+        action_id=action_id,
+    )

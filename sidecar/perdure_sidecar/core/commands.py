@@ -1,0 +1,234 @@
+"""What each command does to an instance. None of them needs a worker."""
+
+from typing import NamedTuple
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import executions, receipts
+from perdure_sidecar.core.actions import origin_of
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import (
+    AlreadyExists,
+    NoSuchInstance,
+    NotFinished,
+    Unavailable,
+    WorkflowError,
+)
+from perdure_sidecar.core.instance import Detail, origin_key
+from perdure_sidecar.core.names import check_instance
+from perdure_sidecar.core.rerun import begin_rerun
+from perdure_sidecar.core.tasks import record_result
+
+MAX_INBOX_EVENTS = 100_000
+MAX_INBOX_BYTES = 64 << 20
+"""Or twice the message limit, if that is more. Past either, raising an event is refused."""
+
+
+class Descendants(NamedTuple):
+    """What was found below an execution that a start would replace."""
+
+    execution_id: str
+    live_id: str | None
+
+
+class _DescendantsUnknown(Exception):
+    pass
+
+
+def apply(
+    draft: Draft, command: st.Command, descendants: Descendants | None = None
+) -> st.Reply | None:
+    """A lasting refusal is returned, so that a receipt can hold it. A passing one is raised.
+
+    None means that it cannot be decided without `descendants`.
+    """
+    if known := receipts.earlier_reply(draft, command):
+        return known
+    reply = st.Reply()
+    try:
+        _decide(draft, command, descendants, reply)
+    except _DescendantsUnknown:
+        return None
+    except Unavailable:
+        raise
+    except WorkflowError as refusal:
+        reply = receipts.refusal_reply(refusal)
+    receipts.remember(draft, command, reply)
+    return reply
+
+
+def _decide(
+    draft: Draft, command: st.Command, descendants: Descendants | None, reply: st.Reply
+) -> None:
+    match command.WhichOneof("kind"):
+        case "start":
+            _start(draft, command.start, descendants)
+        case "result":
+            record_result(draft, command.result)
+        case "notice":
+            _notice(draft, command.notice)
+        case _ if not draft.exists:
+            raise NoSuchInstance.named(draft.id)
+        case "purge":
+            reply.purged = _purge(draft, command.purge)
+        case _ if not draft.live:
+            pass  # The rest succeed on a finished instance, and do nothing.
+        case "event":
+            _raise_event(draft, command.event)
+        case "terminate":
+            _terminate(draft, command.terminate)
+        case "suspend" | "resume":
+            _set_suspended(draft, command)
+
+
+def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> None:
+    if start.history:
+        if draft.exists:
+            raise AlreadyExists(f"workflow {draft.id!r} has already been created. Use another ID.")
+        begin_rerun(draft, start.history)
+        return
+    check_instance(draft.id, start.event.name)
+    if draft.live:
+        raise AlreadyExists(
+            f"an active workflow with ID '{draft.id}' already exists. Wait for it, terminate it, "
+            "or use another ID."
+        )
+    if draft.exists and start.unique:
+        raise AlreadyExists(
+            f"a workflow with ID '{draft.id}' already exists. Purge it, or use another ID."
+        )
+    if draft.ledger.children:
+        if descendants is None or descendants.execution_id != draft.execution_id:
+            raise _DescendantsUnknown
+        if descendants.live_id is not None:
+            raise AlreadyExists(
+                f"cannot recreate workflow with ID '{draft.id}': its descendant "
+                f"'{descendants.live_id}' is still running. Wait for it, or terminate it."
+            )
+    executions.begin(draft, start)
+
+
+def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
+    room = max(MAX_INBOX_BYTES, 2 * draft.policy.max_body_size)
+    if len(draft.inbox) >= MAX_INBOX_EVENTS or draft.inbox_size >= room:
+        raise Unavailable(
+            f"Instance {draft.id!r} has {len(draft.inbox)} unread events ({draft.inbox_size} "
+            "bytes). Check that it is not suspended or stalled and has a worker, then try again."
+        )
+    event = draft.event()
+    event.eventRaised.CopyFrom(raised)
+    draft.enqueue(event)
+
+
+def _set_suspended(draft: Draft, command: st.Command) -> None:
+    suspend = command.HasField("suspend")
+    if draft.header.suspended == suspend:
+        return
+    draft.header.suspended = suspend
+    # No turn runs in between, so SDKs only ever replay the two side by side.
+    if draft.header.begun:
+        event = draft.event()
+        if suspend:
+            event.executionSuspended.CopyFrom(command.suspend)
+        else:
+            event.executionResumed.CopyFrom(command.resume)
+        draft.record(event)
+
+
+def _terminate(draft: Draft, terminate: st.Terminate) -> None:
+    if terminate.HasField("only_from") and draft.header.origin != terminate.only_from:
+        return
+    if terminate.event.recurse:
+        for action_id, child in draft.ledger.open_children.items():
+            onward = st.Terminate(event=terminate.event, only_from=origin_of(draft, action_id))
+            app_id = child.app_id or draft.policy.app_id
+            draft.send(st.Command(app_id=app_id, instance_id=child.instance_id, terminate=onward))
+    if not draft.header.begun and (start := draft.details.get(Detail.START)):
+        draft.record(pb.HistoryEvent.FromString(start))
+    event = draft.event()
+    event.executionTerminated.CopyFrom(terminate.event)
+    draft.record(event)
+    outcome = pb.ExecutionCompletedEvent(workflowStatus=pb.ORCHESTRATION_STATUS_TERMINATED)
+    if terminate.event.HasField("input"):
+        outcome.result.CopyFrom(terminate.event.input)
+    executions.drop_activities(draft)
+    executions.end(draft, outcome)
+
+
+def _purge(draft: Draft, purge: st.Purge) -> int:
+    if purge.only_execution and purge.only_execution != draft.execution_id:
+        return 0
+    if not draft.live:
+        draft.wipe()
+        return 1
+    if not purge.force and not draft.header.HasField("stall"):
+        raise not_finished(draft.id)
+    executions.drop_activities(draft)
+    origin = draft.header.origin if draft.header.HasField("origin") else None
+    draft.wipe()
+    if origin:  # Or its parent would wait for ever.
+        message = f"Child workflow {draft.id!r} was purged before it finished."
+        executions.notify_origin(draft, origin, executions.failed("WorkflowPurged", message))
+    return 1
+
+
+def not_finished(instance_id: str) -> NotFinished:
+    return NotFinished(
+        f"orchestration has not yet completed: {instance_id!r}. Terminate it first, or force the "
+        "purge."
+    )
+
+
+def _notice(draft: Draft, notice: st.Notice) -> None:
+    if draft.damage and draft.live:
+        raise Unavailable(f"Instance {draft.id!r} is damaged and cannot take its child's result.")
+    # It has ended, so it was started, whether or not that reply ever arrived.
+    started = origin_key(draft.policy.app_id, notice.execution_id, notice.action_id)
+    for number in [n for n, message in draft.outbox.items() if message.receipt == started]:
+        draft.drop_message(number)
+    awaited = notice.action_id in draft.ledger.open_children
+    if awaited and notice.execution_id == draft.execution_id and notice.HasField("event"):
+        draft.enqueue(notice.event)
+
+
+def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply) -> None:
+    """Takes an answered message out of the outbox."""
+    message = draft.outbox.get(number)
+    # Numbers restart when a row is deleted and made again.
+    if message is None or message.command() != sent:
+        return
+    draft.drop_message(number)
+    if sent.HasField("notice"):
+        notice = sent.notice
+        receipts.release(draft, origin_key(sent.app_id, notice.execution_id, notice.action_id))
+    elif sent.HasField("start") and reply.error:
+        origin = sent.start.origin
+        if origin.execution_id == draft.execution_id and origin.action_id in (
+            draft.ledger.open_children
+        ):
+            taken = reply.error == AlreadyExists.__name__
+            outcome = executions.failed(
+                "WorkflowInstanceAlreadyExists" if taken else reply.error, reply.message
+            )
+            draft.enqueue(executions.child_outcome(draft, origin.action_id, outcome))
+
+
+def elapse(draft: Draft) -> None:
+    """Does whatever has come due. Alarms carry nothing: a stale one finds nothing to do."""
+    header, now = draft.header, draft.now
+    if not draft.exists:
+        draft.drop_expired_receipts()
+    elif header.HasField("expires_at"):
+        if header.expires_at <= now:
+            draft.wipe()
+    elif header.HasField("start_at"):
+        if header.start_at <= now:
+            header.ClearField("start_at")
+    else:
+        due = [(timer, i) for i, timer in draft.ledger.timers.items() if timer.fire_at <= now]
+        for timer, timer_id in sorted(due):
+            event = draft.event()
+            event.timerFired.timerId = timer_id
+            event.timerFired.fireAt.seconds = timer.seconds
+            event.timerFired.fireAt.nanos = timer.nanos
+            draft.enqueue(event)

@@ -1,0 +1,230 @@
+"""The next state of an instance while decisions are made on it, and the write that stores it."""
+
+from collections.abc import Callable
+
+from perdure.instants import Instant, to_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.history import History
+from perdure_sidecar.core.instance import (
+    FORMAT,
+    OVER,
+    Detail,
+    Instance,
+    Message,
+    Receipt,
+    status_of,
+)
+from perdure_sidecar.core.ledger import Ledger, TaskKey
+from perdure_sidecar.core.owed import owed
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import Section, Status, Summary, Write
+
+
+class Draft:
+    """Several decisions can share one draft, and so one commit.
+
+    A decision that refuses does so before it changes anything. An id with no row looks like a
+    purged instance, so that decisions have one case to handle and not two.
+    """
+
+    def __init__(
+        self,
+        instance_id: str,
+        base: Instance | None,
+        *,
+        now: Instant,
+        policy: Policy,
+        new_id: Callable[[], str],
+    ) -> None:
+        self.id = instance_id
+        self.base = base
+        self.now = now
+        self.policy = policy
+        self.new_id = new_id
+        self.header = st.Header(phase=Status.PURGED)
+        if base:
+            self.header.CopyFrom(base.header)
+        self.execution_id = base.execution_id if base else ""
+        self.name = base.summary.name if base else ""
+        self.created_at = base.summary.created_at if base else now
+        self.ledger = base.ledger.copy() if base else Ledger()
+        self.inbox = dict(base.inbox) if base else {}
+        self.inbox_size = base.inbox_size if base else 0
+        self.outbox = dict(base.outbox) if base else {}
+        self.details = dict(base.details) if base else {}
+        self.receipts = dict(base.receipts) if base else {}
+        self.damage = base.damage if base else None
+        self._history = base.history if base else History()
+        self._appended: list[bytes] = []
+        self._cleared: tuple[Section, ...] = ()
+        self._entries: dict[tuple[Section, int], bytes | None] = {}
+
+    @property
+    def exists(self) -> bool:
+        return self.header.phase != Status.PURGED
+
+    @property
+    def live(self) -> bool:
+        return self.header.phase not in OVER
+
+    @property
+    def changed(self) -> bool:
+        if self._entries or self._appended or self._cleared:
+            return True
+        return self.base is not None and self.header != self.base.header
+
+    @property
+    def event_count(self) -> int:
+        return self._history.length + len(self._appended)
+
+    def raw_history(self) -> list[bytes]:
+        return self._history.raw_events() + self._appended
+
+    def event(self, event_id: int = -1) -> pb.HistoryEvent:
+        return pb.HistoryEvent(eventId=event_id, timestamp=to_timestamp(self.now))
+
+    def record(self, event: pb.HistoryEvent, raw: bytes | None = None) -> None:
+        """Appends to history."""
+        self.ledger.note(event, self.execution_id, self.event_count)
+        self._appended.append(raw or event.SerializeToString())
+
+    def enqueue(self, event: pb.HistoryEvent) -> None:
+        """Appends to the inbox."""
+        self.ledger.resolve(event, self.execution_id)
+        number, raw = self._next_number(), event.SerializeToString()
+        self.inbox[number] = self._entries[Section.INBOX, number] = raw
+        self.inbox_size += len(raw)
+
+    def dequeue(self, number: int) -> bytes:
+        raw = self.inbox.pop(number)
+        self.inbox_size -= len(raw)
+        self._entries[Section.INBOX, number] = None
+        return raw
+
+    def set_detail(self, detail: Detail, value: bytes | None) -> None:
+        if self.details.get(detail) != value:
+            self._entries[Section.DETAILS, detail.value] = value
+            if value is None:
+                del self.details[detail]
+            else:
+                self.details[detail] = value
+
+    def send(self, command: st.Command) -> None:
+        number, entry = self._next_number(), st.OutboxEntry(command=command).SerializeToString()
+        self.outbox[number] = Message(command.app_id, command.instance_id, command.receipt, entry)
+        self._entries[Section.OUTBOX, number] = entry
+
+    def drop_message(self, number: int) -> None:
+        del self.outbox[number]
+        self._entries[Section.OUTBOX, number] = None
+
+    def keep_straggler(self, key: TaskKey, propagated: pb.PropagatedHistory | None) -> None:
+        task, number = self.ledger.activities[key], self._next_number()
+        straggler = st.Straggler(
+            execution_id=key.execution_id,
+            scheduled=pb.HistoryEvent.FromString(task.scheduled),
+            propagated=propagated,
+        )
+        entry = st.OutboxEntry(straggler=straggler)
+        self._entries[Section.OUTBOX, number] = entry.SerializeToString()
+        self.ledger.activities[key] = task._replace(
+            outbox_number=number, propagated=propagated.SerializeToString() if propagated else None
+        )
+
+    def drop_activity(self, key: TaskKey) -> None:
+        if (number := self.ledger.activities.pop(key).outbox_number) is not None:
+            self._entries[Section.OUTBOX, number] = None
+
+    def keep_receipt(self, key: str, reply: st.Reply, until: Instant | None) -> None:
+        known = self.receipts.pop(key, None)
+        number = known.number if known else self._next_number()
+        self.receipts[key] = Receipt(number, until, reply.SerializeToString())
+        stored = st.Receipt(key=key, keep_until=until, reply=reply)
+        self._entries[Section.RECEIPTS, number] = stored.SerializeToString()
+
+    def drop_expired_receipts(self) -> None:
+        expired = []
+        for key, receipt in self.receipts.items():
+            if receipt.keep_until is None:
+                continue
+            if receipt.keep_until > self.now:
+                break  # They expire in about the order they were kept.
+            expired.append(key)
+        for key in expired:
+            self._entries[Section.RECEIPTS, self.receipts.pop(key).number] = None
+
+    def wipe(self) -> None:
+        """Forgets the execution. The outbox and the receipts outlive it."""
+        sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
+        if self.damage:
+            sections, self.outbox, self.receipts, self.damage = tuple(Section), {}, {}, None
+            self.ledger = Ledger()
+        if self.base:
+            self._cleared = max(self._cleared, sections, key=len)
+        self._entries = {key: raw for key, raw in self._entries.items() if key[0] not in sections}
+        self.header = st.Header(phase=Status.PURGED, next_number=self.header.next_number)
+        self.name = ""
+        self.ledger = Ledger(activities=self.ledger.stragglers())
+        self.inbox, self.inbox_size, self.details = {}, 0, {}
+        self._history, self._appended = History(), []
+
+    def seal(self) -> tuple[Instance | None, Write]:
+        """The new state, or None when nothing is left of it, and the write that stores it."""
+        self.drop_expired_receipts()
+        expected = self.base.summary.fence if self.base else None
+        if not (self.exists or self.outbox or self.receipts or self.ledger.activities):
+            return None, Write(self.id, expected, None)
+
+        history = self._history
+        if self._appended:
+            history = history.extended(self._appended)
+            self._entries[Section.HISTORY, self._history.length] = history.chunks[-1]
+        self.header.format = FORMAT
+        self.header.event_count = history.length
+        instance = Instance(
+            self._summary(version=expected.version + 1 if expected else 1),
+            self.header,
+            history,
+            self.ledger,
+            self.inbox,
+            self.inbox_size,
+            self.outbox,
+            self.details,
+            self.receipts,
+            self.damage,
+        )
+        debt = owed(instance)
+        due_at = self.now if debt.messages else debt.alarm.at if debt.alarm else None
+        instance.summary = instance.summary._replace(needs_worker=debt.needs_worker, due_at=due_at)
+        entries = self._entries.items()
+        return instance, Write(
+            self.id,
+            expected,
+            instance.summary,
+            clear=self._cleared,
+            remove=tuple(key for key, raw in entries if raw is None),
+            put=tuple((*key, raw) for key, raw in entries if raw is not None),
+        )
+
+    def _summary(self, version: int) -> Summary:
+        header = self.header
+        is_child = header.HasField("origin") and not header.origin.detached
+        return Summary(
+            instance_id=self.id,
+            execution_id=self.execution_id or self.new_id(),
+            version=version,
+            name=self.name,
+            status=status_of(header),
+            parent_id=header.origin.instance_id if is_child else None,
+            stall_reason=header.stall.reason if header.HasField("stall") else None,
+            created_at=self.created_at,
+            updated_at=self.now,
+            needs_worker=False,
+            due_at=None,
+            header=header.SerializeToString(),
+        )
+
+    def _next_number(self) -> int:
+        self.header.next_number += 1
+        return self.header.next_number - 1

@@ -1,0 +1,143 @@
+"""How an execution begins and ends."""
+
+from collections.abc import Iterable, Sequence
+
+from perdure.instants import after, from_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.instance import Detail
+from perdure_sidecar.core.ledger import NEVER_SECONDS
+from perdure_sidecar.core.messages import copy_fields, failure
+from perdure_sidecar.core.propagation import propagated_history
+from perdure_sidecar.core.records import Status
+
+
+def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.HistoryEvent:
+    """Replaces whatever held the id, and returns the start event for the caller to place."""
+    draft.wipe()
+    draft.execution_id = started.workflowInstance.executionId.value or draft.new_id()
+    draft.name, draft.created_at = started.name, draft.now
+    draft.header.phase = Status.PENDING
+    event = draft.event()
+    event.executionStarted.CopyFrom(started)
+    event.executionStarted.workflowInstance.instanceId = draft.id
+    event.executionStarted.workflowInstance.executionId.value = draft.execution_id
+    event.router.sourceAppID = draft.policy.app_id  # Python and Java learn their app id from it.
+    draft.set_detail(Detail.START, event.SerializeToString())
+    return event
+
+
+def begin(draft: Draft, start: st.Start) -> None:
+    draft.enqueue(open_execution(draft, start.event))
+    if start.HasField("origin"):
+        draft.header.origin.CopyFrom(start.origin)
+    if start.HasField("propagated"):
+        draft.set_detail(Detail.PROPAGATED, start.propagated.SerializeToString())
+    start_at = from_timestamp(start.event.scheduledStartTimestamp)
+    if start_at > draft.now:
+        draft.header.start_at = min(start_at, after(0, NEVER_SECONDS))
+
+
+def start_event(draft: Draft) -> pb.ExecutionStartedEvent:
+    return pb.HistoryEvent.FromString(draft.details.get(Detail.START, b"")).executionStarted
+
+
+def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
+    keep_stragglers(draft)
+    started = pb.ExecutionStartedEvent(name=draft.name)
+    copy_fields(start_event(draft), started, "parentInstance", "tags")
+    if action.HasField("result"):
+        started.input.CopyFrom(action.result)
+    # Events raised during the last turn belong to the new execution; outcomes do not.
+    late = map(pb.HistoryEvent.FromString, draft.inbox.values())
+    events = [event for event in (*action.carryoverEvents, *late) if event.HasField("eventRaised")]
+    old_header, old_details = draft.header, draft.details
+
+    draft.enqueue(open_execution(draft, started))
+    for event in events:
+        draft.enqueue(event)
+    draft.header.phase = Status.RUNNING
+    if old_header.HasField("origin"):
+        draft.header.origin.CopyFrom(old_header.origin)
+    for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):
+        draft.set_detail(detail, old_details.get(detail))
+
+
+def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -> None:
+    event = draft.event(event_id)
+    event.executionCompleted.CopyFrom(outcome)
+    raw = event.SerializeToString()
+    draft.record(event, raw)
+    draft.set_detail(Detail.END, raw)
+    for number in list(draft.inbox):
+        draft.dequeue(number)
+
+    header, status = draft.header, Status(outcome.workflowStatus)
+    header.phase, header.ended_at, header.suspended = status, draft.now, False
+    header.ClearField("stall")
+    header.ClearField("start_at")
+    if status in draft.policy.retention:
+        header.expires_at = after(draft.now, max(0, draft.policy.retention[status]))
+    if header.HasField("origin"):
+        notify_origin(draft, header.origin, outcome)
+
+
+def failed(error_type: str, message: str) -> pb.ExecutionCompletedEvent:
+    return pb.ExecutionCompletedEvent(
+        workflowStatus=pb.ORCHESTRATION_STATUS_FAILED, failureDetails=failure(error_type, message)
+    )
+
+
+def notify_origin(draft: Draft, origin: st.Origin, outcome: pb.ExecutionCompletedEvent) -> None:
+    """A detached workflow tells its starter too: only then can the start not be sent again."""
+    notice = st.Notice(execution_id=origin.execution_id, action_id=origin.action_id)
+    if not origin.detached:
+        notice.event.CopyFrom(child_outcome(draft, origin.action_id, outcome))
+    draft.send(st.Command(app_id=origin.app_id, instance_id=origin.instance_id, notice=notice))
+
+
+def child_outcome(
+    draft: Draft, action_id: int, outcome: pb.ExecutionCompletedEvent
+) -> pb.HistoryEvent:
+    event = draft.event()
+    event.router.sourceAppID = draft.policy.app_id
+    if outcome.workflowStatus == pb.ORCHESTRATION_STATUS_COMPLETED:
+        event.childWorkflowInstanceCompleted.taskScheduledId = action_id
+        copy_fields(outcome, event.childWorkflowInstanceCompleted, "result")
+    else:
+        event.childWorkflowInstanceFailed.taskScheduledId = action_id
+        copy_fields(outcome, event.childWorkflowInstanceFailed, "failureDetails")
+    return event
+
+
+def keep_stragglers(draft: Draft) -> None:
+    """An activity that was scheduled runs, even if its workflow does not wait for it."""
+    history: Sequence[bytes] = ()
+    for key, task in list(draft.ledger.activities.items()):
+        if task.outbox_number is not None:
+            continue
+        propagated = None
+        scope = pb.HistoryEvent.FromString(task.scheduled).taskScheduled.historyPropagationScope
+        if scope:
+            history = history or draft.raw_history()
+            propagated = propagate(draft, scope, history[: task.position + 1])
+        draft.keep_straggler(key, propagated)
+
+
+def drop_activities(draft: Draft) -> None:
+    for key in list(draft.ledger.activities):
+        draft.drop_activity(key)
+
+
+def propagate(
+    draft: Draft, scope: "pb.HistoryPropagationScope.ValueType", events: Iterable[bytes]
+) -> pb.PropagatedHistory:
+    return propagated_history(
+        scope,
+        list(events),
+        draft.details,
+        app_id=draft.policy.app_id,
+        instance_id=draft.id,
+        name=draft.name,
+    )

@@ -1,0 +1,146 @@
+"""What an instance has asked for and not yet received.
+
+It is never stored. Each event updates it, both when committed and when history is read back.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from perdure.instants import Instant, from_timestamp
+from perdure.wire import taskhub_pb2 as pb
+
+NEVER_SECONDS = 253402300799
+"""The last second of year 9999: how SDKs spell the timeout of a wait that has none."""
+
+
+class TaskKey(NamedTuple):
+    """Action ids restart with each execution, so an id alone names nothing."""
+
+    execution_id: str
+    task_id: int
+
+
+class Task(NamedTuple):
+    name: str
+    scheduled: bytes
+    """The `taskScheduled` event."""
+    position: int
+    """Of that event in history."""
+    outbox_number: int | None = None
+    """Set once the task has outlived its execution."""
+    propagated: bytes | None = None
+    """Likewise: the history it was promised, which is no longer there to read."""
+
+
+class Timer(NamedTuple):
+    fire_at: Instant
+    seconds: int
+    nanos: int
+    """`fireAt` exactly as the SDK gave it."""
+
+
+class EventWait(NamedTuple):
+    name: str
+    cancellable: bool = True
+
+
+class Child(NamedTuple):
+    app_id: str
+    """Empty for this app."""
+    instance_id: str
+
+
+@dataclass(slots=True)
+class Ledger:
+    activities: dict[TaskKey, Task] = field(default_factory=dict)
+    """Unresolved, in the order they were scheduled."""
+    timers: dict[int, Timer] = field(default_factory=dict)
+    event_waits: dict[int, EventWait] = field(default_factory=dict)
+    """By the id of the timer that bounds each."""
+    children: dict[int, Child] = field(default_factory=dict)
+    open_children: dict[int, Child] = field(default_factory=dict)
+    patches: tuple[str, ...] = ()
+    highest_action_id: int = -1
+
+    def copy(self) -> "Ledger":
+        return Ledger(
+            self.activities.copy(),
+            self.timers.copy(),
+            self.event_waits.copy(),
+            self.children.copy(),
+            self.open_children.copy(),
+            self.patches,
+            self.highest_action_id,
+        )
+
+    def note(self, event: pb.HistoryEvent, execution_id: str, position: int) -> None:
+        """Accounts for an event that enters history."""
+        kind = event.WhichOneof("eventType")
+        match kind:
+            case "workflowStarted":
+                self.patches += tuple(event.workflowStarted.version.patches)
+            case "taskScheduled":
+                task = Task(event.taskScheduled.name, event.SerializeToString(), position)
+                self.activities[TaskKey(execution_id, event.eventId)] = task
+            case "timerCreated":
+                self._timer_created(event.eventId, event.timerCreated)
+            case "childWorkflowInstanceCreated":
+                child_id = event.childWorkflowInstanceCreated.instanceId
+                child = Child(event.router.targetAppID, child_id)
+                self.children[event.eventId] = self.open_children[event.eventId] = child
+            case "eventRaised":
+                self._event_raised(event.eventRaised.name.lower())
+            case "timerFired":
+                self._wait_timed_out(event.timerFired.timerId)
+                self.resolve(event, execution_id)
+            case _:
+                self.resolve(event, execution_id)
+        if kind != "executionCompleted":
+            self.highest_action_id = max(self.highest_action_id, event.eventId)
+
+    def resolve(self, event: pb.HistoryEvent, execution_id: str) -> None:
+        """Accounts for an outcome, which counts as soon as it is in the inbox."""
+        match event.WhichOneof("eventType"):
+            case "taskCompleted" | "taskFailed" as kind:
+                task_id = getattr(event, kind).taskScheduledId
+                self.activities.pop(TaskKey(execution_id, task_id), None)
+            case "timerFired":
+                self.timers.pop(event.timerFired.timerId, None)
+            case "childWorkflowInstanceCompleted" | "childWorkflowInstanceFailed" as kind:
+                self.open_children.pop(getattr(event, kind).taskScheduledId, None)
+            case "executionCompleted":
+                self.timers.clear()
+                self.event_waits.clear()
+                self.open_children.clear()
+                self.activities = self.stragglers()
+
+    def stragglers(self) -> dict[TaskKey, Task]:
+        return {k: task for k, task in self.activities.items() if task.outbox_number is not None}
+
+    def _timer_created(self, timer_id: int, timer: pb.TimerCreatedEvent) -> None:
+        at = timer.fireAt
+        if at.seconds < NEVER_SECONDS:
+            self.timers[timer_id] = Timer(max(0, from_timestamp(at)), at.seconds, at.nanos)
+        origin = timer.WhichOneof("origin")
+        if origin == "externalEvent":
+            self.event_waits[timer_id] = EventWait(timer.externalEvent.name.lower())
+        elif origin is None and timer.HasField("name"):
+            self.event_waits[timer_id] = EventWait(timer.name.lower())
+
+    def _event_raised(self, name: str) -> None:
+        # There is no cancel action. SDKs give an event to the oldest wait of its name, so that
+        # wait's timeout is no longer needed.
+        for timer_id, wait in self.event_waits.items():
+            if wait.name == name:
+                del self.event_waits[timer_id]
+                if wait.cancellable:
+                    self.timers.pop(timer_id, None)
+                return
+
+    def _wait_timed_out(self, timer_id: int) -> None:
+        # Java carries a long wait on with a new timer, so after this the oldest timer of a name
+        # may not be the oldest wait's. A needless timeout is harmless and a missing one is not.
+        if ended := self.event_waits.pop(timer_id, None):
+            for other_id, wait in self.event_waits.items():
+                if wait.name == ended.name:
+                    self.event_waits[other_id] = wait._replace(cancellable=False)

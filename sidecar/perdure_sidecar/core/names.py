@@ -1,0 +1,41 @@
+"""Which names a request may use."""
+
+from perdure_sidecar.core.errors import InvalidRequest, Unsupported
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import MAX_NAME_BYTES
+
+RESERVED_EVENT = "perdure.continue-as-new-suggested"
+
+
+def check_instance(instance_id: str, name: str) -> None:
+    check_name("instance ID", instance_id)
+    check_name("workflow name", name)
+
+
+def check_event(name: str) -> None:
+    check_name("event name", name)
+    if name.casefold() == RESERVED_EVENT:
+        raise InvalidRequest(f"The event name {RESERVED_EVENT!r} is reserved. Choose another.")
+
+
+def check_name(what: str, value: str) -> None:
+    if not value:
+        raise InvalidRequest(f"The {what} is empty. Give one.")
+    if (size := len(value.encode())) > MAX_NAME_BYTES:
+        raise InvalidRequest(
+            f"The {what} that begins {value[:40]!r} has {size} bytes, and the limit is "
+            f"{MAX_NAME_BYTES}. Use a shorter one."
+        )
+
+
+def check_target(policy: Policy, app_id: str, namespace: str) -> None:
+    if namespace and namespace != policy.namespace:
+        raise Unsupported(
+            f"Workflows cannot call from namespace {policy.namespace!r} into {namespace!r}. "
+            "Run both apps in one namespace."
+        )
+    if app_id and app_id != policy.app_id:
+        raise Unsupported(
+            f"This sidecar serves app {policy.app_id!r} and cannot reach app {app_id!r}: Perdure "
+            "does not run multi-app workflows yet. Host the workflow or activity in this app."
+        )

@@ -1,0 +1,54 @@
+"""Makes a repeated command harmless.
+
+A sender that hears no reply sends again, and the first copy may still arrive, later still. So a
+command that must not act twice carries a key and an expiry. Its target keeps the reply under that
+key until every copy has expired, even across a purge.
+
+The start of a child or detached workflow is sent again, with a new expiry, for as long as it is
+in its sender's outbox. Its receipt is therefore kept until the sender has acknowledged the notice
+of the workflow's end, which removes the start from that outbox.
+"""
+
+from perdure.instants import after
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import Unavailable, WorkflowError
+
+COMMAND_LIFETIME = 150.0
+RECEIPT_LIFETIME = 2 * COMMAND_LIFETIME
+"""Seconds. Together they allow for clocks that differ by two minutes either way."""
+
+
+def earlier_reply(draft: Draft, command: st.Command) -> st.Reply | None:
+    if not command.receipt:
+        return None
+    if known := draft.receipts.get(command.receipt):
+        return st.Reply.FromString(known.reply)
+    if command.expires_at < draft.now:
+        raise Unavailable(
+            "A request from another sidecar arrived too late to be safe. If this persists, check "
+            "that the hosts' clocks agree to within two minutes."
+        )
+    return None
+
+
+def remember(draft: Draft, command: st.Command, reply: st.Reply) -> None:
+    if command.receipt:
+        pinned = command.start.HasField("origin") and not reply.error
+        until = None if pinned else after(draft.now, RECEIPT_LIFETIME)
+        draft.keep_receipt(command.receipt, reply, until)
+
+
+def release(draft: Draft, key: str) -> None:
+    if key in draft.receipts:
+        draft.keep_receipt(key, st.Reply(), after(draft.now, RECEIPT_LIFETIME))
+
+
+def refusal_reply(refusal: WorkflowError) -> st.Reply:
+    return st.Reply(error=type(refusal).__name__, message=str(refusal))
+
+
+def raise_refusal(reply: st.Reply) -> None:
+    if reply.error:
+        kinds = {kind.__name__: kind for kind in WorkflowError.__subclasses__()}
+        raise kinds.get(reply.error, WorkflowError)(reply.message)

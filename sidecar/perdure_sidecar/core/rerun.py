@@ -1,0 +1,114 @@
+"""Rerun: a new instance that begins with part of a finished one's history."""
+
+from collections.abc import Sequence
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.actions import default_child_id, issue
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import InvalidRequest, NotFound
+from perdure_sidecar.core.executions import open_execution
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import Ledger, TaskKey
+from perdure_sidecar.core.records import Status
+
+_RERUNNABLE = ("taskScheduled", "timerCreated", "childWorkflowInstanceCreated")
+
+
+def history_to_rerun(
+    source: Instance | None, request: pb.RerunWorkflowFromEventRequest, new_id: str
+) -> list[pb.HistoryEvent]:
+    """What was settled before the target, then what was not, then the target."""
+    source_id = request.sourceInstanceID
+    if source is None or source.summary.status == Status.PURGED:
+        raise NotFound(f"workflow instance does not exist with ID {source_id!r}")
+    if source.live:
+        raise InvalidRequest(
+            f"{source_id!r} is not in a terminal state. Wait for it, or terminate it first."
+        )
+    if source.summary.parent_id is not None:
+        raise InvalidRequest(
+            f"cannot rerun from child-workflows: rerun its parent, {source.summary.parent_id!r}."
+        )
+    events = source.history.events()
+    position = _find_target(events, source_id, request.eventID)
+    settled, open_work = _partition(events[:position])
+    target = events[position]
+    for event in (*open_work, target):
+        if event.HasField("childWorkflowInstanceCreated"):
+            event.childWorkflowInstanceCreated.instanceId = default_child_id(new_id, event.eventId)
+    _retarget(target, request)
+    return [*settled, *open_work, target]
+
+
+def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
+    """No turn runs until the work at the end of this history has an outcome."""
+    started = pb.ExecutionStartedEvent()
+    started.CopyFrom(next(e for e in history if e.HasField("executionStarted")).executionStarted)
+    started.ClearField("workflowInstance")
+    start = open_execution(draft, started)
+    header = draft.header
+    header.phase, header.begun, header.first_turn_at = Status.RUNNING, True, draft.now
+
+    settled, open_work = _partition(history[:-1])
+    for event in settled:
+        draft.record(start if event.HasField("executionStarted") else event)
+        if event.workflowStarted.version.name:
+            header.version_name = event.workflowStarted.version.name
+    for event in (*open_work, history[-1]):
+        event.timestamp.CopyFrom(start.timestamp)
+        issue(draft, event)
+
+
+def _find_target(events: Sequence[pb.HistoryEvent], source_id: str, event_id: int) -> int:
+    position = next((i for i, event in enumerate(events) if event.eventId == event_id), None)
+    if position is None:
+        raise NotFound(f"{source_id!r} does not have history event with ID '{event_id}'")
+    kind = events[position].WhichOneof("eventType")
+    if kind == "detachedWorkflowInstanceCreated":
+        raise InvalidRequest(
+            f"Event {event_id} started a detached workflow. Rerun that instance itself."
+        )
+    if kind not in _RERUNNABLE:
+        raise NotFound(
+            f"Event {event_id} ({kind}) is not an event that can be rerun. Choose an activity, "
+            "a timer or a child workflow."
+        )
+    return position
+
+
+def _partition(
+    events: Sequence[pb.HistoryEvent],
+) -> tuple[list[pb.HistoryEvent], list[pb.HistoryEvent]]:
+    ledger = Ledger()
+    for position, event in enumerate(events):
+        ledger.note(event, "", position)
+
+    def is_open(event: pb.HistoryEvent) -> bool:
+        match event.WhichOneof("eventType"):
+            case "taskScheduled":
+                return TaskKey("", event.eventId) in ledger.activities
+            case "timerCreated":
+                return event.eventId in ledger.timers or event.eventId in ledger.event_waits
+            case "childWorkflowInstanceCreated":
+                return event.eventId in ledger.open_children
+        return False
+
+    return [e for e in events if not is_open(e)], [e for e in events if is_open(e)]
+
+
+def _retarget(target: pb.HistoryEvent, request: pb.RerunWorkflowFromEventRequest) -> None:
+    kind = str(target.WhichOneof("eventType"))
+    body = getattr(target, kind)
+    body.rerunParentInstanceInfo.instanceID = request.sourceInstanceID
+    if request.HasField("newChildWorkflowInstanceID"):
+        if kind != "childWorkflowInstanceCreated":
+            raise InvalidRequest(
+                f"Event {target.eventId} is not a child workflow, so it takes no child instance ID."
+            )
+        body.instanceId = request.newChildWorkflowInstanceID
+    if request.overwriteInput:
+        if kind == "timerCreated":
+            raise InvalidRequest(f"Event {target.eventId} is a timer, so it takes no input.")
+        body.ClearField("input")
+        if request.HasField("input"):
+            body.input.CopyFrom(request.input)

@@ -1,0 +1,110 @@
+"""Reads what a store returns. A damaged instance is still returned, so that it can be ended."""
+
+from collections.abc import Mapping
+
+from google.protobuf.message import DecodeError
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.errors import Unsupported
+from perdure_sidecar.core.history import History, parse_chunks
+from perdure_sidecar.core.instance import FORMAT, OVER, Instance, Message, Receipt
+from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+
+
+def read_header(summary: Summary) -> st.Header | None:
+    """None when it cannot be decoded."""
+    try:
+        header = st.Header.FromString(summary.header)
+    except DecodeError:
+        return None
+    if header.format > FORMAT:
+        raise Unsupported(
+            f"Instance {summary.instance_id!r} is stored in format {header.format}, and this "
+            f"release of Perdure reads up to {FORMAT}. Upgrade this sidecar."
+        )
+    return header if header.format else None
+
+
+def restore(snapshot: Snapshot) -> Instance:
+    header = read_header(snapshot.summary)
+    if header is None:
+        return _damaged(snapshot, _guess_header(snapshot), "its header cannot be decoded")
+    try:
+        return _restore(snapshot, header)
+    except DecodeError:
+        return _damaged(snapshot, header, "one of its entries cannot be decoded")
+    except _Gap as gap:
+        return _damaged(snapshot, header, f"its history has a gap at event {gap}")
+
+
+class _Gap(Exception):
+    pass
+
+
+def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
+    summary, entries = snapshot
+    ledger, outbox = Ledger(), {}
+    for number, raw in entries[Section.OUTBOX].items():
+        entry = st.OutboxEntry.FromString(raw)
+        if entry.HasField("command"):
+            command = entry.command
+            outbox[number] = Message(command.app_id, command.instance_id, command.receipt, raw)
+        else:
+            key, task = _straggler(entry.straggler, number)
+            ledger.activities[key] = task
+
+    # A finished execution's history schedules its own stragglers again, and must not replace them.
+    stragglers = dict(ledger.activities)
+    history = _replay(entries[Section.HISTORY], ledger, summary.execution_id)
+    if history.length != header.event_count:
+        raise _Gap(history.length)
+    ledger.activities.update(stragglers)
+
+    inbox = entries[Section.INBOX]
+    for raw in inbox.values():
+        ledger.resolve(pb.HistoryEvent.FromString(raw), summary.execution_id)
+
+    receipts = {}
+    for number, raw in entries[Section.RECEIPTS].items():
+        stored = st.Receipt.FromString(raw)
+        until = stored.keep_until if stored.HasField("keep_until") else None
+        receipts[stored.key] = Receipt(number, until, stored.reply.SerializeToString())
+
+    size, details = sum(map(len, inbox.values())), entries[Section.DETAILS]
+    return Instance(summary, header, history, ledger, inbox, size, outbox, details, receipts)
+
+
+def _replay(chunks: Mapping[int, bytes], ledger: Ledger, execution_id: str) -> History:
+    position = 0
+    for start, chunk in chunks.items():
+        if start != position:
+            raise _Gap(position)
+        for event in parse_chunks([chunk]):
+            ledger.note(event, execution_id, position)
+            position += 1
+    return History(tuple(chunks.values()), tuple(chunks), position, sum(map(len, chunks.values())))
+
+
+def _straggler(stored: st.Straggler, number: int) -> tuple[TaskKey, Task]:
+    event = stored.scheduled
+    propagated = stored.propagated.SerializeToString() if stored.HasField("propagated") else None
+    task = Task(event.taskScheduled.name, event.SerializeToString(), 0, number, propagated)
+    return TaskKey(stored.execution_id, event.eventId), task
+
+
+def _guess_header(snapshot: Snapshot) -> st.Header:
+    status = snapshot.summary.status
+    highest = max(max(section, default=0) for section in snapshot.entries.values())
+    return st.Header(
+        phase=status if status in OVER else Status.RUNNING,
+        begun=True,
+        event_count=highest + 1,
+        next_number=highest + 1,
+    )
+
+
+def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
+    history = History(length=header.event_count)
+    return Instance(snapshot.summary, header, history, Ledger(), {}, 0, {}, {}, {}, why)

@@ -1,0 +1,62 @@
+"""An activity as a worker receives it, and its outcome as history records it."""
+
+from perdure.instants import Instant, to_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import Task, TaskKey
+from perdure_sidecar.core.messages import copy_fields
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.propagation import propagated_history
+
+
+def activity_request(instance: Instance, key: TaskKey, policy: Policy) -> pb.ActivityRequest:
+    task = instance.ledger.activities[key]
+    scheduled = pb.HistoryEvent.FromString(task.scheduled).taskScheduled
+    request = pb.ActivityRequest(taskId=key.task_id)
+    copy_fields(
+        scheduled, request, "name", "version", "input", "parentTraceContext", "taskExecutionId"
+    )
+    request.workflowInstance.instanceId = instance.id
+    request.workflowInstance.executionId.value = key.execution_id
+    if task.propagated is not None:
+        request.propagatedHistory.ParseFromString(task.propagated)
+    elif scope := scheduled.historyPropagationScope:
+        request.propagatedHistory.CopyFrom(
+            propagated_history(
+                scope,
+                instance.history.raw_events()[: task.position + 1],
+                instance.details,
+                app_id=policy.app_id,
+                instance_id=instance.id,
+                name=instance.summary.name,
+            )
+        )
+    return request
+
+
+def key_of(result: st.Result) -> TaskKey:
+    return TaskKey(result.execution_id, result.response.taskId)
+
+
+def outcome_event(task: Task, response: pb.ActivityResponse, now: Instant) -> pb.HistoryEvent:
+    scheduled = pb.HistoryEvent.FromString(task.scheduled)
+    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(now), router=scheduled.router)
+    body = event.taskFailed if response.HasField("failureDetails") else event.taskCompleted
+    body.taskScheduledId = response.taskId
+    body.taskExecutionId = scheduled.taskScheduled.taskExecutionId
+    copy_fields(response, body, "failureDetails" if event.HasField("taskFailed") else "result")
+    return event
+
+
+def record_result(draft: Draft, result: st.Result) -> None:
+    """The first outcome stands. One for a straggler only settles it."""
+    key = key_of(result)
+    task = draft.ledger.activities.get(key)
+    if task is None:
+        return
+    if task.outbox_number is None:
+        draft.enqueue(outcome_event(task, result.response, draft.now))
+    else:
+        draft.drop_activity(key)

@@ -1,0 +1,174 @@
+"""A turn: the events that a worker is shown, and what its answer does to the instance."""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from perdure.instants import Instant, to_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import executions
+from perdure_sidecar.core.actions import EVENT_OF_ACTION, perform
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.instance import Detail, Instance
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.messages import copy_fields, text
+from perdure_sidecar.core.records import TERMINAL, Status
+
+
+class Turn(NamedTuple):
+    execution_id: str
+    past_length: int
+    dispatched_at: Instant
+    """The workflow's clock for this turn."""
+    inbox: tuple[int, ...]
+    folded: Mapping[TaskKey, bytes]
+    """Activity outcomes that are stored nowhere until this turn commits."""
+    size: int
+    """Of everything that the worker has to hold, whether or not it is sent as a delta."""
+
+
+class Verdict(Enum):
+    COMMITTED = auto()
+    SUPERSEDED = auto()
+    """The instance changed under the turn, by a suspend or a terminate for example."""
+    STALE = auto()
+    """The answer asks again for something that history already has."""
+
+
+def prepare(instance: Instance, folded: Mapping[TaskKey, bytes], now: Instant) -> Turn:
+    size = instance.history.size + instance.inbox_size + sum(map(len, folded.values()))
+    size += len(instance.details.get(Detail.PROPAGATED, b""))
+    return Turn(
+        instance.execution_id, instance.history.length, now, tuple(instance.inbox), folded, size
+    )
+
+
+def work_item(instance: Instance, turn: Turn, token: str, cached: int) -> bytes:
+    """`cached` is how many events of this execution the worker already has."""
+    news = [_started(turn).SerializeToString()]
+    news += (instance.inbox[number] for number in turn.inbox)
+    news += turn.folded.values()
+    request = st.RawWorkflowRequest(
+        instanceId=instance.id,
+        executionId=text(turn.execution_id),
+        newEvents=news,
+        propagatedHistory=instance.details.get(Detail.PROPAGATED),
+        cachedHistory=pb.CachedHistory(eventCount=cached) if cached else None,
+    )
+    body = b"".join((*instance.history.since(cached), request.SerializeToString()))
+    return st.RawWorkItem(workflowRequest=body, completionToken=token).SerializeToString()
+
+
+def is_current(state: Instance | Draft, turn: Turn) -> bool:
+    """Whether the turn still follows directly on what is stored."""
+    length = state.event_count if isinstance(state, Draft) else state.history.length
+    return (
+        state.live
+        and not state.header.suspended
+        and (state.execution_id, length) == (turn.execution_id, turn.past_length)
+        and all(number in state.inbox for number in turn.inbox)
+        and all(key in state.ledger.activities for key in turn.folded)
+    )
+
+
+def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
+    """For an answer that `stalls.in_answer` found nothing wrong with."""
+    if not is_current(draft, turn):
+        return Verdict.SUPERSEDED
+    work, ending = _split(response.actions)
+    if _repeats_history(draft, work):
+        return Verdict.STALE
+
+    draft.record(_started_with_version(draft, turn, response.version))
+    for raw in (*map(draft.dequeue, turn.inbox), *turn.folded.values()):
+        draft.record(pb.HistoryEvent.FromString(raw), raw)
+    header = draft.header
+    if not header.begun:
+        header.begun, header.first_turn_at = True, turn.dispatched_at
+    header.phase = Status.RUNNING
+    header.ClearField("stall")
+    has_status = response.HasField("customStatus")
+    draft.set_detail(
+        Detail.CUSTOM_STATUS, response.customStatus.value.encode() if has_status else None
+    )
+
+    if ending is None:
+        perform(draft, work)
+    elif ending.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_CONTINUED_AS_NEW:
+        executions.continue_as_new(draft, ending.completeWorkflow)
+    else:
+        perform(draft, work)
+        executions.keep_stragglers(draft)
+        executions.end(draft, _outcome(ending), ending.id)
+    return Verdict.COMMITTED
+
+
+def is_unstartable(state: Instance | Draft) -> bool:
+    """It has not begun, and its start event is gone."""
+    if state.header.begun or state.damage or not state.live:
+        return False
+    first = next(iter(state.inbox.values()), b"")
+    return not pb.HistoryEvent.FromString(first).HasField("executionStarted")
+
+
+def fail_if_unstartable(draft: Draft) -> bool:
+    if not is_unstartable(draft):
+        return False
+    message = "The instance is stored without its start event. Start it again."
+    executions.end(draft, executions.failed("DAPR_WORKFLOW_UNSTARTABLE_STATE", message))
+    return True
+
+
+def _started(turn: Turn) -> pb.HistoryEvent:
+    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(turn.dispatched_at))
+    event.workflowStarted.SetInParent()
+    return event
+
+
+def _started_with_version(draft: Draft, turn: Turn, version: pb.WorkflowVersion) -> pb.HistoryEvent:
+    event = _started(turn)
+    # SDKs read the name from the event just before `executionStarted`.
+    if version.name and not draft.header.begun:
+        draft.header.version_name = event.workflowStarted.version.name = version.name
+    if patches := version.patches[len(draft.ledger.patches) :]:
+        event.workflowStarted.version.patches.extend(patches)
+    return event
+
+
+def _split(
+    actions: Sequence[pb.WorkflowAction],
+) -> tuple[list[pb.WorkflowAction], pb.WorkflowAction | None]:
+    """The work that is asked for, and the first action that ends the execution."""
+    work, ending = [], None
+    for action in actions:
+        if action.WhichOneof("workflowActionType") in EVENT_OF_ACTION:
+            work.append(action)
+        elif ending is None:
+            ending = action
+    return work, ending
+
+
+def _outcome(action: pb.WorkflowAction) -> pb.ExecutionCompletedEvent:
+    completion = action.completeWorkflow
+    if int(completion.workflowStatus) not in TERMINAL:
+        kind = action.WhichOneof("workflowActionType") or "unknown"
+        return executions.failed(
+            "UnsupportedWorkflowAction",
+            f"The workflow returned a {kind} action that the sidecar cannot perform. To signal or "
+            "terminate another instance, use the workflow client from an activity.",
+        )
+    outcome = pb.ExecutionCompletedEvent()
+    copy_fields(completion, outcome, "workflowStatus", "result", "failureDetails")
+    return outcome
+
+
+def _repeats_history(draft: Draft, work: list[pb.WorkflowAction]) -> bool:
+    asked = {(EVENT_OF_ACTION[str(a.WhichOneof("workflowActionType"))], a.id) for a in work}
+    if len(asked) < len(work):
+        return True
+    # Ids nearly always rise, and only when they do not is history worth reading.
+    if all(action.id > draft.ledger.highest_action_id for action in work):
+        return False
+    events = map(pb.HistoryEvent.FromString, draft.raw_history())
+    return any((event.WhichOneof("eventType"), event.eventId) in asked for event in events)
