@@ -1,0 +1,38 @@
+"""What every part of the runtime is given."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from perdure.clock import Clock
+from perdure.placement import shard_of
+from perdure.randomness import Backoff, new_id
+from perdure.tasks import Tasks
+from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.telemetry import Telemetry
+from perdure_sidecar.stores.protocol import Store
+
+
+@dataclass(slots=True)
+class Context:
+    settings: Settings
+    store: Store
+    clock: Clock
+    rng: Random
+    telemetry: Telemetry
+    member_id: str
+    """This process. It is in every completion token."""
+    tasks: Tasks = field(default_factory=Tasks)
+    shards: frozenset[int] = frozenset()
+    """Those that this sidecar drives now."""
+
+    def owns(self, instance_id: str) -> bool:
+        return shard_of(instance_id) in self.shards
+
+    def new_id(self) -> str:
+        return new_id(self.rng)
+
+    def backoff(self) -> Backoff:
+        return Backoff(self.rng)
+
+    def ms_since(self, monotonic: float) -> float:
+        return (self.clock.monotonic() - monotonic) * 1000

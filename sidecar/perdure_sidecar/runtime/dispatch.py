@@ -1,0 +1,200 @@
+"""Gives waiting work to workers that have room, and matches their answers to it."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import count
+from typing import NamedTuple
+
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.lanes import Lane
+from perdure_sidecar.runtime.workers import Work, Worker, WorkerProfile
+
+log = logging.getLogger(__name__)
+
+COMFORTABLE_LOAD = 8
+"""Activities a worker. Beyond it, another replica is asked first."""
+MAX_REMEMBERED_PEERS = 1024
+
+
+class Token(NamedTuple):
+    """A completion token. It says enough to place an answer that outlives its sidecar."""
+
+    member_id: str
+    serial: str
+    execution_id: str
+
+    @classmethod
+    def parse(cls, token: str) -> "Token | None":
+        parts = token.split(".", 2)
+        return cls(*parts) if len(parts) == len(cls._fields) else None
+
+
+class Dispatcher:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self.turns = Lane(context.settings.workflow_limit)
+        self.activities = Lane(context.settings.activity_limit)
+        self.workers: list[Worker] = []
+        self.workers_changed: Callable[[bool], None] = lambda joined: None
+        self.load_changed: Callable[[], None] = lambda: None
+        self.offload: Callable[[Work, float], bool] = lambda work, load: False
+        """Offers an activity to the replicas whose load is below the one given."""
+        self._out: dict[str, Work] = {}
+        self._serials = count()
+        self._js_peers: OrderedDict[str, None] = OrderedDict()
+        self._paused = False
+        self._drained = asyncio.Event()
+
+    @property
+    def has_worker(self) -> bool:
+        return bool(self.workers) and not self._paused
+
+    @property
+    def activity_room(self) -> int:
+        if not self.has_worker:
+            return 0
+        room = min(self.activities.room, sum(w.room_for_activities() for w in self.workers))
+        return max(0, int(room))
+
+    def connect(self, profile: WorkerProfile) -> Worker:
+        worker = Worker(profile, release=self.release, closed=self._disconnect)
+        if self._is_first_js_stream(profile):
+            worker.end()
+            return worker
+        self.workers.append(worker)
+        log.info("a worker connected", extra={"peer": profile.peer, "sdk": profile.user_agent})
+        self.pump()
+        self.workers_changed(True)
+        return worker
+
+    def submit(self, work: Work) -> None:
+        work.order = next(self._serials)
+        lane = self._lane(work)
+        lane.add(work)
+        self._pump(lane)
+
+    def place_now(self, work: Work) -> bool:
+        """Gives it to a worker here without queueing, if one has room."""
+        worker = self._choose(work) if self._lane(work).has_room(work.name) else None
+        if worker:
+            self._assign(work, worker)
+        return worker is not None
+
+    def withdraw(self, work: Work) -> None:
+        """Takes it out of its queue. Once it has a worker, it keeps its slot until answered."""
+        if work.worker is None and not work.withdrawn:
+            work.withdrawn = True
+            self._lane(work).waiting -= 1
+
+    def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
+        """The work that an answer is for, with its slot freed. None if it is not out."""
+        work: Work | None
+        if token:
+            work = self._out.get(token)
+            if work is None or work.key != key or work.worker is None:
+                return None
+            work.worker.echoes_tokens = True
+        else:
+            sent = (w.sent_under(key) for w in self.workers if w.profile.peer == peer)
+            work = next(filter(None, sent), None)
+        if work:
+            self.release(work)
+        return work
+
+    def release(self, work: Work) -> None:
+        if self._free(work):
+            self.pump()
+
+    def pump(self) -> None:
+        self._pump(self.turns)
+        self._pump(self.activities)
+
+    def pause(self) -> None:
+        self._paused = True
+        self.load_changed()
+
+    async def drained(self) -> None:
+        while self._out:
+            self._drained.clear()
+            await self._drained.wait()
+
+    def _lane(self, work: Work) -> Lane:
+        return self.turns if work.task_id is None else self.activities
+
+    def _pump(self, lane: Lane) -> None:
+        while lane.waiting and (work := lane.oldest()):
+            worker = self._choose(work) if lane.room > 0 else None
+            load = worker.activities if worker else float("inf")
+            if lane is self.activities and load >= COMFORTABLE_LOAD and self.offload(work, load):
+                lane.take(work)
+                work.withdrawn = True
+            elif worker:
+                lane.take(work)
+                self._assign(work, worker)
+            else:
+                return
+
+    def _choose(self, work: Work) -> Worker | None:
+        able = [] if self._paused else [worker for worker in self.workers if worker.has_room(work)]
+        if len(able) <= 1:
+            return able[0] if able else None
+        if work.task_id is not None:
+            return min(able, key=lambda w: (w.would_confuse(work), w.activities))
+        # The worker that has most of its history needs the smallest delta.
+        return min(
+            able,
+            key=lambda w: (
+                w in work.avoided or w.would_confuse(work),
+                -w.knows(work.instance_id),
+                w.turns,
+            ),
+        )
+
+    def _assign(self, work: Work, worker: Worker) -> None:
+        serial = str(next(self._serials))
+        work.token = ".".join(Token(self._context.member_id, serial, work.token_suffix))
+        work.worker = worker
+        self._out[work.token] = work
+        self._lane(work).occupy(work.name)
+        worker.assign(work)
+        if work.task_id is not None:
+            self.load_changed()
+
+    def _free(self, work: Work) -> bool:
+        if self._out.pop(work.token, None) is None or work.worker is None:
+            return False
+        work.worker.unassign(work)
+        self._lane(work).vacate(work.name)
+        if work.task_id is not None:
+            self.load_changed()
+        if not self._out:
+            self._drained.set()
+        return True
+
+    def _disconnect(self, worker: Worker) -> None:
+        if worker not in self.workers:
+            return
+        self.workers.remove(worker)
+        orphans = list(worker.assigned.values())
+        log.info(
+            "a worker disconnected", extra={"peer": worker.profile.peer, "unanswered": len(orphans)}
+        )
+        for work in orphans:
+            self._free(work)
+        self.workers_changed(False)
+        for work in orphans:
+            work.lost()
+        self.pump()
+
+    def _is_first_js_stream(self, profile: WorkerProfile) -> bool:
+        """The JS worker gives up for good if its first stream fails, as a crash here would make
+        it. Once one stream has ended cleanly, it reconnects after anything."""
+        if "grpc-node-js" not in profile.user_agent:
+            return False
+        first = profile.peer not in self._js_peers
+        self._js_peers[profile.peer] = None
+        if len(self._js_peers) > MAX_REMEMBERED_PEERS:
+            self._js_peers.popitem(last=False)
+        return first

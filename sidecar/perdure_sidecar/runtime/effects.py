@@ -1,0 +1,129 @@
+"""Commit, then act: after each commit, starts whatever the new state owes that the old did not."""
+
+from collections.abc import Callable
+
+from perdure.instants import from_timestamp, seconds_between
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.instance import Detail, Instance
+from perdure_sidecar.core.owed import START, Owed, owed
+from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.runtime.activities import Activities
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.courier import Courier
+from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.janitors import Janitors
+from perdure_sidecar.runtime.reminders import NEW_EVENT, Reminders
+from perdure_sidecar.runtime.turns import Turns
+from perdure_sidecar.runtime.waits import Waits
+
+_ENDINGS = {Status.COMPLETED: "success", Status.TERMINATED: "terminated"}
+
+
+class Effects:
+    doubted: Callable[[str], None]
+
+    def __init__(
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        turns: Turns,
+        activities: Activities,
+        courier: Courier,
+        reminders: Reminders,
+        janitors: Janitors,
+        waits: Waits,
+    ) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._turns = turns
+        self._activities = activities
+        self._courier = courier
+        self._reminders = reminders
+        self._janitors = janitors
+        self._waits = waits
+
+    def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
+        if after:
+            self._waits.notify(after)
+            self._measure(before, after)
+        if not self._context.owns(instance_id):
+            self.doubted(instance_id)  # The shard moved during the commit: tell its owner.
+            return
+        was, now = owed(before), owed(after)
+        if before and before.live and not (after and after.live):
+            self._ended(instance_id, now)
+        if was.alarm and (now.alarm is None or now.alarm.name != was.alarm.name):
+            self._reminders.disarm(instance_id, was.alarm.name)
+        if self._context.settings.fast_path and _awaits_first_turn(before, was):
+            self._remove_backstop(instance_id, after, now)
+        if after is None:
+            return
+        if now.alarm and now.alarm != was.alarm:
+            self.arm_alarm(after, now)
+        for key in now.activities_since(was):
+            self._activities.schedule(after, key)
+        if now.messages:
+            self._courier.deliver(instance_id)
+        if now.turn and (not was.turn or before is None or _has_more_news(before, after)):
+            self._wake(after, first=not was.turn and _awaits_first_turn(after, now))
+        self.watch(after)
+
+    def unloaded(self, instance: Instance) -> None:
+        debt = owed(instance)
+        if instance.stalled or not (debt.needs_worker or debt.messages):
+            self._janitors.remove(instance.id)
+
+    def arm_alarm(self, instance: Instance, debt: Owed) -> None:
+        if debt.alarm:
+            self._reminders.arm(instance.id, debt.alarm.name, instance.execution_id, debt.alarm.at)
+
+    def watch(self, instance: Instance) -> None:
+        """On the fast path, a live instance that is in memory has a janitor."""
+        driven_here = self._context.settings.fast_path and self._dispatcher.has_worker
+        if driven_here and instance.live and not instance.header.HasField("start_at"):
+            self._janitors.keep(instance)
+
+    def _ended(self, instance_id: str, debt: Owed) -> None:
+        self._janitors.remove(instance_id)
+        self._turns.abandon(instance_id)
+        self._activities.drop_unowed(instance_id, debt.activities)
+
+    def _remove_backstop(self, instance_id: str, after: Instance | None, debt: Owed) -> None:
+        if not _awaits_first_turn(after, debt):
+            self._reminders.disarm(instance_id, START)
+
+    def _wake(self, instance: Instance, first: bool) -> None:
+        if not self._dispatcher.has_worker:
+            return
+        if self._context.settings.fast_path:
+            if first:
+                self._reminders.arm_backstop(instance.id, instance.execution_id)
+            self._turns.wake(instance.id)
+        else:
+            # Dated back to the instance's creation, which puts older instances first.
+            name, at = START if first else NEW_EVENT, instance.summary.created_at
+            self._reminders.arm(instance.id, name, instance.execution_id, at)
+
+    def _measure(self, before: Instance | None, after: Instance) -> None:
+        telemetry, header, summary = self._context.telemetry, after.header, after.summary
+        if before is None or not before.live:
+            return
+        if before.header.phase == Status.PENDING and header.HasField("first_turn_at"):
+            start = pb.HistoryEvent.FromString(after.details.get(Detail.START, b""))
+            due = from_timestamp(start.executionStarted.scheduledStartTimestamp)
+            waited = seconds_between(max(due, summary.created_at), header.first_turn_at)
+            telemetry.scheduling_latency.observe(max(0, waited) * 1000, summary.name)
+        if summary.status in TERMINAL:
+            status = _ENDINGS.get(summary.status, "failed")
+            took = seconds_between(header.first_turn_at or header.ended_at, header.ended_at)
+            telemetry.executions.add(summary.name, status)
+            telemetry.execution_latency.observe(max(0, took) * 1000, summary.name, status)
+
+
+def _awaits_first_turn(instance: Instance | None, debt: Owed) -> bool:
+    return debt.turn and instance is not None and instance.summary.status == Status.PENDING
+
+
+def _has_more_news(before: Instance, after: Instance) -> bool:
+    """Whether the inbox gained an entry. Recording a stall does not, or it would never rest."""
+    return max(after.inbox, default=-1) >= before.header.next_number

@@ -1,0 +1,266 @@
+"""Instances in memory, and the one place where they are written.
+
+A change is a pure decision on a draft. Those that queue for one instance are decided in order and
+share a commit, which is all the locking there is: nothing is held while a worker or a peer is
+awaited. The cache is bounded in bytes and any entry may be dropped, so nothing else keeps one.
+"""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.records import Section
+from perdure_sidecar.core.restore import restore
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_BATCH = 256
+MAX_CONFLICTS = 8
+MAX_CONCURRENT_LOADS = 16
+OUTAGE_LOG_INTERVAL = 10.0
+
+
+class Observer(Protocol):
+    def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
+        """Called once for every commit, before those who asked for it hear of it."""
+
+    def doubted(self, instance_id: str) -> None:
+        """The store may hold a commit that `committed` was not told of."""
+
+    def unloaded(self, instance: Instance) -> None: ...
+
+
+class _Change(NamedTuple):
+    decide: Callable[[Draft], Any] | None
+    """None only asks for the state."""
+    done: asyncio.Future[Any]
+    operation: str
+    queued_at: float
+    expects_absent: bool
+
+
+class _Resident:
+    __slots__ = ("busy", "instance", "queue", "size", "used_at")
+
+    def __init__(self) -> None:
+        self.instance: Instance | None = None
+        self.queue: list[_Change] = []
+        self.busy = False
+        self.size = 0
+        self.used_at = 0.0
+
+
+class Residents:
+    observer: Observer
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._residents: OrderedDict[str, _Resident] = OrderedDict()
+        self._size = 0
+        self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
+        self._outage_logged_at = -OUTAGE_LOG_INTERVAL
+
+    def peek(self, instance_id: str) -> Instance | None:
+        resident = self._residents.get(instance_id)
+        return resident.instance if resident else None
+
+    async def read(self, instance_id: str) -> Instance | None:
+        """A state that was committed, and is the latest unless another sidecar has written."""
+        return self.peek(instance_id) or await self.verified(instance_id)
+
+    def verified(self, instance_id: str) -> asyncio.Future[Instance | None]:
+        """A state that the store held at some moment during this call."""
+        return self._submit(instance_id, None, "method", False)
+
+    def change(
+        self,
+        instance_id: str,
+        decide: Callable[[Draft], T],
+        operation: str = "method",
+        *,
+        expects_absent: bool = False,
+    ) -> asyncio.Future[T]:
+        """Resolves once what `decide` did is durable. It runs again after a conflict.
+
+        `expects_absent` saves a read when the id is probably new.
+        """
+        return self._submit(instance_id, decide, operation, expects_absent)
+
+    def unload_idle(self) -> None:
+        idle_since = (
+            self._context.clock.monotonic() - self._context.settings.periods.reaper_idle_ttl
+        )
+        self._unload_oldest(lambda resident: resident.used_at <= idle_since)
+
+    def forget_unowned(self) -> None:
+        for instance_id, resident in list(self._residents.items()):
+            if not resident.busy and not self._context.owns(instance_id):
+                self._remove(instance_id, resident)
+
+    def _submit(
+        self, instance_id: str, decide: Callable[[Draft], Any] | None, operation: str, absent: bool
+    ) -> asyncio.Future[Any]:
+        resident = self._residents.get(instance_id)
+        if resident is None:
+            resident = self._residents[instance_id] = _Resident()
+        now = self._context.clock.monotonic()
+        if decide or resident.instance is None:  # A janitor's look does not keep it in memory.
+            resident.used_at = now
+            self._residents.move_to_end(instance_id)
+        done = asyncio.get_running_loop().create_future()
+        resident.queue.append(_Change(decide, done, operation, now, absent))
+        if not resident.busy:
+            resident.busy = True
+            self._context.tasks.spawn(self._drain(instance_id, resident), "commit")
+        return done
+
+    async def _drain(self, instance_id: str, resident: _Resident) -> None:
+        try:
+            while resident.queue:
+                batch = resident.queue[:MAX_BATCH]
+                try:
+                    count = await self._apply(instance_id, resident, batch)
+                except Exception as error:
+                    self._install(resident, None)
+                    _fail(batch, self._explain(instance_id, error))
+                    count = len(batch)
+                del resident.queue[:count]
+        finally:
+            _fail(resident.queue, Unavailable("The sidecar is stopping. Try again."))
+            resident.busy = False
+        if not _worth_keeping(resident.instance) or not self._context.owns(instance_id):
+            self._remove(instance_id, resident)
+        budget = self._context.settings.cache_bytes
+        if self._size > budget:
+            self._unload_oldest(lambda _: self._size > budget)
+
+    async def _apply(self, instance_id: str, resident: _Resident, batch: list[_Change]) -> int:
+        """Returns how many of the batch it dealt with."""
+        context = self._context
+        for change in batch:
+            context.telemetry.lock_wait.observe(
+                context.ms_since(change.queued_at), change.operation
+            )
+        guess = resident.instance is not None or batch[0].expects_absent
+        for _ in range(MAX_CONFLICTS):
+            if not guess:
+                self._install(resident, await self._load(instance_id))
+            before = resident.instance
+            draft = Draft(
+                instance_id,
+                before,
+                now=context.clock.now(),
+                policy=context.settings.policy,
+                new_id=context.new_id,
+            )
+            outcomes = _decide(draft, batch)
+            if draft.changed:
+                held = await self._commit(resident, draft)
+            else:
+                # "Already done" and "no such task" are acknowledgements too, and no write
+                # fences them. Given from a stale cache, they would lose the caller's message.
+                held = not guess or await self._is_current(instance_id, before)
+            if held:
+                _resolve(batch, outcomes, resident.instance)
+                return len(outcomes)
+            if before is not None:
+                self.observer.doubted(instance_id)
+            guess = False
+        raise Unavailable(f"Other sidecars keep writing to instance {instance_id!r}. Try again.")
+
+    async def _commit(self, resident: _Resident, draft: Draft) -> bool:
+        after, write = draft.seal()
+        try:
+            await self._context.store.commit(write)
+        except Conflict:
+            return False
+        except StoreUnavailable:
+            self.observer.doubted(draft.id)
+            raise
+        self._context.telemetry.commits.add()
+        self._install(resident, after)
+        self.observer.committed(draft.id, draft.base, after)
+        return True
+
+    async def _load(self, instance_id: str) -> Instance | None:
+        async with self._loads:
+            snapshot = await self._context.store.load(instance_id, tuple(Section))
+        return restore(snapshot) if snapshot else None
+
+    async def _is_current(self, instance_id: str, instance: Instance | None) -> bool:
+        stored = await self._context.store.load(instance_id, ())
+        return (stored and stored.summary.fence) == (instance and instance.summary.fence)
+
+    def _install(self, resident: _Resident, instance: Instance | None) -> None:
+        size = instance.footprint if instance else 0
+        self._size += size - resident.size
+        resident.instance, resident.size = instance, size
+
+    def _remove(self, instance_id: str, resident: _Resident) -> None:
+        self._size -= resident.size
+        del self._residents[instance_id]
+
+    def _unload_oldest(self, should: Callable[[_Resident], bool]) -> None:
+        while True:
+            idle = ((i, resident) for i, resident in self._residents.items() if not resident.busy)
+            instance_id, resident = next(idle, ("", None))
+            if resident is None or not should(resident):
+                return
+            self._remove(instance_id, resident)
+            if resident.instance:
+                self.observer.unloaded(resident.instance)
+
+    def _explain(self, instance_id: str, error: Exception) -> Exception:
+        if not isinstance(error, StoreUnavailable):
+            return error
+        now = self._context.clock.monotonic()
+        if now - self._outage_logged_at >= OUTAGE_LOG_INTERVAL:
+            self._outage_logged_at = now
+            log.error("the state store is failing: %s", error, extra={"instance_id": instance_id})
+        return Unavailable(str(error))
+
+
+def _worth_keeping(instance: Instance | None) -> bool:
+    if instance is None:
+        return False
+    return instance.live or bool(instance.outbox or instance.ledger.activities)
+
+
+def _decide(draft: Draft, batch: list[_Change]) -> list[Any]:
+    """Stops once the instance has ended, so that waiters see it before a purge or a new start."""
+    outcomes: list[Any] = []
+    for change in batch:
+        was_live = draft.live
+        try:
+            abandoned = change.decide is None or change.done.cancelled()
+            outcomes.append(None if abandoned else change.decide(draft))  # type: ignore[misc]
+        except Unavailable as refusal:
+            outcomes.append(refusal)
+        if was_live and not draft.live:
+            break
+    return outcomes
+
+
+def _resolve(batch: list[_Change], outcomes: list[Any], instance: Instance | None) -> None:
+    for change, outcome in zip(batch, outcomes, strict=False):
+        if change.done.done():
+            continue
+        if isinstance(outcome, Exception):
+            change.done.set_exception(outcome)
+        else:
+            change.done.set_result(outcome if change.decide else instance)
+
+
+def _fail(changes: list[_Change], error: Exception) -> None:
+    for change in changes:
+        if not change.done.done():
+            change.done.set_exception(error)

@@ -1,0 +1,103 @@
+"""Carries a command to its instance's owner, and performs those that arrive here."""
+
+import asyncio
+from collections.abc import Callable
+
+from perdure.instants import after
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import commands, receipts, tasks
+from perdure_sidecar.core.commands import Descendants
+from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.runtime.activities import Activities
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.peers import OwnerUnreachable, Peers
+from perdure_sidecar.runtime.reading import read_descendants, read_instance
+from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.runtime.turns import Turns
+from perdure_sidecar.runtime.waits import Waits
+
+PATIENCE = 20.0
+"""Seconds to keep looking for an owner. A dead one is replaced in half that."""
+LONGEST_RETRY_DELAY = 0.25
+
+_HARMLESS_TO_REPEAT = ("notice", "result", "wait", "nudge")
+
+
+class Router:
+    nudged: Callable[[str], None]
+
+    def __init__(
+        self,
+        context: Context,
+        residents: Residents,
+        turns: Turns,
+        activities: Activities,
+        waits: Waits,
+        peers: Peers,
+    ) -> None:
+        self._context = context
+        self._residents = residents
+        self._turns = turns
+        self._activities = activities
+        self._waits = waits
+        self._peers = peers
+
+    async def send(self, command: st.Command, patience: float = PATIENCE) -> st.Reply:
+        """Raises `Unavailable`. Any other refusal is in the reply."""
+        context = self._context
+        if context.owns(command.instance_id):
+            return await self.perform(command)
+        self._make_repeatable(command)
+        deadline, backoff = context.clock.monotonic() + patience, context.backoff()
+        while not context.owns(command.instance_id):
+            try:
+                return await self._peers.forward(command)
+            except OwnerUnreachable as error:
+                if context.clock.monotonic() >= deadline:
+                    raise Unavailable(
+                        f"The sidecar that owns instance {command.instance_id!r} cannot be "
+                        f"reached: {error}. Try again."
+                    ) from error
+            await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
+        return await self.perform(command)
+
+    async def perform(self, command: st.Command) -> st.Reply:
+        instance_id = command.instance_id
+        match command.WhichOneof("kind"):
+            case "wait":
+                return st.Reply(state=await self._waits.wait(instance_id, command.wait))
+            case "nudge":
+                self.nudged(instance_id)
+            case "result":
+                fast = self._context.settings.fast_path
+                if not (fast and await self._turns.fold(instance_id, command.result)):
+                    await self._apply(command)
+                self._activities.resolved(instance_id, tasks.key_of(command.result))
+            case _:
+                return await self._apply(command)
+        return st.Reply()
+
+    async def _apply(self, command: st.Command, below: Descendants | None = None) -> st.Reply:
+        reply = await self._residents.change(
+            command.instance_id,
+            lambda draft: commands.apply(draft, command, below),
+            expects_absent=command.HasField("start"),
+        )
+        if reply is not None:
+            return reply
+        return await self._apply(command, await self._look_below(command.instance_id))
+
+    async def _look_below(self, instance_id: str) -> Descendants | None:
+        store, app_id = self._context.store, self._context.settings.policy.app_id
+        root = await read_instance(store, instance_id)
+        if root is None:
+            return None
+        live = (d.instance_id for d in await read_descendants(store, root, app_id) if d.live)
+        return Descendants(root.execution_id, next(live, None))
+
+    def _make_repeatable(self, command: st.Command) -> None:
+        from_parent = command.terminate.HasField("only_from")
+        if command.receipt or from_parent or command.WhichOneof("kind") in _HARMLESS_TO_REPEAT:
+            return
+        command.receipt = self._context.new_id()
+        command.expires_at = after(self._context.clock.now(), receipts.COMMAND_LIFETIME)

@@ -1,0 +1,189 @@
+"""The net below the reminders: asks the store's indexes which instances owe something.
+
+It is what makes the scheduler's contents disposable. Instances that sleep past its horizon are
+never read.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from perdure.instants import Instant, after
+from perdure.placement import shard_of
+from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.owed import alarm_name
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.runtime.activities import Activities
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.recovery import Recovery
+from perdure_sidecar.runtime.reminders import Reminders
+from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.stores.protocol import StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+PAGE = 500
+AT_ONCE = 16
+MAX_BACKLOG = 200_000
+"""The sweep pauses while this much work is already waiting for a worker."""
+
+
+class _Pass:
+    """Runs a sweep every interval, and at once for the shards that are asked for."""
+
+    def __init__(
+        self, context: Context, sweep: Callable[[frozenset[int], bool], Awaitable[None]]
+    ) -> None:
+        self._context = context
+        self._sweep = sweep
+        self._asked: frozenset[int] = frozenset()
+        self._stirred = asyncio.Event()
+
+    def ask(self, shards: frozenset[int]) -> None:
+        self._asked |= shards
+        self._stirred.set()
+
+    async def run(self) -> None:
+        context, backoff = self._context, self._context.backoff()
+        interval = context.settings.periods.sweep_interval
+        routine_at = context.clock.monotonic() + interval
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(routine_at - context.clock.monotonic()):
+                    await self._stirred.wait()
+            self._stirred.clear()
+            asked, self._asked = self._asked & context.shards, frozenset()
+            began = context.clock.monotonic()
+            try:
+                if asked:
+                    await self._sweep(asked, True)
+                if began >= routine_at and context.shards:
+                    await self._sweep(context.shards, False)
+            except (StoreUnavailable, Unavailable) as error:
+                log.debug("the sweep failed and will be repeated: %s", error)
+                self.ask(asked)
+                await asyncio.sleep(backoff.next())
+                continue
+            backoff.reset()
+            if began >= routine_at:
+                routine_at = began + interval
+
+
+class Sweep:
+    def __init__(
+        self,
+        context: Context,
+        residents: Residents,
+        dispatcher: Dispatcher,
+        activities: Activities,
+        reminders: Reminders,
+        recovery: Recovery,
+    ) -> None:
+        self._context = context
+        self._residents = residents
+        self._dispatcher = dispatcher
+        self._activities = activities
+        self._reminders = reminders
+        self._recovery = recovery
+        self._taken_at: dict[int, Instant] = {}
+        # Apart, so that a backlog of work never holds up timers.
+        self._times = _Pass(context, self._sweep_times)
+        self._work = _Pass(context, self._sweep_work)
+
+    def start(self) -> None:
+        self._context.tasks.spawn(self._times.run(), "sweep of times")
+        self._context.tasks.spawn(self._work.run(), "sweep of work")
+
+    def shards_taken(self, shards: frozenset[int]) -> None:
+        self._taken_at |= dict.fromkeys(shards, self._context.clock.now())
+        self.everything(shards)
+
+    def everything(self, shards: frozenset[int]) -> None:
+        self._times.ask(shards)
+        self._work.ask(shards)
+
+    def worker_arrived(self) -> None:
+        self._work.ask(self._context.shards)
+
+    async def _sweep_times(self, shards: frozenset[int], asked: bool) -> None:
+        context = self._context
+        horizon = after(context.clock.now(), 2 * context.settings.periods.sweep_interval)
+        async for page in _pages(partial(context.store.due, shards, horizon)):
+            now, overdue = context.clock.now(), []
+            for stored in page:
+                row = self._latest(stored)
+                if row.due_at is None or not context.owns(row.instance_id):
+                    continue
+                if row.due_at <= now:
+                    overdue.append(row)
+                else:
+                    name = alarm_name(row.status)
+                    self._reminders.arm(row.instance_id, name, row.execution_id, row.due_at)
+            await self._recover_all(overdue, asked)
+
+    async def _sweep_work(self, shards: frozenset[int], asked: bool) -> None:
+        dispatcher = self._dispatcher
+        if not self._activities.can_run:
+            return
+        async for page in _pages(partial(self._context.store.needing_worker, shards)):
+            while dispatcher.turns.waiting + dispatcher.activities.waiting >= MAX_BACKLOG:  # noqa: ASYNC110
+                await asyncio.sleep(1)
+            if not self._activities.can_run:
+                return
+            await self._recover_all([r for r in page if asked or self._is_suspect(r)], asked)
+
+    def _is_suspect(self, row: Summary) -> bool:
+        if self._residents.peek(row.instance_id):
+            return True  # Looking costs nothing.
+        return row.status != Status.STALLED and not self._recovery.is_driven(row.instance_id)
+
+    def _latest(self, row: Summary) -> Summary:
+        cached = self._residents.peek(row.instance_id)
+        return cached.summary if cached and cached.summary.version > row.version else row
+
+    async def _recover_all(self, rows: list[Summary], asked: bool) -> None:
+        for first in range(0, len(rows), AT_ONCE):
+            recoveries = (self._recover(row, asked) for row in rows[first : first + AT_ONCE])
+            for error in await asyncio.gather(*recoveries, return_exceptions=True):
+                if isinstance(error, BaseException):
+                    log.error("the sweep cannot recover an instance", exc_info=error)
+
+    async def _recover(self, row: Summary, asked: bool) -> None:
+        instance_id = row.instance_id
+        if not self._context.owns(instance_id):
+            return
+        try:
+            instance = self._residents.peek(instance_id)
+            if instance is None or instance.summary.fence != row.fence:
+                instance = await self._residents.verified(instance_id)
+            if instance is None:
+                return
+            recovered = self._recovery.converge(instance, retry_stalled=asked)
+            if self._was_neglected(instance.summary, asked):
+                self._recovery.count(recovered)
+            await self._recovery.keep_time(instance, rearm=bool(instance.outbox))
+        except Unavailable:
+            self._recovery.doubt(instance_id)
+        except WorkflowError as error:
+            log.error("cannot recover: %s", error, extra={"instance_id": instance_id})
+
+    def _was_neglected(self, row: Summary, asked: bool) -> bool:
+        """Work that only waited for a worker, or for a reminder on its way, is no recovery."""
+        if row.updated_at < self._taken_at[shard_of(row.instance_id)]:
+            return True
+        grace = self._context.settings.periods.start_backstop
+        return not asked and after(row.updated_at, grace) < self._context.clock.now()
+
+
+async def _pages(
+    query: Callable[[Summary | None, int], Awaitable[Sequence[Summary]]],
+) -> AsyncIterator[Sequence[Summary]]:
+    last = None
+    while page := await query(last, PAGE):
+        yield page
+        if len(page) < PAGE:
+            return
+        last = page[-1]

@@ -1,0 +1,267 @@
+"""Drives each instance's turns, one at a time.
+
+A wake is a notification and not a queue entry: a turn takes everything that is waiting, so any
+number of wakes during one turn lead to one more. Both paths end here. They differ in who wakes.
+"""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from perdure.jobs import Trigger
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import stalls, tasks
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.owed import takes_turns
+from perdure_sidecar.core.turn import Turn, Verdict, fail_if_unstartable, finish, is_unstartable
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.folds import Folds, is_awaited
+from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.runtime.turn_work import TurnWork, Unanswered, wants_turn
+from perdure_sidecar.runtime.workers import Worker
+
+log = logging.getLogger(__name__)
+
+MAX_STALE_ANSWERS = 3
+"""In a row. After that it is the workflow's code that is wrong, and not the worker's cache."""
+
+
+class _Attempt(Enum):
+    IDLE = auto()
+    DONE = auto()
+    FAILED = auto()
+
+
+@dataclass(slots=True)
+class _Drive:
+    instance_id: str
+    notified: bool = True
+    triggers: list[Trigger] = field(default_factory=list)
+    work: TurnWork | None = None
+    resent: bool = False
+    unanswered: Turn | None = None
+    stalled_on: list[Worker] = field(default_factory=list)
+    stale_answers: int = 0
+
+
+class Turns:
+    def __init__(
+        self, context: Context, residents: Residents, dispatcher: Dispatcher, folds: Folds
+    ) -> None:
+        self._context = context
+        self._residents = residents
+        self._dispatcher = dispatcher
+        self._folds = folds
+        self._drives: dict[str, _Drive] = {}
+
+    def driving(self, instance_id: str) -> bool:
+        return instance_id in self._drives
+
+    def wake(self, instance_id: str, trigger: Trigger | None = None) -> None:
+        """With no worker this does nothing: a worker's arrival starts a sweep."""
+        drive = self._drives.get(instance_id)
+        if drive is None and self._dispatcher.has_worker:
+            drive = self._drives[instance_id] = _Drive(instance_id)
+            self._context.tasks.spawn(self._run(drive), "turns")
+        if drive:
+            drive.notified = True
+        if drive and trigger:
+            drive.triggers.append(trigger)
+        elif trigger:
+            trigger.answer(True)
+
+    async def fold(self, instance_id: str, result: st.Result) -> bool:
+        """Returns whether a turn has committed this outcome. If not, it is still to be stored."""
+        instance, key = await self._residents.read(instance_id), tasks.key_of(result)
+        if instance is None or not is_awaited(instance, key):
+            return False
+        if not self._folds.holds(instance_id, key) and not self._can_fold(instance):
+            return False
+        task, now = instance.ledger.activities[key], self._context.clock.now()
+        event = tasks.outcome_event(task, result.response, now).SerializeToString()
+        del instance  # It may be unloaded while this waits.
+        committed = self._folds.hold(instance_id, key, event)
+        self.wake(instance_id)
+        return await committed
+
+    def abandon(self, instance_id: str) -> None:
+        """Stops waiting for a turn whose answer can no longer be used."""
+        drive = self._drives.get(instance_id)
+        if drive and drive.work:
+            self._dispatcher.withdraw(drive.work)
+            drive.work.settle(Unanswered.NOT_NEEDED)
+
+    def abandon_unowned(self) -> None:
+        self._folds.refuse_all(only_unowned=True)
+        for instance_id in [i for i in self._drives if not self._context.owns(i)]:
+            self.abandon(instance_id)
+
+    def resend_overdue(self) -> None:
+        """SDKs send an answer once, so it can be lost while the stream lives on.
+
+        Only once: each sending of a workflow that hangs takes one more of the worker's threads.
+        """
+        overdue = self._context.clock.monotonic() - self._context.settings.periods.turn_redelivery
+        for drive in self._drives.values():
+            work = drive.work
+            if drive.resent or not work or work.sent_at is None or work.sent_at > overdue:
+                continue
+            drive.resent = True
+            log.warning(
+                "a worker has not answered a turn; check that the workflow's code does not block",
+                extra={"instance_id": drive.instance_id, "workflow": work.name},
+            )
+            if work.worker and work.worker.echoes_tokens:
+                work.worker.send(work)
+
+    def _can_fold(self, instance: Instance) -> bool:
+        drive = self._drives.get(instance.id)
+        has_slot = bool(drive and drive.work and drive.work.worker)
+        return (
+            takes_turns(instance)
+            and not instance.stalled
+            and self._dispatcher.has_worker
+            and self._context.owns(instance.id)
+            and self._folds.has_room(instance.id)
+            and (has_slot or self._dispatcher.turns.has_room(instance.summary.name))
+        )
+
+    async def _run(self, drive: _Drive) -> None:
+        triggers: list[Trigger] = []
+        try:
+            while drive.notified:
+                drive.notified = False
+                triggers, drive.triggers = drive.triggers, []
+                if not await self._turn_with_retries(drive):
+                    break  # The reminder's retry, the janitor or the sweep takes over.
+                for trigger in triggers:
+                    trigger.answer(self._context.owns(drive.instance_id))
+        finally:
+            del self._drives[drive.instance_id]
+            for trigger in (*triggers, *drive.triggers):
+                trigger.answer(False)
+
+    async def _turn_with_retries(self, drive: _Drive) -> bool:
+        context, failing_since, backoff = self._context, None, self._context.backoff()
+        while True:
+            began = context.clock.monotonic()
+            try:
+                attempt = await self._attempt(drive)
+            except WorkflowError:
+                attempt = _Attempt.FAILED
+            except Exception:
+                log.exception("a turn failed", extra={"instance_id": drive.instance_id})
+                attempt = _Attempt.FAILED
+            if context.settings.fast_path and attempt is not _Attempt.IDLE:
+                status = "success" if attempt is _Attempt.DONE else "failed"
+                context.telemetry.wakes.add(status)
+                context.telemetry.wake_latency.observe(context.ms_since(began), status)
+            if attempt is not _Attempt.FAILED:
+                return True
+            now = context.clock.monotonic()
+            failing_since = now if failing_since is None else failing_since
+            if now - failing_since >= context.settings.periods.wake_retry_budget:
+                return False
+            await asyncio.sleep(backoff.next())
+
+    async def _attempt(self, drive: _Drive) -> _Attempt:
+        name = await self._name_if_ready(drive.instance_id)
+        if name is None:
+            return _Attempt.IDLE
+        work = drive.work = TurnWork(
+            self._context,
+            self._residents,
+            self._folds,
+            name=name,
+            instance_id=drive.instance_id,
+            earlier=drive.unanswered,
+            avoided=drive.stalled_on,
+        )
+        drive.resent, drive.unanswered = False, None
+        self._dispatcher.submit(work)
+        try:
+            outcome = await work.outcome
+            if outcome is Unanswered.NOT_NEEDED:
+                drive.notified = True
+                return _Attempt.IDLE
+            if outcome is Unanswered.LOST or work.turn is None:
+                drive.unanswered = work.turn
+                self._context.telemetry.executions.add(name, "recoverable")
+                return _Attempt.FAILED
+            return await self._conclude(drive, work, work.turn, outcome)
+        finally:
+            drive.work = None
+            if work.turn and not drive.unanswered:
+                self._folds.refuse(drive.instance_id, work.turn.folded)
+
+    async def _name_if_ready(self, instance_id: str) -> str | None:
+        if not self._context.owns(instance_id) or not self._dispatcher.has_worker:
+            self._folds.refuse(instance_id)
+            return None
+        instance = await self._residents.read(instance_id)
+        if instance is None or not wants_turn(instance, self._folds):
+            self._folds.dismiss(instance_id)
+            return None
+        if is_unstartable(instance):
+            if await self._residents.change(instance_id, fail_if_unstartable, "reminder"):
+                self._context.telemetry.wakes.add("unstartable_failed")
+            return None
+        return instance.summary.name
+
+    async def _conclude(
+        self, drive: _Drive, work: TurnWork, turn: Turn, outcome: pb.WorkflowResponse | st.Stall
+    ) -> _Attempt:
+        def decide(draft: Draft) -> Verdict | st.Stall:
+            if isinstance(outcome, st.Stall):
+                return outcome
+            return stalls.in_answer(draft, turn, outcome) or finish(draft, turn, outcome)
+
+        verdict = await self._residents.change(drive.instance_id, decide, "reminder")
+        if verdict is Verdict.COMMITTED:
+            self._folds.acknowledge(drive.instance_id, turn.folded)
+            drive.stalled_on.clear()
+            drive.stale_answers = 0
+            drive.notified |= self._folds.holds(drive.instance_id)
+            return _Attempt.DONE
+        if work.worker:
+            work.worker.forget(drive.instance_id)
+        if verdict is Verdict.SUPERSEDED:
+            drive.notified = True
+            return _Attempt.IDLE
+        if verdict is Verdict.STALE:
+            self._context.telemetry.wakes.add("stale_turn_rejected")
+            drive.stale_answers += 1
+            if drive.stale_answers < MAX_STALE_ANSWERS:
+                return _Attempt.FAILED
+            verdict = stalls.diverged()
+        return await self._stall(drive, work, turn, verdict)
+
+    async def _stall(self, drive: _Drive, work: TurnWork, turn: Turn, stall: st.Stall) -> _Attempt:
+        """During a rolling deployment another worker may have the code, so all are asked first."""
+        instance_id, by_worker = drive.instance_id, stall.reason in stalls.DEPENDS_ON_WORKER
+        if by_worker and work.worker:
+            if work.worker in drive.stalled_on:  # The others are full.
+                await asyncio.sleep(self._context.backoff().next())
+            else:
+                drive.stalled_on.append(work.worker)
+        if not (by_worker and self._has_untried_worker(drive)):
+            recorded = await self._residents.change(
+                instance_id, lambda draft: stalls.record(draft, turn, stall), "reminder"
+            )
+            if recorded:
+                log.warning(
+                    "a workflow stalled: %s",
+                    stall.description,
+                    extra={"instance_id": instance_id, "workflow": work.name},
+                )
+            self._folds.refuse(instance_id)
+        drive.notified |= by_worker and self._has_untried_worker(drive)
+        return _Attempt.DONE
+
+    def _has_untried_worker(self, drive: _Drive) -> bool:
+        return any(worker not in drive.stalled_on for worker in self._dispatcher.workers)

@@ -1,0 +1,202 @@
+"""One SDK worker's stream: what it has been given, and what it can safely be given."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+from perdure.wire import taskhub_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+MAX_TURNS = 100
+MAX_ACTIVITIES = 10_000
+MAX_JS_ITEMS = 100
+"""The JS worker silently drops whatever it is sent beyond 110 unanswered items."""
+MAX_JS_ACTIVITIES = 80
+MAX_CURSORS = 50_000
+
+HEALTH_PING = pb.WorkItem(healthPing=pb.HealthPing()).SerializeToString()
+
+
+class WorkerProfile(NamedTuple):
+    peer: str
+    user_agent: str
+    capabilities: frozenset[int]
+
+
+class Work(ABC):
+    """One attempt to have a worker take a turn or run an activity.
+
+    It holds no payload while it waits. The message is built when the stream is ready for it.
+    """
+
+    __slots__ = ("instance_id", "name", "order", "task_id", "token", "withdrawn", "worker")
+
+    def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
+        self.name = name
+        self.instance_id = instance_id
+        self.task_id = task_id
+        self.order = 0
+        self.token = ""
+        self.worker: Worker | None = None
+        self.withdrawn = False
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        """All that an answer without a token says about what it answers."""
+        return self.instance_id, self.task_id
+
+    @property
+    def token_suffix(self) -> str:
+        return ""
+
+    @property
+    def avoided(self) -> Collection["Worker"]:
+        return ()
+
+    @abstractmethod
+    async def render(self, worker: "Worker") -> bytes | None:
+        """The serialized work item, or None if it is no longer needed."""
+
+    @abstractmethod
+    def lost(self) -> None:
+        """It will not be answered: it could not be built, or its stream closed."""
+
+
+class Worker:
+    def __init__(
+        self,
+        profile: WorkerProfile,
+        *,
+        release: Callable[[Work], None],
+        closed: Callable[["Worker"], None],
+    ) -> None:
+        self.profile = profile
+        self.assigned: dict[str, Work] = {}
+        self.turns = 0
+        self.activities = 0
+        self.echoes_tokens = bool(profile.capabilities)
+        self._release = release
+        self._closed = closed
+        self._is_js = "dapr-js-sdk" in profile.user_agent
+        self._takes_deltas = pb.WORKER_CAPABILITY_STATEFUL_HISTORY in profile.capabilities
+        self._unsent_turns: deque[Work] = deque()
+        self._unsent_activities: deque[Work] = deque()
+        self._sent: dict[tuple[str, int | None], Work] = {}
+        self._blocked: list[Work] = []
+        self._cursors: OrderedDict[str, tuple[str, int]] = OrderedDict()
+        self._ping_due = False
+        self._ended = False
+        self._stirred = asyncio.Event()
+
+    async def next_item(self) -> bytes | None:
+        """None means that the stream should end, with status OK."""
+        while not self._ended:
+            if unsent := self._unsent_turns or self._unsent_activities:
+                if item := await self._render(unsent.popleft()):
+                    return item
+            elif self._ping_due:
+                self._ping_due = False
+                return HEALTH_PING
+            else:
+                self._stirred.clear()
+                await self._stirred.wait()
+        return None
+
+    def close(self) -> None:
+        self.end()
+        self._closed(self)
+
+    def end(self) -> None:
+        self._ended = True
+        self._stirred.set()
+
+    def ping(self) -> None:
+        if pb.WORKER_CAPABILITY_HEALTH_PING in self.profile.capabilities:
+            self._ping_due = True
+            self._stirred.set()
+
+    def room_for_activities(self) -> int:
+        if self._is_js:
+            return min(MAX_JS_ACTIVITIES - self.activities, MAX_JS_ITEMS - len(self.assigned))
+        return MAX_ACTIVITIES - self.activities
+
+    def has_room(self, work: Work) -> bool:
+        if work.task_id is not None:
+            return self.room_for_activities() > 0
+        return len(self.assigned) < MAX_JS_ITEMS if self._is_js else self.turns < MAX_TURNS
+
+    def would_confuse(self, work: Work) -> bool:
+        """Without tokens, two items under one key could take each other's answers."""
+        return not self.echoes_tokens and self._sent.get(work.key, work) is not work
+
+    def sent_under(self, key: tuple[str, int | None]) -> Work | None:
+        return self._sent.get(key)
+
+    def assign(self, work: Work) -> None:
+        self.assigned[work.token] = work
+        self._count(work, 1)
+        self.send(work)
+
+    def send(self, work: Work) -> None:
+        (self._unsent_turns if work.task_id is None else self._unsent_activities).append(work)
+        self._stirred.set()
+
+    def unassign(self, work: Work) -> None:
+        del self.assigned[work.token]
+        self._count(work, -1)
+        if self._sent.get(work.key) is work:
+            del self._sent[work.key]
+        blocked, self._blocked = self._blocked, []
+        for waiting in blocked:
+            self.send(waiting)
+
+    def knows(self, instance_id: str) -> int:
+        """How many events of some execution of this instance it has been sent."""
+        return self._cursors.get(instance_id, ("", -1))[1]
+
+    def advance(self, instance_id: str, execution_id: str, length: int) -> int:
+        """Notes that it is being brought up to `length` events, and returns how many it has.
+
+        The worker checks only the count, so a count from another execution must never be used.
+        """
+        if not self._takes_deltas:
+            return 0
+        known_execution, known = self._cursors.pop(instance_id, ("", 0))
+        self._cursors[instance_id] = execution_id, length
+        if len(self._cursors) > MAX_CURSORS:
+            self._cursors.popitem(last=False)
+        return known if known_execution == execution_id and known <= length else 0
+
+    def forget(self, instance_id: str) -> None:
+        self._cursors.pop(instance_id, None)
+
+    def _count(self, work: Work, change: int) -> None:
+        if work.task_id is None:
+            self.turns += change
+        else:
+            self.activities += change
+
+    async def _render(self, work: Work) -> bytes | None:
+        if work.token not in self.assigned:
+            return None
+        if self.would_confuse(work):
+            self._blocked.append(work)
+            return None
+        try:
+            item = await work.render(self)
+        except Exception:  # One instance's trouble must not close the stream on all the others.
+            log.exception("cannot build a work item", extra={"instance_id": work.instance_id})
+            self._release(work)
+            work.lost()
+            return None
+        if work.token not in self.assigned:
+            return None
+        if item is not None:
+            self._sent[work.key] = work
+        elif self._sent.get(work.key) is not work:  # Or an earlier sending is still to be answered.
+            self._release(work)
+        return item

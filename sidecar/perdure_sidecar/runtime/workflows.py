@@ -1,0 +1,271 @@
+"""What clients can ask for. A call that changes something returns once that is durable."""
+
+import asyncio
+import base64
+import binascii
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from google.protobuf.message import DecodeError, Message
+
+from perdure.instants import from_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import names
+from perdure_sidecar.core.commands import not_finished
+from perdure_sidecar.core.errors import (
+    InvalidRequest,
+    NoSuchInstance,
+    NotFinished,
+    NotFound,
+    TooLarge,
+    Unavailable,
+    WorkflowError,
+)
+from perdure_sidecar.core.history import parse_chunks
+from perdure_sidecar.core.messages import copy_fields, text
+from perdure_sidecar.core.receipts import raise_refusal
+from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
+from perdure_sidecar.core.rerun import history_to_rerun
+from perdure_sidecar.runtime import reading
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.routing import Router
+from perdure_sidecar.runtime.waits import satisfies
+from perdure_sidecar.stores.protocol import Query
+
+PAGE = 1000
+PURGES_AT_ONCE = 64
+MAX_WAITING_TURNS = 100_000
+"""Past this, starts are refused until the workers catch up."""
+LONGEST_POLL_IN_RECHECKS = 6
+
+
+class Workflows:
+    seen_pending: Callable[[pb.WorkflowState], None]
+
+    def __init__(self, context: Context, router: Router, dispatcher: Dispatcher) -> None:
+        self._context = context
+        self._store = context.store
+        self._router = router
+        self._dispatcher = dispatcher
+
+    async def start(self, request: pb.CreateInstanceRequest, wait: float = 0) -> str:
+        """Then waits up to `wait` seconds for the first turn, if that can come."""
+        instance_id = request.instanceId
+        with self._measured("create_workflow"):
+            names.check_instance(instance_id, request.name)
+            self._check_size(request)
+            if self._dispatcher.turns.waiting >= MAX_WAITING_TURNS:
+                raise Unavailable(
+                    f"{MAX_WAITING_TURNS} workflows are already waiting for a worker. Try again "
+                    "later, or add workers."
+                )
+            command = self._command(instance_id)
+            command.start.unique = request.enforceUniqueInstanceId
+            copy_fields(
+                request,
+                command.start.event,
+                *("name", "input", "scheduledStartTimestamp", "parentTraceContext"),
+            )
+            await self._send(command)
+        if wait > 0 and not request.HasField("scheduledStartTimestamp"):
+            started = st.Wait(until=st.Wait.STARTED_IF_POSSIBLE, seconds=wait)
+            with suppress(Unavailable):  # The start stands whatever happens to the wait.
+                await self._poll(instance_id, started)
+        return instance_id
+
+    async def get(self, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
+        state = await reading.read_state(self._store, instance_id, payloads)
+        if state and state.workflowStatus == pb.ORCHESTRATION_STATUS_PENDING:
+            self.seen_pending(state)
+        return state
+
+    async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+        return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))
+
+    async def wait_for_completion(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+        return await self._wait(instance_id, st.Wait(until=st.Wait.ENDED, payloads=payloads))
+
+    async def raise_event(self, instance_id: str, name: str, payload: str | None) -> None:
+        event = pb.EventRaisedEvent(name=name, input=text(payload))
+        names.check_event(name)
+        await self._add_event(instance_id, st.Command(event=event))
+
+    async def terminate(self, instance_id: str, output: str | None, recursive: bool) -> None:
+        event = pb.ExecutionTerminatedEvent(input=text(output), recurse=recursive)
+        await self._add_event(instance_id, st.Command(terminate=st.Terminate(event=event)))
+
+    async def suspend(self, instance_id: str, reason: str | None) -> None:
+        event = pb.ExecutionSuspendedEvent(input=text(reason or None))
+        await self._add_event(instance_id, st.Command(suspend=event))
+
+    async def resume(self, instance_id: str, reason: str | None) -> None:
+        event = pb.ExecutionResumedEvent(input=text(reason or None))
+        await self._add_event(instance_id, st.Command(resume=event))
+
+    async def purge(self, instance_id: str, recursive: bool, force: bool) -> int:
+        with self._measured("purge_workflow"):
+            return await self._purge(instance_id, recursive, force)
+
+    async def purge_matching(
+        self, selection: pb.PurgeInstanceFilter, recursive: bool, force: bool
+    ) -> int:
+        """With no status named, every finished one. Those that cannot be purged are passed over."""
+
+        async def purge_one(row: Summary) -> int:
+            with suppress(NoSuchInstance, NotFinished):
+                return await self._purge(row.instance_id, recursive, force, row.execution_id)
+            return 0
+
+        query, after, purged = _query(selection), None, 0
+        with self._measured("purge_workflow"):
+            while page := await reading.read_page(self._store, query, after, PURGES_AT_ONCE):
+                purged += sum(await asyncio.gather(*map(purge_one, page)))
+                after = page[-1].instance_id
+        return purged
+
+    async def rerun(self, request: pb.RerunWorkflowFromEventRequest, wait: float = 0) -> str:
+        """A rerun is running from its first commit, so there is never anything to wait for."""
+        names.check_name("source instance ID", request.sourceInstanceID)
+        new_id = request.newInstanceID or self._context.new_id()
+        names.check_name("new instance ID", new_id)
+        if new_id == request.sourceInstanceID:
+            raise InvalidRequest("The new instance ID is the same as the source's. Give another.")
+        self._check_size(request)
+        source = await reading.read_instance(self._store, request.sourceInstanceID)
+        command = self._command(new_id)
+        command.start.history.extend(history_to_rerun(source, request, new_id))
+        with self._measured("create_workflow"):
+            await self._send(command)
+        return new_id
+
+    async def history(self, instance_id: str) -> pb.GetInstanceHistoryResponse:
+        snapshot = await reading.read_snapshot(self._store, instance_id, (Section.HISTORY,))
+        if snapshot is None:
+            raise NotFound(f"workflow instance {instance_id!r} not found")
+        try:
+            events = parse_chunks(snapshot.entries[Section.HISTORY].values())
+        except DecodeError:
+            raise WorkflowError(
+                f"The stored history of {instance_id!r} is damaged. Restore the state store from a "
+                "backup, or terminate and purge this instance."
+            ) from None
+        return pb.GetInstanceHistoryResponse(events=events)
+
+    async def list_ids(
+        self, page_size: int | None, token: str | None
+    ) -> tuple[list[str], str | None]:
+        after, ids = _position(token), list[str]()
+        # One more than is asked for tells whether there is another page.
+        while not page_size or len(ids) <= page_size:
+            limit = min(PAGE, page_size + 1 - len(ids)) if page_size else PAGE
+            page = await reading.read_page(self._store, Query(), after, limit)
+            ids += (row.instance_id for row in page)
+            if len(page) < limit:
+                return ids, None
+            after = ids[-1]
+        del ids[page_size:]
+        return ids, base64.urlsafe_b64encode(ids[-1].encode()).decode()
+
+    def _command(self, instance_id: str) -> st.Command:
+        return st.Command(app_id=self._context.settings.policy.app_id, instance_id=instance_id)
+
+    async def _send(self, command: st.Command) -> st.Reply:
+        reply = await self._router.send(command)
+        raise_refusal(reply)
+        return reply
+
+    async def _add_event(self, instance_id: str, command: st.Command) -> None:
+        with self._measured("add_event"):
+            names.check_name("instance ID", instance_id)
+            self._check_size(command)
+            command.MergeFrom(self._command(instance_id))
+            await self._send(command)
+
+    async def _poll(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState | None:
+        command = self._command(instance_id)
+        command.wait.CopyFrom(wait)
+        reply = await self._router.send(command, patience=0)
+        return reply.state if reply.HasField("state") else None
+
+    async def _wait(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState:
+        names.check_name("instance ID", instance_id)
+        recheck, backoff = self._context.settings.periods.wait_recheck, self._context.backoff()
+        while True:
+            wait.seconds = min(wait.seconds + recheck, LONGEST_POLL_IN_RECHECKS * recheck)
+            try:
+                state = await self._poll(instance_id, wait)
+            except Unavailable:  # With no owner to ask, the store still knows.
+                await asyncio.sleep(backoff.next())
+                state = await reading.read_state(self._store, instance_id, wait.payloads)
+            if state and satisfies(state.workflowStatus, wait):
+                return state
+
+    async def _purge(
+        self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
+    ) -> int:
+        names.check_name("instance ID", instance_id)
+        purged = await self._purge_descendants(instance_id, force, execution_id) if recursive else 0
+        return purged + await self._purge_one(instance_id, force, execution_id)
+
+    async def _purge_descendants(self, instance_id: str, force: bool, execution_id: str) -> int:
+        """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
+        root = await reading.read_instance(self._store, instance_id)
+        if root is None or execution_id not in ("", root.execution_id):
+            return 0
+        app_id = self._context.settings.policy.app_id
+        if root.live and not root.stalled and not force:
+            raise not_finished(instance_id)
+        if root.live and force:  # Or it would answer each child's purge, perhaps with a retry.
+            await self.suspend(instance_id, None)
+        below = await reading.read_descendants(self._store, root, app_id)
+        if not force and (live := next((d for d in below if d.live), None)):
+            raise not_finished(live.instance_id)
+        purged = 0
+        for descendant in reversed(below):
+            with suppress(NoSuchInstance):
+                expected = "" if descendant.live else descendant.execution_id
+                purged += await self._purge_one(descendant.instance_id, force, expected)
+        return purged
+
+    async def _purge_one(self, instance_id: str, force: bool, execution_id: str) -> int:
+        command = self._command(instance_id)
+        command.purge.CopyFrom(st.Purge(force=force, only_execution=execution_id))
+        return (await self._send(command)).purged
+
+    def _check_size(self, request: Message) -> None:
+        limit, size = self._context.settings.policy.max_body_size, request.ByteSize()
+        if 0 < limit < size:
+            raise TooLarge(
+                f"The request has {size} bytes, and the limit is {limit}. Pass a reference to the "
+                "data, or raise --max-body-size."
+            )
+
+    @contextmanager
+    def _measured(self, operation: str) -> Iterator[None]:
+        clock, succeeded = self._context.clock, False
+        began = clock.monotonic()
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._context.telemetry.operation(operation, succeeded, clock.monotonic() - began)
+
+
+def _query(selection: pb.PurgeInstanceFilter) -> Query:
+    named = frozenset(status for status in Status if status.value in selection.runtimeStatus)
+    start, end = (
+        from_timestamp(getattr(selection, bound)) if selection.HasField(bound) else None
+        for bound in ("createdTimeFrom", "createdTimeTo")
+    )
+    return Query(named - {Status.PURGED} if selection.runtimeStatus else TERMINAL, start, end)
+
+
+def _position(token: str | None) -> str | None:
+    try:
+        return base64.b64decode(token, altchars=b"-_", validate=True).decode() if token else None
+    except (binascii.Error, ValueError):
+        raise InvalidRequest(
+            "The continuation token is not one that this sidecar gave. List again without it."
+        ) from None
