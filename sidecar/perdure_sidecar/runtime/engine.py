@@ -64,11 +64,10 @@ class Engine:
             settings, store, clock, rng, Telemetry(registry, settings), member_id=new_id(rng)
         )
         self._jobs = jobs
-        self._alone = peers is None
         self._peers = peers = peers or Alone()
         self._serving = False
 
-        self._residents = residents = Residents(context)
+        self.residents = residents = Residents(context)
         self._reminders = reminders = Reminders(context, jobs)
         self._janitors = janitors = Janitors(context, reminders)
         self._folds = folds = Folds(context)
@@ -114,14 +113,17 @@ class Engine:
         return len(self.dispatcher.workers)
 
     async def start(self) -> None:
+        """For a sidecar on its own."""
+        self.begin()
+        self.drive(ALL_SHARDS)
+
+    def begin(self) -> None:
         tasks, periods = self.context.tasks, self.context.settings.periods
         tasks.spawn(self._jobs.run(self._triggers), "triggers")
         tasks.spawn(_every(periods.reaper_scan_interval, self._tidy), "reaper")
         tasks.spawn(_every(periods.health_ping_interval, self._ping), "health pings")
         self._reminders.start()
         self.sweep.start()
-        if self._alone:
-            self.drive(ALL_SHARDS)
         self._serving = True
 
     async def stop(self, grace: float) -> None:
@@ -158,7 +160,7 @@ class Engine:
             self._turns.abandon_unowned()
             self.activities.drop_unowned()
             self._janitors.forget_unowned()
-            self._residents.forget_unowned()
+            self.residents.forget_unowned()
             self._waits.release_hopeless()
         if shards - before:
             self.sweep.shards_taken(shards - before)
@@ -224,7 +226,7 @@ class Engine:
             self._reminders.arm(instance_id, START, state.executionId.value, due)
 
     def _tidy(self) -> None:
-        self._residents.unload_idle()
+        self.residents.unload_idle()
         self._turns.resend_overdue()
 
     def _ping(self) -> None:

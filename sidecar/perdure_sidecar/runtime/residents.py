@@ -65,6 +65,8 @@ class Residents:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._residents: OrderedDict[str, _Resident] = OrderedDict()
+        self.trusted = True
+        """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
         self._outage_logged_at = -OUTAGE_LOG_INTERVAL
@@ -75,7 +77,8 @@ class Residents:
 
     async def read(self, instance_id: str) -> Instance | None:
         """A state that was committed, and is the latest unless another sidecar has written."""
-        return self.peek(instance_id) or await self.verified(instance_id)
+        cached = self.peek(instance_id) if self.trusted else None
+        return cached or await self.verified(instance_id)
 
     def verified(self, instance_id: str) -> asyncio.Future[Instance | None]:
         """A state that the store held at some moment during this call."""
@@ -105,6 +108,9 @@ class Residents:
         for instance_id, resident in list(self._residents.items()):
             if not resident.busy and not self._context.owns(instance_id):
                 self._remove(instance_id, resident)
+
+    def forget_all(self) -> None:
+        self._unload_oldest(lambda _: True)
 
     def _submit(
         self, instance_id: str, decide: Callable[[Draft], Any] | None, operation: str, absent: bool

@@ -69,13 +69,19 @@ class Router:
             case "nudge":
                 self.nudged(instance_id)
             case "result":
-                fast = self._context.settings.fast_path
-                if not (fast and await self._turns.fold(instance_id, command.result)):
-                    await self._apply(command)
-                self._activities.resolved(instance_id, tasks.key_of(command.result))
+                await self._take_result(command)
             case _:
                 return await self._apply(command)
         return st.Reply()
+
+    async def _take_result(self, command: st.Command) -> None:
+        context, instance_id = self._context, command.instance_id
+        if context.settings.fast_path and context.owns(instance_id):
+            if not await self._turns.fold(instance_id, command.result):
+                await (self._apply if context.owns(instance_id) else self.send)(command)
+        else:
+            await self._apply(command)
+        self._activities.resolved(instance_id, tasks.key_of(command.result))
 
     async def _apply(self, command: st.Command, below: Descendants | None = None) -> st.Reply:
         reply = await self._residents.change(

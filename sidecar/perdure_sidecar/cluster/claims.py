@@ -1,0 +1,185 @@
+"""The `execution-claim` record: how a new owner tells a running body from a dead one.
+
+A host writes one when an activity that it is running changes owner, or might: when the host has
+lost the scheduler. Steady running writes none. Staleness is judged by a heartbeat that stays the
+same on the reader's own clock, so no skew between hosts can evict a live body.
+"""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.runs import Run, Stage
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable
+
+log = logging.getLogger(__name__)
+
+# In janitor periods.
+HEARTBEAT = 0.5
+STALE_AFTER = 2.0
+POLL = 0.025
+
+WRITE_DEADLINE = 1.5
+"""Seconds that a hand-over waits for its claims. It has to end well within a lease."""
+
+
+class OwnClaims:
+    """Those of the bodies that run here."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._context = engine.context
+        self.cut_off = False
+        """While set, every body is claimed: a new owner may be appointed without our hearing."""
+        self._live: dict[ClaimKey, None] = {}
+        self._completed: dict[ClaimKey, float] = {}
+        self._withdrawn: dict[ClaimKey, None] = {}
+        self._heartbeat = 0
+        self._unwritten = False
+        self._writing = asyncio.Lock()
+
+    async def stake(self, runs: Iterable[Run]) -> None:
+        if self._add(runs) and not await self._write_in_time():
+            log.warning("cannot write execution claims, so running activities may start twice")
+
+    def run_ended(self, run: Run, resolved: bool) -> None:
+        key = self._key(run)
+        if key in self._live:
+            del self._live[key]
+            self._unwritten = True
+            if resolved:
+                self._completed[key] = self._context.clock.monotonic()
+            else:
+                self._withdrawn[key] = None
+
+    async def withdraw_all(self) -> None:
+        """The bodies are about to be abandoned, and a claim would only delay their new owner."""
+        self._withdrawn |= self._live | dict.fromkeys(self._completed)
+        self._live, self._completed, self.cut_off = {}, {}, False
+        if self._withdrawn:
+            await self._write_in_time()
+
+    async def keep_fresh(self) -> None:
+        period, clock = self._context.settings.periods.janitor_period, self._context.clock
+        written_at = clock.monotonic()
+        while True:
+            await asyncio.sleep(period * POLL)
+            if self.cut_off:
+                self._add(self._engine.activities)
+            now = clock.monotonic()
+            for key in [k for k, at in self._completed.items() if now - at > period * HEARTBEAT]:
+                del self._completed[key]
+                self._withdrawn[key], self._unwritten = None, True
+            if self._unwritten or (self._live and now - written_at >= period * HEARTBEAT):
+                with suppress(StoreUnavailable):
+                    await self._write()
+                    written_at = now
+
+    def _key(self, run: Run) -> ClaimKey:
+        return ClaimKey(run.instance_id, *run.key, self._context.member_id)
+
+    def _add(self, runs: Iterable[Run]) -> bool:
+        for run in runs:
+            key = self._key(run)
+            if run.stage in (Stage.RUNNING, Stage.DELIVERING) and key not in self._live:
+                self._completed.pop(key, None)
+                self._withdrawn.pop(key, None)
+                self._live[key], self._unwritten = None, True
+        return self._unwritten
+
+    async def _write_in_time(self) -> bool:
+        try:
+            async with asyncio.timeout(WRITE_DEADLINE):
+                await self._write()
+        except (StoreUnavailable, TimeoutError):
+            return False
+        return True
+
+    async def _write(self) -> None:
+        async with self._writing:
+            self._heartbeat += 1
+            put = [Claim(key, self._heartbeat, False) for key in self._live]
+            put += [Claim(key, self._heartbeat, True) for key in self._completed]
+            remove, self._unwritten = list(self._withdrawn), False
+            try:
+                await self._context.store.write_claims(put, remove)
+            except BaseException:
+                self._unwritten = True
+                raise
+            for key in remove:
+                self._withdrawn.pop(key, None)
+
+
+@dataclass(slots=True)
+class _Watch:
+    waiting: dict[Run, asyncio.Future[None]] = field(default_factory=dict)
+    seen: dict[ClaimKey, tuple[int, float]] = field(default_factory=dict)
+    """Each claim's heartbeat, and when that value was first read."""
+    had_claims: bool = False
+
+
+class OthersClaims:
+    """Holds recovered activities back while another host claims them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._context = engine.context
+        self._watches: dict[str, _Watch] = {}
+
+    async def outwait(self, run: Run) -> None:
+        watch = self._watches.get(run.instance_id)
+        if watch is None:
+            watch = self._watches[run.instance_id] = _Watch()
+            self._context.tasks.spawn(self._poll(run.instance_id, watch), "claims")
+        await watch.waiting.setdefault(run, asyncio.get_running_loop().create_future())
+
+    async def _poll(self, instance_id: str, watch: _Watch) -> None:
+        """One read serves all of an instance's activities."""
+        try:
+            while True:
+                try:
+                    await self._release_unclaimed(instance_id, watch)
+                except (StoreUnavailable, WorkflowError):
+                    watch.seen.clear()  # The hosts could not write their heartbeats either.
+                if not watch.waiting:
+                    return
+                await asyncio.sleep(self._context.settings.periods.janitor_period * POLL)
+        finally:
+            del self._watches[instance_id]
+
+    async def _release_unclaimed(self, instance_id: str, watch: _Watch) -> None:
+        context = self._context
+        runs, asked_at = list(watch.waiting), context.clock.monotonic()
+        claims = [c for c in await context.store.claims(instance_id) if self._is_others(c)]
+        watch.had_claims |= bool(claims)
+        running = [claim for claim in claims if not claim.completed]
+        stale = self._stale(watch, running, asked_at)
+        if stale:
+            await context.store.write_claims([], stale)
+            context.telemetry.drives.add("claim_evicted", amount=len(stale))
+        held = {(c.key.execution_id, c.key.task_id) for c in running if c.key not in stale}
+        free = [run for run in runs if run.key not in held or not self._still_waits(run)]
+        if free and watch.had_claims:
+            # The host may have had the outcome committed by the owner before this one.
+            await self._engine.residents.verified(instance_id)
+        for run in free:
+            if not (released := watch.waiting.pop(run)).done():
+                released.set_result(None)
+
+    def _stale(self, watch: _Watch, claims: Sequence[Claim], asked_at: float) -> list[ClaimKey]:
+        now = self._context.clock.monotonic()
+        limit = self._context.settings.periods.janitor_period * STALE_AFTER
+        for claim in claims:
+            if watch.seen.get(claim.key, (None, 0))[0] != claim.heartbeat:
+                watch.seen[claim.key] = claim.heartbeat, now
+        return [claim.key for claim in claims if asked_at - watch.seen[claim.key][1] >= limit]
+
+    def _is_others(self, claim: Claim) -> bool:
+        return claim.key.host != self._context.member_id
+
+    def _still_waits(self, run: Run) -> bool:
+        return self._engine.activities.is_current(run) and run.stage is Stage.WAITING

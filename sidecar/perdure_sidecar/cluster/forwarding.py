@@ -1,0 +1,102 @@
+"""Any sidecar takes any call, and passes it to the one that can act on it."""
+
+import asyncio
+
+from perdure.transport import Handlers, Identity, Refused, TransportError
+from perdure.wire import peers_pb2 as wire
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.peers import OwnerUnreachable
+
+FORWARD = "sidecar.Forward"
+RELAY = "sidecar.Relay"
+
+FORWARD_TIMEOUT = 10.0
+RELAY_TIMEOUT = 2.0
+RELAY_RETRIES = 60
+
+
+class Forwarding:
+    def __init__(self, engine: Engine, roster: Roster, handlers: Handlers) -> None:
+        self._engine = engine
+        self._roster = roster
+        handlers.add_unary(FORWARD, self._take_command)
+        handlers.add_unary(RELAY, self._take_answer)
+
+    async def forward(self, command: st.Command) -> st.Reply:
+        roster = self._roster
+        owner = roster.owner_of(command.instance_id)
+        if roster.table is None:
+            raise OwnerUnreachable("no scheduler has answered this sidecar yet")
+        if owner is None:  # Every replica is stopping. The fence makes it safe to write anyway.
+            return await self._engine.router.perform(command)
+        if owner.id == roster.member_id:
+            raise OwnerUnreachable("the instance is being handed over")
+        request = wire.Forward(member_id=owner.id, command=command).SerializeToString()
+        try:
+            raw = await roster.call(owner, FORWARD, request, FORWARD_TIMEOUT + command.wait.seconds)
+        except TransportError as error:
+            raise OwnerUnreachable(str(error)) from error
+        answer = wire.Forwarded.FromString(raw)
+        if answer.raised:
+            raise_refusal(answer.reply)
+        return answer.reply
+
+    async def relay(
+        self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse
+    ) -> bool:
+        relay = wire.Relay(member_id=member_id)
+        if isinstance(answer, pb.WorkflowResponse):
+            relay.turn.CopyFrom(answer)
+        else:
+            relay.activity.CopyFrom(answer)
+        if await self._try_relay(relay):
+            return True
+        if member_id in self._roster.peers:  # It holds a slot for this until it hears.
+            self._engine.context.tasks.spawn(self._keep_relaying(relay), "relay")
+        return False
+
+    async def _try_relay(self, relay: wire.Relay) -> bool:
+        giver = self._roster.peers.get(relay.member_id)
+        if giver is None:
+            return False
+        try:
+            await self._roster.call(giver, RELAY, relay.SerializeToString(), RELAY_TIMEOUT)
+        except TransportError:
+            return False
+        return True
+
+    async def _keep_relaying(self, relay: wire.Relay) -> None:
+        backoff = self._engine.context.backoff()
+        for _ in range(RELAY_RETRIES):
+            await asyncio.sleep(backoff.next())
+            if relay.member_id not in self._roster.peers or await self._try_relay(relay):
+                return
+
+    async def _take_command(self, raw: bytes, caller: Identity | None) -> bytes:
+        request = wire.Forward.FromString(raw)
+        self._roster.admit(caller, request.member_id)
+        self._check_owner(request.command)
+        try:
+            answer = wire.Forwarded(reply=await self._engine.router.perform(request.command))
+        except WorkflowError as error:
+            self._check_owner(request.command)
+            answer = wire.Forwarded(reply=refusal_reply(error), raised=True)
+        return answer.SerializeToString()
+
+    def _check_owner(self, command: st.Command) -> None:
+        if not self._engine.context.owns(command.instance_id):
+            raise Refused("the instance is being handed over")
+
+    async def _take_answer(self, raw: bytes, caller: Identity | None) -> bytes:
+        relay = wire.Relay.FromString(raw)
+        self._roster.admit(caller, relay.member_id)
+        if relay.HasField("turn"):
+            await self._engine.turn_answered(relay.turn, peer="")
+        else:
+            await self._engine.activity_answered(relay.activity, peer="")
+        return b""

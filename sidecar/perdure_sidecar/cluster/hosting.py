@@ -1,0 +1,111 @@
+"""The host's side of spreading activities: runs other sidecars' and tells them how full it is."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from perdure.transport import Handlers, Identity, Stream, TransportError
+from perdure.wire import peers_pb2 as wire
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.runs import Run, Stage
+
+HOST = "sidecar.Host"
+
+REPORT_INTERVAL = 0.05
+
+Ref: TypeAlias = tuple[str, TaskKey]
+
+
+def ref_of(run: Run) -> Ref:
+    return run.instance_id, run.key
+
+
+def to_wire(ref: Ref) -> wire.TaskRef:
+    return wire.TaskRef(instance_id=ref[0], execution_id=ref[1][0], task_id=ref[1][1])
+
+
+def from_wire(ref: wire.TaskRef) -> Ref:
+    return ref.instance_id, TaskKey(ref.execution_id, ref.task_id)
+
+
+@dataclass(slots=True)
+class _Session:
+    guests: dict[Ref, None] = field(default_factory=dict)
+    report: wire.HostReport = field(default_factory=wire.HostReport)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Hosting:
+    def __init__(self, engine: Engine, roster: Roster, handlers: Handlers) -> None:
+        self._engine = engine
+        self._roster = roster
+        self._sessions: dict[str, _Session] = {}
+        handlers.add_stream(HOST, self._serve)
+
+    def load_changed(self) -> None:
+        for session in self._sessions.values():
+            session.changed.set()
+
+    def run_ended(self, run: Run, resolved: bool) -> None:
+        ref = ref_of(run)
+        for session in self._sessions.values():
+            if ref in session.guests:
+                del session.guests[ref]
+                if not resolved:
+                    session.report.lost.append(to_wire(ref))
+                    session.changed.set()
+
+    async def _serve(self, stream: Stream, caller: Identity | None) -> None:
+        greeting = wire.Greeting.FromString(await stream.receive())
+        self._roster.admit(caller, greeting.host_id)
+        owner_id, session = greeting.owner_id, _Session()
+        self._sessions[owner_id] = session
+        for ref in greeting.outstanding:
+            if self._has(from_wire(ref)):
+                session.guests[from_wire(ref)] = None
+            else:
+                session.report.lost.append(ref)
+        try:
+            async with asyncio.TaskGroup() as group:
+                reporting = group.create_task(self._report(stream, session))
+                # Once a newer stream has been told what is here, an older one may add nothing.
+                while (raw := await stream.receive()) and self._sessions.get(owner_id) is session:
+                    self._consider(owner_id, session, pb.ActivityRequest.FromString(raw))
+                reporting.cancel()
+        except* TransportError:
+            pass
+        finally:
+            if self._sessions.get(owner_id) is session:
+                del self._sessions[owner_id]
+
+    def _has(self, ref: Ref) -> bool:
+        run = self._engine.activities.runs_of(ref[0]).get(ref[1])
+        return run is not None and run.stage in (Stage.RUNNING, Stage.DELIVERING)
+
+    def _consider(self, sender_id: str, session: _Session, request: pb.ActivityRequest) -> None:
+        instance = request.workflowInstance
+        ref = instance.instanceId, TaskKey(instance.executionId.value, request.taskId)
+        owner = self._roster.owner_of(instance.instanceId)
+        # Claims were staked when the owner changed. One taken from the old owner would have none.
+        if owner and owner.id == sender_id and self._engine.activities.host(request):
+            session.guests[ref] = None
+        else:
+            session.report.declined.append(to_wire(ref))
+        session.report.received += 1
+        session.changed.set()
+
+    async def _report(self, stream: Stream, session: _Session) -> None:
+        dispatcher = self._engine.dispatcher
+        while True:
+            session.changed.clear()
+            report = session.report
+            session.report = wire.HostReport(received=report.received)
+            report.workers = len(dispatcher.workers) if dispatcher.has_worker else 0
+            report.activities = dispatcher.activities.out
+            report.room = dispatcher.activity_room
+            await stream.send(report.SerializeToString())
+            await asyncio.sleep(REPORT_INTERVAL)
+            await session.changed.wait()

@@ -1,0 +1,141 @@
+"""The owner's side of spreading activities: a stream to each peer, and what was sent on it.
+
+A broken stream changes nothing about where an activity runs. It comes back only when its host
+says that it does not have it, or when that host has lost its lease.
+"""
+
+import asyncio
+import logging
+from collections import deque
+
+from perdure.placement import Member
+from perdure.transport import Stream, TransportError
+from perdure.wire import peers_pb2 as wire
+from perdure_sidecar.cluster.hosting import HOST, Ref, from_wire, ref_of, to_wire
+from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.runs import Run, Stage
+
+log = logging.getLogger(__name__)
+
+LONGEST_RECONNECT_DELAY = 1.0
+
+
+class _Link:
+    def __init__(self, engine: Engine, roster: Roster, host: Member) -> None:
+        self._engine = engine
+        self._roster = roster
+        self._host = host
+        self.runs: dict[Ref, Run] = {}
+        self.report = wire.HostReport()
+        self._unsent: deque[Run] = deque()
+        self._sent = 0
+        self._has_unsent = asyncio.Event()
+        self.task = engine.context.tasks.spawn(self._keep_connected(), "hosting link")
+
+    @property
+    def room(self) -> int:
+        return self.report.room - self._unreported
+
+    @property
+    def load(self) -> float:
+        return (self.report.activities + self._unreported) / max(1, self.report.workers)
+
+    @property
+    def _unreported(self) -> int:
+        return self._sent - self.report.received + len(self._unsent)
+
+    def offer(self, run: Run) -> None:
+        self.runs[ref_of(run)] = run
+        self._unsent.append(run)
+        self._has_unsent.set()
+
+    async def _keep_connected(self) -> None:
+        roster, backoff = self._roster, self._engine.context.backoff()
+        while True:
+            self._unsent.clear()
+            self._sent = 0
+            greeting = wire.Greeting(
+                owner_id=roster.member_id,
+                host_id=self._host.id,
+                outstanding=map(to_wire, self.runs),
+            )
+            try:
+                async with (
+                    roster.transport.stream(self._host.address, HOST, expect=roster.identity) as s,
+                    asyncio.TaskGroup() as group,
+                ):
+                    await s.send(greeting.SerializeToString())
+                    group.create_task(self._send_offers(s))
+                    while True:
+                        self._take(wire.HostReport.FromString(await s.receive()))
+                        backoff.reset()
+            except* TransportError as errors:
+                log.debug("no link to the sidecar at %s: %s", self._host.address, errors.exceptions)
+            self.report = wire.HostReport()
+            await asyncio.sleep(min(backoff.next(), LONGEST_RECONNECT_DELAY))
+
+    async def _send_offers(self, stream: Stream) -> None:
+        while await self._has_unsent.wait():
+            while self._unsent:
+                run = self._unsent[0]
+                request = await self._engine.activities.request(run)
+                self._unsent.popleft()
+                if request is not None:
+                    self._sent += 1
+                    await stream.send(request.SerializeToString())
+                elif self.runs.get(ref_of(run)) is run:
+                    del self.runs[ref_of(run)]
+            self._has_unsent.clear()
+
+    def _take(self, report: wire.HostReport) -> None:
+        engine = self._engine
+        could_run, self.report = engine.activities.can_run, report
+        for ref in report.declined:
+            if run := self._take_back(from_wire(ref)):
+                engine.activities.requeue(run)
+        for ref in report.lost:
+            if run := self._take_back(from_wire(ref)):
+                engine.activities.attempt_failed(run)
+        if engine.activities.can_run and not could_run:
+            engine.sweep.worker_arrived()
+        engine.dispatcher.pump()
+
+    def _take_back(self, ref: Ref) -> Run | None:
+        run = self.runs.pop(ref, None)
+        return run if run and run.stage is Stage.REMOTE else None
+
+
+class Offloading:
+    def __init__(self, engine: Engine, roster: Roster) -> None:
+        self._engine = engine
+        self._roster = roster
+        self._links: dict[str, _Link] = {}
+
+    @property
+    def has_worker(self) -> bool:
+        return any(link.report.workers for link in self._links.values())
+
+    def offload(self, run: Run, load: float) -> bool:
+        roomy = (link for link in self._links.values() if link.room > 0 and link.load < load)
+        link = min(roomy, key=lambda link: link.load, default=None)
+        if link:
+            link.offer(run)
+        return link is not None
+
+    def run_ended(self, run: Run) -> None:
+        for link in self._links.values():
+            link.runs.pop(ref_of(run), None)
+
+    def follow_roster(self) -> None:
+        engine, peers = self._engine, self._roster.peers
+        for member_id in [i for i in self._links if i not in peers]:
+            link = self._links.pop(member_id)
+            link.task.cancel()
+            for run in link.runs.values():
+                if run.stage is Stage.REMOTE:
+                    engine.context.telemetry.drives.add("janitor_redispatched")
+                    engine.activities.restart(run)
+        for member_id, member in peers.items():
+            if member_id not in self._links:
+                self._links[member_id] = _Link(engine, self._roster, member)

@@ -1,0 +1,183 @@
+"""A sidecar as one replica of many: an engine that drives the shards that placement gives it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from random import Random
+
+from perdure.clock import Clock
+from perdure.jobs import Jobs
+from perdure.metrics import Registry
+from perdure.placement import Member, Membership, MembershipRefused, Table, shard_of
+from perdure.transport import Handlers, Identity, Server, Transport
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.cluster.claims import OthersClaims, OwnClaims
+from perdure_sidecar.cluster.forwarding import Forwarding
+from perdure_sidecar.cluster.hosting import Hosting
+from perdure_sidecar.cluster.offloading import Offloading
+from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.runs import Run
+from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.stores.protocol import Store
+
+log = logging.getLogger(__name__)
+
+LEAVING_SHARE = 0.2
+"""Of a stop's grace: kept back for withdrawing claims and ending the lease."""
+
+
+class Replica:
+    """Its engine becomes ready with the first placement table."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        store: Store,
+        jobs: Jobs,
+        transport: Transport,
+        join: Callable[[Member], Membership],
+        clock: Clock,
+        rng: Random,
+        registry: Registry,
+    ) -> None:
+        self.engine = engine = Engine(
+            settings, store=store, jobs=jobs, clock=clock, rng=rng, registry=registry, peers=self
+        )
+        identity = Identity(settings.policy.namespace, settings.policy.app_id)
+        self._roster = roster = Roster(transport, identity, engine.context.member_id)
+        self._handlers = Handlers()
+        self._forwarding = Forwarding(engine, roster, self._handlers)
+        self._hosting = Hosting(engine, roster, self._handlers)
+        self._offloading = Offloading(engine, roster)
+        self._own_claims = OwnClaims(engine)
+        self._others_claims = OthersClaims(engine)
+        self._join = join
+        self._membership: Membership | None = None
+        self._server: Server | None = None
+        self._active: Table | None = None
+        self._stopping = False
+        self._handed_over = asyncio.Event()
+        self.refusal: asyncio.Future[MembershipRefused] = asyncio.get_running_loop().create_future()
+        """Resolves if this sidecar may not be a replica of its app. It should then be stopped."""
+        engine.dispatcher.load_changed = self._hosting.load_changed
+
+    async def start(self, listen_address: str, advertised_host: str) -> Member:
+        """Raises `CannotListen`. Does not wait for a scheduler."""
+        context = self.engine.context
+        self._server = await self._roster.transport.serve(listen_address, self._handlers)
+        port = self._server.address.rpartition(":")[2]
+        member = Member(context.member_id, f"{advertised_host}:{port}")
+        self._membership = self._join(member)
+        context.tasks.spawn(self._stay_a_member(self._membership), "membership")
+        context.tasks.spawn(self._own_claims.keep_fresh(), "claim heartbeats")
+        return member
+
+    async def stop(self, grace: float) -> None:
+        """Its shards move at once, while the bodies that run here get the time to finish."""
+        deadline, self._stopping = asyncio.get_running_loop().time() + grace, True
+        leaving = min(1.0, grace * LEAVING_SHARE)
+        if self._membership:
+            self._membership.drain()
+        await self.engine.drain(grace - leaving)
+        if self._active and not self._own_claims.cut_off:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline - leaving):
+                    await self._handed_over.wait()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._own_claims.withdraw_all()
+                if self._membership:
+                    await self._membership.leave()
+        await self.engine.close()
+        if self._server:
+            await self._server.close()
+
+    async def _stay_a_member(self, membership: Membership) -> None:
+        try:
+            await membership.run(self)
+        except MembershipRefused as refusal:
+            self.refusal.set_result(refusal)
+
+    # ---- What placement tells it
+
+    async def prepare(self, table: Table) -> None:
+        engine, before = self.engine, self._roster.table
+        self._roster.adopt(table)
+        engine.drive(engine.context.shards & table.shards_of(engine.context.member_id))
+        # After a table that it never saw, any shard may have been elsewhere in between.
+        continuous = before is not None and _follows(before, table)
+
+        def changes_owner(run: Run) -> bool:
+            shard = shard_of(run.instance_id)
+            return not (before and continuous and before.owners[shard] == table.owners[shard])
+
+        await self._own_claims.stake(filter(changes_owner, engine.activities))
+
+    def activate(self, table: Table) -> None:
+        engine, before, self._active = self.engine, self._active, table
+        shards = table.shards_of(engine.context.member_id)
+        if before is None and not self._stopping:
+            engine.begin()
+        if before and not (_follows(before, table) and set(before.members) <= set(table.members)):
+            self._distrust_memory()
+        engine.drive(shards)
+        self._offloading.follow_roster()
+        if self._stopping and not shards:
+            self._handed_over.set()
+        log.info("placement changed", extra={"shards": len(shards), "replicas": len(table.members)})
+
+    def contact_lost(self) -> None:
+        log.warning("no scheduler answers: work goes on by the last table, and timers wait")
+        self._own_claims.cut_off = True
+        self.engine.residents.trusted = False
+        staking = self._own_claims.stake(self.engine.activities)
+        self.engine.context.tasks.spawn(staking, "claims")
+
+    def contact_restored(self) -> None:
+        log.info("a scheduler answers again")
+        self._own_claims.cut_off = False
+        self.engine.residents.trusted = True
+        self._distrust_memory()
+
+    def _distrust_memory(self) -> None:
+        """Another sidecar may have written to these instances and been unable to say so."""
+        self.engine.residents.forget_all()
+        self.engine.sweep.everything(self.engine.context.shards)
+
+    # ---- What the engine asks of its peers
+
+    @property
+    def has_worker(self) -> bool:
+        return self._offloading.has_worker
+
+    async def forward(self, command: st.Command) -> st.Reply:
+        return await self._forwarding.forward(command)
+
+    async def relay(
+        self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse
+    ) -> bool:
+        return await self._forwarding.relay(member_id, answer)
+
+    def offload(self, run: Run, load: float) -> bool:
+        return not self._stopping and self._offloading.offload(run, load)
+
+    async def outwait_claims(self, run: Run) -> None:
+        await self._others_claims.outwait(run)
+
+    def run_ended(self, run: Run, resolved: bool) -> None:
+        self._own_claims.run_ended(run, resolved)
+        self._hosting.run_ended(run, resolved)
+        self._offloading.run_ended(run)
+
+    def workers_changed(self) -> None:
+        self._hosting.load_changed()
+        if self._membership:
+            self._membership.report_workers(self.engine.dispatcher.has_worker)
+
+
+def _follows(before: Table, table: Table) -> bool:
+    return before.incarnation == table.incarnation and table.version - before.version in (0, 1)

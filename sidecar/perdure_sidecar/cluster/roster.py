@@ -1,0 +1,47 @@
+"""Who this sidecar's peers are, by the last placement table, and how to reach them."""
+
+import asyncio
+
+from perdure.placement import Member, Table, shard_of
+from perdure.transport import Identity, Refused, Transport, Unreachable
+
+
+class Roster:
+    def __init__(self, transport: Transport, identity: Identity, member_id: str) -> None:
+        self.transport = transport
+        self.identity = identity
+        self.member_id = member_id
+        self.table: Table | None = None
+        self.peers: dict[str, Member] = {}
+        self._calls: dict[asyncio.Timeout, str] = {}
+
+    def owner_of(self, instance_id: str) -> Member | None:
+        return self.table.owners[shard_of(instance_id)] if self.table else None
+
+    def adopt(self, table: Table) -> None:
+        self.table = table
+        self.peers = {member.id: member for member in table.members if member.id != self.member_id}
+        # A frozen peer answers nothing, and its successor is now known.
+        for call, member_id in self._calls.items():
+            if member_id not in self.peers and not call.expired():
+                call.reschedule(asyncio.get_running_loop().time())
+
+    async def call(self, member: Member, method: str, request: bytes, timeout: float) -> bytes:
+        """Raises `TransportError`."""
+        call = asyncio.timeout(None)
+        try:
+            async with call:
+                self._calls[call] = member.id
+                return await self.transport.call(
+                    member.address, method, request, expect=self.identity, timeout=timeout
+                )
+        except TimeoutError:
+            raise Unreachable(f"the sidecar at {member.address} lost its lease") from None
+        finally:
+            self._calls.pop(call, None)
+
+    def admit(self, caller: Identity | None, meant_for: str) -> None:
+        if caller is not None and caller != self.identity:
+            raise Refused("Only the sidecars of this app may call it. Check the certificates.")
+        if meant_for != self.member_id:
+            raise Refused("the sidecar that had this address has stopped")
