@@ -1,0 +1,114 @@
+"""`perdure validate`."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from perdure.manifests import Component, Configuration
+
+
+def validate(
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", readable=False, help="Manifest files, or directories of them."
+        ),
+    ],
+) -> None:
+    """Check Configuration and Component files offline, and show what they come to."""
+    from perdure.manifests import Configuration, ManifestError
+    from perdure.manifests.offline import survey
+    from perdure.manifests.problems import printable
+
+    try:
+        result = survey(files, os.environ)
+    except ManifestError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(1) from None
+
+    for file, resource in result.understood:
+        if isinstance(resource, Configuration):
+            kind, lines = "Configuration", _configuration_lines(resource)
+        else:
+            kind, lines = "Component", _store_lines(resource)
+        typer.echo(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()))
+        for line in lines:
+            typer.echo(f"  {printable(line)}")
+    for note in result.notes:
+        typer.echo(note)
+    for warning in result.warnings:
+        typer.echo(f"Warning: {warning}")
+    typer.echo("No problems found.")
+
+
+def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
+    from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS
+    from perdure.manifests.metrics import DEFAULT_LATENCY_BUCKETS
+
+    flow, metrics, spec = configuration.workflow, configuration.metrics, configuration.spec
+    yield f"features: {', '.join(sorted(configuration.enabled_features())) or 'none'}"
+    if configuration.enabled(FAST_PATH) and not configuration.fast_path:
+        yield f"fast path: off under global or per-name limits without {FAST_PATH_WITH_LIMITS}"
+    yield "workflow limits: " + _limits(
+        flow.max_concurrent_workflows, flow.global_max_concurrent_workflows, flow.workflow_limits
+    )
+    yield "activity limits: " + _limits(
+        flow.max_concurrent_activities, flow.global_max_concurrent_activities, flow.activity_limits
+    )
+    kept = [f"{status} {_period(seconds)}" for status, seconds in flow.retention.items()]
+    yield f"retention: {', '.join(kept) or 'for ever'}"
+    if not metrics.enabled:
+        yield "metrics: off"
+    if metrics.latency_buckets != DEFAULT_LATENCY_BUCKETS:
+        yield f"latency buckets (ms): {_numbers(metrics.latency_buckets)}"
+    if metrics.workflow_buckets != metrics.latency_buckets:
+        yield f"execution latency buckets (ms): {_numbers(metrics.workflow_buckets)}"
+    restrictions = {
+        "APIs allowed": [f"{r.name} {r.version} over {r.protocol}" for r in spec.api.allowed],
+        "APIs denied": [f"{r.name} {r.version} over {r.protocol}" for r in spec.api.denied],
+        "component types denied": spec.components.deny,
+        "secret stores scoped": [scope.store_name for scope in spec.secrets.scopes],
+        "metrics relabelled": [rule.name for rule in spec.metrics.rules or spec.metric.rules],
+    }
+    yield from (f"{what}: {', '.join(names)}" for what, names in restrictions.items() if names)
+
+
+def _limits(per_sidecar: int | None, overall: int | None, by_name: Mapping[str, int]) -> str:
+    limits = [(per_sidecar, "per sidecar"), (overall, "across replicas")]
+    limits += [(limit, f"for {name}") for name, limit in sorted(by_name.items())]
+    return ", ".join(f"{limit} {scope}" for limit, scope in limits if limit) or "none"
+
+
+def _period(seconds: float) -> str:
+    for unit, length in (("h", 3600), ("m", 60)):
+        if seconds and seconds % length == 0:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds:.12g}s"
+
+
+def _numbers(values: Sequence[float]) -> str:
+    return ", ".join(f"{value:.12g}" for value in values)
+
+
+def _store_lines(component: "Component") -> Iterator[str]:
+    from perdure.manifests.resolving import describe
+
+    info = describe(component)
+    yield f"workflow state store: {info.type} {info.version}"
+    namespace = component.metadata.namespace
+    apps = ", ".join(component.scopes) or "all"
+    yield f"apps: {apps}" + (f" in the namespace {namespace}" if namespace else "")
+    # Names only: any value may hold a password.
+    settings = []
+    for item in component.spec.metadata:
+        if item.secret_key_ref:
+            settings.append(f"{item.name} (secret {item.secret_key_ref.name})")
+        elif item.value:
+            settings.append(item.name)
+        else:
+            settings.append(f"{item.name} ({f'${item.env_ref}' if item.env_ref else 'empty'})")
+    yield f"settings: {', '.join(sorted(settings))}"

@@ -1,0 +1,28 @@
+"""Dapr Configuration and Component files, read as their authors meant them.
+
+What has no bearing on workflows is passed over. What would restrict or protect a sidecar is
+enforced or refused. What looks like a slip that loses meaning is an error.
+"""
+
+from perdure.manifests.access import ApiSpec
+from perdure.manifests.app import App, load_app
+from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
+from perdure.manifests.configuration import Configuration
+from perdure.manifests.metrics import MetricsSettings
+from perdure.manifests.problems import Location, ManifestError, Problem
+from perdure.manifests.workflow import WorkflowSettings
+
+__all__ = [
+    "ApiSpec",
+    "App",
+    "Component",
+    "ComponentInfo",
+    "Configuration",
+    "Location",
+    "ManifestError",
+    "MetricsSettings",
+    "Problem",
+    "ResolvedComponent",
+    "WorkflowSettings",
+    "load_app",
+]

@@ -1,0 +1,101 @@
+"""The Component resource."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from pydantic import Field
+
+from perdure.manifests.model import Model, Resource, Text, Verbatim
+from perdure.manifests.problems import Location
+
+_ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
+
+
+def canonical_type(written: str) -> str:
+    return _ALIASES.get(written.lower(), written.lower())
+
+
+class SecretKeyRef(Model):
+    """A value kept in the secret store that auth.secretStore names."""
+
+    name: Text
+    """The secret's name."""
+    key: Text = ""
+    """The key within the secret. The default is the secret's name."""
+
+
+class MetadataItem(Model):
+    """One setting, given by value, secretKeyRef or envRef."""
+
+    misplaced: ClassVar = {"key": "under secretKeyRef"}
+
+    name: Text
+    """The setting's name, in any case."""
+    value: Verbatim = Field(default="", repr=False)
+    """The value. {appID}, {namespace}, {podName} and {uuid} in it are replaced."""
+    secret_key_ref: SecretKeyRef | None = None
+    """Takes the value from a secret."""
+    env_ref: Text = ""
+    """Takes the value from this environment variable of the sidecar, if there is no value."""
+
+
+class ComponentSpec(Model):
+    """What the Component is and how to reach it."""
+
+    unused = ("initTimeout", "ignoreErrors")
+    misplaced: ClassVar = {
+        **dict.fromkeys(("scopes", "auth"), "at the top, beside spec"),
+        "actorStateStore": "in spec.metadata, as an item with a name and a value",
+    }
+
+    type: Text
+    """Such as state.postgresql."""
+    version: Text = "v1"
+    """The version of the type."""
+    metadata: list[MetadataItem] = Field(default_factory=list)
+    """The settings of the type."""
+
+
+class Auth(Model):
+    """Where the Component's secrets are."""
+
+    misplaced: ClassVar = {"scopes": "at the top, beside spec"}
+
+    secret_store: Text = ""
+    """The name of the secret store Component that secretKeyRef reads."""
+
+
+class Component(Resource):
+    """A Dapr Component."""
+
+    misplaced: ClassVar = {
+        **dict.fromkeys(("type", "version"), "under spec"),
+        "secretStore": "under auth",
+        "namespace": "under metadata",
+    }
+
+    spec: ComponentSpec
+    """What the Component is and how to reach it."""
+    auth: Auth = Field(default_factory=Auth)
+    """Where its secrets are."""
+    scopes: list[Text] = Field(default_factory=list)
+    """The app ids that load it. Empty means all."""
+
+
+@dataclass(frozen=True, slots=True)
+class ComponentInfo:
+    name: str
+    type: str
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class ResolvedComponent:
+    name: str
+    type: str
+    """Canonical: never an alias."""
+    version: str
+    source: Location
+    metadata: Mapping[str, str] = field(repr=False)
+    """Keys are in lower case. Values may be secrets."""

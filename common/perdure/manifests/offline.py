@@ -1,0 +1,108 @@
+"""Checks manifests with no app in mind, reading no secret and reaching no server."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.manifests import files, kinds, review, state_store
+from perdure.manifests.component import Component
+from perdure.manifests.configuration import Configuration
+from perdure.manifests.documents import Document, parse
+from perdure.manifests.problems import Findings, Location, ManifestError
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    understood: list[tuple[Path, Configuration | Component]]
+    """The Configurations and the actor state stores."""
+    notes: list[str]
+    warnings: list[str]
+
+
+def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
+    """Raises `ManifestError` with every problem found."""
+    findings = Findings()
+    understood: list[tuple[Path, Configuration | Component]] = []
+    stores: list[tuple[Component, Document]] = []
+    unmarked = []
+    found = files.find(paths, findings)
+    if not found and not findings.problems:
+        for path in paths:
+            findings.refuse(Location(path), "holds no .yaml or .yml file", "Check the path.")
+    for file in found:
+        for document in _documents(file, environ, findings):
+            kind = kinds.kind_of(document)
+            if kind == kinds.CONFIGURATION:
+                understood.append((file, review.configure([document], findings)))
+            elif kind == kinds.ACCESS_POLICY:
+                review.refuse_access_policy(document, findings)
+            elif kind == kinds.COMPONENT and state_store.may_be_marked(document):
+                if store := _store(document, stores, findings):
+                    stores.append((store, document))
+                    understood.append((file, store))
+            elif document.text("kind") or kind:
+                unmarked.append(document)
+                findings.passed_resources.append(kinds.label(document))
+            elif file in paths:
+                cause = "this is not a manifest, since it has no kind"
+                findings.refuse(document.at(), cause, "Add kind: Configuration or kind: Component.")
+            else:
+                findings.passed_resources.append(kinds.label(document))
+    if not stores:
+        state_store.warn_unmarked(unmarked, findings)
+    findings.raise_problems()
+    return Survey(understood, findings.notes(), findings.warnings)
+
+
+def _documents(file: Path, environ: Mapping[str, str], findings: Findings) -> Iterator[Document]:
+    """Variables are expanded in Configurations only, and before the text is parsed."""
+    try:
+        text, expansion = files.read_text(file), Findings()
+        expanded = files.expand(text, file, environ, expansion)
+        try:
+            documents = parse(text, file)
+        except ManifestError:
+            # `[${A}, ${B}]` is not YAML until it is expanded.
+            documents = parse(expanded, file) if expanded != text else []
+            if not documents or not all(map(_is_configuration, documents)):
+                raise
+        if expanded != text and any(map(_is_configuration, documents)):
+            findings.warnings += expansion.warnings
+            yield from filter(_is_configuration, parse(expanded, file))
+            documents = [document for document in documents if not _is_configuration(document)]
+        yield from documents
+    except ManifestError as error:
+        findings.problems += error.problems
+
+
+def _is_configuration(document: Document) -> bool:
+    return kinds.kind_of(document) == kinds.CONFIGURATION
+
+
+def _store(
+    document: Document, earlier: Sequence[tuple[Component, Document]], findings: Findings
+) -> Component | None:
+    if (component := state_store.read_candidate(document, findings)) is None:
+        return None
+    index = state_store.positions(component).get(state_store.MARK.lower())
+    if index is None:
+        state_store.refuse_stray_mark(component, document, findings)
+        return None
+    mark = component.spec.metadata[index]
+    referred = mark.secret_key_ref or (mark.env_ref and not mark.value)
+    if not referred and not state_store.is_marked(mark.value, component, document, findings):
+        return None
+    state_store.check_store(component, document, findings)
+    for other, other_document in earlier:
+        # Directories are often alternatives, one for each environment.
+        together = other_document.at().file.parent == document.at().file.parent
+        if together and other != component and _share_an_app(other, component):
+            state_store.refuse_second(other_document, document, findings)
+            break
+    return component
+
+
+def _share_an_app(one: Component, other: Component) -> bool:
+    namespaces = {one.metadata.namespace, other.metadata.namespace} - {""}
+    apart = one.scopes and other.scopes and set(one.scopes).isdisjoint(other.scopes)
+    return len(namespaces) < 2 and not apart

@@ -1,0 +1,101 @@
+"""What can be wrong with a manifest, and how it is told."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+KeyPath: TypeAlias = tuple[str | int, ...]
+
+_MOST_SHOWN = 50
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on or hide."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def shortened(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def quoted(text: str) -> str:
+    return repr(shortened(text))
+
+
+def dotted(path: KeyPath) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{shortened(step)}" for step in path)
+    return "".join(steps).removeprefix(".")
+
+
+def listed(items: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    rest = len(distinct) - _MOST_SHOWN
+    return ", ".join(distinct[:_MOST_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    file: Path
+    line: int | None = None
+    """Counted from 1. None stands for the file as a whole."""
+
+    def __str__(self) -> str:
+        return printable(f"{self.file}:{self.line}" if self.line else str(self.file))
+
+    def problem(self, cause: str, remedy: str) -> "Problem":
+        return Problem(self.file, self.line, cause, remedy)
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    file: Path
+    line: int | None
+    cause: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return printable(f"{Location(self.file, self.line)}: {self.cause}. {self.remedy}")
+
+
+class ManifestError(Exception):
+    """Its text has one line for each problem, and holds no secret."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = sorted(dict.fromkeys(problems), key=lambda p: (p.file, p.line or 0))
+        super().__init__(self.problems)
+
+    def __str__(self) -> str:
+        lines = [str(problem) for problem in self.problems[:_MOST_SHOWN]]
+        if rest := self.problems[_MOST_SHOWN:]:
+            lines.append(f"There are {len(rest)} more problems.")
+        return "\n".join(lines)
+
+
+@dataclass(slots=True)
+class Findings:
+    """Gathered while reading, so that one run tells everything."""
+
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    passed_resources: list[str] = field(default_factory=list)
+    passed_keys: list[str] = field(default_factory=list)
+
+    def refuse(self, where: Location, cause: str, remedy: str) -> None:
+        self.problems.append(where.problem(cause, remedy))
+
+    def warn(self, where: Location, text: str) -> None:
+        if (warning := printable(f"{where}: {text}")) not in self.warnings:
+            self.warnings.append(warning)
+
+    def notes(self) -> list[str]:
+        groups = {"resources": self.passed_resources, "settings": self.passed_keys}
+        return [
+            printable(f"Passed over {what} that Perdure does not use: {listed(names)}")
+            for what, names in groups.items()
+            if names
+        ]
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise ManifestError(self.problems)

@@ -1,0 +1,104 @@
+"""Judges Configurations by what this build can do."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
+
+from perdure.manifests import kinds
+from perdure.manifests.checking import check
+from perdure.manifests.configuration import (
+    HISTORY_SIGNING,
+    PAYLOAD_OFFLOAD,
+    WORKFLOW_GATES,
+    Configuration,
+)
+from perdure.manifests.documents import Document
+from perdure.manifests.problems import Findings, dotted, shortened
+from perdure.units import parse_bool
+
+_NOT_BUILT = {
+    HISTORY_SIGNING: "history would not be signed",
+    PAYLOAD_OFFLOAD: "large payloads would stay in the state store",
+}
+_NO_EFFECT_YET = (("historySize",), ("stateRetentionPolicy", "stalled"), ("payloadOffload",))
+
+
+def configure(documents: Sequence[Document], findings: Findings) -> Configuration:
+    """Overlays the documents in order. If they have problems, the result is the default."""
+    if not documents:
+        return Configuration()
+    for document in documents:
+        kinds.check_header(document, kinds.CONFIGURATION, findings)
+    parsed = [check(Configuration, document, findings) for document in documents]
+    whole = reduce(Document.overlaid, documents)
+    _review_gates(whole, findings)
+    _review_protections(whole, findings)
+    _review_workflow(whole, findings)
+    configuration = check(Configuration, whole, findings) if all(parsed) else None
+    if configuration and not all(
+        configuration.api.allows("workflows", version, "grpc")
+        for version in ("v1alpha1", "v1beta1")
+    ):
+        findings.warn(
+            whole.at("spec", "api"),
+            "as in Dapr, spec.api does not cover the task hub service that the workflow SDKs "
+            "call. Set DAPR_API_TOKEN to restrict it",
+        )
+    return configuration or Configuration()
+
+
+def refuse_access_policy(document: Document, findings: Findings) -> None:
+    findings.refuse(
+        document.at("kind"),
+        f"{kinds.ACCESS_POLICY} is not built yet, so its rules would not be enforced",
+        "Remove it, or use scopes to keep it to other apps.",
+    )
+
+
+def _is_on(text: str) -> bool:
+    with suppress(ValueError):
+        return parse_bool(text)
+    return False
+
+
+def _review_gates(document: Document, findings: Findings) -> None:
+    last = {document.text(*item, "name"): item for item in document.items("spec", "features")}
+    for name, item in last.items():
+        written = document.text(*item, "enabled")
+        if name not in WORKFLOW_GATES:
+            findings.passed_keys.append(f"feature {shortened(name)}")
+        elif not written:
+            findings.warn(document.at(*item), f"{name} is off, since it lacks 'enabled: true'")
+        elif name in _NOT_BUILT and _is_on(written):
+            findings.refuse(
+                document.at(*item),
+                f"{name} is not built yet, so {_NOT_BUILT[name]}",
+                "Set enabled: false to run without it.",
+            )
+
+
+def _review_protections(document: Document, findings: Findings) -> None:
+    if _is_on(document.text("spec", "mtls", "enabled")):
+        findings.refuse(
+            document.at("spec", "mtls", "enabled"),
+            "spec.mtls is not built yet, so it would not protect this sidecar",
+            "Set enabled: false to run without it.",
+        )
+    if document.items("spec", "httpPipeline", "handlers"):
+        findings.refuse(
+            document.at("spec", "httpPipeline", "handlers"),
+            "Perdure runs no middleware, so spec.httpPipeline would not guard its HTTP API",
+            "Remove the handlers, and use DAPR_API_TOKEN or spec.api to restrict the API.",
+        )
+
+
+def _review_workflow(document: Document, findings: Findings) -> None:
+    for keys in _NO_EFFECT_YET:
+        if document.get(*(path := ("spec", "workflow", *keys))):
+            findings.warn(document.at(*path), f"{dotted(path)} has no effect yet")
+    for key in ("workflowConcurrencyLimits", "activityConcurrencyLimits"):
+        for item in document.items("spec", "workflow", key):
+            for needed in ("name", "maxConcurrent"):
+                if not document.text(*item, needed):
+                    warning = f"{dotted(item)} limits nothing, since it has no {needed}"
+                    findings.warn(document.at(*item), warning)

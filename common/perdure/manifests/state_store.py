@@ -1,0 +1,168 @@
+"""Picks out the Component that holds workflow state, and checks it without resolving it."""
+
+from collections.abc import Iterable, Mapping
+
+from perdure.manifests import kinds
+from perdure.manifests.checking import check
+from perdure.manifests.component import Component, canonical_type
+from perdure.manifests.documents import Document
+from perdure.manifests.problems import Findings, quoted
+from perdure.manifests.spelling import near_miss
+from perdure.units import parse_bool
+
+MARK = "actorStateStore"
+
+VERSIONS = {
+    "state.sqlite": ("v1",),
+    "state.postgresql": ("v1", "v2"),
+    "state.redis": ("v1",),
+    "state.in-memory": ("v1",),
+}
+_NEEDS_ONE_OF = {
+    "state.sqlite": ("connectionString", "url"),
+    "state.postgresql": ("connectionString", "url", "host", "hostaddr"),
+    "state.redis": ("redisHost",),
+}
+_ENCRYPTION_KEYS = ("primaryEncryptionKey", "secondaryEncryptionKey")
+# People copy the mark into a Redis pub/sub along with the host, and Dapr ignores it there.
+_OTHER_CATEGORIES = (
+    *("pubsub.", "bindings.", "secretstores.", "configuration.", "lock.", "crypto."),
+    *("middleware.", "conversation.", "nameresolution.", "workflow."),
+)
+
+
+def may_be_marked(document: Document) -> bool:
+    """Whether a Component seems meant for workflow state, however badly it is written."""
+    if document.text("spec", "type").lower().startswith(_OTHER_CATEGORIES):
+        return False
+    for path in document.places:
+        if path and path[0] != "metadata" and near_miss(str(path[-1]), [MARK]):
+            value = document.text(*path) or "true"
+        elif path[-1:] != ("value",) and _names_mark(document, path):
+            value = document.text(*path[:-1], "value") or "true"
+        else:
+            continue
+        try:
+            if parse_bool(value):
+                return True
+        except ValueError:
+            return True
+    return False
+
+
+def _names_mark(document: Document, path: tuple[str | int, ...]) -> bool:
+    # A Component may itself be called actorstatestore.
+    in_list = any(isinstance(step, int) for step in path[:-1]) or path[:2] == ("spec", "metadata")
+    return (
+        in_list
+        and "secretKeyRef" not in path
+        and near_miss(document.text(*path), [MARK]) is not None
+    )
+
+
+def read_candidate(document: Document, findings: Findings) -> Component | None:
+    kinds.check_header(document, kinds.COMPONENT, findings)
+    for item in document.items("spec", "metadata"):
+        name = document.text(*item, "name")
+        meant = near_miss(name, (MARK, *_ENCRYPTION_KEYS))
+        if meant and meant.lower() != name.lower():
+            cause = f"{quoted(name)} is not a known setting"
+            findings.refuse(document.at(*item, "name"), cause, f"Did you mean {meant}?")
+    return check(Component, document, findings)
+
+
+def positions(component: Component) -> dict[str, int]:
+    """Where in `spec.metadata` each lower-cased name is. Of repeats the last counts."""
+    return {item.name.lower(): index for index, item in enumerate(component.spec.metadata)}
+
+
+def refuse_stray_mark(component: Component, document: Document, findings: Findings) -> None:
+    """For a candidate that has no such item. A misspelt one has been refused already."""
+    if not any(near_miss(item.name, [MARK]) for item in component.spec.metadata):
+        findings.refuse(
+            document.at("spec", "metadata"),
+            f"{MARK} is written where it has no effect",
+            f'Make it an item of spec.metadata: {{name: {MARK}, value: "true"}}.',
+        )
+
+
+def is_marked(value: str, component: Component, document: Document, findings: Findings) -> bool:
+    try:
+        return parse_bool(value)
+    except ValueError:
+        where = document.at("spec", "metadata", positions(component)[MARK.lower()], "value")
+        findings.refuse(where, f"{MARK} is neither true nor false", 'Give it the value "true".')
+        return False
+
+
+def check_store(component: Component, document: Document, findings: Findings) -> None:
+    """Everything that can be said without reading a secret."""
+    kind = canonical_type(component.spec.type)
+    if not component.metadata.name:
+        findings.refuse(document.at("metadata"), "metadata.name is missing", "Add it.")
+    if kind not in VERSIONS:
+        findings.refuse(
+            document.at("spec", "type"),
+            f"Perdure cannot keep workflow state in {quoted(component.spec.type)}",
+            f"Use one of {', '.join(VERSIONS)}.",
+        )
+    elif component.spec.version.lower() not in VERSIONS[kind]:
+        findings.refuse(
+            document.at("spec", "version"),
+            f"{kind} has no version {quoted(component.spec.version)}",
+            f"Write {' or '.join(VERSIONS[kind])}.",
+        )
+    items, last = component.spec.metadata, positions(component)
+    for index, item in enumerate(items):
+        where, final = document.at("spec", "metadata", index), last[item.name.lower()]
+        given = item.value or item.secret_key_ref or item.env_ref
+        if given and item.name.lower() in map(str.lower, _ENCRYPTION_KEYS):
+            findings.refuse(
+                where,
+                f"{item.name} is not built yet, so workflow state would not be encrypted",
+                "Remove it, and encrypt the database's own storage.",
+            )
+        if items[final].model_copy(update={"name": item.name}) != item:
+            findings.refuse(
+                document.at("spec", "metadata", final),
+                f"{quoted(item.name)} is already set on line {where.line}",
+                "Keep one of the two.",
+            )
+    written = {i.name.lower(): "set" if i.secret_key_ref or i.env_ref else i.value for i in items}
+    check_required(kind, written, document, findings)
+
+
+def check_required(
+    kind: str, metadata: Mapping[str, str], document: Document, findings: Findings
+) -> None:
+    names = _NEEDS_ONE_OF.get(kind, ())
+    if names and not any(metadata.get(name.lower(), "").strip() for name in names):
+        where, remedy = document.at("spec", "metadata"), "Give it a value in spec.metadata."
+        for item in document.items("spec", "metadata"):
+            written = document.text(*item, "name")
+            if meant := near_miss(written, names):
+                where = document.at(*item)
+                if meant.lower() != written.lower():
+                    remedy = f"Did you mean {meant} by {quoted(written)}?"
+        findings.refuse(where, f"{kind} needs {names[0]}, which is missing or empty", remedy)
+
+
+def refuse_second(first: Document, second: Document, findings: Findings) -> None:
+    findings.refuse(
+        second.at("metadata", "name"),
+        f"{kinds.label(second)} is marked {MARK}, and so is {kinds.label(first)} at "
+        f"{first.at('metadata', 'name')}",
+        "Mark only one, or use scopes to give each app its own.",
+    )
+
+
+def warn_unmarked(documents: Iterable[Document], findings: Findings) -> None:
+    for document in documents:
+        if document.text("spec", "type").lower().startswith("state."):
+            findings.warn(
+                document.at(),
+                f"no state Component is marked {MARK}, so workflow state goes to the data "
+                f"directory and not to {kinds.label(document)}. To change that, add "
+                f'{{name: {MARK}, value: "true"}} to its spec.metadata',
+            )
+            return
