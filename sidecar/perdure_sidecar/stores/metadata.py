@@ -15,11 +15,11 @@ _PART = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
 
 class Metadata:
     def __init__(self, kind: str, values: Mapping[str, str]) -> None:
-        self._kind = kind
+        self.kind = kind
         self._values = values
 
     def refusal(self, problem: str) -> StoreUnusable:
-        return StoreUnusable(f"The {self._kind} Component cannot be used: {problem}")
+        return StoreUnusable(f"The {self.kind} Component cannot be used: {problem}")
 
     def secret(self, name: str) -> str:
         """Exactly as given: spaces may be part of a password."""

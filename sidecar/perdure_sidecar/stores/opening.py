@@ -52,8 +52,16 @@ async def open_store(
 
         if location := files.from_metadata(settings):
             return await store.SqliteStore.open(location, namespace, app_id)
-    elif kind != "state.in-memory":
-        raise settings.refusal("this build has no driver for it. Use state.sqlite.")
+    elif kind == "state.postgresql":
+        from perdure_sidecar.stores.postgres.settings import read as read_postgres
+        from perdure_sidecar.stores.postgres.store import PostgresStore
+
+        return await PostgresStore.open(read_postgres(settings, version), namespace, app_id)
+    elif kind == "state.redis":
+        from perdure_sidecar.stores.redis.settings import read as read_redis
+        from perdure_sidecar.stores.redis.store import RedisStore
+
+        return await RedisStore.open(read_redis(settings), namespace, app_id)
 
     log.warning(
         "workflow state is kept in memory and is not durable: it is lost when the sidecar stops. "

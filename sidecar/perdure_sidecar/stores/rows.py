@@ -22,6 +22,17 @@ def creation_bounds(query: Query) -> tuple[int, int]:
     )
 
 
+def section_mask(sections: Iterable[Section]) -> int:
+    mask = 0
+    for section in sections:
+        mask |= 1 << section
+    return mask
+
+
+def listed(numbers: Iterable[int]) -> str:
+    return ",".join(f"{number:d}" for number in sorted(numbers))
+
+
 def snapshot(
     summary: Summary, sections: Collection[Section], entries: Iterable[tuple[int, int, bytes]]
 ) -> Snapshot:

@@ -1,5 +1,6 @@
 """Where the database is, who may have it open, and how it is connected to."""
 
+import errno
 import hashlib
 import json
 import os
@@ -139,6 +140,10 @@ def _lock(path: Path, held: ExitStack) -> bool:
 def _inspect(location: Location) -> None:
     """Refuses what is plainly damaged or too new, in constant time and without writing to it."""
     path = location.path
+    # SQLite would open it read-only without a word, and every commit would fail.
+    for file in (path, _beside(path, "-wal"), _beside(path, "-shm")):
+        if not os.access(file, os.R_OK | os.W_OK) and file.exists():
+            raise PermissionError(errno.EACCES, f"{file.name} is read-only or not ours")
     logged = _size(_beside(path, "-wal"))
     size = _size(path)
     # SQLite would take any of these for a new database, and discard the log.

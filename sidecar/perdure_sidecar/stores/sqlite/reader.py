@@ -1,7 +1,7 @@
 """The queries, on a connection of their own so that they never wait for a sync."""
 
 import sqlite3
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from perdure.instants import Instant
@@ -39,7 +39,7 @@ class Reader:
             *summary, instance = found[0]
             entries = cursor.execute(
                 "SELECT section, number, data FROM perdure_entries "
-                f"WHERE instance = ? AND section IN ({_listed(sections)})",
+                f"WHERE instance = ? AND section IN ({rows.listed(sections)})",
                 (instance,),
             ).fetchall()
         return rows.snapshot(self._summary(summary), sections, entries)
@@ -47,7 +47,7 @@ class Reader:
     def find(self, query: Query, after: str | None, limit: int) -> list[Summary]:
         return self._page(
             f"instance_id {'>=' if after is None else '>'} ? AND created_at BETWEEN ? AND ? "
-            f"AND status IN ({_listed(rows.wanted_statuses(query))}) ORDER BY instance_id",
+            f"AND status IN ({rows.listed(rows.wanted_statuses(query))}) ORDER BY instance_id",
             after or "",
             *rows.creation_bounds(query),
             limit,
@@ -102,9 +102,5 @@ class Reader:
             raise damaged(self._location.path, "a row has an unknown status") from None
 
 
-def _listed(numbers: Iterable[int]) -> str:
-    return ",".join(f"{number:d}" for number in sorted(numbers))
-
-
 def _within(shards: frozenset[int]) -> str:
-    return "" if shards == ALL_SHARDS else f"AND shard IN ({_listed(shards)})"
+    return "" if shards == ALL_SHARDS else f"AND shard IN ({rows.listed(shards)})"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +11,9 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 
 MAX_JOBS_PER_HANDOVER = 32
+GIVE_WAY_EVERY = 0.003
+GIVE_WAY_FOR = 0.00002
+"""Seconds."""
 
 _Job: TypeAlias = tuple[Callable[[], Any], asyncio.Future[Any]]
 _Result: TypeAlias = tuple[asyncio.Future[Any], Any, Exception | None]
@@ -24,18 +28,47 @@ class JobThread:
     def __init__(self, name: str) -> None:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._unanswered = 0
+        self._giving_way: asyncio.TimerHandle | None = None
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
         """A job whose future is cancelled before it starts does not run."""
         future: asyncio.Future[T] = self._loop.create_future()
         self._jobs.put((job, future))
+        self._unanswered += 1
+        if self._giving_way is None:
+            self._giving_way = self._loop.call_later(GIVE_WAY_EVERY, self._give_way)
         return future
 
     def finish(self, last_job: Callable[[], None]) -> asyncio.Future[None]:
         future = self.run(last_job)
         self._jobs.put(None)
         return future
+
+    def _give_way(self) -> None:
+        """Lets go of the GIL for long enough that the thread can wake and take it.
+
+        A loop that never idles drops the GIL at each poll and has it back before the thread has
+        woken. Each drop also restarts the thread's 5 ms wait to demand it, so it would starve.
+        """
+        time.sleep(GIVE_WAY_FOR)
+        self._giving_way = self._loop.call_later(GIVE_WAY_EVERY, self._give_way)
+
+    def _deliver(self, results: list[_Result]) -> None:
+        self._unanswered -= len(results)
+        if self._giving_way:
+            self._giving_way.cancel()
+        self._giving_way = (
+            self._loop.call_later(GIVE_WAY_EVERY, self._give_way) if self._unanswered else None
+        )
+        for future, value, error in results:
+            if future.done():
+                continue
+            if error is None:
+                future.set_result(value)
+            else:
+                future.set_exception(error)
 
     def _serve(self) -> None:
         while self._serve_waiting_jobs():
@@ -52,15 +85,5 @@ class JobThread:
             if self._jobs.empty() or len(results) == MAX_JOBS_PER_HANDOVER:
                 break
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            self._loop.call_soon_threadsafe(_deliver, results)
+            self._loop.call_soon_threadsafe(self._deliver, results)
         return item is not None
-
-
-def _deliver(results: list[_Result]) -> None:
-    for future, value, error in results:
-        if future.done():
-            continue
-        if error is None:
-            future.set_result(value)
-        else:
-            future.set_exception(error)

@@ -9,6 +9,7 @@ connection and are not stored in the file.
 
 import contextlib
 import sqlite3
+import time
 from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import chain, zip_longest
@@ -19,9 +20,11 @@ from perdure.placement import shard_of
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.stores.group_commit import Outcomes
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, StoreUnavailable
+from perdure_sidecar.stores.rows import section_mask
 from perdure_sidecar.stores.sqlite.errors import explain, primary_code
 
 MAX_STEPS_PER_STATEMENT = 512
+PLACE_CHECK_INTERVAL = 1.0
 
 Step: TypeAlias = tuple[object, ...]
 
@@ -125,9 +128,7 @@ def encode(write: Write) -> Encoded:
     if write.summary is None:
         head: Step = (_DELETE, *expected, 0, 0, instance_id, *_NO_SUMMARY)
         return Encoded(instance_id, [(*head, *_NO_REMOVAL, *_NO_PUT)])
-    cleared = 0
-    for section in write.clear:
-        cleared |= 1 << section
+    cleared = section_mask(write.clear)
     head = (_STORE, *expected, cleared, shard_of(instance_id), instance_id, *write.summary[1:])
     removals = write.remove
     if len(removals) > 1:
@@ -155,12 +156,15 @@ class Writer:
         self._path = path
         self._app = app
         self._conflicts: set[str] = set()
+        self._inode = path.stat().st_ino
+        self._next_check = 0.0
         fitting = connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // _WIDTH
         self._chunk = min(MAX_STEPS_PER_STATEMENT, 1 << (fitting.bit_length() - 1))
         connection.create_function("perdure_conflict", 1, self._note_conflict)
         connection.executescript(_triggers(app))
 
     def apply(self, batch: Sequence[Encoded]) -> Outcomes:
+        self._check_still_in_place()
         self._conflicts.clear()
         steps = [step for write in batch for step in write.steps]
         try:
@@ -186,6 +190,17 @@ class Writer:
                 "WHERE (app, instance_id, execution_id, task_id, host) = (?, ?, ?, ?, ?)",
                 [(self._app, *key) for key in remove],
             )
+
+    def _check_still_in_place(self) -> None:
+        """SQLite goes on writing to a deleted file, which no restart would find."""
+        if time.monotonic() < self._next_check:
+            return
+        if not self._path.exists() or self._path.stat().st_ino != self._inode:
+            raise StoreUnavailable(
+                f"The state database {self._path} was deleted, moved or replaced while in use. "
+                "Put it back, or restart the sidecar."
+            )
+        self._next_check = time.monotonic() + PLACE_CHECK_INTERVAL
 
     def _note_conflict(self, instance_id: str) -> bool:
         self._conflicts.add(instance_id)

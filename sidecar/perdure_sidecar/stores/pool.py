@@ -1,0 +1,90 @@
+"""Connections to a database server, lent for one bounded call at a time.
+
+The drivers' own pools talk to the server when a connection comes back or a call is cancelled, which
+hangs if the server has gone silent, and they may repeat a command. This one drops any connection
+on which a call did not succeed, and repeats nothing.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Generic, Protocol, TypeVar
+
+from perdure_sidecar.stores.group_commit import CLOSED
+from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
+
+C = TypeVar("C")
+T = TypeVar("T")
+
+
+class Driver(Protocol[C]):
+    async def connect(self) -> C: ...
+
+    async def is_open(self, connection: C) -> bool:
+        """Judges without waiting for the server."""
+
+    async def drop(self, connection: C) -> None:
+        """Closes without waiting for the server."""
+
+    def explain(self, error: Exception) -> StoreUnavailable | StoreUnusable | None:
+        """None for an error that is no fault of the server or the network."""
+
+
+class Pool(Generic[C]):
+    def __init__(self, driver: Driver[C], size: int, timeout: float) -> None:
+        self._driver = driver
+        self._timeout = timeout
+        self._room = asyncio.Semaphore(size)
+        self._idle: list[C] = []
+        self._closed = False
+        self.opening = True
+        """Once the store is open, callers expect `StoreUnavailable` whatever the cause."""
+
+    async def run(self, call: Callable[[C], Awaitable[T]]) -> T:
+        try:
+            async with asyncio.timeout(self._timeout), self._room:
+                return await self._lend(call)
+        except Exception as error:
+            failure = self._explain(error)
+            if failure is None:
+                raise
+        # The idle ones most likely share the fault, and each would cost a caller its deadline.
+        await self._drop_idle()
+        raise failure
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._drop_idle()
+
+    async def _lend(self, call: Callable[[C], Awaitable[T]]) -> T:
+        connection = await self._take()
+        reusable = False
+        try:
+            result = await call(connection)
+            reusable = not self._closed
+            return result
+        finally:
+            if reusable:
+                self._idle.append(connection)
+            else:
+                await self._driver.drop(connection)
+
+    async def _take(self) -> C:
+        if self._closed:
+            raise StoreUnavailable(CLOSED)
+        while self._idle:
+            connection = self._idle.pop()
+            if await self._driver.is_open(connection):
+                return connection
+            await self._driver.drop(connection)
+        return await self._driver.connect()
+
+    async def _drop_idle(self) -> None:
+        while self._idle:
+            await self._driver.drop(self._idle.pop())
+
+    def _explain(self, error: Exception) -> Exception | None:
+        ours = isinstance(error, StoreUnavailable | StoreUnusable)
+        failure = error if ours else self._driver.explain(error)
+        if isinstance(failure, StoreUnusable) and not self.opening:
+            return StoreUnavailable(*failure.args)
+        return failure

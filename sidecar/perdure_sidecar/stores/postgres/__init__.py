@@ -1,0 +1,1 @@
+"""Workflow state in PostgreSQL, shared by any number of replicas and apps."""

@@ -1,0 +1,1 @@
+"""Workflow state in Redis, shared by any number of replicas and apps."""

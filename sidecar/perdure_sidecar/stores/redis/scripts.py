@@ -1,0 +1,145 @@
+"""The Lua scripts. ARGV[1] is always the app's key prefix.
+
+Redis does not roll back a script that fails midway, so nothing may fail after an instance's first
+write: `REGISTER` has proved that every command is permitted, `COMMIT` checks the keys' types
+beforehand, and Redis applies its memory limit only to a script's first write. No script uses
+`unpack`, which overflows Lua's stack at about 8,000 values.
+"""
+
+import hashlib
+
+from perdure_sidecar.core.records import Section
+
+FORMAT = 1
+APPLIED, CONFLICT, DAMAGED = range(3)
+
+
+class Script:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+REGISTER = Script(f"""
+local meta, probe = ARGV[1] .. 'meta', ARGV[1] .. 'probe'
+local format = redis.call('HGET', meta, 'format')
+if format and format ~= '{FORMAT}' then return {{format, ''}} end
+
+-- A deletion comes first, since it is allowed even when memory is full.
+redis.call('DEL', probe)
+redis.call('TYPE', probe)
+redis.call('HMGET', probe, '')
+redis.call('HGETALL', probe)
+redis.call('ZRANGEBYLEX', probe, '-', '+')
+redis.call('HDEL', probe, '')
+redis.call('ZREM', probe, '')
+redis.call('ZADD', probe, 0, '')
+redis.call('DEL', probe)
+
+local identity = redis.call('HGET', meta, 'identity') or ARGV[2]
+redis.call('HSET', meta, 'format', '{FORMAT}', 'identity', identity)
+return {{'{FORMAT}', identity}}
+""")
+
+COMMIT = Script(f"""
+local prefix, sections = ARGV[1], {max(Section)}
+local indexes = {{prefix .. 'ids', prefix .. 'due', prefix .. 'needing-worker'}}
+for _, index in ipairs(indexes) do redis.call('ZRANGEBYLEX', index, '-', '-') end
+
+local function entries(section, id) return prefix .. 'entries:' .. section .. ':' .. id end
+
+local function is_hash(key)
+  local kind = redis.call('TYPE', key).ok
+  return kind == 'hash' or kind == 'none'
+end
+
+-- From ARGV[at]: id, expected fence, sections to clear, sections to change, removal count,
+-- put count, new fence, summary, header, shard, status, creation, and one member for each index.
+local function apply(at, removals, puts, finish)
+  local id, fence = ARGV[at], ARGV[at + 6]
+  local key = prefix .. 'instance:' .. id
+  if not is_hash(key) then return {DAMAGED} end
+  local stored = redis.call('HMGET', key, 'ids', 'due', 'needing-worker', 'fence')
+  if (stored[4] or '') ~= ARGV[at + 1] then return {CONFLICT} end
+  for section in string.gmatch(ARGV[at + 3], '%d+') do
+    if not is_hash(entries(section, id)) then return {DAMAGED} end
+  end
+
+  if fence == '' then
+    redis.call('DEL', key, prefix .. 'claims:' .. id)
+    for section = 0, sections do redis.call('DEL', entries(section, id)) end
+  else
+    redis.call('HSET', key, 'fence', fence, 'summary', ARGV[at + 7], 'header', ARGV[at + 8],
+      'shard', ARGV[at + 9], 'status', ARGV[at + 10], 'created', ARGV[at + 11],
+      'ids', ARGV[at + 12], 'due', ARGV[at + 13], 'needing-worker', ARGV[at + 14])
+    for section in string.gmatch(ARGV[at + 2], '%d+') do redis.call('DEL', entries(section, id)) end
+    for i = removals, puts - 1, 2 do redis.call('HDEL', entries(ARGV[i], id), ARGV[i + 1]) end
+    for i = puts, finish - 1, 3 do
+      redis.call('HSET', entries(ARGV[i], id), ARGV[i + 1], ARGV[i + 2])
+    end
+  end
+  for i, index in ipairs(indexes) do
+    local old, new = stored[i] or '', ARGV[at + 11 + i]
+    if old ~= new then
+      if old ~= '' then redis.call('ZREM', index, old) end
+      if new ~= '' then redis.call('ZADD', index, 0, new) end
+    end
+  end
+  return {APPLIED}
+end
+
+local outcomes, at = {{}}, 2
+while at <= #ARGV do
+  local removals = at + 15
+  local puts = removals + 2 * ARGV[at + 4]
+  local finish = puts + 3 * ARGV[at + 5]
+  outcomes[#outcomes + 1] = apply(at, removals, puts, finish)
+  at = finish
+end
+return outcomes
+""")
+
+LOAD = Script("""
+local prefix, id = ARGV[1], ARGV[2]
+local found = redis.call('HMGET', prefix .. 'instance:' .. id, 'summary', 'header')
+if not found[1] then return false end
+for i = 3, #ARGV do
+  found[i] = redis.call('HGETALL', prefix .. 'entries:' .. ARGV[i] .. ':' .. id)
+end
+return found
+""")
+
+# Looks at a bounded stretch of an index, so that it never holds the server for long. It returns
+# where to go on from, or '' at the end, and then the summary and header of each match.
+SCAN = Script("""
+local prefix, index, id_offset, field, wanted = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[6], {}
+local earliest, latest = tonumber(ARGV[8]), tonumber(ARGV[9])
+local room, stretch = tonumber(ARGV[10]), 1000
+for value in string.gmatch(ARGV[7], '%d+') do wanted[value] = true end
+
+local members = redis.call('ZRANGEBYLEX', prefix .. index, ARGV[4], ARGV[5], 'LIMIT', 0, stretch)
+local reply = {''}
+for i, member in ipairs(members) do
+  local key = prefix .. 'instance:' .. string.sub(member, id_offset + 1)
+  local row = redis.pcall('HMGET', key, field, 'created', 'summary', 'header')
+  if wanted[row[1] or ''] and tonumber(row[2]) >= earliest and tonumber(row[2]) <= latest then
+    reply[#reply + 1] = row[3]
+    reply[#reply + 1] = row[4]
+    room = room - 1
+  end
+  if room == 0 or i == stretch then
+    reply[1] = member
+    break
+  end
+end
+return reply
+""")
+
+CLAIMS = Script("return redis.call('HGETALL', ARGV[1] .. 'claims:' .. ARGV[2])")
+
+WRITE_CLAIMS = Script("""
+for i = 2, #ARGV, 3 do
+  local key, field, value = ARGV[1] .. 'claims:' .. ARGV[i], ARGV[i + 1], ARGV[i + 2]
+  if value == '' then redis.call('HDEL', key, field) else redis.call('HSET', key, field, value) end
+end
+""")

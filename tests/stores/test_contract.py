@@ -1,0 +1,346 @@
+"""What every store promises."""
+
+import asyncio
+import random
+from functools import partial
+
+import pytest
+
+from perdure.placement import ALL_SHARDS, shard_of
+from perdure_sidecar.core.records import MAX_NAME_BYTES, Fence, Section, Status, Write
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
+from tests.support.store_records import EVERYTHING, create, deleting, following, summary
+
+HISTORY, INBOX = Section.HISTORY, Section.INBOX
+
+stores = partial(pytest.mark.parametrize, "component", indirect=True)
+every_store = stores(["memory", "sqlite", "postgres", "redis"])
+durable_stores = stores(["sqlite", "postgres", "redis"])
+shared_stores = stores(["postgres", "redis"])
+
+HOSTILE_IDS = [
+    *("a", "A", "a ", "a\0", "a\0b", "\0", "a\n", "007", "7", "7.0", "%", "_", "*", "[a]", "\\"),
+    *("'; DROP TABLE perdure_instances; --", '"', "$1", "?", "{tag}", "a||b", "0:a", "meta"),
+    *("-", "+", "(a", "é", "e\u0301", "\uffff", "\U00010000", "\U0010ffff", "\ufeffa"),
+    "".join(map(chr, random.Random(1).choices(range(0x10000, 0x110000), k=MAX_NAME_BYTES // 4))),
+]
+
+
+@pytest.fixture
+async def store(connect):
+    return await connect()
+
+
+async def outcomes(*calls):
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    return [result and type(result) for result in results]
+
+
+async def all_pages(fetch, limit, cursor=lambda row: row):
+    rows = list(page := await fetch(None, limit))
+    while len(page) == limit:
+        rows += (page := await fetch(cursor(page[-1]), limit))
+    return [row.instance_id for row in rows]
+
+
+@every_store
+async def test_what_was_committed_is_loaded(store):
+    assert await store.load("order", EVERYTHING) is None
+    write = create(
+        put=[(HISTORY, 10, b"ten"), (HISTORY, 2, b""), (INBOX, -1, bytes(range(256)))],
+        status=Status.STALLED,
+        parent_id="",
+        stall_reason=0,
+        created_at=-(2**62),
+        updated_at=2**63 - 1,
+        needs_worker=True,
+        due_at=0,
+        header=b"\0\xff",
+    )
+    await store.commit(write)
+    loaded = await store.load("order", [HISTORY, Section.OUTBOX])
+    assert repr(loaded.summary) == repr(write.summary)
+    assert loaded.entries == {HISTORY: {2: b"", 10: b"ten"}, Section.OUTBOX: {}}
+    assert list(loaded.entries[HISTORY]) == [2, 10]
+    assert (await store.load("order", [INBOX])).entries == {INBOX: {-1: bytes(range(256))}}
+    assert await store.load("order", ()) == (write.summary, {})
+
+
+@every_store
+async def test_a_write_clears_then_removes_then_puts(store):
+    first = create(put=[(section, n, b"old") for section in (HISTORY, INBOX) for n in (1, 2, 3)])
+    await store.commit(first)
+    put = [(INBOX, 2, b"early"), (HISTORY, 1, b"new"), (INBOX, 2, b"late")]
+    removed = [(INBOX, 1), (INBOX, 8), (INBOX, 9), (INBOX, 2)]
+    await store.commit(following(first, clear=(HISTORY,), remove=removed, put=put))
+    loaded = await store.load("order", [HISTORY, INBOX])
+    assert loaded.entries == {HISTORY: {1: b"new"}, INBOX: {2: b"late", 3: b"old"}}
+
+
+@every_store
+@pytest.mark.parametrize("fence", [None, Fence("e1", 2), Fence("e2", 1), Fence("", 0)])
+async def test_a_wrong_fence_changes_nothing(store, fence):
+    await store.commit(create(put=[(HISTORY, 0, b"kept"), (INBOX, 0, b"kept")]))
+    await store.write_claims([claim := Claim(ClaimKey("order", "e1", 0, "h"), 1, False)], [])
+    before = await store.load("order", EVERYTHING)
+    put = ((HISTORY, 0, b"x"), (HISTORY, 1, b"x"))
+    for row in (summary(version=9, due_at=1), None):
+        with pytest.raises(Conflict):
+            await store.commit(Write("order", fence, row, (HISTORY,), ((INBOX, 0),), put))
+    assert await store.load("order", EVERYTHING) == before
+    assert await store.claims("order") == [claim]
+    assert await store.due(ALL_SHARDS, 5, None, 5) == []
+
+
+@every_store
+async def test_a_fence_needs_a_row(store):
+    for write in (following(create()), deleting(create())):
+        with pytest.raises(Conflict):
+            await store.commit(write)
+    assert await store.load("order", ()) is None
+
+
+@every_store
+async def test_a_deleted_instance_leaves_nothing_for_the_next_with_its_id(store):
+    first = create(put=[(s, 1, b"old") for s in Section], due_at=1, needs_worker=True)
+    await store.commit(first)
+    await store.write_claims([Claim(ClaimKey("order", "e1", 0, "h"), 1, False)], [])
+    await store.commit(deleting(first))
+    assert await store.load("order", EVERYTHING) is None
+    await store.commit(create())
+    assert not any((await store.load("order", EVERYTHING)).entries.values())
+    assert await store.claims("order") == []
+    assert await store.due(ALL_SHARDS, 5, None, 5) == []
+    assert await store.needing_worker(ALL_SHARDS, None, 5) == []
+
+
+@every_store
+async def test_a_conflict_does_not_fail_or_touch_the_writes_beside_it(store):
+    def write(number, data):
+        return create(f"i{number}", put=[(HISTORY, n, data) for n in range(3)])
+
+    await asyncio.gather(*(store.commit(write(n, b"first")) for n in range(0, 600, 3)))
+    results = await outcomes(*(store.commit(write(n, b"%d" % n)) for n in range(600)))
+    assert results == [Conflict, None, None] * 200
+    for n in range(0, 600, 7):
+        loaded = await store.load(f"i{n}", [HISTORY])
+        assert list(loaded.entries[HISTORY].values()) == [b"%d" % n if n % 3 else b"first"] * 3
+
+
+@every_store
+async def test_one_of_many_racing_writes_wins(store):
+    results = await outcomes(*(store.commit(create(put=[(INBOX, n, b"")])) for n in range(20)))
+    assert results.count(Conflict) == 19
+    assert (await store.load("order", [INBOX])).entries[INBOX] == {results.index(None): b""}
+
+
+@every_store
+async def test_a_cancelled_commit_does_not_break_the_others(store):
+    for turns in range(1, 5):
+        writes = [create(f"i{turns}-{n}") for n in range(10)]
+        tasks = [asyncio.create_task(store.commit(write)) for write in writes]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for task in tasks[::2]:
+            task.cancel()
+        await asyncio.gather(*tasks[1::2])
+        for write in writes[1::2]:
+            assert await store.load(write.instance_id, ()) == (write.summary, {})
+
+
+@every_store
+async def test_ten_thousand_entries_in_one_write(store):
+    first = create(put=[(INBOX, n, b"%d" % n) for n in range(10_000)])
+    await store.commit(first)
+    moved = following(
+        first,
+        remove=[(INBOX, n) for n in range(9_999)],
+        put=[(HISTORY, n, b"h") for n in range(10_000)],
+    )
+    await store.commit(moved)
+    loaded = await store.load("order", [HISTORY, INBOX])
+    assert list(loaded.entries[HISTORY]) == list(range(10_000))
+    assert loaded.entries[INBOX] == {9_999: b"9999"}
+
+
+@every_store
+async def test_an_entry_larger_than_a_batch(store):
+    data = random.Random(1).randbytes(6 << 20)
+    await asyncio.gather(store.commit(create(put=[(HISTORY, 0, data)])), store.commit(create("b")))
+    assert (await store.load("order", [HISTORY])).entries[HISTORY][0] == data
+
+
+@every_store
+async def test_hostile_ids_stay_distinct_and_sort_by_their_bytes(store):
+    for text in HOSTILE_IDS:
+        fields = {"name": text, "parent_id": text, "due_at": 1, "needs_worker": True}
+        write = create(text, [(HISTORY, 0, text.encode())], execution_id=text[:40], **fields)
+        await store.commit(write)
+        await store.commit(write := following(write))
+        await store.write_claims(
+            [claim := Claim(ClaimKey(text, text[:40], 1, text[:40]), 1, True)], []
+        )
+        assert await store.load(text, [HISTORY]) == (write.summary, {HISTORY: {0: text.encode()}})
+        assert await store.claims(text) == [claim]
+    ordered = sorted(HOSTILE_IDS, key=str.encode)
+    assert await all_pages(partial(store.find, Query()), 1, lambda r: r.instance_id) == ordered
+    assert await all_pages(partial(store.due, ALL_SHARDS, 1), 1) == ordered
+    assert await all_pages(partial(store.needing_worker, ALL_SHARDS), 1) == ordered
+
+
+@every_store
+async def test_find_filters_by_status_and_creation_and_never_shows_the_purged(store):
+    late = 2**60
+    for n, status in enumerate([Status.RUNNING, Status.FAILED, Status.PURGED, Status.FAILED]):
+        await store.commit(create(f"i{n}", status=status, created_at=late + n))
+
+    async def found(**query):
+        return [row.instance_id for row in await store.find(Query(**query), None, 10)]
+
+    assert await found() == ["i0", "i1", "i3"]
+    assert await found(statuses=frozenset({Status.FAILED, Status.PURGED})) == ["i1", "i3"]
+    assert await found(statuses=frozenset()) == []
+    assert await found(created_from=late + 1, created_to=late + 1) == ["i1"]
+    assert (await store.load("i2", ())).summary.status is Status.PURGED
+
+
+@every_store
+async def test_pages_are_full_however_rare_the_matches(store):
+    ids = [f"i{n:04}" for n in range(2500)]
+    failed = [ids[0], ids[999], ids[1000], ids[2400]]
+    writes = [
+        create(
+            instance_id,
+            status=Status.FAILED
+            if instance_id in failed
+            else Status.PURGED
+            if n % 9
+            else Status.RUNNING,
+            due_at=-(n // 2),
+            created_at=n % 7,
+            needs_worker=n % 2 == 0,
+        )
+        for n, instance_id in enumerate(ids)
+    ]
+    await asyncio.gather(*map(store.commit, writes))
+    shards = frozenset({3, 200})
+    ours = [write.summary for write in writes if shard_of(write.instance_id) in shards]
+    due = sorted((row.due_at, row.instance_id) for row in ours if row.due_at <= -100)
+    waiting = sorted((row.created_at, row.instance_id) for row in ours if row.needs_worker)
+
+    find = partial(store.find, Query(frozenset({Status.FAILED})))
+    assert await all_pages(find, 2, lambda row: row.instance_id) == failed
+    assert await all_pages(partial(store.due, shards, -100), 12) == [row[1] for row in due]
+    assert await all_pages(partial(store.needing_worker, shards), 4) == [row[1] for row in waiting]
+    assert await store.due(frozenset(), 0, None, 5) == []
+
+
+@every_store
+async def test_claims_are_overwritten_removed_and_listed_in_order(store):
+    keys = [ClaimKey("order", *key) for key in [("e1", 2, "b"), ("e1", 10, "a"), ("e2", 1, "a")]]
+    other = Claim(ClaimKey("other", "e1", 2, "b"), 1, False)
+    await store.write_claims([other, *(Claim(key, 1, False) for key in reversed(keys))], [])
+    assert [claim.key for claim in await store.claims("order")] == keys
+    await store.write_claims([Claim(keys[0], 2, True)], [keys[1], keys[1]._replace(host="z")])
+    await store.write_claims([], [])
+    assert await store.claims("order") == [Claim(keys[0], 2, True), Claim(keys[2], 1, False)]
+    assert await store.claims("other") == [other]
+
+
+@every_store
+async def test_a_load_never_sees_half_of_a_write(store):
+    write = create(put=[(INBOX, 1, b"")])
+    await store.commit(write)
+
+    async def advance(write):
+        for n in range(1, 150):
+            await store.commit(write := following(write, (INBOX,), put=[(INBOX, n + 1, b"")]))
+
+    writer = asyncio.create_task(advance(write))
+    while not writer.done():
+        loaded = await store.load("order", [INBOX])
+        assert list(loaded.entries[INBOX]) == [loaded.summary.version]
+    await writer
+
+
+@durable_stores
+async def test_a_write_that_cannot_be_encoded_fails_alone(store):
+    writes = [create("a"), create("bad", name="\ud800"), create("b")]
+    assert await outcomes(*map(store.commit, writes)) == [None, UnicodeEncodeError, None]
+
+
+@durable_stores
+async def test_close_finishes_accepted_writes_and_state_and_identity_outlive_it(connect):
+    store = await connect()
+    pending = asyncio.create_task(store.commit(write := create(put=[(HISTORY, 0, b"kept")])))
+    await asyncio.sleep(0)
+    await store.close()
+    await pending
+    assert await outcomes(store.commit(create("b")), store.load("b", ())) == [StoreUnavailable] * 2
+    reopened = await connect()
+    assert reopened.identity == store.identity
+    assert await reopened.load("order", [HISTORY]) == (write.summary, {HISTORY: {0: b"kept"}})
+
+
+@durable_stores
+async def test_apps_and_namespaces_do_not_see_each_other(connect, tmp_path):
+    tag = tmp_path.name
+    names = [("a:b", tag), ("a", f"b:{tag}"), ("a%3Ab", tag), ("a:b", f"{tag}:ids")]
+    apps = [await connect(namespace=namespace, app_id=app_id) for namespace, app_id in names]
+    assert len({app.identity for app in apps}) == len(apps)
+    writes = [
+        create(put=[(INBOX, n, b"")], name=str(n), due_at=1, needs_worker=True) for n in range(4)
+    ]
+    claims = [Claim(ClaimKey("order", "e1", n, "h"), 1, False) for n in range(4)]
+    for app, write, claim in zip(apps, writes, claims, strict=True):
+        await app.commit(write)
+        await app.write_claims([claim], [])
+    await apps[3].commit(deleting(writes[3]))
+    for n, app in enumerate(apps[:3]):
+        row = writes[n].summary
+        assert await app.load("order", [INBOX]) == (row, {INBOX: {n: b""}})
+        assert await app.find(Query(), None, 9) == [row]
+        assert await app.due(ALL_SHARDS, 1, None, 9) == [row]
+        assert await app.needing_worker(ALL_SHARDS, None, 9) == [row]
+        assert await app.claims("order") == [claims[n]]
+
+
+@shared_stores
+async def test_replicas_that_write_the_same_instances_lose_no_update(connect):
+    replicas = await asyncio.gather(connect(), connect())
+    assert replicas[0].identity == replicas[1].identity
+    ids = [f"i{n}" for n in range(30)]
+    previous = dict.fromkeys(ids)
+    for version in range(15):
+        # In opposite orders, which would deadlock a store that locked rows as they came.
+        attempts = [(0, i) for i in ids] + [(1, i) for i in reversed(ids)]
+        results = await outcomes(
+            *(
+                replicas[r].commit(
+                    Write(i, previous[i], summary(i, version), put=((HISTORY, version, b"%d" % r),))
+                )
+                for r, i in attempts
+            )
+        )
+        winners = [attempt for attempt, error in zip(attempts, results, strict=True) if not error]
+        assert set(results) == {None, Conflict}
+        assert sorted(i for _, i in winners) == sorted(ids)
+        for r, i in winners:
+            loaded = await replicas[1 - r].load(i, [HISTORY])
+            assert loaded.entries[HISTORY][version] == b"%d" % r
+            previous[i] = loaded.summary.fence
+
+
+@shared_stores
+async def test_claims_and_deletions_from_two_replicas_do_not_block_each_other(connect):
+    first, second = await connect(), await connect()
+    writes = [create(f"i{n:02}") for n in range(40)]
+    claims = [Claim(ClaimKey(write.instance_id, "e1", 0, "h"), 1, False) for write in writes]
+    for _ in range(10):
+        await asyncio.gather(*map(first.commit, writes), first.write_claims(claims, []))
+        results = await outcomes(
+            *(first.commit(deleting(write)) for write in writes),
+            second.write_claims(claims[::-1], []),
+            second.write_claims(claims, []),
+        )
+        assert set(results) == {None}
