@@ -7,7 +7,6 @@ never read.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import suppress
 from functools import partial
 
 from perdure.instants import Instant, after
@@ -40,36 +39,40 @@ class _Pass:
         self._context = context
         self._sweep = sweep
         self._asked: frozenset[int] = frozenset()
+        self._routine = False
         self._stirred = asyncio.Event()
+
+    def start(self, name: str) -> None:
+        self._context.tasks.spawn(self._tick(), f"{name} ticks")
+        self._context.tasks.spawn(self._run(), name)
 
     def ask(self, shards: frozenset[int]) -> None:
         self._asked |= shards
         self._stirred.set()
 
-    async def run(self) -> None:
-        context, backoff = self._context, self._context.backoff()
-        interval = context.settings.periods.sweep_interval
-        routine_at = context.clock.monotonic() + interval
+    async def _tick(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(routine_at - context.clock.monotonic()):
-                    await self._stirred.wait()
+            await asyncio.sleep(self._context.settings.periods.sweep_interval)
+            self._routine = True
+            self._stirred.set()
+
+    async def _run(self) -> None:
+        context, backoff = self._context, self._context.backoff()
+        while await self._stirred.wait():
             self._stirred.clear()
             asked, self._asked = self._asked & context.shards, frozenset()
-            began = context.clock.monotonic()
+            routine, self._routine = self._routine, False
             try:
                 if asked:
                     await self._sweep(asked, True)
-                if began >= routine_at and context.shards:
+                if routine and context.shards:
                     await self._sweep(context.shards, False)
-            except (StoreUnavailable, Unavailable) as error:
+                backoff.reset()
+            except StoreUnavailable as error:
                 log.debug("the sweep failed and will be repeated: %s", error)
+                self._routine |= routine
                 self.ask(asked)
                 await asyncio.sleep(backoff.next())
-                continue
-            backoff.reset()
-            if began >= routine_at:
-                routine_at = began + interval
 
 
 class Sweep:
@@ -94,8 +97,8 @@ class Sweep:
         self._work = _Pass(context, self._sweep_work)
 
     def start(self) -> None:
-        self._context.tasks.spawn(self._times.run(), "sweep of times")
-        self._context.tasks.spawn(self._work.run(), "sweep of work")
+        self._times.start("sweep of times")
+        self._work.start("sweep of work")
 
     def shards_taken(self, shards: frozenset[int]) -> None:
         self._taken_at |= dict.fromkeys(shards, self._context.clock.now())
