@@ -3,6 +3,7 @@ import ssl
 from contextlib import suppress
 from urllib.parse import quote, urlencode
 
+import asyncpg
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -197,6 +198,27 @@ async def test_a_stricter_default_isolation_still_gives_plain_conflicts(opened, 
         calls = (r.commit(create(f"{turn}-{n}")) for r in replicas for n in range(100))
         results = await asyncio.gather(*calls, return_exceptions=True)
         assert sorted(type(r).__name__ for r in results) == ["Conflict"] * 100 + ["NoneType"] * 100
+
+
+async def test_batches_that_overlap_in_opposite_orders_do_not_deadlock(opened, postgres):
+    names = {"url": postgres.connection_string, "tableName": "overlap.state"}
+    first, second = await opened(KIND, **names), await opened(KIND, **names)
+    writes = [create(instance_id) for instance_id in "abc"]
+    await asyncio.gather(*map(first.commit, writes))
+    # Holding the middle row stops both batches halfway, with whatever they locked before it.
+    holder = await asyncpg.connect(postgres.connection_string)
+    await holder.execute(
+        "BEGIN; SELECT FROM overlap.perdure_instances WHERE instance_id = 'b' FOR UPDATE"
+    )
+    racing = asyncio.gather(
+        *(first.commit(following(write)) for write in writes),
+        *(second.commit(following(write)) for write in reversed(writes)),
+        return_exceptions=True,
+    )
+    while await holder.fetchval("SELECT count(*) FROM pg_locks WHERE NOT granted") < 2:
+        assert not racing.done()
+    await holder.close()
+    assert sorted(type(r).__name__ for r in await racing) == ["Conflict"] * 3 + ["NoneType"] * 3
 
 
 async def test_a_client_cut_off_just_before_the_end_of_its_request_holds_no_lock(opened, postgres):

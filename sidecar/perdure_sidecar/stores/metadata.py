@@ -3,14 +3,13 @@
 import re
 from collections.abc import Mapping
 
+from perdure.units import parse_duration
 from perdure_sidecar.stores.protocol import StoreUnusable
 
 DEFAULT_TIMEOUT = 20.0
 
 _TRUE = ("true", "t", "yes", "y", "on", "1")
 _FALSE = ("false", "f", "no", "n", "off", "0", "")
-_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
-_PART = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)(ns|us|µs|ms|s|m|h)")
 
 
 class Metadata:
@@ -48,9 +47,12 @@ class Metadata:
             return default
         if value[-1].isdigit():
             value += bare_unit
-        if len(value) > 40 or _PART.sub("", value):
+        try:
+            total = parse_duration(value)
+        except ValueError:
+            total = -1
+        if total < 0:
             raise self.refusal(f"{names[0]} is not a duration. Write it like 20s or 1m30s.")
-        total = sum(float(count) * _UNITS[unit] for count, unit in _PART.findall(value))
         return total or default
 
     def refuse_flags(self, *names: str, remedy: str) -> None:
