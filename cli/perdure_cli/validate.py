@@ -1,9 +1,10 @@
 """`perdure validate`."""
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
@@ -27,7 +28,7 @@ def validate(
     try:
         result = survey(files, os.environ)
     except ManifestError as error:
-        typer.echo(str(error), err=True)
+        _say(str(error), sys.stderr)
         raise typer.Exit(1) from None
 
     for file, resource in result.understood:
@@ -35,14 +36,19 @@ def validate(
             kind, lines = "Configuration", _configuration_lines(resource)
         else:
             kind, lines = "Component", _store_lines(resource)
-        typer.echo(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()))
+        _say(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()), sys.stdout)
         for line in lines:
-            typer.echo(f"  {printable(line)}")
+            _say(f"  {printable(line)}", sys.stdout)
     for note in result.notes:
-        typer.echo(note)
+        _say(note, sys.stdout)
     for warning in result.warnings:
-        typer.echo(f"Warning: {warning}")
-    typer.echo("No problems found.")
+        _say(f"Warning: {warning}", sys.stdout)
+    _say("No problems found.", sys.stdout)
+
+
+def _say(text: str, stream: TextIO) -> None:
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def _configuration_lines(configuration: "Configuration") -> Iterator[str]:

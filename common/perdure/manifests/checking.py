@@ -73,6 +73,13 @@ def _judge_key(
             findings.passed_keys.append(name)
     elif key in model.misplaced:
         findings.refuse(where, f"{name} is in the wrong place", f"Put it {model.misplaced[key]}.")
+    elif path[:2] == ("spec", "metadata") and document.get(*path, key) is None:
+        # Inside braces a comma ends the value, so this key may be the rest of a password.
+        findings.refuse(
+            where,
+            f"{dotted(path)} has a key with no value",
+            "Put quotes around a value with commas.",
+        )
     elif meant := (closest if closed else near_miss)(key, known):
         findings.refuse(where, f"{name} is not a known key", f"Did you mean {meant}?")
         return meant

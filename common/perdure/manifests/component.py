@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from perdure.manifests.model import Model, Resource, Text, Verbatim
+from perdure.manifests.model import ClosedModel, Model, Resource, Text, Verbatim
 from perdure.manifests.problems import Location
 
 _ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
@@ -16,7 +16,7 @@ def canonical_type(written: str) -> str:
     return _ALIASES.get(written.lower(), written.lower())
 
 
-class SecretKeyRef(Model):
+class SecretKeyRef(ClosedModel):
     """A value kept in the secret store that auth.secretStore names."""
 
     name: Text
@@ -25,9 +25,10 @@ class SecretKeyRef(Model):
     """The key within the secret. The default is the secret's name."""
 
 
-class MetadataItem(Model):
+class MetadataItem(ClosedModel):
     """One setting, given by value, secretKeyRef or envRef."""
 
+    unused = ("description",)
     misplaced: ClassVar = {"key": "under secretKeyRef"}
 
     name: Text

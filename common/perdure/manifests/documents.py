@@ -17,9 +17,12 @@ from perdure.manifests.problems import KeyPath, Location, ManifestError, Problem
 MAX_VALUES = 50_000
 """In one file, counting an alias as what it stands for."""
 MAX_DEPTH = 40
+MAX_DOCUMENTS = 1000
 
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
+# Text copied from a web page has these, and YAML takes them for letters.
+_ODD_SPACE = re.compile(r"(?m)^[ -]*(?:\w+:? *)?([\u00a0\u2000-\u200b\u202f\u3000])")
 
 
 @dataclass(slots=True)
@@ -28,6 +31,8 @@ class Document:
     places: dict[KeyPath, Location]
     flaws: list[Problem] = field(default_factory=list)
     """Such as a key given twice. They count only if the document turns out to matter."""
+    overwritten: list[Any] = field(default_factory=list)
+    """The earlier values of keys given twice."""
 
     def get(self, *path: str | int) -> Any:
         """What is at `path`, or None. Safe on data of any shape."""
@@ -84,14 +89,42 @@ def parse(text: str, file: Path) -> list[Document]:
     """The documents that are not empty, with each `kind: List` replaced by its items."""
     # Joining files with `cat` leaves their byte-order marks at the start of lines.
     text = re.sub("(?m)^\ufeff", "", text)
+    if odd := _ODD_SPACE.search(text):
+        where = Location(file, text.count("\n", 0, odd.start()) + 1)
+        cause = f"this line holds U+{ord(odd[1]):04X}, which only looks like a space"
+        raise ManifestError([where.problem(cause, "Type ordinary spaces in its place.")])
     try:
-        roots = list(yaml.compose_all(text, Loader=yaml.SafeLoader))
+        roots = list(_Composer(text, file).roots())
     except yaml.YAMLError as error:
         raise ManifestError([_syntax_problem(error, text, file)]) from None
-    except RecursionError:
-        raise _too_deep(Location(file)) from None
     builder = _Builder(file)
-    return [document for root in roots for document in builder.documents(root)]
+    documents = [document for root in roots for document in builder.documents(root)]
+    if len(documents) > MAX_DOCUMENTS:
+        cause = f"the file holds more than {MAX_DOCUMENTS} documents"
+        raise ManifestError([Location(file).problem(cause, "Split it.")])
+    return documents
+
+
+class _Composer(yaml.SafeLoader):
+    """Stops at a limit as soon as it is passed, and not after parsing the rest."""
+
+    def __init__(self, text: str, file: Path) -> None:
+        super().__init__(text)
+        self._file = file
+        self._nodes = self._depth = 0
+
+    def roots(self) -> Iterator[yaml.Node]:
+        while self.check_node():
+            if root := self.get_node():
+                yield root
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        self._nodes += 1
+        self._depth += 1
+        _check_limits(self._nodes, self._depth, Location(self._file, self.line + 1))
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        return node
 
 
 def _syntax_problem(error: yaml.YAMLError, text: str, file: Path) -> Problem:
@@ -112,9 +145,13 @@ def _syntax_problem(error: yaml.YAMLError, text: str, file: Path) -> Problem:
     )
 
 
-def _too_deep(where: Location) -> ManifestError:
-    cause = f"values are nested more than {MAX_DEPTH} deep, or an alias holds itself"
-    return ManifestError([where.problem(cause, "Flatten the file.")])
+def _check_limits(values: int, depth: int, where: Location) -> None:
+    if values > MAX_VALUES:
+        cause = f"the file holds more than {MAX_VALUES} values once aliases are expanded"
+        raise ManifestError([where.problem(cause, "Split it, or use fewer aliases.")])
+    if depth > MAX_DEPTH:
+        cause = f"values are nested more than {MAX_DEPTH} deep, or an alias holds itself"
+        raise ManifestError([where.problem(cause, "Flatten the file.")])
 
 
 class _Builder:
@@ -139,11 +176,7 @@ class _Builder:
 
     def _value(self, node: yaml.Node, path: KeyPath, document: Document, depth: int) -> Any:
         self._values += 1
-        if self._values > MAX_VALUES:
-            cause = f"the file holds more than {MAX_VALUES} values once aliases are expanded"
-            raise ManifestError([self._at(node).problem(cause, "Split it, or use fewer aliases.")])
-        if depth > MAX_DEPTH:
-            raise _too_deep(self._at(node))
+        _check_limits(self._values, depth, self._at(node))
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path, document, depth + 1)
         if isinstance(node, yaml.SequenceNode):
@@ -179,6 +212,7 @@ class _Builder:
             name = key.value if isinstance(key, yaml.ScalarNode) else "{...}"
             built = self._value(value, (*path, name), document, depth)
             if name in own and own[name] != built:
+                document.overwritten.append(own[name])
                 document.flaws.append(
                     self._at(key).problem(
                         f"{quoted(name)} is already set on line {document.at(*path, name).line}",

@@ -86,7 +86,20 @@ def read(
     """The file's documents, with variables expanded if there is an `environ`."""
     try:
         text = read_text(file)
-        return parse(text if environ is None else expand(text, file, environ, findings), file)
+        text = text if environ is None else expand(text, file, environ, findings)
+        return vetted(parse(text, file), file, findings)
     except ManifestError as error:
         findings.problems += error.problems
         return []
+
+
+def vetted(documents: list[Document], file: Path, findings: Findings) -> list[Document]:
+    """Tells of losses that would otherwise look like a file with nothing for us in it."""
+    if not documents:
+        findings.warn(Location(file), "the file is empty")
+    for document in documents:
+        # With `---` forgotten, the next resource overwrites this one key by key.
+        lost = str(document.overwritten).lower()
+        if "actorstatestore" in lost or "workflowaccesspolicy" in lost:
+            findings.problems += document.flaws
+    return documents

@@ -45,7 +45,7 @@ class Model(BaseModel):
 
 
 class ClosedModel(Model):
-    """An unknown key here is a mistake, since every key changes how workflows run."""
+    """An unknown key here is a mistake, since passing over it could lose a setting that matters."""
 
     model_config = ConfigDict(extra="forbid")
 

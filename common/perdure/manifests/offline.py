@@ -24,7 +24,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     findings = Findings()
     understood: list[tuple[Path, Configuration | Component]] = []
     stores: list[tuple[Component, Document]] = []
-    unmarked = []
+    others = []
     found = files.find(paths, findings)
     if not found and not findings.problems:
         for path in paths:
@@ -40,16 +40,17 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
                 if store := _store(document, stores, findings):
                     stores.append((store, document))
                     understood.append((file, store))
-            elif document.text("kind") or kind:
-                unmarked.append(document)
-                findings.passed_resources.append(kinds.label(document))
-            elif file in paths:
+            elif document.text("kind") or kind or file not in paths:
+                others.append(document)
+            else:
                 cause = "this is not a manifest, since it has no kind"
                 findings.refuse(document.at(), cause, "Add kind: Configuration or kind: Component.")
-            else:
-                findings.passed_resources.append(kinds.label(document))
     if not stores:
-        state_store.warn_unmarked(unmarked, findings)
+        state_store.warn_unmarked(others, findings)
+    needed = [store.auth.secret_store for store, _ in stores if store.auth.secret_store]
+    findings.passed_resources += [
+        kinds.label(other) for other in others if other.text("metadata", "name") not in needed
+    ]
     findings.raise_problems()
     return Survey(understood, findings.notes(), findings.warnings)
 
@@ -66,6 +67,7 @@ def _documents(file: Path, environ: Mapping[str, str], findings: Findings) -> It
             documents = parse(expanded, file) if expanded != text else []
             if not documents or not all(map(_is_configuration, documents)):
                 raise
+        files.vetted(documents, file, findings)
         if expanded != text and any(map(_is_configuration, documents)):
             findings.warnings += expansion.warnings
             yield from filter(_is_configuration, parse(expanded, file))
@@ -93,6 +95,10 @@ def _store(
     if not referred and not state_store.is_marked(mark.value, component, document, findings):
         return None
     state_store.check_store(component, document, findings)
+    refers = any(item.secret_key_ref for item in component.spec.metadata)
+    if refers and not component.auth.secret_store:
+        warning = "outside Kubernetes, secretKeyRef needs auth.secretStore beside spec"
+        findings.warn(document.at("spec", "metadata"), warning)
     for other, other_document in earlier:
         # Directories are often alternatives, one for each environment.
         together = other_document.at().file.parent == document.at().file.parent

@@ -1,6 +1,7 @@
 """Tells a slip of the keyboard from a different word."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import SequenceMatcher, get_close_matches
 
@@ -26,4 +27,4 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def _letters(word: str) -> str:
-    return re.sub(r"[\W_]", "", word[:100].casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", word[:100]).casefold())
