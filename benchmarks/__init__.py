@@ -1,0 +1,1 @@
+"""Perdure's speed, measured beside a sidecar that stores nothing. Run `python -m benchmarks`."""

@@ -1,0 +1,11 @@
+apiVersion: dapr.io/v1alpha1
+kind: Configuration
+metadata:
+  name: orders
+spec:
+  features:
+    - name: WorkflowsFastPath
+      enabled: true
+  workflow:
+    stateRetentionPolicy:
+      anyTerminal: 24h
