@@ -1,0 +1,93 @@
+"""Lets a command line written for daprd start a sidecar."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import typer
+from typer.core import TyperCommand
+
+from perdure.units import parse_bool
+
+# These concern calls to the app, Dapr's control plane, or parts of daprd that Perdure lacks.
+_UNUSED_VALUES = (
+    *("app-port", "app-protocol", "app-channel-address", "app-max-concurrency"),
+    *("app-health-check-path", "app-health-probe-interval", "app-health-probe-timeout"),
+    *("app-health-threshold", "placement-host-address", "actors-service", "reminders-service"),
+    *("control-plane-address", "control-plane-namespace", "control-plane-trust-domain"),
+    *("sentry-address", "scheduler-job-streams", "profile-port", "allowed-origins"),
+    *("read-buffer-size", "dapr-http-read-buffer-size", "dapr-internal-grpc-listen-address"),
+)
+_UNUSED_SWITCHES = (
+    *("app-ssl", "enable-app-health-check", "enable-profiling", "enable-api-logging"),
+    "disable-builtin-k8s-secret-store",
+)
+# Passing over one of these would leave the sidecar more open than was asked for, or lose its state.
+_REFUSED = {
+    "enable-mtls": ("false", "Perdure takes no certificates from Dapr's Sentry."),
+    "unix-domain-socket": ("", "Perdure listens only on TCP. Restrict it with DAPR_API_TOKEN."),
+    "mode": ("standalone", "Perdure reads its manifests from --config and --resources-path."),
+}
+# Scripts and injectors pass these with an empty value to mean that they are not set.
+_MAY_BE_EMPTY = (
+    *("config", "resources-path", "components-path", "dapr-public-port"),
+    *("dapr-internal-grpc-port", "dapr-block-shutdown-duration", "max-body-size"),
+)
+
+UNUSED = "perdure.unused_flags"
+"""The key in the context's `meta` under which the flags that were passed over are left."""
+
+
+class Translation(NamedTuple):
+    arguments: list[str]
+    unused: list[str]
+
+
+def translate(
+    arguments: Sequence[str], values: Collection[str], switches: Collection[str]
+) -> Translation:
+    """Rewrites Go's `-flag` and `--switch=false`. Our own flags are named without dashes."""
+    takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket", "mode"}
+    is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
+    result = Translation([], [])
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        name = flag.removeprefix("-").removeprefix("-") if flag.startswith("-") else ""
+        if name in is_switch:
+            value = "true" if not equals or _truth(name, value) else "false"
+        elif name not in takes_value:
+            result.arguments.append(argument)
+            continue
+        elif not equals:
+            following = next(remaining, None)
+            if following is None or following.startswith("--"):
+                raise typer.BadParameter("it needs a value.", param_hint=f"--{name}")
+            value = following
+
+        if name in switches:
+            result.arguments.append(f"--{name}" if value == "true" else f"--no-{name}")
+        elif name in values:
+            if value or name not in _MAY_BE_EMPTY:
+                result.arguments.append(f"--{name}={value}")
+        elif name in _REFUSED and value != _REFUSED[name][0]:
+            raise typer.BadParameter(f"{_REFUSED[name][1]} Leave it out.", param_hint=f"--{name}")
+        else:
+            result.unused.append(f"--{name}")
+    return result
+
+
+def _truth(name: str, text: str) -> bool:
+    try:
+        return parse_bool(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=f"--{name}") from None
+
+
+class DaprdCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # A switch is declared as a pair, `--x/--no-x`.
+        switches = [param.opts[0][2:] for param in self.params if param.secondary_opts]
+        names = [name[2:] for param in self.params for name in param.opts]
+        values = [name for name in names if name not in switches]
+        arguments, ctx.meta[UNUSED] = translate(args, values, switches)
+        return super().parse_args(ctx, arguments)

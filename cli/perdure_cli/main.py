@@ -1,0 +1,44 @@
+"""The `perdure` command. Each subcommand imports what it needs only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from perdure_cli.daprd_flags import DaprdCommand
+from perdure_cli.run import RunCommand, run
+from perdure_cli.sidecar import sidecar
+from perdure_cli.validate import validate
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    # A decorated traceback could show local variables, and they hold secrets.
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"], "max_content_width": 100},
+)
+app.command(cls=RunCommand, options_metavar="[SIDECAR FLAGS] -- COMMAND...")(run)
+app.command(cls=DaprdCommand)(sidecar)
+app.command()(validate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        typer.echo(f"perdure {version('perdure')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _perdure(
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A durable workflow runtime for unmodified Dapr Workflow SDKs."""
+
+
+def main() -> None:
+    app(prog_name="perdure")

@@ -1,0 +1,203 @@
+"""`perdure sidecar`."""
+
+import json
+import logging
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from perdure import logs
+from perdure.units import parse_duration, parse_quantity
+from perdure_cli.daprd_flags import UNUSED
+
+if TYPE_CHECKING:
+    from perdure_sidecar.options import Options
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_DEFAULT_BODY_MIB = 4
+_DEFAULT_GRACE = 5
+_LONGEST_GRACE = 24 * 3600
+_MAX_NAME_BYTES = 253
+
+
+def _port(purpose: str) -> Any:
+    return typer.Option(min=0, max=65535, metavar="PORT", help=f"{purpose} 0 picks a free one.")
+
+
+def _addresses(purpose: str) -> Any:
+    return typer.Option(metavar="IP,...", help=f"{purpose}  [default: loopback]")
+
+
+def sidecar(
+    ctx: typer.Context,
+    app_id: Annotated[str, typer.Option(metavar="ID", help="The app whose workflows these are.")],
+    dapr_grpc_port: Annotated[int, _port("Where workflow SDKs connect.")] = 50001,
+    dapr_http_port: Annotated[int, _port("The HTTP API.")] = 3500,
+    dapr_listen_addresses: Annotated[str, _addresses("For the gRPC and HTTP ports.")] = "",
+    dapr_public_port: Annotated[int | None, _port("A port for health and metadata alone.")] = None,
+    dapr_public_listen_address: Annotated[str, _addresses("For the public port.")] = "",
+    enable_metrics: Annotated[bool, typer.Option(help="Serve Prometheus metrics.")] = True,
+    metrics_port: Annotated[int, _port("Where metrics are served.")] = 9090,
+    metrics_listen_address: Annotated[str, _addresses("For the metrics port.")] = "",
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", readable=False, help="A Configuration. Repeat to overlay."),
+    ] = None,
+    resources_path: Annotated[
+        list[Path] | None,
+        typer.Option(
+            *("--resources-path", "--components-path"),
+            metavar="DIR",
+            readable=False,
+            help="A directory of Components. May be repeated.",
+        ),
+    ] = None,
+    data_dir: Annotated[
+        str, typer.Option(metavar="DIR", help="Where state goes if no Component takes it.")
+    ] = ".perdure",
+    max_body_size: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="The largest message. 0 is no limit.  [default: 4Mi]"),
+    ] = None,
+    dapr_http_max_request_size: Annotated[
+        int, typer.Option(metavar="MIB", help="The older form of --max-body-size, which wins.")
+    ] = _DEFAULT_BODY_MIB,
+    dapr_graceful_shutdown_seconds: Annotated[
+        int, typer.Option(metavar="SECONDS", help="The deadline of a stop. 0 allows a day.")
+    ] = _DEFAULT_GRACE,
+    dapr_block_shutdown_duration: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to keep serving before a stop begins.")
+    ] = "0s",
+    scheduler_host_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT,...", help="The schedulers of a cluster.")
+    ] = "",
+    dapr_internal_grpc_port: Annotated[int | None, _port("For calls between sidecars.")] = None,
+    log_level: Annotated[
+        str, typer.Option(metavar="LEVEL", help="debug, info, warn, error or fatal.")
+    ] = "info",
+    log_as_json: Annotated[bool, typer.Option(help="Log JSON, one object a line.")] = False,
+    ready_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+) -> None:
+    """Run the sidecar that Dapr Workflow SDKs connect to.
+
+    It takes daprd's flags. NAMESPACE sets the namespace, and DAPR_API_TOKEN a token that callers
+    have to present.
+    """
+    from perdure_sidecar.stopping import watch_for_stop
+
+    _checked("--app-id", _app_id, app_id)
+    namespace = _checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
+    _checked(
+        "--log-level",
+        lambda level: logs.configure(level, log_as_json, app_id=app_id, namespace=namespace),
+        log_level,
+    )
+    if max_body_size is None:
+        mebibytes = dapr_http_max_request_size
+        body_size = (_DEFAULT_BODY_MIB if mebibytes < 0 else mebibytes) << 20
+    else:
+        body_size = _checked("--max-body-size", parse_quantity, max_body_size)
+    block = _checked("--dapr-block-shutdown-duration", parse_duration, dapr_block_shutdown_duration)
+    block = min(max(block, 0), _LONGEST_GRACE)
+    grace = _DEFAULT_GRACE if dapr_graceful_shutdown_seconds < 0 else dapr_graceful_shutdown_seconds
+    grace = min(grace or _LONGEST_GRACE, _LONGEST_GRACE)
+    if not data_dir:
+        raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
+    if unused := ctx.meta[UNUSED]:
+        log.info("Passed over daprd flags that Perdure does not use: %s", ", ".join(unused))
+
+    # Ahead of the slow imports, so that an early signal ends the process as cleanly as a late one.
+    stop = watch_for_stop(block + grace)
+
+    from perdure_sidecar.api.listeners import Endpoint
+    from perdure_sidecar.options import Options
+
+    def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:
+        addresses = tuple(host.strip("[]") for host in _listed(hosts))
+        return Endpoint(port, addresses, port_flag, hosts_flag)
+
+    api_hosts = dapr_listen_addresses, "--dapr-listen-addresses"
+    public_hosts = dapr_public_listen_address, "--dapr-public-listen-address"
+    metrics_hosts = metrics_listen_address, "--metrics-listen-address"
+    options = Options(
+        app_id=app_id,
+        namespace=namespace,
+        grpc=endpoint(dapr_grpc_port, "--dapr-grpc-port", *api_hosts),
+        http=endpoint(dapr_http_port, "--dapr-http-port", *api_hosts),
+        public=(
+            None
+            if dapr_public_port is None
+            else endpoint(dapr_public_port, "--dapr-public-port", *public_hosts)
+        ),
+        metrics=(
+            endpoint(metrics_port, "--metrics-port", *metrics_hosts) if enable_metrics else None
+        ),
+        config_files=tuple(config or ()),
+        resource_paths=tuple(resources_path or ()),
+        data_dir=Path(data_dir),
+        max_body_size=body_size,
+        shutdown_block=block,
+        shutdown_grace=grace,
+        scheduler_addresses=_listed(scheduler_host_address),
+        internal_grpc_port=dapr_internal_grpc_port,
+    )
+    _serve(options, stop, ready_fd, log_as_json)
+
+
+def _serve(options: "Options", stop: Future[None], ready_fd: int | None, as_json: bool) -> None:
+    import asyncio
+
+    import uvloop
+
+    from perdure_scheduler.embedded import EmbeddedJobs
+    from perdure_sidecar.process import START_UP_FAILURES, Sidecar
+
+    def announce(ports: Mapping[str, int]) -> None:
+        """Tells `perdure run` where the sidecar listens."""
+        if ready_fd is not None:
+            with suppress(BrokenPipeError), open(ready_fd, "w") as pipe:
+                json.dump({"app_id": options.app_id, "hosts": options.grpc.hosts, **ports}, pipe)
+
+    async def serve() -> None:
+        await Sidecar(options, os.environ, EmbeddedJobs).run(asyncio.wrap_future(stop), announce)
+
+    try:
+        uvloop.run(serve())
+    except START_UP_FAILURES as error:
+        for line in str(error).split("\n"):
+            if as_json:
+                log.critical("%s", line)
+            else:
+                typer.echo(f"Error: {logs.printable(line)}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _checked(name: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=name) from None
+
+
+def _name(text: str) -> str:
+    if not text.isprintable() or not 0 < len(text.encode()) <= _MAX_NAME_BYTES:
+        raise ValueError(f"give 1 to {_MAX_NAME_BYTES} bytes of printable text, such as orders.")
+    return text
+
+
+def _app_id(text: str) -> str:
+    if "." in _name(text):
+        raise ValueError(f"{text!r} has a dot, which Dapr forbids in an app ID. Use '-' or '_'.")
+    return text
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, text.split(","))))

@@ -1,0 +1,55 @@
+"""How refusals appear on the wire. The codes are daprd's, odd ones included: apps match on them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from perdure_sidecar.core import errors
+
+
+class Codes(NamedTuple):
+    task_hub: StatusCode
+    http: int
+    """For the Dapr API. Its gRPC methods answer with the code that corresponds to this."""
+
+
+_CODES: Mapping[type[errors.WorkflowError], Codes] = {
+    errors.InvalidRequest: Codes(StatusCode.INVALID_ARGUMENT, 400),
+    errors.TooLarge: Codes(StatusCode.RESOURCE_EXHAUSTED, 413),
+    errors.Unsupported: Codes(StatusCode.UNIMPLEMENTED, 501),
+    errors.NoSuchInstance: Codes(StatusCode.UNKNOWN, 500),
+    errors.NotFound: Codes(StatusCode.NOT_FOUND, 404),
+    errors.AlreadyExists: Codes(StatusCode.ALREADY_EXISTS, 500),
+    errors.NotFinished: Codes(StatusCode.UNKNOWN, 500),
+    errors.Unavailable: Codes(StatusCode.UNAVAILABLE, 503),
+    errors.WorkflowError: Codes(StatusCode.UNKNOWN, 500),
+}
+
+_GRPC_FOR_HTTP: Mapping[int, StatusCode] = {
+    400: StatusCode.INVALID_ARGUMENT,
+    404: StatusCode.NOT_FOUND,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    501: StatusCode.UNIMPLEMENTED,
+    503: StatusCode.UNAVAILABLE,
+}
+
+INTERNAL_ERROR = "The sidecar met an unexpected error. Its log has the details."
+ONLY_WORKFLOWS = "Perdure runs only workflows. Use daprd for Dapr's other building blocks."
+
+
+def codes_of(error: errors.WorkflowError) -> Codes:
+    return next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
+
+
+class ApiError(Exception):
+    """A refusal of the Dapr API, over HTTP or gRPC."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+    @property
+    def grpc_code(self) -> StatusCode:
+        return _GRPC_FOR_HTTP.get(self.status, StatusCode.INTERNAL)

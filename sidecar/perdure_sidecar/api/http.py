@@ -1,0 +1,221 @@
+"""Dapr's HTTP API: workflows, metadata and health."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from google.protobuf.json_format import MessageToDict
+
+from perdure.wire import dapr_api_pb2 as api
+from perdure_sidecar.api.access import BAD_TOKEN, NOT_ALLOWED, TOKEN_HEADER, Access
+from perdure_sidecar.api.backend import NOT_READY, Backend
+from perdure_sidecar.api.errors import INTERNAL_ERROR, ONLY_WORKFLOWS, ApiError
+from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.workflows import WorkflowApi, not_found, text_of
+
+log = logging.getLogger(__name__)
+
+VERSIONS = ("v1.0", "v1.0-beta1", "v1.0-alpha1")
+_HEALTH_PATHS = ("/v1.0/healthz", "/v1.0/healthz/outbound")
+_OTHER_BUILDING_BLOCKS = (
+    "actors|bindings|configuration|conversation|crypto|invoke|jobs|lock|publish|secrets|shutdown"
+    "|state|subtlecrypto|unlock"
+)
+
+
+class HttpApi:
+    def __init__(
+        self,
+        backend: Backend,
+        workflows: WorkflowApi,
+        metadata: MetadataApi,
+        access: Access,
+        max_body_size: int,
+    ) -> None:
+        self._backend = backend
+        self._workflows = workflows
+        self._metadata = metadata
+        self._access = access
+        self._max_body_size = max(max_body_size, 0)
+
+    def application(self) -> web.Application:
+        routes = [self._route("PUT", "v1.0", "metadata/{key}", self._set_metadata)]
+        for version in VERSIONS:
+            routes += [
+                self._route(method, version, "workflows/{component}/" + path, handler)
+                for method, path, handler in (
+                    ("POST", "{name}/start", self._start),
+                    ("GET", "{id}", self._get),
+                    ("POST", "{id}/raiseEvent/{event}", self._raise_event),
+                    ("POST", "{id}/pause", self._pause),
+                    ("POST", "{id}/resume", self._resume),
+                    ("POST", "{id}/terminate", self._terminate),
+                    ("POST", "{id}/purge", self._purge),
+                )
+            ]
+        others = f"/{{version:v1[^/]*}}/{{block:{_OTHER_BUILDING_BLOCKS}}}{{rest:(/.*)?}}"
+        return self._application([*routes, web.route("*", others, _other_building_block)])
+
+    def public_application(self) -> web.Application:
+        """For probes from outside a pod. Nothing can be changed through it."""
+        return self._application([])
+
+    def _application(self, routes: Iterable[web.RouteDef]) -> web.Application:
+        @web.middleware
+        async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+            is_probe = request.method in ("GET", "HEAD") and request.path in _HEALTH_PATHS
+            if not is_probe and not self._access.accepts(request.headers.get(TOKEN_HEADER, "")):
+                raise ApiError(401, "ERR_UNAUTHENTICATED", BAD_TOKEN)
+            _check_url(request)
+            return await handler(request)
+
+        app = web.Application(
+            middlewares=[_errors_as_json, guard], client_max_size=self._max_body_size
+        )
+        app.router.add_get(_HEALTH_PATHS[0], self._health)
+        app.router.add_get(_HEALTH_PATHS[1], self._outbound_health)
+        app.add_routes([self._route("GET", "v1.0", "metadata", self._get_metadata), *routes])
+        return app
+
+    def _route(self, method: str, version: str, path: str, handler: Handler) -> web.RouteDef:
+        if not self._access.rules.allows(path.partition("/")[0], version, "http"):
+            handler = _ruled_out
+        # aiohttp's own pattern for a segment matches neither braces nor an empty one.
+        return web.route(method, f"/{version}/" + path.replace("}", ":[^/]*}"), handler)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if not self._backend.ready:
+            raise ApiError(500, "ERR_HEALTH_NOT_READY", NOT_READY)
+        app_id = self._metadata.app_id
+        if request.query.get("appid", app_id) != app_id:
+            raise ApiError(500, "ERR_HEALTH_APPID_NOT_MATCH", "This sidecar serves another app.")
+        return web.Response(status=204)
+
+    async def _outbound_health(self, _: web.Request) -> web.Response:
+        if not self._backend.ready:
+            raise ApiError(500, "ERR_OUTBOUND_HEALTH_NOT_READY", NOT_READY)
+        return web.Response(status=204)
+
+    async def _get_metadata(self, _: web.Request) -> web.Response:
+        names = {"registeredComponents": "components", "extendedMetadata": "extended"}
+        return _json(200, _renamed(MessageToDict(self._metadata.get()), names))
+
+    async def _set_metadata(self, request: web.Request) -> web.Response:
+        self._metadata.set(request.match_info["key"], text_of(await self._body(request)))
+        return web.Response(status=204)
+
+    async def _start(self, request: web.Request) -> web.Response:
+        start = api.StartWorkflowRequest(
+            workflow_name=request.match_info["name"],
+            instance_id=request.query.get("instanceID", ""),
+            app_id=request.query.get("appID"),
+            input=await self._body(request),
+        )
+        started = await self._workflows.start(start)
+        return _json(202, {"instanceID": started.instance_id})
+
+    async def _get(self, request: web.Request) -> web.Response:
+        found = await self._workflows.get(api.GetWorkflowRequest(**_target(request)))
+        if found is None:
+            raise not_found(request.match_info["id"])
+        return _json(200, _renamed(MessageToDict(found), {"instanceId": "instanceID"}))
+
+    async def _raise_event(self, request: web.Request) -> web.Response:
+        event = api.RaiseEventWorkflowRequest(
+            **_target(request),
+            event_name=request.match_info["event"],
+            event_data=await self._body(request),
+        )
+        await self._workflows.raise_event(event)
+        return _json(202, {})
+
+    async def _pause(self, request: web.Request) -> web.Response:
+        await self._workflows.pause(api.PauseWorkflowRequest(**_target(request)))
+        return _json(202, {})
+
+    async def _resume(self, request: web.Request) -> web.Response:
+        await self._workflows.resume(api.ResumeWorkflowRequest(**_target(request)))
+        return _json(202, {})
+
+    async def _terminate(self, request: web.Request) -> web.Response:
+        await self._workflows.terminate(api.TerminateWorkflowRequest(**_target(request)))
+        return _json(202, {})
+
+    async def _purge(self, request: web.Request) -> web.Response:
+        await self._workflows.purge(api.PurgeWorkflowRequest(**_target(request)))
+        return _json(202, {})
+
+    async def _body(self, request: web.Request) -> bytes:
+        if 0 < self._max_body_size < (request.content_length or 0):
+            raise self._too_large()
+        try:
+            return await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            raise self._too_large() from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+            message = "The body is cut short or wrongly encoded. Send the request again."
+            raise ApiError(400, "ERR_BODY_READ", message) from None
+
+    def _too_large(self) -> ApiError:
+        return ApiError(
+            413,
+            "ERR_BODY_READ",
+            f"The body is larger than the limit of {self._max_body_size} bytes. Send a reference "
+            "to the data, or raise --max-body-size.",
+        )
+
+
+@web.middleware
+async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return _error(error.status, error.code, str(error))
+    except web.HTTPNotFound:
+        return _error(404, "ERR_NOT_FOUND", f"There is no such route. {ONLY_WORKFLOWS}")
+    except web.HTTPMethodNotAllowed as error:
+        allowed = error.headers["Allow"]
+        response = _error(405, "ERR_METHOD_NOT_ALLOWED", f"This route takes {allowed}.")
+        response.headers["Allow"] = allowed
+        return response
+    except Exception:
+        log.exception("an HTTP call failed unexpectedly", extra={"path": request.path})
+        return _error(500, "ERR_INTERNAL", INTERNAL_ERROR)
+
+
+async def _other_building_block(request: web.Request) -> web.Response:
+    block = request.match_info["block"]
+    raise ApiError(501, "ERR_API_UNIMPLEMENTED", f"The {block} API is not served. {ONLY_WORKFLOWS}")
+
+
+async def _ruled_out(_: web.Request) -> web.Response:
+    raise ApiError(404, "ERR_API_NOT_ALLOWED", NOT_ALLOWED)
+
+
+def _check_url(request: web.Request) -> None:
+    """aiohttp passes over bytes that are not UTF-8, which would make one id stand for another."""
+    try:
+        unquote_to_bytes(request.raw_path).decode()
+    except UnicodeError:
+        message = "The URL is not UTF-8. Percent-encode the UTF-8 bytes of each name."
+        raise ApiError(400, "ERR_MALFORMED_REQUEST", message) from None
+
+
+def _target(request: web.Request) -> dict[str, Any]:
+    return {"instance_id": request.match_info["id"], "app_id": request.query.get("appID")}
+
+
+def _renamed(body: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    return {names.get(key, key): value for key, value in body.items()}
+
+
+def _error(status: int, code: str, message: str) -> web.Response:
+    return _json(status, {"errorCode": code, "message": message})
+
+
+def _json(status: int, body: dict[str, Any]) -> web.Response:
+    return web.json_response(body, status=status)

@@ -1,0 +1,150 @@
+"""Puts servers on ports, and takes them off again."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+log = logging.getLogger(__name__)
+
+_FREE_PORT_ATTEMPTS = 20
+"""A port that is free on one address may be taken on the next."""
+_CLOSING_GRACE = 0.5
+"""Seconds for replies that are on their way when the servers close."""
+
+
+class CannotListen(Exception):
+    """The message names the port, the flag that chose it, and the remedy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoint:
+    port: int
+    """Zero picks a free one."""
+    hosts: tuple[str, ...]
+    """Empty means loopback: 127.0.0.1 and, on a machine that has it, ::1."""
+    port_flag: str
+    hosts_flag: str
+
+
+class Listeners:
+    def __init__(self) -> None:
+        self._grpc: list[grpc.aio.Server] = []
+        self._http: list[web.AppRunner] = []
+
+    async def serve_grpc(self, server: grpc.aio.Server, endpoint: Endpoint) -> int:
+        """Returns the port."""
+        # gRPC takes no sockets and does not say why a bind failed, so these only go ahead of it.
+        addresses = []
+        for probe in _bind(endpoint):
+            with probe:
+                addresses.append(probe.getsockname()[:2])
+        for host, port in addresses:
+            try:
+                server.add_insecure_port(host_and_port(host, port))
+            except RuntimeError:
+                raise _refusal(endpoint, host, port, errno.EADDRINUSE) from None
+        self._grpc.append(server)
+        await server.start()
+        return int(addresses[0][1])
+
+    async def serve_http(self, app: web.Application, endpoint: Endpoint) -> int:
+        """Returns the port."""
+        sockets = _bind(endpoint)
+        runner = web.AppRunner(
+            app, access_log=None, logger=_ServerLog(log), shutdown_timeout=_CLOSING_GRACE
+        )
+        await runner.setup()
+        self._http.append(runner)
+        for listening in sockets:
+            await web.SockSite(runner, listening, backlog=socket.SOMAXCONN).start()
+        return int(sockets[0].getsockname()[1])
+
+    async def close(self) -> None:
+        await asyncio.gather(
+            *(server.stop(_CLOSING_GRACE) for server in self._grpc),
+            *(runner.cleanup() for runner in self._http),
+        )
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+class _ServerLog(logging.LoggerAdapter[logging.Logger]):
+    """aiohttp logs a malformed request by quoting it, token and payload included."""
+
+    def exception(self, msg: object, *args: object, exc_info: Any = True, **kwargs: Any) -> None:
+        if isinstance(exc_info, HttpProcessingError | web.RequestPayloadError):
+            log.debug("refused a malformed HTTP request")
+        else:
+            super().exception(msg, *args, exc_info=exc_info, **kwargs)
+
+
+def _bind(endpoint: Endpoint) -> list[socket.socket]:
+    """Listening sockets that share one port number."""
+    hosts = _addresses(endpoint)
+    attempts = 1 if endpoint.port else _FREE_PORT_ATTEMPTS
+    while True:
+        attempts -= 1
+        port = endpoint.port
+        sockets = []
+        with ExitStack() as opened:
+            try:
+                for host in hosts:
+                    sockets.append(opened.enter_context(_listen(host, port)))
+                    port = sockets[0].getsockname()[1]
+            except OSError as error:
+                if attempts and error.errno == errno.EADDRINUSE:
+                    continue
+                raise _refusal(endpoint, host, port, error.errno or errno.EINVAL) from None
+            opened.pop_all()
+            return sockets
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+
+
+def _addresses(endpoint: Endpoint) -> list[str]:
+    if not endpoint.hosts:
+        try:
+            _listen("::1", 0).close()
+        except OSError:
+            return ["127.0.0.1"]
+        return ["127.0.0.1", "::1"]
+    addresses: dict[str, None] = {}
+    for host in endpoint.hosts:
+        try:
+            found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise CannotListen(
+                f"{host!r} in {endpoint.hosts_flag} is not an address. Give IP addresses of this "
+                "machine, without ports."
+            ) from None
+        addresses |= {str(address[0]): None for *_, address in found}
+    for wildcard in ("::", "0.0.0.0"):
+        if wildcard in addresses:
+            return [wildcard]  # It covers the others, and binding both would clash.
+    return list(addresses)
+
+
+def _refusal(endpoint: Endpoint, host: str, port: int, cause: int) -> CannotListen:
+    if cause == errno.EADDRINUSE:
+        return CannotListen(
+            f"Port {port} is already in use on {host}. Stop the program that holds it, or choose "
+            f"another port with {endpoint.port_flag} (0 picks a free one)."
+        )
+    return CannotListen(
+        f"Cannot listen on {host_and_port(host, port)}: {os.strerror(cause)}. "
+        f"Check {endpoint.hosts_flag} and {endpoint.port_flag}."
+    )

@@ -1,0 +1,48 @@
+"""Calls that wait for as long as their callers like, until the sidecar has to end them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from perdure_sidecar.core.errors import Unavailable
+
+MAX_OPEN = 50_000
+"""The JS SDK abandons a wait without cancelling it. Past this many, the oldest is ended."""
+
+_STOPPING = "The sidecar is stopping. The workflow is safe: wait again once it is back."
+_TOO_MANY = "Too many waits are open on this sidecar, and this was the oldest. Wait again."
+
+
+class LongPolls:
+    def __init__(self, max_open: int = MAX_OPEN) -> None:
+        self._max_open = max_open
+        self._open: dict[asyncio.Timeout, None] = {}
+        self._closed = False
+
+    @asynccontextmanager
+    async def open(self) -> AsyncIterator[None]:
+        """Interrupts its block with `Unavailable`, which SDKs retry."""
+        if self._closed:
+            raise Unavailable(_STOPPING)
+        if len(self._open) >= self._max_open:
+            self._end(next(iter(self._open)))
+        poll = asyncio.timeout(None)
+        try:
+            async with poll:
+                self._open[poll] = None
+                yield
+        except TimeoutError:
+            if not poll.expired():
+                raise
+            raise Unavailable(_STOPPING if self._closed else _TOO_MANY) from None
+        finally:
+            self._open.pop(poll, None)
+
+    def close(self) -> None:
+        self._closed = True
+        for poll in list(self._open):
+            self._end(poll)
+
+    def _end(self, poll: asyncio.Timeout) -> None:
+        del self._open[poll]
+        poll.reschedule(asyncio.get_running_loop().time())

@@ -1,0 +1,179 @@
+"""`TaskHubSidecarService`: what the workflow SDKs' workers and clients call."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Mapping
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.api.backend import NOT_READY, Backend
+from perdure_sidecar.api.grpc_server import Context, Handler, streaming, unary
+from perdure_sidecar.api.long_polls import LongPolls
+from perdure_sidecar.core.errors import InvalidRequest, Unavailable
+from perdure_sidecar.runtime.workers import WorkerProfile
+from perdure_sidecar.runtime.workflows import Workflows
+
+log = logging.getLogger(__name__)
+
+SEND_TIMEOUT = 10.0
+"""Seconds. A worker that reads nothing for this long loses its stream, and others get its items."""
+MAX_START_WAIT = 10.0
+"""Seconds that a start, already durable, waits for its first turn."""
+
+
+class TaskHub:
+    def __init__(self, backend: Backend, polls: LongPolls) -> None:
+        self._backend = backend
+        self._polls = polls
+
+    def handlers(self) -> Mapping[str, Handler]:
+        complete_turn = unary(pb.WorkflowResponse, self._complete_turn)
+        methods = {
+            "Hello": unary(Empty, self._hello),
+            "GetWorkItems": streaming(pb.GetWorkItemsRequest, self._work_items),
+            "CompleteWorkflowTask": complete_turn,
+            "CompleteOrchestratorTask": complete_turn,
+            "CompleteActivityTask": unary(pb.ActivityResponse, self._complete_activity),
+            "StartInstance": unary(pb.CreateInstanceRequest, self._start),
+            "GetInstance": unary(pb.GetInstanceRequest, self._get),
+            "WaitForInstanceStart": unary(pb.GetInstanceRequest, self._wait_for_start),
+            "WaitForInstanceCompletion": unary(pb.GetInstanceRequest, self._wait_for_completion),
+            "RaiseEvent": unary(pb.RaiseEventRequest, self._raise_event),
+            "TerminateInstance": unary(pb.TerminateRequest, self._terminate),
+            "SuspendInstance": unary(pb.SuspendRequest, self._suspend),
+            "ResumeInstance": unary(pb.ResumeRequest, self._resume),
+            "PurgeInstances": unary(pb.PurgeInstancesRequest, self._purge),
+            "RerunWorkflowFromEvent": unary(pb.RerunWorkflowFromEventRequest, self._rerun),
+            "GetInstanceHistory": unary(pb.GetInstanceHistoryRequest, self._history),
+            "ListInstanceIDs": unary(pb.ListInstanceIDsRequest, self._list),
+        }
+        return {f"/TaskHubSidecarService/{name}": handler for name, handler in methods.items()}
+
+    # Workers
+
+    async def _hello(self, _request: Empty, _context: Context) -> None:
+        # A Python worker that is greeted and then refused a stream reconnects in a tight loop.
+        if not self._backend.ready:
+            raise Unavailable(NOT_READY)
+
+    async def _work_items(self, request: pb.GetWorkItemsRequest, context: Context) -> None:
+        user_agent = str(dict(context.invocation_metadata() or ()).get("user-agent", ""))
+        profile = WorkerProfile(context.peer(), user_agent, frozenset(request.capabilities))
+        worker = self._backend.engine.connect_worker(profile)
+        try:
+            await _send(context.send_initial_metadata(()), profile)
+            while (item := await worker.next_item()) is not None:
+                await _send(context.write(item), profile)
+        finally:
+            worker.close()
+
+    async def _complete_turn(self, response: pb.WorkflowResponse, context: Context) -> None:
+        await self._backend.engine.turn_answered(response, context.peer())
+
+    async def _complete_activity(self, response: pb.ActivityResponse, context: Context) -> None:
+        await self._backend.engine.activity_answered(response, context.peer())
+
+    # Clients
+
+    def _workflows(self, router: pb.TaskRouter) -> Workflows:
+        return self._backend.engine.workflows(router.targetAppID, router.targetAppNamespace)
+
+    async def _start(
+        self, request: pb.CreateInstanceRequest, context: Context
+    ) -> pb.CreateInstanceResponse:
+        instance_id = await self._workflows(request.router).start(request, _start_wait(context))
+        return pb.CreateInstanceResponse(instanceId=instance_id)
+
+    async def _get(self, request: pb.GetInstanceRequest, _: Context) -> pb.GetInstanceResponse:
+        workflows = self._workflows(request.router)
+        state = await workflows.get(request.instanceId, request.getInputsAndOutputs)
+        return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
+
+    async def _wait_for_start(
+        self, request: pb.GetInstanceRequest, _: Context
+    ) -> pb.GetInstanceResponse:
+        workflows = self._workflows(request.router)
+        async with self._polls.open():
+            state = await workflows.wait_for_start(request.instanceId, request.getInputsAndOutputs)
+        return pb.GetInstanceResponse(exists=True, workflowState=state)
+
+    async def _wait_for_completion(
+        self, request: pb.GetInstanceRequest, _: Context
+    ) -> pb.GetInstanceResponse:
+        workflows = self._workflows(request.router)
+        async with self._polls.open():
+            state = await workflows.wait_for_completion(
+                request.instanceId, request.getInputsAndOutputs
+            )
+        return pb.GetInstanceResponse(exists=True, workflowState=state)
+
+    async def _raise_event(self, request: pb.RaiseEventRequest, _: Context) -> None:
+        payload = request.input.value if request.HasField("input") else None
+        await self._workflows(request.router).raise_event(request.instanceId, request.name, payload)
+
+    async def _terminate(self, request: pb.TerminateRequest, _: Context) -> None:
+        output = request.output.value if request.HasField("output") else None
+        workflows = self._workflows(request.router)
+        await workflows.terminate(request.instanceId, output, request.recursive)
+
+    async def _suspend(self, request: pb.SuspendRequest, _: Context) -> None:
+        reason = request.reason.value or None
+        await self._workflows(request.router).suspend(request.instanceId, reason)
+
+    async def _resume(self, request: pb.ResumeRequest, _: Context) -> None:
+        reason = request.reason.value or None
+        await self._workflows(request.router).resume(request.instanceId, reason)
+
+    async def _purge(
+        self, request: pb.PurgeInstancesRequest, _: Context
+    ) -> pb.PurgeInstancesResponse:
+        workflows = self._workflows(request.router)
+        if request.HasField("purgeInstanceFilter"):
+            count = await workflows.purge_matching(
+                request.purgeInstanceFilter, request.recursive, request.force
+            )
+        elif request.HasField("instanceId"):
+            count = await workflows.purge(request.instanceId, request.recursive, request.force)
+        else:
+            raise InvalidRequest("The purge names nothing. Give an instance ID or a filter.")
+        return pb.PurgeInstancesResponse(deletedInstanceCount=count)
+
+    async def _rerun(
+        self, request: pb.RerunWorkflowFromEventRequest, context: Context
+    ) -> pb.RerunWorkflowFromEventResponse:
+        instance_id = await self._workflows(request.router).rerun(request, _start_wait(context))
+        return pb.RerunWorkflowFromEventResponse(newInstanceID=instance_id)
+
+    async def _history(
+        self, request: pb.GetInstanceHistoryRequest, _: Context
+    ) -> pb.GetInstanceHistoryResponse:
+        return await self._backend.engine.workflows().history(request.instanceId)
+
+    async def _list(
+        self, request: pb.ListInstanceIDsRequest, _: Context
+    ) -> pb.ListInstanceIDsResponse:
+        page_size = request.pageSize if request.HasField("pageSize") else None
+        workflows = self._backend.engine.workflows()
+        ids, token = await workflows.list_ids(page_size, request.continuationToken or None)
+        return pb.ListInstanceIDsResponse(instanceIds=ids, continuationToken=token)
+
+
+def _start_wait(context: Context) -> float:
+    """Leaves time to reply: a caller whose deadline passes cannot tell that its start is stored."""
+    remaining: float | None = context.time_remaining()
+    return MAX_START_WAIT if remaining is None else min(MAX_START_WAIT, 0.8 * remaining)
+
+
+async def _send(sending: Awaitable[None], profile: WorkerProfile) -> None:
+    try:
+        async with asyncio.timeout(SEND_TIMEOUT):
+            await sending
+    except TimeoutError:
+        log.warning("dropping a worker that stopped reading", extra={"peer": profile.peer})
+        raise Unavailable(
+            f"The worker read nothing from its stream for {SEND_TIMEOUT:g} s. Connect again."
+        ) from None
+    except grpc.aio.BaseError:
+        raise Unavailable("The worker's stream is closed.") from None

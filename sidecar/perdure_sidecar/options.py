@@ -1,0 +1,98 @@
+"""What a sidecar process is told, and the runtime's settings that follow from it."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from perdure.manifests import Configuration
+from perdure.manifests.configuration import FAST_PATH
+from perdure.units import parse_duration
+from perdure_sidecar.api.listeners import Endpoint
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import Status
+from perdure_sidecar.runtime.settings import Limit, Periods, Settings
+
+log = logging.getLogger(__name__)
+
+FAST_PATH_DISABLED = (
+    "WorkflowsFastPath is enabled but scheduler-enforced workflow concurrency limits are "
+    "configured; disabling the fast path so the limits are enforced"
+)
+
+
+class BadOption(Exception):
+    """The message names the flag or variable, and the remedy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    app_id: str
+    namespace: str
+    grpc: Endpoint
+    http: Endpoint
+    public: Endpoint | None
+    metrics: Endpoint | None
+    config_files: tuple[Path, ...]
+    resource_paths: tuple[Path, ...]
+    data_dir: Path
+    max_body_size: int
+    shutdown_block: float
+    """Seconds to go on as usual after a stop signal."""
+    shutdown_grace: float
+    """Seconds from the end of the block to the end of the process."""
+    scheduler_addresses: tuple[str, ...]
+    internal_grpc_port: int | None
+
+
+def settings_for(
+    options: Options, configuration: Configuration, environ: Mapping[str, str]
+) -> Settings:
+    """For a sidecar on its own, which is all of its app's replicas and so enforces every limit."""
+    if configuration.enabled(FAST_PATH) and not configuration.fast_path:
+        log.warning(FAST_PATH_DISABLED)
+    flow = configuration.workflow
+    retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
+    return Settings(
+        policy=Policy(options.app_id, options.namespace, options.max_body_size, retention),
+        fast_path=configuration.fast_path,
+        workflow_limit=Limit(
+            _lowest(flow.max_concurrent_workflows, flow.global_max_concurrent_workflows),
+            flow.workflow_limits,
+        ),
+        activity_limit=Limit(
+            _lowest(flow.max_concurrent_activities, flow.global_max_concurrent_activities),
+            flow.activity_limits,
+        ),
+        periods=_periods(environ),
+        latency_buckets=configuration.metrics.latency_buckets,
+        execution_buckets=configuration.metrics.workflow_buckets,
+    )
+
+
+def api_token(environ: Mapping[str, str]) -> str:
+    token = environ.get("DAPR_API_TOKEN", "")
+    if token != token.strip() or not (token.isascii() and token.isprintable()):
+        raise BadOption(
+            "DAPR_API_TOKEN holds a character that a header cannot carry, so no call could match "
+            "it. Use printable ASCII, with no space or line break at either end."
+        )
+    return token
+
+
+def _lowest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit), default=None)
+
+
+def _periods(environ: Mapping[str, str]) -> Periods:
+    overrides = {}
+    for name in Periods.names():
+        variable = f"DAPR_WORKFLOW_{name.upper()}"
+        if text := environ.get(variable):
+            try:
+                overrides[name] = parse_duration(text)
+            except ValueError as error:
+                raise BadOption(f"{variable}: {error}") from None
+            if overrides[name] <= 0:
+                raise BadOption(f"{variable} is {text!r}. Give a duration above zero, or unset it.")
+    return Periods(**overrides)

@@ -1,0 +1,174 @@
+"""One sidecar, put together: its manifests, its servers, its store and its engine."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AsyncExitStack
+from random import Random
+
+from perdure.clock import Clock, SystemClock
+from perdure.jobs import Jobs
+from perdure.manifests import App, ManifestError, load_app
+from perdure.metrics import Registry
+from perdure.randomness import Backoff
+from perdure.wire import dapr_api_pb2 as api
+from perdure_sidecar.api.access import Access
+from perdure_sidecar.api.backend import Backend
+from perdure_sidecar.api.dapr_grpc import dapr_handlers
+from perdure_sidecar.api.grpc_server import create_server
+from perdure_sidecar.api.http import HttpApi
+from perdure_sidecar.api.listeners import CannotListen, Listeners
+from perdure_sidecar.api.long_polls import LongPolls
+from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.metrics import metrics_application
+from perdure_sidecar.api.taskhub import TaskHub
+from perdure_sidecar.api.workflows import WorkflowApi
+from perdure_sidecar.options import BadOption, Options, api_token, settings_for
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.stores.opening import open_store
+from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
+
+log = logging.getLogger(__name__)
+
+START_UP_FAILURES = (BadOption, CannotListen, ManifestError, StoreUnusable)
+"""Their messages tell an operator all there is to know."""
+
+STORE_PATIENCE = 30.0
+"""Seconds. A database that starts along with the sidecar gets this long to come up."""
+_CLOSING_TIME = 1.5
+"""Seconds of a stop's grace that are kept for closing the servers and the store."""
+
+
+class Sidecar:
+    def __init__(
+        self, options: Options, environ: Mapping[str, str], embedded_jobs: Callable[[Clock], Jobs]
+    ) -> None:
+        self._options = options
+        self._embedded_jobs = embedded_jobs
+        self._app = app = _load(options, environ)
+        self._settings = settings_for(options, app.configuration, environ)
+        self._access = Access(app.configuration.api, api_token(environ))
+        labels = {"app_id": options.app_id, "namespace": options.namespace}
+        self._registry = Registry(labels, app.configuration.metrics.relabel)
+        self._clock = SystemClock()
+        self._rng = Random()
+        self._backend = Backend()
+        self._polls = LongPolls()
+        self._listeners = Listeners()
+
+    async def run(
+        self, stop: asyncio.Future[None], on_ready: Callable[[Mapping[str, int]], None]
+    ) -> None:
+        """Serves until `stop` is done. `on_ready` is given the ports in use."""
+        options = self._options
+        async with AsyncExitStack() as stack:
+            # Servers close before the store does, although they open first.
+            stores = await stack.enter_async_context(AsyncExitStack())
+            stack.push_async_callback(self._listeners.close)
+            stack.callback(self._polls.close)
+            ports = await self._listen()
+            if (store := await self._open_store(stop)) is None:
+                return
+            stores.push_async_callback(store.close)
+            engine = await self._start_engine(store)
+            grace = max(options.shutdown_grace - _CLOSING_TIME, options.shutdown_grace / 2)
+            stack.push_async_callback(engine.stop, grace)
+            self._backend.attach(engine)
+            gc.freeze()  # What start-up built lives for ever, so the collector need not walk it.
+            log.info("sidecar is ready", extra={**ports, "fast_path": self._settings.fast_path})
+            on_ready(ports)
+
+            await stop
+            if options.shutdown_block:
+                log.info("asked to stop; serving for %g s more", options.shutdown_block)
+                await asyncio.sleep(options.shutdown_block)
+            log.info("sidecar is stopping")
+        log.info("sidecar has stopped")
+
+    async def _start_engine(self, store: Store) -> Engine:
+        """Decides between running alone and running as one replica of a cluster."""
+        if self._options.scheduler_addresses:
+            log.warning(
+                "--scheduler-host-address has no effect yet: this sidecar runs its own scheduler, "
+                "and must be the only replica of its app"
+            )
+        engine = Engine(
+            self._settings,
+            store=store,
+            jobs=self._embedded_jobs(self._clock),
+            clock=self._clock,
+            rng=self._rng,
+            registry=self._registry,
+        )
+        await engine.start()
+        return engine
+
+    async def _listen(self) -> dict[str, int]:
+        options, backend, access = self._options, self._backend, self._access
+        configuration, listeners = self._app.configuration, self._listeners
+        components = [
+            api.RegisteredComponents(name=info.name, type=info.type, version=info.version)
+            for info in self._app.components
+        ]
+        workflows = WorkflowApi(backend, self._rng)
+        metadata = MetadataApi(
+            backend, options.app_id, configuration.enabled_features(), components
+        )
+        handlers = {
+            **TaskHub(backend, self._polls).handlers(),
+            **dapr_handlers(workflows, metadata, access),
+        }
+        grpc_server = create_server(handlers, access, options.max_body_size)
+        http = HttpApi(backend, workflows, metadata, access, options.max_body_size)
+
+        ports = {
+            "grpc_port": await listeners.serve_grpc(grpc_server, options.grpc),
+            "http_port": await listeners.serve_http(http.application(), options.http),
+        }
+        if options.public:
+            public = http.public_application()
+            ports["public_port"] = await listeners.serve_http(public, options.public)
+        if options.metrics and configuration.metrics.enabled:
+            metrics = metrics_application(self._registry)
+            ports["metrics_port"] = await listeners.serve_http(metrics, options.metrics)
+        return ports
+
+    async def _open_store(self, stop: asyncio.Future[None]) -> Store | None:
+        """None if the sidecar is stopped first."""
+        options, component = self._options, self._app.state_store
+        give_up_at = self._clock.monotonic() + STORE_PATIENCE
+        backoff = Backoff(self._rng, shortest=0.2)
+        while not stop.done():
+            try:
+                return await open_store(
+                    component.type if component else None,
+                    component.metadata if component else {},
+                    version=component.version if component else "v1",
+                    data_dir=options.data_dir,
+                    namespace=options.namespace,
+                    app_id=options.app_id,
+                )
+            except StoreUnavailable as error:
+                if self._clock.monotonic() >= give_up_at:
+                    raise StoreUnusable(
+                        f"The state store was still unavailable after {STORE_PATIENCE:g} s. {error}"
+                    ) from None
+                log.warning("waiting for the state store: %s", error)
+            await asyncio.wait([stop], timeout=backoff.next())
+        return None
+
+
+def _load(options: Options, environ: Mapping[str, str]) -> App:
+    app = load_app(
+        options.config_files,
+        options.resource_paths,
+        app_id=options.app_id,
+        namespace=options.namespace,
+        environ=environ,
+    )
+    for note in app.notes:
+        log.info("%s", note)
+    for warning in app.warnings:
+        log.warning("%s", warning)
+    return app
