@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint format protos pins clean
+.PHONY: setup demo test simulate lint format protos pins clean
 
 setup: $(READY)
 
@@ -18,6 +18,10 @@ demo: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
+
+SEEDS ?= 1000
+simulate: $(READY)
+	$(BIN)/python -m tests.simulation 0 $(SEEDS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,169 @@
+"""What clients do, and what each may expect once the faults have healed."""
+
+import asyncio
+import json
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.errors import NoSuchInstance, Unavailable
+from perdure_sidecar.core.records import TERMINAL, Status
+from tests.simulation.loop import Gone, until
+
+DEADLINE = 25
+FOR_EVER = 600
+UNKNOWN = (Gone, Unavailable, TimeoutError)
+
+
+def request(instance_id, name, plan):
+    start = pb.CreateInstanceRequest(instanceId=instance_id, name=name)
+    start.input.value = json.dumps(plan)
+    return start
+
+
+class Client:
+    """Runs one workflow through whichever sidecars are up, retrying as an app would."""
+
+    def __init__(self, app, instance_id):
+        self._app = app
+        self._world = app.world
+        self._rng = app.world.fork()
+        self._store = app.store
+        self.id = instance_id
+        self._callee = None
+        """The app that hosts this workflow's activities and children, if it is another."""
+
+    async def run(self, script):
+        await getattr(self, script)()
+
+    async def chain(self):
+        steps = self._rng.randint(1, 6)
+        await self._start("chain", {"steps": steps, "seconds": self._duration()})
+        if self._rng.random() < 0.5:
+            await self._persist("suspend", self.id, "why")
+            await asyncio.sleep(self._rng.uniform(0, 2))
+            await self._persist("resume", self.id, None)
+        await self._expect([str(i) for i in range(steps)])
+
+    async def fan(self):
+        steps = self._rng.choice((2, 12, 30))
+        await self._start("fan", {"steps": steps, "seconds": self._duration()})
+        await self._expect(list(range(steps)))
+
+    async def sleeper(self):
+        await self._start("sleeper", self._rng.choice((0, 1, 5, 15)))
+        await self._expect("after")
+
+    async def timeout(self):
+        await self._start("approval", self._rng.uniform(1, 10))
+        await self._expect("timed out")
+
+    async def collector(self):
+        """Each attempt has its own payload, so a double can only be the runtime's doing."""
+        await self._start("collector", [])
+        acknowledged = []
+        for number in range(1, 100):
+            try:
+                await self._once("raise_event", self.id, "item", str(number))
+            except UNKNOWN:
+                await asyncio.sleep(1)
+                continue
+            except NoSuchInstance:  # It failed, and its output says why.
+                break
+            stored = str(number) in self._store.events.get(self.id, ())
+            self._check(stored, f"event {number} was acknowledged before it was stored")
+            acknowledged.append(number)
+            await asyncio.sleep(self._rng.choice((0, 0, 0.1, 1)))
+            if len(acknowledged) == 6:
+                break
+        await self._persist("raise_event", self.id, "item", '"last"')
+        seen = (await self._ended()).output
+        self._check(
+            isinstance(seen, list)
+            and len(set(seen)) == len(seen)
+            and [number for number in seen if number in acknowledged] == acknowledged,
+            f"it saw {seen}, and {acknowledged} were acknowledged",
+        )
+
+    async def family(self):
+        children = self._rng.randint(1, 4)
+        await self._start("family", {"children": children})
+        labels = [f"c{i}-" for i in range(children)] + ["first-", "second-"]
+        await self._expect([[f"{label}0"] for label in labels])
+        store = (self._callee or self._app).store
+        await until(lambda: store.last(f"{self.id}/detached"), FOR_EVER)
+        expected = {f"{self.id}:{i + 1:04x}": 1 for i in range(children)}
+        expected |= {f"{self.id}/fixed": 2, f"{self.id}/detached": 1}
+        self._world.expected_runs |= {(store, i): count for i, count in expected.items()}
+
+    async def tree(self):
+        await self._start("tree", {"children": 3})
+        await asyncio.sleep(self._rng.choice((0, 0.02, 0.1, 3)))
+        await self._persist("terminate", self.id, None, True)
+        status = self._store.last(self.id).status
+        self._check(status == Status.TERMINATED, f"it is {status.name} after a terminate")
+
+    def _duration(self):
+        return self._rng.choice((0, 0, 0, 0.3, 2, 8))
+
+    def _check(self, holds, what):
+        self._world.audit.check(holds, f"{self.id}: {what}")
+
+    async def _once(self, method, *args):
+        sidecars = [sidecar for sidecar in self._app.sidecars if sidecar.up]
+        if not sidecars:
+            raise Gone
+        sidecar = self._rng.choice(sidecars)
+        try:
+            async with asyncio.timeout(DEADLINE):
+                return await sidecar.call(method, *args)
+        except UNKNOWN as error:
+            excused = not self._world.bodies.strict or not sidecar.up or isinstance(error, Gone)
+            self._check(excused or method.startswith("wait"), f"{method} failed: {error!r}")
+            raise
+
+    async def _persist(self, method, *args):
+        while True:
+            try:
+                return await self._once(method, *args)
+            except NoSuchInstance:
+                retired = self._store.last(self.id).status in TERMINAL
+                return self._check(retired, f"{method} did not find it")
+            except UNKNOWN:
+                await asyncio.sleep(0.5)
+
+    async def _start(self, name, plan):
+        if self._callee and isinstance(plan, dict):
+            plan["app"] = self._callee.id
+        while True:
+            await until(lambda: any(sidecar.up for sidecar in self._app.sidecars), FOR_EVER)
+            try:
+                await self._once("start", request(self.id, name, plan), self._rng.choice((0, 10)))
+                break
+            except UNKNOWN:
+                # It may yet land. A new id keeps that apart from a double start by the runtime.
+                self._world.abandoned.append((self._app, self.id))
+                self.id += "+"
+                await asyncio.sleep(1)
+        self._check(self._store.last(self.id), "its start was acknowledged before it was stored")
+        self._world.expected_runs[self._store, self.id] = 1
+
+    async def terminate_if_live(self):
+        execution = self._store.last(self.id)
+        if execution and execution.status not in TERMINAL:
+            await self._persist("terminate", self.id, None, True)
+
+    async def _ended(self):
+        if not self._app.policy.retention:  # Or it could be gone before the wait begins.
+            state = await self._persist("wait_for_completion", self.id, True)
+            self._check(state.workflowStatus == self._store.last(self.id).status, "a wait lied")
+        await until(lambda: self._store.last(self.id).status in TERMINAL, FOR_EVER)
+        return self._store.last(self.id)
+
+    async def _expect(self, output):
+        execution = await self._ended()
+        self._check(
+            (execution.status, execution.output) == (Status.COMPLETED, output),
+            f"it ended {execution.status.name} with {execution.output!r}, and not with {output!r}",
+        )
+
+
+SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree")

@@ -1,0 +1,171 @@
+"""The things that go wrong. Each fault undoes itself, so healing is waiting for them to end."""
+
+import asyncio
+from contextlib import suppress
+
+from perdure.transport.memory import Fate
+from tests.simulation.loop import Gone
+
+
+class Faults:
+    def __init__(self, world):
+        self._world = world
+        self._rng = world.fork()
+        self._victim = None
+        self._busy = []
+        """Nodes that a fault is taking down or bringing up."""
+
+    async def cause(self, kinds, seconds, mean_gap):
+        loop = asyncio.get_running_loop()
+        end = loop.time() + seconds
+        async with asyncio.TaskGroup() as faults:
+            while loop.time() < end:
+                await asyncio.sleep(self._rng.expovariate(1 / mean_gap))
+                self._victim = await self._next_writer() if self._rng.random() < 0.7 else None
+                kind = self._rng.choice(kinds)
+                self._world.audit.note("fault", kind)
+                faults.create_task(getattr(self, kind)())
+
+    async def crash_sidecar(self):
+        async def crash(sidecar):
+            sidecar.kill()
+            await self._a_while()
+            self._restart(sidecar)
+
+        await self._with_one_of(self._world.sidecars, crash)
+
+    async def roll_sidecar(self):
+        async def roll(sidecar):
+            with suppress(Gone):
+                await sidecar.stop()
+            await asyncio.sleep(self._rng.uniform(0, 2))
+            self._restart(sidecar)
+            while not sidecar.up and self._world.bodies.strict:  # noqa: ASYNC110
+                await asyncio.sleep(0.1)
+
+        if not (self._busy and self._world.bodies.strict):  # A rollout takes one at a time.
+            await self._with_one_of(self._world.sidecars, roll)
+
+    async def crash_scheduler(self):
+        async def crash(scheduler):
+            scheduler.kill()
+            await self._a_while()
+            scheduler.start()
+
+        await self._with_one_of(self._world.schedulers, crash)
+
+    async def crash_all_schedulers(self):
+        await asyncio.gather(*(self.crash_scheduler() for _ in self._world.schedulers))
+
+    async def pause(self):
+        async def pause(node):
+            node.process.pause()
+            await self._a_while()
+            node.process.resume()
+
+        await self._with_one_of(self._nodes(), pause)
+
+    async def crash_worker(self):
+        async def crash(sidecar):
+            sidecar.worker.kill()
+            await self._a_while()
+            sidecar.start_worker()
+
+        await self._with_one_of(self._world.sidecars, crash)
+
+    async def drop_stream(self):
+        self._pick(self._world.sidecars).worker.drop_stream()
+
+    async def partition(self):
+        network = self._world.network
+        one, other = (node.name for node in self._rng.sample(self._nodes(), 2))
+        cut = self._rng.choice((network.drop, network.refuse))
+        cut(one, other, both_ways=self._rng.random() < 0.7)
+        await self._a_while()
+        network.heal(one, other)
+
+    async def isolate(self):
+        name = self._pick(self._nodes()).name
+        self._world.network.isolate(name)
+        await self._a_while()
+        self._world.network.heal(name)
+
+    async def reset_connections(self):
+        self._world.network.reset(*(node.name for node in self._rng.sample(self._nodes(), 2)))
+
+    async def garble_messages(self):
+        self._world.network.odds = {fate: 0.08 for fate in Fate if fate is not Fate.NORMAL}
+        await self._a_while()
+        self._world.network.odds = {}
+
+    async def flaky_storage(self):
+        link = self._pick(self._nodes()).link
+        link.error_rate = 0.2
+        await self._a_while()
+        link.error_rate = 0
+
+    async def storage_outage(self):
+        nodes = self._rng.choice((self._nodes()[:1], self._world.sidecars, self._world.schedulers))
+        for node in nodes:
+            node.link.down = True
+        await self._a_while()
+        for node in nodes:
+            node.link.down = False
+
+    async def skew_clock(self):
+        node = self._pick(self._nodes())
+        node.set_skew(self._rng.choice((-1, 1)) * self._rng.choice((0.01, 2, 30)))
+        await self._a_while()
+        if self._rng.random() < 0.7:
+            node.set_skew(0)
+
+    async def wipe_etcd(self):
+        self._world.etcd.wipe()
+
+    async def compact_etcd(self):
+        await self._world.etcd.compact(self._world.etcd.revision)
+
+    async def _next_writer(self):
+        """The moments around a commit are the ones that matter, and chance rarely hits them."""
+        writers = asyncio.Queue()
+        for node in self._world.sidecars:
+            node.link.on_request = lambda call, n=node: call == "commit" and writers.put_nowait(n)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                writer = await writers.get()
+                await asyncio.sleep(self._rng.uniform(0, 0.012))
+                return writer
+        return None
+
+    def _pick(self, nodes):
+        return self._victim if self._victim in nodes else self._rng.choice(nodes)
+
+    def _nodes(self):
+        return self._world.sidecars + self._world.schedulers
+
+    def _restart(self, sidecar):
+        flip = self._world.gate == "mixed" and self._rng.random() < 0.5
+        sidecar.start(fast_path=sidecar.settings.fast_path != flip)
+
+    async def _a_while(self):
+        await asyncio.sleep(self._rng.choice((0.05, 1, 4, 8, 15)) * self._rng.uniform(0.5, 1.5))
+
+    async def _with_one_of(self, nodes, act):
+        free = [node for node in nodes if node not in self._busy]
+        if free:
+            self._busy.append(node := self._pick(free))
+            await act(node)
+            self._busy.remove(node)
+
+
+OF_ONE_SIDECAR = (
+    *("crash_sidecar", "roll_sidecar", "pause", "crash_worker", "drop_stream"),
+    *("flaky_storage", "storage_outage", "skew_clock"),
+)
+OF_A_CLUSTER = (
+    *OF_ONE_SIDECAR,
+    *("crash_scheduler", "crash_all_schedulers", "wipe_etcd", "compact_etcd"),
+    *("partition", "isolate", "reset_connections", "garble_messages"),
+)
+ROUTINE = ("roll_sidecar",)
+"""What a deployment does on purpose. It excuses no failed call and no second body."""

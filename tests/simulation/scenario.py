@@ -1,0 +1,136 @@
+"""One seed: a deployment, a workload and faults, then healing, then the final checks."""
+
+import asyncio
+from random import Random
+from typing import NamedTuple
+
+from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
+from tests.simulation import faults, loop
+from tests.simulation.clients import SCRIPTS, Client
+from tests.simulation.workflows import SECRET
+from tests.simulation.world import World
+
+CLIENTS = 16
+STORM_SECONDS = 20
+HEALING_SECONDS = 240
+"""Enough for the longest workflow, a stale claim and a sweep, one after another."""
+
+
+class Shape(NamedTuple):
+    sidecars: int
+    schedulers: int
+    gate: str
+    weather: str
+    retention: float | None
+    cache_bytes: int
+
+    @classmethod
+    def of(cls, seed):
+        rng = Random(seed)
+        sidecars, schedulers = rng.choice(((1, 0), (2, 1), (3, 2), (3, 3), (3, 3)))
+        return cls(
+            sidecars,
+            schedulers,
+            gate=rng.choice(("on", "off", "mixed")),
+            weather=rng.choice(("calm", "rollout", *["storm"] * 8)),
+            retention=rng.choice((None, 0, 3)),
+            cache_bytes=rng.choice((64 << 20, 64 << 20, 0)),
+        )
+
+
+class Report(NamedTuple):
+    shape: Shape
+    violations: list
+    trace: int
+    commits: int
+
+
+def simulate(seed, shape=None):
+    return loop.run(lambda: _simulate(seed, shape or Shape.of(seed)))
+
+
+async def _simulate(seed, shape):
+    world = World(seed, shape.schedulers)
+    world.gate, world.expected_runs, world.abandoned = shape.gate, {}, []
+    with world.watching_logs():
+        _deploy(world, shape)
+        try:
+            await world.ready()
+            await _storm_and_heal(world, shape)
+            _check_afterwards(world, shape)
+        except* Exception as errors:
+            left = [row[:5] for app in world.apps.values() for row in app.store.unsettled()]
+            world.audit.check(False, f"no progress ({errors.exceptions[0]!r}): {left}")
+        commits = sum(app.store.commits for app in world.apps.values())
+        return Report(shape, list(world.audit.violations), world.audit.trace, commits)
+
+
+def _deploy(world, shape):
+    retention = {} if shape.retention is None else dict.fromkeys(TERMINAL, shape.retention)
+    app = world.app("orders", retention)
+    for i in range(shape.sidecars):
+        fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
+        app.add_sidecar(fast_path=fast_path, cache_bytes=shape.cache_bytes)
+    world.bodies.strict = shape.weather != "storm"
+    if shape.weather != "calm":
+        world.doubled_answers = 0.1
+        world.astray_answers = world.rng.choice((0, 0.3))
+
+
+async def _storm_and_heal(world, shape):
+    rng = world.fork()
+
+    async def client(number):
+        await asyncio.sleep(rng.uniform(0, STORM_SECONDS * 0.75))
+        await Client(world.apps["orders"], f"w{number}").run(rng.choice(SCRIPTS))
+
+    async with asyncio.timeout(None) as deadline:
+        async with asyncio.TaskGroup() as clients:
+            for number in range(CLIENTS):
+                clients.create_task(client(number))
+            if shape.weather == "rollout":
+                await faults.Faults(world).cause(faults.ROUTINE, STORM_SECONDS, 1)
+            elif shape.weather == "storm":
+                kinds = faults.OF_A_CLUSTER if shape.schedulers else faults.OF_ONE_SIDECAR
+                # A few kinds at a time reach states that all of them together would trample.
+                kinds = rng.sample(kinds, rng.randint(1, len(kinds)))
+                await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
+            deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)
+        while not _settled(world, shape):
+            for app, instance_id in world.abandoned:
+                await Client(app, instance_id).terminate_if_live()
+            await asyncio.sleep(0.5)
+
+
+def _settled(world, shape):
+    stores = [app.store for app in world.apps.values()]
+    retained = (row.status != Status.PURGED for store in stores for row in store.rows.values())
+    return not any(store.unsettled() for store in stores) and (
+        shape.retention is None or not any(retained)
+    )
+
+
+def _check_afterwards(world, shape):
+    check = world.audit.check
+    for (store, instance_id), count in world.expected_runs.items():
+        runs = len(store.runs.get(instance_id, ()))
+        check(runs == count, f"{instance_id} was started {runs} times, and not {count}")
+    for app, instance_id in world.abandoned:
+        check(len(app.store.runs.get(instance_id, ())) <= 1, f"{instance_id} was started twice")
+    for app in world.apps.values():
+        for execution in app.store.executions.values():
+            unrun = [
+                number
+                for kind, number in sorted(execution.asked)
+                if kind == "task"
+                and not world.bodies.starts[execution.instance_id, execution.execution_id, number]
+            ]
+            excused = execution.status == Status.TERMINATED
+            check(excused or not unrun, f"{execution.instance_id}: tasks {unrun} never ran")
+        if shape.weather == "calm":
+            for name, statuses in (("wake", WAKE_RECOVERIES), ("activity", ACTIVITY_RECOVERIES)):
+                for status in statuses:
+                    count = app.metric(f"local_{name}_count", status=status)
+                    check(not count, f"{status} was counted with nothing wrong")
+    check(SECRET not in repr(vars(world.etcd)), "a payload entered etcd")

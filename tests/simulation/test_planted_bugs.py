@@ -1,0 +1,90 @@
+"""A simulation that finds nothing proves nothing, so each of these bugs has to be found."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import executions, receipts, tasks
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.runtime.routing import Router
+from perdure_sidecar.runtime.sweep import Sweep
+from perdure_sidecar.stores.memory import MemoryStore
+from tests.simulation.scenario import Shape, simulate
+
+
+def acknowledge_before_commit(patch):
+    perform = Router.perform
+
+    async def hasty(self, command):
+        if not command.HasField("event"):
+            return await perform(self, command)
+        self._context.tasks.spawn(perform(self, command), "event")
+        await asyncio.sleep(0)
+        return st.Reply()
+
+    patch(Router, "perform", hasty)
+    return "acknowledged before it was stored"
+
+
+def no_fence(patch):
+    commit = MemoryStore.commit
+
+    async def blind(self, write):
+        stored = self._summaries.get(write.instance_id)
+        if write.expected and stored:
+            write = replace(write, expected=stored.fence)
+        await commit(self, write)
+
+    patch(MemoryStore, "commit", blind)
+    return "a write passed its fence"
+
+
+def no_execution_check(patch):
+    record = tasks.record_result
+
+    def by_id_alone(draft, result):
+        current = TaskKey(draft.execution_id, result.response.taskId)
+        record(draft, result)
+        if current in draft.ledger.activities:
+            record(draft, st.Result(execution_id=draft.execution_id, response=result.response))
+
+    patch("perdure_sidecar.core.commands.record_result", by_id_alone)
+    return "got 'straggler"
+
+
+def no_receipts(patch):
+    patch(receipts, "earlier_reply", lambda draft, command: None)
+    return "were acknowledged"
+
+
+def no_sweep(patch):
+    patch(Sweep, "start", lambda self: None)
+    return "no progress"
+
+
+def forget_unawaited_activities(patch):
+    patch(executions, "keep_stragglers", lambda draft: None)
+    return "never ran"
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        acknowledge_before_commit,
+        no_fence,
+        no_execution_check,
+        no_receipts,
+        no_sweep,
+        forget_unawaited_activities,
+    ],
+)
+def test_the_simulation_finds(plant, monkeypatch):
+    symptom = plant(monkeypatch.setattr)
+    for seed in range(60):
+        shape = Shape.of(seed)._replace(sidecars=3, schedulers=1, weather="storm")
+        found = simulate(seed, shape).violations
+        if any(symptom in violation for violation in found):
+            return
+    pytest.fail("No seed found it.")

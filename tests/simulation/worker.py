@@ -1,0 +1,174 @@
+"""A worker that behaves as the Python SDK does, around that SDK's own workflow executor."""
+
+import asyncio
+import json
+import logging
+
+from dapr.ext.workflow._durabletask.internal import protos as sdk
+from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Registry
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.runtime.workers import WorkerProfile
+from tests.simulation import workflows
+from tests.simulation.loop import Gone, Process
+
+_QUIET = logging.Logger("worker", logging.CRITICAL)
+_REGISTRY = _Registry()
+for _workflow in workflows.ALL:
+    _REGISTRY.add_orchestrator(_workflow)
+
+
+class Worker:
+    def __init__(self, world, sidecar):
+        self._world = world
+        self._sidecar = sidecar
+        self._stream = None
+        self._cache = {}
+        self.process = Process(f"worker of {sidecar.name}")
+        self.process.spawn(self._stay_connected())
+        self.meddle = lambda response: response
+        """Lets a test change a turn's answer, or return None to lose it."""
+
+    @property
+    def connected(self):
+        return self._stream is not None and self._stream.open
+
+    def kill(self):
+        self.process.kill()
+        self.drop_stream()
+
+    def drop_stream(self):
+        if self._stream:
+            self._stream.close()
+
+    async def _stay_connected(self):
+        while True:
+            self._cache = {}
+            self._stream = stream = _Stream(self._sidecar, self)
+            await stream.closed.wait()
+            await asyncio.sleep(self._world.rng.uniform(0.1, 0.5))
+
+    def receive(self, stream, raw):
+        item = sdk.WorkItem.FromString(raw)
+        if item.HasField("workflowRequest"):
+            self.process.spawn(self._take_turn(item.workflowRequest, item.completionToken))
+        elif item.HasField("activityRequest"):
+            self.process.spawn(self._run(stream, item.activityRequest, item.completionToken))
+
+    async def _take_turn(self, request, token):
+        try:
+            past = await self._past(request)
+        except (Gone, WorkflowError):
+            self.drop_stream()
+            return
+        self._cache[request.instanceId] = past
+        result = _OrchestrationExecutor(_REGISTRY, _QUIET).execute(
+            request.instanceId, [_as_python(event) for event in past], request.newEvents
+        )
+        response = pb.WorkflowResponse(instanceId=request.instanceId, completionToken=token)
+        for action in result.actions:
+            response.actions.append(_as_go(request.instanceId, action))
+            if action.HasField("completeWorkflow"):
+                self._cache.pop(request.instanceId, None)
+        await asyncio.sleep(self._world.rng.uniform(0.001, 0.02))
+        if response := self.meddle(response):
+            await self._answer("turn_answered", response)
+
+    async def _past(self, request):
+        past = list(request.pastEvents)
+        if request.HasField("cachedHistory"):
+            cached = self._cache.get(request.instanceId, [])
+            if len(cached) != request.cachedHistory.eventCount:
+                history = await self._sidecar.call("history", request.instanceId)
+                return list(sdk.GetInstanceHistoryResponse.FromString(_bytes(history)).events)
+            past = cached + past
+        stored = self._sidecar.app.store.executions[request.executionId.value].history
+        self._world.audit.check(
+            list(map(_bytes, past)) == list(map(_bytes, stored[: len(past)])),
+            f"{request.instanceId}: a worker replayed a history that was never committed",
+        )
+        return past
+
+    async def _run(self, stream, request, token):
+        label, seconds, _ = json.loads(request.input.value)
+        with self._world.bodies.running(self._sidecar.app, request, stream):
+            await asyncio.sleep(seconds + self._world.rng.uniform(0.001, 0.05))
+        response = pb.ActivityResponse(
+            instanceId=request.workflowInstance.instanceId,
+            taskId=request.taskId,
+            completionToken=token,
+        )
+        response.result.value = json.dumps(label)
+        await self._answer("activity_answered", response)
+
+    async def _answer(self, method, response):
+        """Sent once, on whichever connection is current, and perhaps through a load balancer."""
+        world = self._world
+        while not self.connected:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        for _ in range(2 if world.rng.random() < world.doubled_answers else 1):
+            sidecar = self._sidecar
+            if world.rng.random() < world.astray_answers:
+                sidecar = world.rng.choice([s for s in sidecar.app.sidecars if s.up] or [sidecar])
+            try:
+                await sidecar.process.call(getattr(sidecar.engine, method), response, "worker")
+            except Gone:
+                self.drop_stream()  # It shared a connection with the call that failed.
+
+
+class _Stream:
+    """`GetWorkItems`: the part that runs in the sidecar."""
+
+    def __init__(self, sidecar, worker):
+        self.closed = asyncio.Event()
+        self.open = False
+        self.sidecar_process = process = sidecar.process
+        self._task = None
+        if sidecar.up:
+            sidecar.streams.append(self)
+            self._task = process.spawn(self._serve(sidecar.engine, worker))
+        else:
+            self.close()
+
+    def close(self):
+        self.open = False
+        self.closed.set()
+        if self._task:
+            self.sidecar_process.soon(self._task.cancel)
+
+    async def _serve(self, engine, worker):
+        deltas = frozenset({pb.WORKER_CAPABILITY_STATEFUL_HISTORY})
+        try:
+            connection = engine.connect_worker(WorkerProfile("worker", "simulated", deltas))
+        except WorkflowError:
+            self.close()
+            return
+        self.open = not self.closed.is_set()
+        try:
+            while item := await connection.next_item():
+                if self.open:
+                    worker.process.soon(worker.receive, self, item)
+        finally:
+            connection.close()
+            self.close()
+
+
+def _bytes(message):
+    return message.SerializeToString(deterministic=True)
+
+
+def _as_go(instance_id, action):
+    ours = pb.WorkflowAction.FromString(_bytes(action))
+    if action.scheduleTask.name == workflows.DETACH:
+        spawn = ours.createDetachedWorkflow
+        spawn.instanceId, spawn.name = f"{instance_id}/detached", "chain"
+        spawn.input.value = action.scheduleTask.input.value
+    return ours
+
+
+def _as_python(event):
+    if not event.HasField("detachedWorkflowInstanceCreated"):
+        return event
+    scheduled = sdk.TaskScheduledEvent(name=workflows.DETACH)
+    return sdk.HistoryEvent(eventId=event.eventId, taskScheduled=scheduled)

@@ -1,0 +1,85 @@
+"""The simulated app's code. The stock SDK's own executor replays it."""
+
+from datetime import timedelta
+
+from dapr.ext.workflow._durabletask import task
+
+SECRET = "s3cret-payload"
+"""In every payload, so that a leak into etcd or a log can be seen."""
+
+DETACH = "detach"
+"""The Python SDK has no detached workflows, so the worker turns this activity into one."""
+
+
+def step(ctx, label, seconds=0, name="echo", app=None):
+    """An activity that returns its label, so that an outcome given to the wrong task shows."""
+    return ctx.call_activity(name, input=[label, seconds, SECRET], app_id=app)
+
+
+def chain(ctx, plan):
+    labels = []
+    for i in range(plan["steps"]):
+        label = f"{plan.get('label', '')}{i}"
+        labels.append((yield step(ctx, label, plan.get("seconds", 0), app=plan.get("app"))))
+    return labels
+
+
+def fan(ctx, plan):
+    name, app = plan.get("name", "echo"), plan.get("app")
+    steps = [step(ctx, i, plan.get("seconds", 0), name, app) for i in range(plan["steps"])]
+    return (yield task.when_all(steps))
+
+
+def sleeper(ctx, seconds):
+    yield step(ctx, "before")
+    yield ctx.create_timer(timedelta(seconds=seconds))
+    return (yield step(ctx, "after"))
+
+
+def approval(ctx, timeout):
+    try:
+        limit = timedelta(seconds=timeout) if timeout else None
+        return (yield ctx.wait_for_external_event("approve", timeout=limit))
+    except TimeoutError:
+        return "timed out"
+
+
+def collector(ctx, seen):
+    """Continues as new after each event, leaving an activity behind under the same task id."""
+    generation = len(seen)
+    unawaited = step(ctx, f"straggler {generation}", 0.5)
+    event = yield ctx.wait_for_external_event("item")
+    if unawaited.is_complete and unawaited.get_result() != f"straggler {generation}":
+        raise AssertionError(f"generation {generation} got {unawaited.get_result()!r}")
+    if event == "last":
+        return seen
+    return ctx.continue_as_new([*seen, event], save_events=True)
+
+
+def family(ctx, plan):
+    """Children side by side, then two in a row under one id, then a detached one."""
+
+    def child(label, instance_id=None):
+        return ctx.call_sub_orchestrator(
+            "chain", input={"steps": 1, "label": label}, instance_id=instance_id, app_id=app
+        )
+
+    app = plan.get("app")
+    results = yield task.when_all([child(f"c{i}-") for i in range(plan["children"])])
+    for label in ("first-", "second-"):
+        results.append((yield child(label, f"{ctx.instance_id}/fixed")))
+    ctx.call_activity(DETACH, input={"steps": 1}, app_id=app)
+    yield step(ctx, "last")
+    return results
+
+
+def tree(ctx, plan):
+    """Its children wait for ever."""
+    children = [
+        ctx.call_sub_orchestrator("approval", input=0, app_id=plan.get("app"))
+        for _ in range(plan["children"])
+    ]
+    yield task.when_all(children)
+
+
+ALL = (chain, fan, sleeper, approval, collector, family, tree)

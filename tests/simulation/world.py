@@ -1,0 +1,227 @@
+"""Real sidecars and schedulers in one process, over in-memory stores and an in-memory network."""
+
+import logging
+from contextlib import contextmanager
+from dataclasses import replace
+from random import Random
+
+from perdure.metrics import Registry
+from perdure.transport import SCHEDULER, Identity
+from perdure.transport.memory import Network
+from perdure_scheduler.embedded import EmbeddedJobs
+from perdure_scheduler.kv.memory import MemoryKeyValue
+from perdure_scheduler.scheduler import Scheduler
+from perdure_sidecar.cluster.membership import RemoteMembership
+from perdure_sidecar.cluster.remote_jobs import RemoteJobs
+from perdure_sidecar.cluster.replica import Replica
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.telemetry import PREFIX
+from tests.simulation.audit import Audit, AuditedStore
+from tests.simulation.bodies import Bodies
+from tests.simulation.links import EtcdLink, StoreLink
+from tests.simulation.loop import Gone, Process, until
+from tests.simulation.worker import Worker
+from tests.simulation.workflows import SECRET
+
+NAMESPACE = "default"
+GRACE = 5.0
+
+
+class World:
+    """With no schedulers, each sidecar embeds its own."""
+
+    def __init__(self, seed=0, schedulers=0):
+        self.rng = Random(seed)
+        self.audit = Audit()
+        self.bodies = Bodies(self.audit)
+        self.network = Network(self.fork())
+        self.etcd = MemoryKeyValue()
+        self.schedulers = [SchedulerNode(self, f"scheduler-{i}") for i in range(schedulers)]
+        self.apps = {}
+        self.doubled_answers = 0.0
+        self.astray_answers = 0.0
+        for scheduler in self.schedulers:
+            scheduler.start()
+
+    def fork(self):
+        return Random(self.rng.getrandbits(64))
+
+    def app(self, app_id="orders", retention=None):
+        app = self.apps[app_id] = App(self, app_id, retention or {})
+        return app
+
+    @property
+    def sidecars(self):
+        return [sidecar for app in self.apps.values() for sidecar in app.sidecars]
+
+    async def ready(self):
+        await until(lambda: all(s.up and s.worker.connected for s in self.sidecars), within=60)
+
+    @contextmanager
+    def watching_logs(self):
+        """A logged exception is a bug, and so is a payload in a log line."""
+        handler = logging.Handler()
+        handler.emit = self._inspect_log
+        root = logging.getLogger()
+        handlers, root.handlers = root.handlers, [handler]
+        try:
+            yield
+        finally:
+            root.handlers = handlers
+
+    def _inspect_log(self, record):
+        line = logging.Formatter().format(record)
+        self.audit.check(not record.exc_info, f"an exception was logged: {line}")
+        self.audit.check(SECRET not in line, f"a payload was logged: {line}")
+
+
+class App:
+    def __init__(self, world, app_id, retention):
+        self.world = world
+        self.id = app_id
+        self.store = AuditedStore(f"store of {app_id}", world.audit)
+        self.policy = Policy(app_id, NAMESPACE, retention=retention)
+        self.sidecars = []
+
+    def add_sidecar(self, *, with_worker=True, **settings):
+        name = f"{self.id}-{len(self.sidecars)}"
+        sidecar = Sidecar(self, name, Settings(self.policy, **settings))
+        self.sidecars.append(sidecar)
+        sidecar.start()
+        if with_worker:
+            sidecar.start_worker()
+        return sidecar
+
+    def owner_of(self, instance_id):
+        owners = (s for s in self.sidecars if s.up and s.engine.context.owns(instance_id))
+        return next(owners, None)
+
+    def metric(self, name, **labels):
+        return sum(sidecar.metric(name, **labels) for sidecar in self.sidecars)
+
+
+class _Node:
+    def __init__(self, world, name, identity):
+        self.world = world
+        self.name = name
+        self._identity = identity
+        self.skew = 0.0
+        self.process = None
+
+    def _new_process(self):
+        self.process = Process(self.name, self.skew)
+        self.host = self.world.network.host(self.name, self._identity)
+
+    def kill(self):
+        if self.process.alive:
+            self.process.kill()
+            self.host.crash()
+
+    def set_skew(self, seconds):
+        self.skew = self.process.skew = seconds
+
+
+class Sidecar(_Node):
+    def __init__(self, app, name, settings):
+        super().__init__(app.world, name, Identity(NAMESPACE, app.id))
+        self.app = app
+        self.settings = settings
+        self.link = StoreLink(app.store, app.world.fork())
+        self.engine = None
+        self.worker = None
+        self.streams = []
+        self._registries = []
+
+    @property
+    def up(self):
+        return self.process.alive and self.engine is not None and self.engine.ready
+
+    def start(self, **changes):
+        self.settings = replace(self.settings, **changes)
+        self._new_process()
+        self.engine = None
+        self._registries.append(Registry())
+        self.process.spawn(self._run(self.world.fork()))
+
+    def start_worker(self):
+        self.worker = Worker(self.world, self)
+        return self.worker
+
+    def kill(self):
+        super().kill()
+        streams, self.streams = self.streams, []
+        for stream in streams:
+            stream.close()
+
+    async def stop(self):
+        if self.engine:
+            await self.process.call(self._stop, GRACE)
+        self.kill()
+
+    async def call(self, method, *args, app="", **kwargs):
+        """A client's call: a method of `Workflows`."""
+
+        async def serve():
+            if not self.up:
+                raise Gone(self.name)
+            return await getattr(self.engine.workflows(app), method)(*args, **kwargs)
+
+        return await self.process.call(serve)
+
+    def metric(self, name, **labels):
+        """Summed over every process that has had this name."""
+        return sum(
+            sample.value
+            for registry in self._registries
+            for family in registry.collect()
+            for sample in family.samples
+            if sample.name == PREFIX + name and labels.items() <= sample.labels.items()
+        )
+
+    async def _run(self, rng):
+        parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
+        if not self.world.schedulers:
+            self.jobs = EmbeddedJobs(self.process)
+            self.engine = Engine(self.settings, store=self.link, jobs=self.jobs, **parts)
+            self._stop = self.engine.stop
+            await self.engine.start()
+            return
+        addresses = [scheduler.address for scheduler in self.world.schedulers]
+        self.jobs = RemoteJobs(self._identity, addresses, self.host, rng)
+
+        def join(member):
+            return RemoteMembership(
+                addresses,
+                member,
+                namespace=NAMESPACE,
+                app_id=self.app.id,
+                store_identity=self.app.store.identity,
+                transport=self.host,
+                clock=self.process,
+                rng=rng,
+            )
+
+        replica = Replica(
+            self.settings, store=self.link, jobs=self.jobs, transport=self.host, join=join, **parts
+        )
+        self.engine, self._stop = replica.engine, replica.stop
+        await replica.start(f"{self.name}:50002", self.name)
+
+
+class SchedulerNode(_Node):
+    def __init__(self, world, name):
+        super().__init__(world, name, SCHEDULER)
+        self.address = f"{name}:50006"
+        self.link = EtcdLink(world.etcd, world.fork())
+
+    def start(self):
+        self._new_process()
+        self.process.spawn(self._run(self.world.fork()))
+
+    async def _run(self, rng):
+        self.registry, replicas = Registry(), len(self.world.schedulers)
+        self.scheduler = Scheduler(self.name, replicas, self.link, self.process, rng, self.registry)
+        await self.host.serve(self.address, self.scheduler.handlers)
+        await self.scheduler.run()
