@@ -88,7 +88,7 @@ class MemoryKeyValue:
         await asyncio.sleep(0)
         _check_limits(transaction)
         if self.full and any(isinstance(write, Put) for write in _all_writes(transaction)):
-            raise StorageFull("etcd is over its storage quota.")
+            raise StorageFull
         succeeded = all(map(self._holds, transaction.conditions))
         writes = list(self._chosen_writes(transaction))
         for write in writes:
@@ -100,7 +100,7 @@ class MemoryKeyValue:
     async def grant(self, ttl: int) -> int:
         await asyncio.sleep(0)
         if self.full:
-            raise StorageFull("etcd is over its storage quota.")
+            raise StorageFull
         ttl = max(ttl, _SHORTEST_TTL)
         lease = self._last_lease = self._last_lease + 1
         self._leases[lease] = _Lease(ttl, self._expire_in(ttl, lease))

@@ -20,6 +20,12 @@ class Unavailable(KeyValueError):
 class StorageFull(Unavailable):
     """etcd is over its quota, and takes no put and grants no lease until it has been relieved."""
 
+    def __str__(self) -> str:
+        return (
+            "etcd is over its storage quota. If compacting and defragmenting do not cure that, "
+            "raise its --quota-backend-bytes."
+        )
+
 
 class HistoryLost(KeyValueError):
     """The revision was compacted away, or the store was wiped and has not reached it. Reload."""

@@ -1,0 +1,133 @@
+"""`perdure scheduler`."""
+
+import re
+import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from perdure_scheduler.kv.etcd import EtcdTls
+
+_ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?", re.ASCII)
+
+
+def _port(help_text: str) -> Any:
+    return typer.Option(min=0, max=65535, metavar="PORT", help=help_text)
+
+
+def _file(help_text: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, metavar="FILE", help=help_text)
+
+
+def scheduler(
+    replica_id: Annotated[
+        str, typer.Option("--id", help="This replica's name.", show_default="host name and port")
+    ] = "",
+    port: Annotated[int, _port("Where sidecars connect.")] = 50006,
+    listen_address: Annotated[
+        str,
+        typer.Option(
+            help="The address of all three ports.",
+            show_default="loopback; every interface with TLS or --insecure",
+        ),
+    ] = "",
+    etcd_endpoints: Annotated[
+        str, typer.Option(metavar="HOST:PORT,...", help="The members of the etcd cluster.")
+    ] = "127.0.0.1:2379",
+    replica_count: Annotated[int, typer.Option(min=1, help="How many schedulers you run.")] = 1,
+    healthz_port: Annotated[int, _port("Serves /healthz.")] = 8080,
+    metrics_port: Annotated[int, _port("Serves Prometheus metrics.")] = 9090,
+    log_level: Annotated[str, typer.Option(help="debug, info, warn, error or fatal.")] = "info",
+    log_as_json: Annotated[bool, typer.Option("--log-as-json", help="Log in JSON.")] = False,
+    tls_cert: Annotated[Path | None, _file("The scheduler's certificate, for mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, _file("Its private key.")] = None,
+    tls_ca: Annotated[Path | None, _file("The CA that signs sidecars' certificates.")] = None,
+    etcd_cert: Annotated[Path | None, _file("A client certificate for etcd.")] = None,
+    etcd_key: Annotated[Path | None, _file("Its private key.")] = None,
+    etcd_ca: Annotated[Path | None, _file("The CA that signs etcd's certificates.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Listen beyond loopback without TLS.")
+    ] = False,
+) -> None:
+    """Run one replica of the scheduler, which keeps reminders and placement in etcd."""
+    import uvloop
+
+    from perdure import logs
+    from perdure.transport import CannotListen
+    from perdure.transport.tls import BadCertificate, TlsFiles
+    from perdure_scheduler.jobs.layout import NewerFormat
+    from perdure_scheduler.process import Options, serve
+
+    replica_id = replica_id or f"{socket.gethostname()}:{port}"
+    _all_or_none({"--tls-cert": tls_cert, "--tls-key": tls_key, "--tls-ca": tls_ca})
+    _all_or_none({"--etcd-cert": etcd_cert, "--etcd-key": etcd_key})
+    endpoints, wants_tls = _parse_endpoints(etcd_endpoints, bool(etcd_ca or etcd_cert))
+    bare_host = listen_address.strip("[]")
+    options = Options(
+        replica_id=replica_id,
+        replica_count=replica_count,
+        etcd_endpoints=endpoints,
+        etcd_tls=_etcd_tls(etcd_ca, etcd_cert, etcd_key) if wants_tls else None,
+        host=f"[{bare_host}]" if ":" in bare_host else bare_host,
+        port=port,
+        healthz_port=healthz_port,
+        metrics_port=metrics_port,
+        tls=TlsFiles(tls_cert, tls_key, tls_ca) if tls_cert and tls_key and tls_ca else None,
+        insecure=insecure,
+    )
+    try:
+        logs.configure(log_level, log_as_json, instance=replica_id)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--log-level") from None
+    try:
+        uvloop.run(serve(options))
+    except* (CannotListen, BadCertificate, NewerFormat) as group:
+        typer.echo(logs.printable(str(group.exceptions[0])), err=True)
+        raise typer.Exit(1) from None
+
+
+def _all_or_none(flags: dict[str, Path | None]) -> None:
+    missing = [flag for flag, path in flags.items() if path is None]
+    if 0 < len(missing) < len(flags):
+        raise typer.BadParameter(f"{', '.join(flags)} go together. Add {' and '.join(missing)}.")
+
+
+def _parse_endpoints(text: str, has_certificates: bool) -> tuple[list[str], bool]:
+    """Returns each as `host:port`, and whether to use TLS."""
+    endpoints, schemes = [], {"https"} if has_certificates else set()
+    for item in text.strip(", ").split(","):
+        match = _ENDPOINT.fullmatch(item.strip())
+        if not match or not 0 < int(match[3]) < 65536:
+            raise typer.BadParameter(
+                "Write each endpoint as HOST:PORT, such as 127.0.0.1:2379, with commas between.",
+                param_hint="--etcd-endpoints",
+            )
+        endpoints.append(f"{match[2]}:{match[3]}")
+        schemes.add(match[1])
+    if {"http", "https"} <= schemes:
+        raise typer.BadParameter(
+            "An http:// endpoint cannot be used with https:// ones or with etcd certificates.",
+            param_hint="--etcd-endpoints",
+        )
+    return endpoints, "https" in schemes
+
+
+def _etcd_tls(ca: Path | None, cert: Path | None, key: Path | None) -> "EtcdTls":
+    import ssl
+
+    from perdure_scheduler.kv.etcd import EtcdTls
+
+    # Given bad files, gRPC would only fail to connect, for ever, and not say why.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        problem = f"{ca} is not a PEM CA certificate."
+        if ca:
+            context.load_verify_locations(ca)
+        problem = f"{cert} and {key} are not a PEM certificate and its key, without a passphrase."
+        if cert:
+            context.load_cert_chain(cert, key, password="")
+    except OSError:
+        raise typer.BadParameter(problem) from None
+    return EtcdTls(*(path.read_bytes() if path else None for path in (ca, cert, key)))

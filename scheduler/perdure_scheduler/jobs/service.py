@@ -1,0 +1,132 @@
+"""One replica's job service.
+
+It works in sessions. A session holds one lease and one unbroken view of etcd. When either is lost
+(an outage, a freeze, a compaction, a wipe) the replica forgets its jobs and starts a new session,
+so there is one way to recover from everything. Sidecars' streams outlive sessions.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+from random import Random
+
+from google.protobuf.message import DecodeError
+
+from perdure.cancellation import raise_if_cancelled
+from perdure.clock import Clock
+from perdure.job_messages import METHOD
+from perdure.jobs import JobKey
+from perdure.metrics import Registry
+from perdure.transport import Handlers, Identity, Refused, Stream, Unreachable
+from perdure.wire import jobs_pb2 as wire
+from perdure_scheduler.jobs import layout
+from perdure_scheduler.jobs.board import Board
+from perdure_scheduler.jobs.health import Health
+from perdure_scheduler.jobs.metrics import JobMetrics
+from perdure_scheduler.jobs.session import Session
+from perdure_scheduler.jobs.store import JobStore
+from perdure_scheduler.jobs.streams import Replica, SidecarStream
+from perdure_scheduler.kv.protocol import KeyValue, KeyValueError
+from perdure_scheduler.settings import SchedulerSettings
+
+log = logging.getLogger(__name__)
+
+
+class JobService:
+    def __init__(
+        self,
+        replica_id: str,
+        replica_count: int,
+        kv: KeyValue,
+        clock: Clock,
+        rng: Random,
+        registry: Registry,
+        settings: SchedulerSettings,
+    ) -> None:
+        metrics = JobMetrics(registry)
+        board = Board(clock, metrics, self._finished)
+        registry.before_scrape(lambda: metrics.held.set(len(board.engine)))
+        self.health = Health(clock, self._tell_sidecars)
+        self._replica = Replica(clock, rng, settings, metrics, self.health, board, self._store)
+        self._new_session = partial(Session, replica_id, replica_count, kv, self._replica)
+        self._session = self._new_session()
+        self._streams: list[SidecarStream] = []
+
+    def mount(self, handlers: Handlers) -> None:
+        handlers.add_stream(METHOD, self._connect)
+
+    async def run(self) -> None:
+        """Until cancelled, or until it raises `NewerFormat`."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._replica.board.engine.run(), name="job engine")
+                while True:
+                    await self._run_session()
+        except* layout.NewerFormat as group:
+            raise _first(group) from None
+        finally:
+            self.health.fail("The scheduler is stopping.", logging.INFO)
+
+    async def leave(self) -> None:
+        """After `run` has ended: hands the partitions over now, not when the lease lapses."""
+        with suppress(KeyValueError, TimeoutError):
+            async with asyncio.timeout(self._replica.settings.stop_deadline):
+                await self._session.leave()
+
+    async def _run_session(self) -> None:
+        try:
+            await self._session.run()
+        except* KeyValueError as group:
+            self.health.fail(str(_first(group)))
+        raise_if_cancelled()
+        await self.leave()
+        self._session = self._new_session()
+        await asyncio.sleep(self._replica.settings.retry_delay)
+
+    def _store(self) -> JobStore | None:
+        return self._session.store
+
+    def _finished(self, app: Identity, key: JobKey, revision: int) -> None:
+        if store := self._store():
+            store.delete_soon(app, key, revision)
+
+    def _tell_sidecars(self) -> None:
+        for stream in self._streams:
+            stream.send_soon()
+
+    async def _connect(self, stream: Stream, caller: Identity | None) -> None:
+        metrics = self._replica.metrics
+        try:
+            async with asyncio.timeout(self._replica.settings.stream_silence):
+                first = wire.FromSidecar.FromString(await stream.receive())
+            sidecar = SidecarStream(self._replica, stream, self._identify(first.hello, caller))
+            self._streams.append(sidecar)
+            try:
+                await sidecar.run(first)
+            finally:
+                self._streams.remove(sidecar)
+        except* Unreachable:
+            log.debug("a sidecar closed its job stream")
+        except* TimeoutError:
+            metrics.sidecar_errors.add("silent")
+        except* DecodeError:
+            metrics.sidecar_errors.add("malformed")
+
+    def _identify(self, hello: wire.Hello, caller: Identity | None) -> Identity:
+        claimed = Identity(hello.namespace, hello.app_id)
+        if caller is not None and caller != claimed:
+            problem = (
+                f"The sidecar's certificate is for {caller}, but it runs as {claimed}. "
+                "Give it the certificate of its own namespace and app id."
+            )
+        elif not all(0 < len(name) <= 253 for name in (claimed.namespace, claimed.app_id)):
+            problem = "A sidecar needs a namespace and an app id, each of at most 253 characters."
+        else:
+            return caller or claimed
+        self._replica.metrics.sidecar_errors.add("identity")
+        raise Refused(problem)
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

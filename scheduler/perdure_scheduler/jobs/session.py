@@ -1,0 +1,115 @@
+"""A replica's work under one lease. It ends by raising a `KeyValueError`, perhaps in a group."""
+
+import asyncio
+from contextlib import suppress
+
+from perdure_scheduler.jobs import layout
+from perdure_scheduler.jobs.compaction import compact_steadily, make_room
+from perdure_scheduler.jobs.follower import Follower
+from perdure_scheduler.jobs.store import JobStore
+from perdure_scheduler.jobs.streams import Replica
+from perdure_scheduler.kv.incarnation import INCARNATION_KEY, incarnation
+from perdure_scheduler.kv.protocol import (
+    HistoryLost,
+    KeyValue,
+    LeaseExpired,
+    Put,
+    StorageFull,
+    Transaction,
+    Unavailable,
+    ValueIs,
+)
+
+
+class Session:
+    def __init__(self, replica_id: str, replica_count: int, kv: KeyValue, replica: Replica) -> None:
+        self._replica_id = replica_id
+        self._replica_count = replica_count
+        self._kv = kv
+        self._replica = replica
+        self._settings = replica.settings
+        self._lease = 0
+        self.store: JobStore | None = None
+
+    async def run(self) -> None:
+        kv, replica, settings = self._kv, self._replica, self._settings
+        while True:
+            try:
+                store_name = await incarnation(kv, replica.rng)
+                self._lease = await kv.grant(settings.lease_ttl)
+                break
+            except StorageFull as error:
+                await self._deal_with(error)
+        self.store = JobStore(kv, store_name, self._lease, settings)
+        me = layout.replica_key(self._replica_id, self._lease)
+        beat = Transaction(
+            [ValueIs(INCARNATION_KEY, store_name.encode())], [Put(me, layout.MARK, self._lease)]
+        )
+        await self._write(beat)
+        follower = Follower(kv, replica.board, replica.metrics, settings, me, self._replica_count)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_lease(), name="replica lease")
+            tasks.create_task(follower.follow(), name="job watch")
+            tasks.create_task(follower.load(), name="job loading")
+            tasks.create_task(self.store.run(), name="job deletion")
+            compaction = compact_steadily(kv, replica.clock, settings, lambda: follower.leads)
+            tasks.create_task(compaction, name="compaction")
+            await follower.first_load.wait()
+            while True:
+                await self._prove_health(beat, follower)
+
+    async def leave(self) -> None:
+        # In this order, so that the next owner does not fire what has been answered.
+        if self.store:
+            with suppress(Unavailable):
+                await self.store.flush()
+        if self._lease:
+            await self._kv.revoke(self._lease)
+
+    async def _keep_lease(self) -> None:
+        while True:
+            await asyncio.sleep(self._settings.beat_interval)
+            try:
+                async with asyncio.timeout(self._settings.lease_ttl - self._settings.beat_interval):
+                    await self._renew()
+            except TimeoutError:
+                raise LeaseExpired("etcd was out of reach for the length of a lease.") from None
+
+    async def _renew(self) -> None:
+        while True:
+            try:
+                return await self._kv.keep_alive(self._lease)
+            except Unavailable:
+                await asyncio.sleep(self._settings.retry_delay)
+
+    async def _prove_health(self, beat: Transaction, follower: Follower) -> None:
+        """Writes a key and waits to see it come back: the path that every job takes."""
+        replica, settings = self._replica, self._settings
+        try:
+            revision = await self._write(beat)
+            written_at = replica.clock.monotonic()
+            async with asyncio.timeout(settings.watch_patience):
+                await follower.reach(revision)
+        except TimeoutError:
+            raise HistoryLost("The watch on etcd has stopped reporting changes.") from None
+        except StorageFull as error:
+            await self._deal_with(error)
+        except Unavailable as error:
+            replica.health.fail(str(error))
+            await asyncio.sleep(settings.retry_delay)
+        else:
+            replica.health.prove(written_at + settings.ready_for)
+            await asyncio.sleep(settings.beat_interval)
+
+    async def _write(self, beat: Transaction) -> int:
+        outcome = await self._kv.commit(beat)
+        if not outcome.succeeded:
+            raise HistoryLost("etcd was wiped.")
+        return outcome.revision
+
+    async def _deal_with(self, error: StorageFull) -> None:
+        self._replica.health.fail(str(error))
+        cured = await make_room(self._kv)
+        await asyncio.sleep(
+            self._settings.retry_delay if cured else self._settings.compact_interval
+        )

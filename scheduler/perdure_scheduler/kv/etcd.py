@@ -1,0 +1,251 @@
+"""`KeyValue` on a real etcd cluster.
+
+aetcd's client opens one plaintext channel and hides revisions, so this uses its stubs over
+channels of its own. Calls go to one member until it fails, and then to the next.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import grpc
+from aetcd import rpc
+
+from perdure_scheduler.kv.etcd_messages import changes_in, translate, txn_request
+from perdure_scheduler.kv.protocol import (
+    Change,
+    Entry,
+    HistoryLost,
+    LeaseExpired,
+    Outcome,
+    Page,
+    Put,
+    RevisionIs,
+    StorageFull,
+    Transaction,
+    Unavailable,
+    prefix_end,
+)
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REQUIRE_LEADER = (("hasleader", "true"),)
+"""A member that is cut off from its peers then fails calls and watches, where it would hang."""
+_PROBE_KEY = b"perdure/probe"
+_MAINTENANCE_DEADLINE = 60.0
+_CHANNEL_OPTIONS = (
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    # etcd hangs up on a client that pings more often than every 5 s.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 5000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class EtcdTls:
+    """PEM texts. With no `ca` the system's authorities are trusted."""
+
+    ca: bytes | None = None
+    cert: bytes | None = None
+    key: bytes | None = None
+
+
+class _Member:
+    def __init__(self, endpoint: str, tls: EtcdTls | None) -> None:
+        self.endpoint = endpoint
+        if tls:
+            credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+            self.channel = grpc.aio.secure_channel(endpoint, credentials, _CHANNEL_OPTIONS)
+        else:
+            self.channel = grpc.aio.insecure_channel(endpoint, _CHANNEL_OPTIONS)
+        self.keys = rpc.KVStub(self.channel)
+        self.leases = rpc.LeaseStub(self.channel)
+        self.watches = rpc.WatchStub(self.channel)
+        self.maintenance = rpc.MaintenanceStub(self.channel)
+
+    @property
+    def unreachable(self) -> bool:
+        state = self.channel.get_state(try_to_connect=True)
+        return state == grpc.ChannelConnectivity.TRANSIENT_FAILURE
+
+
+class EtcdKeyValue:
+    def __init__(
+        self, endpoints: Sequence[str], tls: EtcdTls | None = None, *, deadline: float = 2.0
+    ) -> None:
+        """`endpoints` are `host:port`. `deadline` bounds each attempt, and a watch's silence."""
+        self._members = [_Member(endpoint, tls) for endpoint in endpoints]
+        self._deadline = deadline
+
+    async def close(self) -> None:
+        for member in self._members:
+            await member.channel.close(None)
+
+    async def range(
+        self, prefix: bytes, *, after: bytes = b"", limit: int = 1000, revision: int = 0
+    ) -> Page:
+        request = rpc.RangeRequest(
+            key=max(prefix, after + b"\0"),
+            range_end=prefix_end(prefix),
+            limit=limit,
+            revision=revision,
+        )
+        response = await self._on_any(lambda m: m.keys.Range(request, metadata=_REQUIRE_LEADER))
+        entries = [Entry(entry.key, entry.value, entry.mod_revision) for entry in response.kvs]
+        return Page(entries, revision or response.header.revision, response.more)
+
+    async def commit(self, transaction: Transaction) -> Outcome:
+        # Tried once: only the caller knows whether it is safe to repeat.
+        request = txn_request(transaction)
+        member = self._current()
+        response = await self._on(member, member.keys.Txn(request, metadata=_REQUIRE_LEADER))
+        return Outcome(response.succeeded, response.header.revision)
+
+    async def grant(self, ttl: int) -> int:
+        request = rpc.LeaseGrantRequest(TTL=ttl)
+        granted = await self._on_any(
+            lambda member: member.leases.LeaseGrant(request, metadata=_REQUIRE_LEADER)
+        )
+        return int(granted.ID)
+
+    async def keep_alive(self, lease: int) -> None:
+        async def renew(member: _Member) -> int:
+            request = rpc.LeaseKeepAliveRequest(ID=lease)
+            call = member.leases.LeaseKeepAlive(iter([request]), metadata=_REQUIRE_LEADER)
+            try:
+                async for response in call:
+                    return int(response.TTL)
+                raise Unavailable(f"etcd at {member.endpoint} did not renew a lease.")
+            finally:
+                call.cancel()
+
+        if await self._on_any(renew) <= 0:
+            raise LeaseExpired(f"Lease {lease} has ended.")
+
+    async def revoke(self, lease: int) -> None:
+        request = rpc.LeaseRevokeRequest(ID=lease)
+        with suppress(LeaseExpired):
+            await self._on_any(lambda m: m.leases.LeaseRevoke(request, metadata=_REQUIRE_LEADER))
+
+    async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[Change], None]:
+        failures = 0
+        while True:
+            try:
+                async with aclosing(self._watch_on(self._current(), prefix, after)) as responses:
+                    async for changes in responses:
+                        failures = 0
+                        if changes:
+                            after = changes[-1].revision
+                            yield changes
+            except Unavailable:
+                failures += 1
+                if failures > len(self._members):
+                    raise
+
+    async def compact(self, revision: int) -> None:
+        request = rpc.CompactionRequest(revision=revision, physical=True)
+        member = self._current()
+        try:
+            await self._on(member, member.keys.Compact(request), _MAINTENANCE_DEADLINE)
+        except HistoryLost as error:
+            if "has been compacted" not in str(error):
+                raise
+
+    async def relieve(self) -> bool:
+        for member in self._members:
+            with suppress(Unavailable):
+                status = await self._on(member, member.maintenance.Status(rpc.StatusRequest()))
+                # Defragmenting stops a member for a while, so there has to be something to gain.
+                if status.dbSizeInUse < 0.9 * status.dbSize:
+                    defragment = member.maintenance.Defragment(rpc.DefragmentRequest())
+                    await self._on(member, defragment, _MAINTENANCE_DEADLINE)
+        for alarm in (await self._alarm(action=rpc.AlarmRequest.GET)).alarms:
+            if alarm.alarm == rpc.NOSPACE:
+                await self._alarm(
+                    action=rpc.AlarmRequest.DEACTIVATE, memberID=alarm.memberID, alarm=rpc.NOSPACE
+                )
+        try:
+            # The quota is checked before the condition, which never holds.
+            await self.commit(Transaction([RevisionIs(_PROBE_KEY, -1)], [Put(_PROBE_KEY, b"")]))
+        except StorageFull:
+            return False
+        return True
+
+    async def _alarm(self, **fields: int) -> Any:
+        return await self._on_any(lambda m: m.maintenance.Alarm(rpc.AlarmRequest(**fields)))
+
+    async def _watch_on(
+        self, member: _Member, prefix: bytes, after: int
+    ) -> AsyncGenerator[list[Change], None]:
+        """Yields an empty list for each sign of life."""
+        # A watch on a revision that a wiped cluster has yet to reach would wait in silence.
+        probe = member.keys.Range(rpc.RangeRequest(key=_PROBE_KEY), metadata=_REQUIRE_LEADER)
+        if (await self._on(member, probe)).header.revision < after:
+            raise HistoryLost("etcd's revision went backwards: it was wiped or restored.")
+
+        async def requests() -> AsyncGenerator[Any, None]:
+            # One revision early, as etcd reports no progress to a watch that starts in the future.
+            create = rpc.WatchCreateRequest(
+                key=prefix, range_end=prefix_end(prefix), start_revision=max(after, 1)
+            )
+            yield rpc.WatchRequest(create_request=create)
+            while True:
+                await asyncio.sleep(self._deadline / 3)
+                yield rpc.WatchRequest(progress_request=rpc.WatchProgressRequest())
+
+        call = member.watches.Watch(requests(), metadata=_REQUIRE_LEADER)
+        try:
+            while True:
+                response = await self._on(member, call.read())
+                if response is grpc.aio.EOF or response.canceled:
+                    if response is not grpc.aio.EOF and response.compact_revision:
+                        raise HistoryLost(f"etcd has compacted the changes after revision {after}.")
+                    self._demote(member)
+                    raise Unavailable(f"etcd at {member.endpoint} ended a watch.")
+                # A progress report's revision is not used: some versions of etcd send it ahead
+                # of the events that it covers.
+                if not response.created:
+                    yield changes_in(response, after)
+        finally:
+            call.cancel()
+
+    def _current(self) -> _Member:
+        return next((m for m in self._members if not m.unreachable), self._members[0])
+
+    def _demote(self, member: _Member) -> None:
+        self._members = [*(other for other in self._members if other is not member), member]
+
+    async def _on_any(self, call: Callable[[_Member], Awaitable[T]]) -> T:
+        """For calls that are safe to repeat."""
+        attempts = len(self._members)
+        while True:
+            member = self._current()
+            try:
+                return await self._on(member, call(member))
+            except Unavailable as error:
+                attempts -= 1
+                if not attempts or isinstance(error, StorageFull):
+                    raise
+
+    async def _on(self, member: _Member, call: Awaitable[T], deadline: float | None = None) -> T:
+        try:
+            async with asyncio.timeout(deadline or self._deadline):
+                return await call
+        except TimeoutError:
+            failure: Exception = Unavailable(f"etcd at {member.endpoint} did not answer in time.")
+        except grpc.aio.AioRpcError as error:
+            failure = translate(error, member.endpoint)
+        if type(failure) is Unavailable:
+            log.debug("a call to etcd failed", extra={"error": str(failure)})
+            self._demote(member)
+        raise failure

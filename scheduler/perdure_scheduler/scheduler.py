@@ -1,0 +1,74 @@
+"""One scheduler replica. It does no I/O of its own, so a simulation can run many in one process.
+
+scheduler = Scheduler("scheduler-0", 3, kv, clock, rng, registry)
+await transport.serve("0.0.0.0:50006", scheduler.handlers)
+await scheduler.run()
+"""
+
+import asyncio
+from random import Random
+
+from perdure.clock import Clock
+from perdure.metrics import Registry
+from perdure.placement import PlacementSettings
+from perdure.transport import Handlers
+from perdure_scheduler.jobs.service import JobService
+from perdure_scheduler.kv.protocol import KeyValue
+from perdure_scheduler.placement import PlacementService
+from perdure_scheduler.settings import SchedulerSettings
+
+
+class Scheduler:
+    def __init__(
+        self,
+        replica_id: str,
+        replica_count: int,
+        kv: KeyValue,
+        clock: Clock,
+        rng: Random,
+        registry: Registry,
+        settings: SchedulerSettings | None = None,
+        placement_settings: PlacementSettings | None = None,
+    ) -> None:
+        self._settings = settings = settings or SchedulerSettings()
+        self.handlers = Handlers()
+        self._jobs = JobService(replica_id, replica_count, kv, clock, rng, registry, settings)
+        self._jobs.mount(self.handlers)
+        self._placement = PlacementService(
+            replica_id, kv=kv, clock=clock, rng=rng, registry=registry, settings=placement_settings
+        )
+        self._placement.register(self.handlers)
+        self._stopping = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        return not self.trouble
+
+    @property
+    def trouble(self) -> str:
+        """Why it is not ready."""
+        placing = "" if self._placement.ready else "Placement cannot read or use etcd."
+        return self._jobs.health.trouble or placing
+
+    async def run(self) -> None:
+        """Returns after `stop`, having handed its work over. Cancelling it hands no jobs over.
+
+        Raises a group that holds `NewerFormat` if a later release has written to etcd.
+        """
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                services = [
+                    tasks.create_task(self._jobs.run(), name="jobs"),
+                    tasks.create_task(self._placement.run(), name="placement"),
+                ]
+                await self._stopping.wait()
+                # A service that has not ended by the deadline is cancelled again.
+                while services := [service for service in services if service.cancel()]:
+                    await asyncio.wait(services, timeout=self._settings.stop_deadline)
+        except Exception:
+            await self._jobs.leave()
+            raise
+        await self._jobs.leave()
+
+    def stop(self) -> None:
+        self._stopping.set()
