@@ -15,7 +15,7 @@ _UNUSED_VALUES = (
     *("app-health-threshold", "placement-host-address", "actors-service", "reminders-service"),
     *("control-plane-address", "control-plane-namespace", "control-plane-trust-domain"),
     *("sentry-address", "scheduler-job-streams", "profile-port", "allowed-origins"),
-    *("read-buffer-size", "dapr-http-read-buffer-size", "dapr-internal-grpc-listen-address"),
+    *("read-buffer-size", "dapr-http-read-buffer-size"),
 )
 _UNUSED_SWITCHES = (
     *("app-ssl", "enable-app-health-check", "enable-profiling", "enable-api-logging"),
@@ -23,7 +23,7 @@ _UNUSED_SWITCHES = (
 )
 # Passing over one of these would leave the sidecar more open than was asked for, or lose its state.
 _REFUSED = {
-    "enable-mtls": ("false", "Perdure takes no certificates from Dapr's Sentry."),
+    "enable-mtls": ("false", "Perdure has no Sentry. Give --tls-cert, --tls-key and --tls-ca."),
     "unix-domain-socket": ("", "Perdure listens only on TCP. Restrict it with DAPR_API_TOKEN."),
     "mode": ("standalone", "Perdure reads its manifests from --config and --resources-path."),
 }

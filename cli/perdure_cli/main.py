@@ -6,6 +6,7 @@ import typer
 
 from perdure_cli.daprd_flags import DaprdCommand
 from perdure_cli.run import RunCommand, run
+from perdure_cli.scheduler import scheduler
 from perdure_cli.sidecar import sidecar
 from perdure_cli.validate import validate
 
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command(cls=RunCommand, options_metavar="[SIDECAR FLAGS] -- COMMAND...")(run)
 app.command(cls=DaprdCommand)(sidecar)
+app.command()(scheduler)
 app.command()(validate)
 
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from perdure_cli.tls_flags import all_or_none, file_option, tls_files
+
 if TYPE_CHECKING:
     from perdure_scheduler.kv.etcd import EtcdTls
 
@@ -15,10 +17,6 @@ _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?
 
 def _port(help_text: str) -> Any:
     return typer.Option(min=0, max=65535, metavar="PORT", help=help_text)
-
-
-def _file(help_text: str) -> Any:
-    return typer.Option(exists=True, dir_okay=False, metavar="FILE", help=help_text)
 
 
 def scheduler(
@@ -41,12 +39,14 @@ def scheduler(
     metrics_port: Annotated[int, _port("Serves Prometheus metrics.")] = 9090,
     log_level: Annotated[str, typer.Option(help="debug, info, warn, error or fatal.")] = "info",
     log_as_json: Annotated[bool, typer.Option("--log-as-json", help="Log in JSON.")] = False,
-    tls_cert: Annotated[Path | None, _file("The scheduler's certificate, for mutual TLS.")] = None,
-    tls_key: Annotated[Path | None, _file("Its private key.")] = None,
-    tls_ca: Annotated[Path | None, _file("The CA that signs sidecars' certificates.")] = None,
-    etcd_cert: Annotated[Path | None, _file("A client certificate for etcd.")] = None,
-    etcd_key: Annotated[Path | None, _file("Its private key.")] = None,
-    etcd_ca: Annotated[Path | None, _file("The CA that signs etcd's certificates.")] = None,
+    tls_cert: Annotated[
+        Path | None, file_option("The scheduler's certificate, for mutual TLS.")
+    ] = None,
+    tls_key: Annotated[Path | None, file_option("Its private key.")] = None,
+    tls_ca: Annotated[Path | None, file_option("The CA that signs sidecars' certificates.")] = None,
+    etcd_cert: Annotated[Path | None, file_option("A client certificate for etcd.")] = None,
+    etcd_key: Annotated[Path | None, file_option("Its private key.")] = None,
+    etcd_ca: Annotated[Path | None, file_option("The CA that signs etcd's certificates.")] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without TLS.")
     ] = False,
@@ -56,13 +56,12 @@ def scheduler(
 
     from perdure import logs
     from perdure.transport import CannotListen
-    from perdure.transport.tls import BadCertificate, TlsFiles
+    from perdure.transport.tls import BadCertificate
     from perdure_scheduler.jobs.layout import NewerFormat
     from perdure_scheduler.process import Options, serve
 
     replica_id = replica_id or f"{socket.gethostname()}:{port}"
-    _all_or_none({"--tls-cert": tls_cert, "--tls-key": tls_key, "--tls-ca": tls_ca})
-    _all_or_none({"--etcd-cert": etcd_cert, "--etcd-key": etcd_key})
+    all_or_none({"--etcd-cert": etcd_cert, "--etcd-key": etcd_key})
     endpoints, wants_tls = _parse_endpoints(etcd_endpoints, bool(etcd_ca or etcd_cert))
     bare_host = listen_address.strip("[]")
     options = Options(
@@ -74,7 +73,7 @@ def scheduler(
         port=port,
         healthz_port=healthz_port,
         metrics_port=metrics_port,
-        tls=TlsFiles(tls_cert, tls_key, tls_ca) if tls_cert and tls_key and tls_ca else None,
+        tls=tls_files(tls_cert, tls_key, tls_ca),
         insecure=insecure,
     )
     try:
@@ -86,12 +85,6 @@ def scheduler(
     except* (CannotListen, BadCertificate, NewerFormat) as group:
         typer.echo(logs.printable(str(group.exceptions[0])), err=True)
         raise typer.Exit(1) from None
-
-
-def _all_or_none(flags: dict[str, Path | None]) -> None:
-    missing = [flag for flag, path in flags.items() if path is None]
-    if 0 < len(missing) < len(flags):
-        raise typer.BadParameter(f"{', '.join(flags)} go together. Add {' and '.join(missing)}.")
 
 
 def _parse_endpoints(text: str, has_certificates: bool) -> tuple[list[str], bool]:

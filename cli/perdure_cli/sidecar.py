@@ -14,6 +14,7 @@ import typer
 from perdure import logs
 from perdure.units import parse_duration, parse_quantity
 from perdure_cli.daprd_flags import UNUSED
+from perdure_cli.tls_flags import file_option, tls_files
 
 if TYPE_CHECKING:
     from perdure_sidecar.options import Options
@@ -79,7 +80,21 @@ def sidecar(
     scheduler_host_address: Annotated[
         str, typer.Option(metavar="HOST:PORT,...", help="The schedulers of a cluster.")
     ] = "",
-    dapr_internal_grpc_port: Annotated[int | None, _port("For calls between sidecars.")] = None,
+    dapr_internal_grpc_port: Annotated[int, _port("For calls between sidecars.")] = 0,
+    dapr_internal_grpc_listen_address: Annotated[
+        str,
+        typer.Option(
+            metavar="IP",
+            help="For that port.  [default: loopback; with TLS or --insecure, DAPR_HOST_IP or the "
+            "address that reaches the schedulers]",
+        ),
+    ] = "",
+    tls_cert: Annotated[Path | None, file_option("This app's certificate, for mutual TLS.")] = None,
+    tls_key: Annotated[Path | None, file_option("Its private key.")] = None,
+    tls_ca: Annotated[Path | None, file_option("The CA of the cluster's certificates.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Let sidecars call beyond loopback without TLS.")
+    ] = False,
     log_level: Annotated[
         str, typer.Option(metavar="LEVEL", help="debug, info, warn, error or fatal.")
     ] = "info",
@@ -109,6 +124,7 @@ def sidecar(
     block = min(max(block, 0), _LONGEST_GRACE)
     grace = _DEFAULT_GRACE if dapr_graceful_shutdown_seconds < 0 else dapr_graceful_shutdown_seconds
     grace = min(grace or _LONGEST_GRACE, _LONGEST_GRACE)
+    schedulers = _checked("--scheduler-host-address", _schedulers, scheduler_host_address)
     if not data_dir:
         raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
     if unused := ctx.meta[UNUSED]:
@@ -118,7 +134,7 @@ def sidecar(
     stop = watch_for_stop(block + grace)
 
     from perdure_sidecar.api.listeners import Endpoint
-    from perdure_sidecar.options import Options
+    from perdure_sidecar.options import ClusterOptions, Options
 
     def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:
         addresses = tuple(host.strip("[]") for host in _listed(hosts))
@@ -127,6 +143,14 @@ def sidecar(
     api_hosts = dapr_listen_addresses, "--dapr-listen-addresses"
     public_hosts = dapr_public_listen_address, "--dapr-public-listen-address"
     metrics_hosts = metrics_listen_address, "--metrics-listen-address"
+    cluster = ClusterOptions(
+        schedulers=schedulers,
+        port=dapr_internal_grpc_port,
+        listen_host=dapr_internal_grpc_listen_address.strip(),
+        host_ip=os.environ.get("DAPR_HOST_IP", "").strip(),
+        tls=tls_files(tls_cert, tls_key, tls_ca),
+        insecure=insecure,
+    )
     options = Options(
         app_id=app_id,
         namespace=namespace,
@@ -146,8 +170,7 @@ def sidecar(
         max_body_size=body_size,
         shutdown_block=block,
         shutdown_grace=grace,
-        scheduler_addresses=_listed(scheduler_host_address),
-        internal_grpc_port=dapr_internal_grpc_port,
+        cluster=cluster if schedulers else None,
     )
     _serve(options, stop, ready_fd, log_as_json)
 
@@ -197,6 +220,14 @@ def _app_id(text: str) -> str:
     if "." in _name(text):
         raise ValueError(f"{text!r} has a dot, which Dapr forbids in an app ID. Use '-' or '_'.")
     return text
+
+
+def _schedulers(text: str) -> tuple[str, ...]:
+    for address in _listed(text):
+        host, _, port = address.rpartition(":")
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError(f"{address!r} is not HOST:PORT. Write it like 127.0.0.1:50006.")
+    return _listed(text)
 
 
 def _listed(text: str) -> tuple[str, ...]:

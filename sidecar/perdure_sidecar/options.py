@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perdure.manifests import Configuration
 from perdure.manifests.configuration import FAST_PATH
@@ -12,6 +13,9 @@ from perdure_sidecar.api.listeners import Endpoint
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods, Settings
+
+if TYPE_CHECKING:
+    from perdure.transport.tls import TlsFiles
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,17 @@ FAST_PATH_DISABLED = (
 
 class BadOption(Exception):
     """The message names the flag or variable, and the remedy."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ClusterOptions:
+    schedulers: tuple[str, ...]
+    port: int
+    listen_host: str
+    host_ip: str
+    """Where the other sidecars reach this one, if that is not where it listens."""
+    tls: "TlsFiles | None"
+    insecure: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,8 +56,8 @@ class Options:
     """Seconds to go on as usual after a stop signal."""
     shutdown_grace: float
     """Seconds from the end of the block to the end of the process."""
-    scheduler_addresses: tuple[str, ...]
-    internal_grpc_port: int | None
+    cluster: ClusterOptions | None
+    """None for a sidecar that runs its own scheduler."""
 
 
 def settings_for(
@@ -52,6 +67,16 @@ def settings_for(
     if configuration.enabled(FAST_PATH) and not configuration.fast_path:
         log.warning(FAST_PATH_DISABLED)
     flow = configuration.workflow
+    if options.cluster and configuration.spec.mtls.enabled and not options.cluster.tls:
+        raise BadOption(
+            "The Configuration enables spec.mtls, and this sidecar has no certificate. Give "
+            "--tls-cert, --tls-key and --tls-ca."
+        )
+    if options.cluster and flow.has_global_limits:
+        raise BadOption(
+            "Global and per-name concurrency limits are not yet enforced across replicas. Remove "
+            "them, or run one sidecar without --scheduler-host-address."
+        )
     retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
     return Settings(
         policy=Policy(options.app_id, options.namespace, options.max_body_size, retention),

@@ -11,6 +11,7 @@ from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
 from perdure.manifests import App, ManifestError, load_app
 from perdure.metrics import Registry
+from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import Access
@@ -31,7 +32,7 @@ from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusab
 
 log = logging.getLogger(__name__)
 
-START_UP_FAILURES = (BadOption, CannotListen, ManifestError, StoreUnusable)
+START_UP_FAILURES = (BadOption, CannotListen, ManifestError, MembershipRefused, StoreUnusable)
 """Their messages tell an operator all there is to know."""
 
 STORE_PATIENCE = 30.0
@@ -71,38 +72,54 @@ class Sidecar:
             if (store := await self._open_store(stop)) is None:
                 return
             stores.push_async_callback(store.close)
-            engine = await self._start_engine(store)
-            grace = max(options.shutdown_grace - _CLOSING_TIME, options.shutdown_grace / 2)
-            stack.push_async_callback(engine.stop, grace)
+            engine, refusal = await self._start_engine(store, stack)
             self._backend.attach(engine)
+            await _first_of(engine.begun, stop, refusal)
+            if stop.done():
+                return
             gc.freeze()  # What start-up built lives for ever, so the collector need not walk it.
             log.info("sidecar is ready", extra={**ports, "fast_path": self._settings.fast_path})
             on_ready(ports)
 
-            await stop
+            await _first_of(stop, refusal)
             if options.shutdown_block:
                 log.info("asked to stop; serving for %g s more", options.shutdown_block)
                 await asyncio.sleep(options.shutdown_block)
             log.info("sidecar is stopping")
         log.info("sidecar has stopped")
 
-    async def _start_engine(self, store: Store) -> Engine:
-        """Decides between running alone and running as one replica of a cluster."""
-        if self._options.scheduler_addresses:
-            log.warning(
-                "--scheduler-host-address has no effect yet: this sidecar runs its own scheduler, "
-                "and must be the only replica of its app"
+    async def _start_engine(
+        self, store: Store, stack: AsyncExitStack
+    ) -> tuple[Engine, asyncio.Future[None]]:
+        """Alone, or as one replica of a cluster. The future fails if the cluster refuses it."""
+        options, clock, rng, registry = self._options, self._clock, self._rng, self._registry
+        grace = max(options.shutdown_grace - _CLOSING_TIME, options.shutdown_grace / 2)
+        if options.cluster:
+            from perdure_sidecar.joining import join_cluster  # A lone sidecar starts without it.
+
+            replica, jobs = await join_cluster(
+                options.cluster,
+                self._settings,
+                stack,
+                grace=grace,
+                store=store,
+                clock=clock,
+                rng=rng,
+                registry=registry,
             )
+            self._backend.schedulers = lambda: jobs.connected_addresses
+            return replica.engine, replica.refusal
         engine = Engine(
             self._settings,
             store=store,
-            jobs=self._embedded_jobs(self._clock),
-            clock=self._clock,
-            rng=self._rng,
-            registry=self._registry,
+            jobs=self._embedded_jobs(clock),
+            clock=clock,
+            rng=rng,
+            registry=registry,
         )
         await engine.start()
-        return engine
+        stack.push_async_callback(engine.stop, grace)
+        return engine, asyncio.get_running_loop().create_future()
 
     async def _listen(self) -> dict[str, int]:
         options, backend, access = self._options, self._backend, self._access
@@ -157,6 +174,12 @@ class Sidecar:
                 log.warning("waiting for the state store: %s", error)
             await asyncio.wait([stop], timeout=backoff.next())
         return None
+
+
+async def _first_of(*futures: asyncio.Future[None]) -> None:
+    done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+    for future in done:
+        future.result()
 
 
 def _load(options: Options, environ: Mapping[str, str]) -> App:

@@ -120,7 +120,6 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("workflow: {payloadOffload: {threshold: 1MB}}", "not a size"),
         ("features: [{name: WorkflowHistorySigning, enabled: yes}]", "would not be signed"),
         ("features: [{name: WorkflowPayloadOffload, enabled: true}]", "not built yet"),
-        ("mtls: {enabled: true}", "not built yet"),
         ("httpPipeline: {handlers: [{name: a, type: middleware.http.oauth2}]}", "no middleware"),
         ("api: {deny: []}", "Did you mean denied?"),
         ("api: {denied: [{name: workflows, version: v1}]}", "protocol is missing"),

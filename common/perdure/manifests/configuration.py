@@ -69,7 +69,7 @@ class ConfigurationSpec(Model):
     components: ComponentsSpec = Field(default_factory=ComponentsSpec)
     """Which types of Component the sidecar may load."""
     mtls: MtlsSpec = Field(default_factory=MtlsSpec)
-    """Mutual TLS between sidecars. A sidecar refuses to start if it is enabled here."""
+    """Mutual TLS between sidecars. If enabled, a replica without certificates does not start."""
     http_pipeline: PipelineSpec = Field(default_factory=PipelineSpec)
     """Middleware for the HTTP API. A sidecar refuses to start if there is any."""
 

@@ -78,12 +78,6 @@ def _review_gates(document: Document, findings: Findings) -> None:
 
 
 def _review_protections(document: Document, findings: Findings) -> None:
-    if _is_on(document.text("spec", "mtls", "enabled")):
-        findings.refuse(
-            document.at("spec", "mtls", "enabled"),
-            "spec.mtls is not built yet, so it would not protect this sidecar",
-            "Set enabled: false to run without it.",
-        )
     if document.items("spec", "httpPipeline", "handlers"):
         findings.refuse(
             document.at("spec", "httpPipeline", "handlers"),

@@ -1,5 +1,7 @@
 """The engine as the servers see it. They listen before it exists, to report that it does not."""
 
+from collections.abc import Callable
+
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.runtime.engine import Engine
 
@@ -9,6 +11,8 @@ NOT_READY = "The sidecar is not ready: it is starting or stopping. Try again sho
 class Backend:
     def __init__(self) -> None:
         self._engine: Engine | None = None
+        self.schedulers: Callable[[], list[str]] = list
+        """The addresses of those that are connected."""
 
     def attach(self, engine: Engine) -> None:
         self._engine = engine

@@ -27,7 +27,7 @@ class MetadataApi:
         self._attributes: dict[str, str] = {}
 
     def get(self) -> api.GetMetadataResponse:
-        ready = self._backend.ready
+        ready, schedulers = self._backend.ready, self._backend.schedulers()
         return api.GetMetadataResponse(
             id=self.app_id,
             runtime_version=version("perdure"),
@@ -38,6 +38,7 @@ class MetadataApi:
                 runtime_status=api.ActorRuntime.RUNNING if ready else api.ActorRuntime.INITIALIZING,
                 host_ready=ready,
             ),
+            scheduler=api.MetadataScheduler(connected_addresses=schedulers) if schedulers else None,
             workflows=api.MetadataWorkflows(connected_workers=self._backend.connected_workers),
         )
 

@@ -8,6 +8,7 @@ import asyncio
 import logging
 from collections import deque
 
+from perdure.cancellation import raise_if_cancelled
 from perdure.placement import Member
 from perdure.transport import Stream, TransportError
 from perdure.wire import peers_pb2 as wire
@@ -72,6 +73,7 @@ class _Link:
                         backoff.reset()
             except* TransportError as errors:
                 log.debug("no link to the sidecar at %s: %s", self._host.address, errors.exceptions)
+            raise_if_cancelled()
             self.report = wire.HostReport()
             await asyncio.sleep(min(backoff.next(), LONGEST_RECONNECT_DELAY))
 

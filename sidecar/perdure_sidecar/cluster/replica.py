@@ -61,8 +61,8 @@ class Replica:
         self._active: Table | None = None
         self._stopping = False
         self._handed_over = asyncio.Event()
-        self.refusal: asyncio.Future[MembershipRefused] = asyncio.get_running_loop().create_future()
-        """Resolves if this sidecar may not be a replica of its app. It should then be stopped."""
+        self.refusal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        """Fails with `MembershipRefused` if it may not be a replica. It should then be stopped."""
         engine.dispatcher.load_changed = self._hosting.load_changed
 
     async def start(self, listen_address: str, advertised_host: str) -> Member:
@@ -100,7 +100,7 @@ class Replica:
         try:
             await membership.run(self)
         except MembershipRefused as refusal:
-            self.refusal.set_result(refusal)
+            self.refusal.set_exception(refusal)
 
     # ---- What placement tells it
 

@@ -66,6 +66,7 @@ class Engine:
         self._jobs = jobs
         self._peers = peers = peers or Alone()
         self._serving = False
+        self.begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         self.residents = residents = Residents(context)
         self._reminders = reminders = Reminders(context, jobs)
@@ -125,6 +126,7 @@ class Engine:
         self._reminders.start()
         self.sweep.start()
         self._serving = True
+        self.begun.set_result(None)
 
     async def stop(self, grace: float) -> None:
         await self.drain(grace)

@@ -1,0 +1,28 @@
+"""The certificate flags that the sidecar and the scheduler share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from perdure.transport.tls import TlsFiles
+
+
+def file_option(help_text: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, metavar="FILE", help=help_text)
+
+
+def all_or_none(flags: dict[str, Path | None]) -> None:
+    missing = [flag for flag, path in flags.items() if path is None]
+    if 0 < len(missing) < len(flags):
+        raise typer.BadParameter(f"{', '.join(flags)} go together. Add {' and '.join(missing)}.")
+
+
+def tls_files(cert: Path | None, key: Path | None, ca: Path | None) -> "TlsFiles | None":
+    all_or_none({"--tls-cert": cert, "--tls-key": key, "--tls-ca": ca})
+    if not (cert and key and ca):
+        return None
+    from perdure.transport.tls import TlsFiles  # It loads `cryptography`.
+
+    return TlsFiles(cert, key, ca)
