@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import math
 from collections import deque
 
@@ -68,6 +69,7 @@ class VirtualLoop(async_solipsism.EventLoop):
 
     async def unwind(self):
         """Ends every other task, those of dead processes included."""
+        logging.disable()  # What the dead say on their way out is of no interest.
         for process in self.processes:
             process.alive = True
             process.resume()
@@ -75,6 +77,7 @@ class VirtualLoop(async_solipsism.EventLoop):
             for task in others:
                 task.cancel()
             await asyncio.wait(others, timeout=1)
+        logging.disable(logging.NOTSET)
 
 
 class Process:

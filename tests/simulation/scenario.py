@@ -60,7 +60,8 @@ async def _simulate(seed, shape):
             await _storm_and_heal(world, shape)
             _check_afterwards(world, shape)
         except* Exception as errors:
-            left = [row[:5] for app in world.apps.values() for row in app.store.unsettled()]
+            stores = [app.store for app in world.apps.values()]
+            left = [row[:-1] for store in stores for row in _unfinished(store, shape)]
             world.audit.check(False, f"no progress ({errors.exceptions[0]!r}): {left}")
         commits = sum(app.store.commits for app in world.apps.values())
         return Report(shape, list(world.audit.violations), world.audit.trace, commits)
@@ -97,18 +98,15 @@ async def _storm_and_heal(world, shape):
                 kinds = rng.sample(kinds, rng.randint(1, len(kinds)))
                 await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
             deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)
-        while not _settled(world, shape):
+        while any(_unfinished(app.store, shape) for app in world.apps.values()):
             for app, instance_id in world.abandoned:
                 await Client(app, instance_id).terminate_if_live()
             await asyncio.sleep(0.5)
 
 
-def _settled(world, shape):
-    stores = [app.store for app in world.apps.values()]
-    retained = (row.status != Status.PURGED for store in stores for row in store.rows.values())
-    return not any(store.unsettled() for store in stores) and (
-        shape.retention is None or not any(retained)
-    )
+def _unfinished(store, shape):
+    retained = [row for row in store.rows.values() if row.status != Status.PURGED]
+    return store.unsettled() or (retained if shape.retention is not None else [])
 
 
 def _check_afterwards(world, shape):
