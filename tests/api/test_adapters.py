@@ -1,0 +1,82 @@
+"""What a real sidecar cannot be brought to do on demand."""
+
+import asyncio
+from random import Random
+
+import aiohttp
+import grpc
+import pytest
+from google.protobuf.empty_pb2 import Empty
+
+from perdure.manifests import ApiSpec
+from perdure_sidecar.api.access import Access
+from perdure_sidecar.api.backend import Backend
+from perdure_sidecar.api.grpc_server import create_server, receive_limit, unary
+from perdure_sidecar.api.http import HttpApi
+from perdure_sidecar.api.listeners import Endpoint, Listeners
+from perdure_sidecar.api.long_polls import LongPolls
+from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.workflows import WorkflowApi
+from perdure_sidecar.core.errors import Unavailable
+
+ANY_PORT = Endpoint(0, ("127.0.0.1",), "--port", "--address")
+OPEN = Access(ApiSpec(), "")
+
+
+@pytest.fixture
+async def listeners():
+    listeners = Listeners()
+    yield listeners
+    await listeners.close()
+
+
+async def test_a_bug_behind_grpc_is_logged_and_not_shown(listeners, caplog):
+    async def broken(_request, _context):
+        raise KeyError("detail")
+
+    server = create_server({"/Test/Broken": unary(Empty, broken)}, OPEN, 0)
+    port = await listeners.serve_grpc(server, ANY_PORT)
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+        with pytest.raises(grpc.RpcError) as caught:
+            await channel.unary_unary("/Test/Broken")(b"")
+    assert caught.value.code().name == "INTERNAL"
+    assert "KeyError" not in caught.value.details()
+    assert "KeyError: 'detail'" in caplog.text
+
+
+async def test_a_bug_behind_http_is_logged_and_not_shown(listeners, caplog):
+    backend = Backend()
+    backend.attach(object())
+    metadata = MetadataApi(backend, "orders", [], [])
+    api = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, OPEN, 0)
+    port = await listeners.serve_http(api.application(), ANY_PORT)
+    async with aiohttp.request("GET", f"http://127.0.0.1:{port}/v1.0/workflows/dapr/a") as reply:
+        body = await reply.json()
+    assert (reply.status, body["errorCode"]) == (500, "ERR_INTERNAL")
+    assert "attribute" not in body["message"]
+    assert "AttributeError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("max_body_size", "limit"),
+    [(4 << 20, 128 << 20), (200 << 20, 201 << 20), (1 << 40, 2**31 - 1), (0, -1), (-5, -1)],
+)
+def test_the_receive_limit(max_body_size, limit):
+    assert receive_limit(max_body_size) == limit
+
+
+async def test_the_oldest_poll_makes_room_and_closing_ends_the_rest():
+    polls = LongPolls(max_open=2)
+
+    async def wait():
+        async with polls.open():
+            await asyncio.Event().wait()
+
+    oldest, *others = [asyncio.create_task(wait()) for _ in range(3)]
+    with pytest.raises(Unavailable, match="oldest"):
+        await oldest
+    assert not any(task.done() for task in others)
+    polls.close()
+    for poll in (*others, wait()):
+        with pytest.raises(Unavailable, match="stopping"):
+            await poll

@@ -1,0 +1,88 @@
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+import typer
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perdure_cli.daprd_flags import translate
+
+OURS = {"values": ["app-id", "config", "seconds"], "switches": ["log-as-json"]}
+
+
+@pytest.mark.parametrize(
+    ("given_", "arguments", "unused"),
+    [
+        ("-app-id a --app-id=b -app-id=c=d", "--app-id=a --app-id=b --app-id=c=d", ""),
+        ("-seconds -1 --app-id -config", "--seconds=-1 --app-id=-config", ""),
+        ("-log-as-json --log-as-json=True", "--log-as-json --log-as-json", ""),
+        ("--log-as-json=false --no-log-as-json", "--no-log-as-json --no-log-as-json", ""),
+        ("--config= --app-id=", "--app-id=", ""),
+        ("-app-port 80 --app-ssl --app-id a", "--app-id=a", "--app-port --app-ssl"),
+        ("--mode standalone --enable-mtls=false", "", "--mode --enable-mtls"),
+        ("--unknown x", "--unknown x", ""),
+    ],
+)
+def test_daprds_spellings(given_, arguments, unused):
+    assert translate(given_.split(), **OURS) == (arguments.split(), unused.split())
+
+
+@pytest.mark.parametrize(
+    "given_",
+    [
+        *("--enable-mtls", "-enable-mtls=true", "--mode kubernetes", "--unix-domain-socket /tmp"),
+        *("--log-as-json=maybe", "--app-port", "--app-id --config x"),
+    ],
+)
+def test_what_cannot_be_passed_over(given_):
+    with pytest.raises(typer.BadParameter):
+        translate(given_.split(), **OURS)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.text().filter(lambda text: not text.startswith("--")), st.sampled_from(["-", "--"]))
+def test_a_value_is_left_alone(value, dashes):
+    for arguments in ([f"{dashes}app-id", value], [f"{dashes}app-id={value}"]):
+        assert translate(arguments, **OURS) == ([f"--app-id={value}"], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Missing option '--app-id'"),
+        (["--app-id", ""], "--app-id: give 1 to 253 bytes"),
+        (["--app-id", "a.b"], "has a dot"),
+        (["--app-id=a", "--dapr-grcp-port", "0"], "--dapr-grpc-port"),
+        (["--app-id=a", "--dapr-http-port", "70000"], "65535"),
+        (["--app-id=a", "--max-body-size", "4 MB"], "--max-body-size: '4 MB' is not a size"),
+        (["--app-id=a", "--log-level", "loud"], "Use debug, info, warn, error or fatal"),
+        (["--app-id=a", "--dapr-block-shutdown-duration", "5"], "it has no unit"),
+        (["--app-id=a", "--data-dir", ""], "--data-dir: it is empty"),
+        (["--app-id=a", "--enable-mtls"], "--enable-mtls: Perdure takes no certificates"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_a_bad_flag_is_explained(perdure, tmp_path, arguments, message):
+    ports = ["--dapr-grpc-port=0", "--dapr-http-port=0", "--metrics-port=0"]
+    done = perdure("sidecar", *ports, *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_version(perdure):
+    assert perdure("--version").stdout == f"perdure {version('perdure')}\n"
+
+
+def test_help(perdure):
+    assert {"run", "sidecar", "validate"} <= set(perdure("--help").stdout.split())
+    assert "[default: 50001" in " ".join(perdure("sidecar", "-h").stdout.split())
+    assert "-- COMMAND" in perdure("run", "--help").stdout
+
+
+def test_the_command_loads_no_server_until_one_is_needed():
+    script = "import sys, perdure_cli.main; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"aiohttp", "grpc", "pydantic", "perdure_sidecar", "uvloop"}.isdisjoint(loaded)

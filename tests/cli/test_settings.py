@@ -1,0 +1,87 @@
+"""From a Configuration and the environment to the runtime's settings."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from perdure.manifests import Configuration
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import Status
+from perdure_sidecar.options import BadOption, api_token, settings_for
+from perdure_sidecar.runtime.settings import Limit, Periods
+
+OPTIONS = SimpleNamespace(app_id="orders", namespace="shop", max_body_size=1000)
+DISABLED = (
+    "WorkflowsFastPath is enabled but scheduler-enforced workflow concurrency limits are "
+    "configured; disabling the fast path so the limits are enforced"
+)
+FAST, WITH_LIMITS = "WorkflowsFastPath", "WorkflowsFastPathWithLimits"
+NAMED = [{"name": "charge", "maxConcurrent": 2}]
+
+
+def settings(*gates, environ=None, **spec):
+    spec["features"] = [{"name": gate, "enabled": True} for gate in gates]
+    return settings_for(OPTIONS, Configuration.model_validate({"spec": spec}), environ or {})
+
+
+@pytest.mark.parametrize(
+    "workflow",
+    [
+        {"globalMaxConcurrentWorkflowInvocations": 1},
+        {"globalMaxConcurrentActivityInvocations": 1},
+        {"workflowConcurrencyLimits": NAMED},
+        {"activityConcurrencyLimits": NAMED},
+    ],
+)
+def test_limits_across_replicas_switch_the_fast_path_off(workflow, caplog):
+    assert not settings(workflow=workflow).fast_path
+    assert settings(FAST, WITH_LIMITS, workflow=workflow).fast_path
+    assert settings(FAST, workflow={"maxConcurrentActivityInvocations": 1}).fast_path
+    assert caplog.messages == []
+    assert not settings(FAST, workflow=workflow).fast_path
+    assert caplog.messages == [DISABLED]
+
+
+@pytest.mark.parametrize(
+    ("own", "overall", "total"), [(5, 3, 3), (3, 5, 3), (0, 5, 5), (3, -1, 3), (0, 0, None)]
+)
+def test_the_lower_limit_applies(own, overall, total):
+    for kind, other in (("Workflow", "activity"), ("Activity", "workflow")):
+        found = settings(
+            workflow={
+                f"maxConcurrent{kind}Invocations": own,
+                f"globalMaxConcurrent{kind}Invocations": overall,
+                f"{kind.lower()}ConcurrencyLimits": NAMED,
+            }
+        )
+        assert getattr(found, f"{kind.lower()}_limit") == Limit(total, {"charge": 2})
+        assert getattr(found, f"{other}_limit") == Limit()
+
+
+def test_retention_and_buckets():
+    found = settings(
+        workflow={"stateRetentionPolicy": {"anyTerminal": "1h", "completed": "0s"}},
+        metrics={
+            "latencyDistributionBuckets": [1, 2],
+            "workflow": {"latencyDistributionBuckets": [3], "latencyDistributionUnits": "1s"},
+        },
+    )
+    retention = {Status.COMPLETED: 0, Status.FAILED: 3600, Status.TERMINATED: 3600}
+    assert found.policy == Policy("orders", "shop", 1000, retention)
+    assert (list(found.latency_buckets), list(found.execution_buckets)) == ([1, 2], [3000])
+
+
+@pytest.mark.parametrize("name", Periods.names())
+def test_a_period_from_the_environment(name):
+    variable = f"DAPR_WORKFLOW_{name.upper()}"
+    assert settings(environ={variable: "250ms"}).periods == Periods(**{name: 0.25})
+    for text in ("soon", "0s", "-1s"):
+        with pytest.raises(BadOption, match=variable):
+            settings(environ={variable: text})
+
+
+@pytest.mark.parametrize("token", ["hunter2\n", " hunter2", "hunter2é", " "])
+def test_a_token_that_no_header_can_carry(token):
+    with pytest.raises(BadOption, match="DAPR_API_TOKEN") as caught:
+        api_token({"DAPR_API_TOKEN": token})
+    assert "hunter2" not in str(caught.value)
