@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test simulate lint format protos pins clean
+.PHONY: setup demo test bench simulate lint format protos pins clean
 
 setup: $(READY)
 
@@ -22,6 +22,9 @@ test: lint
 SEEDS ?= 1000
 simulate: $(READY)
 	$(BIN)/python -m tests.simulation 0 $(SEEDS)
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks
 
 lint: $(READY)
 	$(BIN)/ruff check .
