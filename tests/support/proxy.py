@@ -10,11 +10,11 @@ from tests.support.servers import HOST, free_port
 class Proxy:
     """Listens on `address` and relays to a port on loopback. It runs in threads of its own."""
 
-    def __init__(self, target_port):
-        self.port = free_port()
-        self.address = f"{HOST}:{self.port}"
+    def __init__(self, target_port, *, host=HOST, port=None):
+        self.port = port or free_port()
+        self.address = f"{host}:{self.port}"
         self._target = (HOST, target_port)
-        self._listener = socket.create_server((HOST, self.port))
+        self._listener = socket.create_server((host, self.port))
         self._sockets = set()
         self._requests, self._replies = threading.Event(), threading.Event()
         self._closed = False
@@ -52,7 +52,7 @@ class Proxy:
         if self._closed:
             return
         self._closed = True
-        socket.create_connection((HOST, self.port)).close()  # Ends the wait in `accept`.
+        socket.create_connection(self._listener.getsockname()).close()  # Ends the wait in `accept`.
         self._accepting.join()
         self._listener.close()
         self.cut()
