@@ -1,10 +1,10 @@
 """Lets a command line written for daprd start a sidecar."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperOption
 
 from perdure.units import parse_bool
 
@@ -43,9 +43,12 @@ class Translation(NamedTuple):
 
 
 def translate(
-    arguments: Sequence[str], values: Collection[str], switches: Collection[str]
+    arguments: Sequence[str], values: Collection[str], switches: Mapping[str, Sequence[str]]
 ) -> Translation:
-    """Rewrites Go's `-flag` and `--switch=false`. Our own flags are named without dashes."""
+    """Rewrites Go's `-flag` and `--switch=false`.
+
+    Our own flags are named without dashes. Each switch maps to the arguments that turn it off.
+    """
     takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket", "mode"}
     is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
     result = Translation([], [])
@@ -65,7 +68,8 @@ def translate(
             value = following
 
         if name in switches:
-            result.arguments.append(f"--{name}" if value == "true" else f"--no-{name}")
+            result.arguments[:] = [other for other in result.arguments if other != f"--{name}"]
+            result.arguments.extend([f"--{name}"] if value == "true" else switches[name])
         elif name in values:
             if value or name not in _MAY_BE_EMPTY:
                 result.arguments.append(f"--{name}={value}")
@@ -85,9 +89,10 @@ def _truth(name: str, text: str) -> bool:
 
 class DaprdCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        # A switch is declared as a pair, `--x/--no-x`.
-        switches = [param.opts[0][2:] for param in self.params if param.secondary_opts]
-        names = [name[2:] for param in self.params for name in param.opts]
-        values = [name for name in names if name not in switches]
+        options = [param for param in self.params if isinstance(param, TyperOption)]
+        switches = {
+            option.opts[0][2:]: option.secondary_opts for option in options if option.is_flag
+        }
+        values = [name[2:] for option in options if not option.is_flag for name in option.opts]
         arguments, ctx.meta[UNUSED] = translate(args, values, switches)
         return super().parse_args(ctx, arguments)

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from perdure_cli.daprd_flags import translate
 
-OURS = {"values": ["app-id", "config", "seconds"], "switches": ["log-as-json"]}
+SWITCHES = {"log-as-json": ["--no-log-as-json"], "insecure": []}
+OURS = {"values": ["app-id", "config", "seconds"], "switches": SWITCHES}
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,9 @@ OURS = {"values": ["app-id", "config", "seconds"], "switches": ["log-as-json"]}
     [
         ("-app-id a --app-id=b -app-id=c=d", "--app-id=a --app-id=b --app-id=c=d", ""),
         ("-seconds -1 --app-id -config", "--seconds=-1 --app-id=-config", ""),
-        ("-log-as-json --log-as-json=True", "--log-as-json --log-as-json", ""),
+        ("-log-as-json --log-as-json=True", "--log-as-json", ""),
+        ("-insecure --app-id a", "--insecure --app-id=a", ""),
+        ("--insecure --insecure=false", "", ""),
         ("--log-as-json=false --no-log-as-json", "--no-log-as-json --no-log-as-json", ""),
         ("--config= --app-id=", "--app-id=", ""),
         ("-app-port 80 --app-ssl --app-id a", "--app-id=a", "--app-port --app-ssl"),
@@ -53,14 +56,14 @@ def test_a_value_is_left_alone(value, dashes):
     [
         ([], "Missing option '--app-id'"),
         (["--app-id", ""], "--app-id: give 1 to 253 bytes"),
-        (["--app-id", "a.b"], "has a dot"),
+        (["--insecure", "--app-id", "a.b"], "has a dot"),
         (["--app-id=a", "--dapr-grcp-port", "0"], "--dapr-grpc-port"),
         (["--app-id=a", "--dapr-http-port", "70000"], "65535"),
         (["--app-id=a", "--max-body-size", "4 MB"], "--max-body-size: '4 MB' is not a size"),
         (["--app-id=a", "--log-level", "loud"], "Use debug, info, warn, error or fatal"),
         (["--app-id=a", "--dapr-block-shutdown-duration", "5"], "it has no unit"),
         (["--app-id=a", "--data-dir", ""], "--data-dir: it is empty"),
-        (["--app-id=a", "--enable-mtls"], "--enable-mtls: Perdure takes no certificates"),
+        (["--app-id=a", "--enable-mtls"], "--enable-mtls: Perdure has no Sentry"),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

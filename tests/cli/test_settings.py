@@ -10,7 +10,7 @@ from perdure_sidecar.core.records import Status
 from perdure_sidecar.options import BadOption, api_token, settings_for
 from perdure_sidecar.runtime.settings import Limit, Periods
 
-OPTIONS = SimpleNamespace(app_id="orders", namespace="shop", max_body_size=1000)
+OPTIONS = SimpleNamespace(app_id="orders", namespace="shop", max_body_size=1000, cluster=None)
 DISABLED = (
     "WorkflowsFastPath is enabled but scheduler-enforced workflow concurrency limits are "
     "configured; disabling the fast path so the limits are enforced"
