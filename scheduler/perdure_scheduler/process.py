@@ -1,6 +1,7 @@
 """A scheduler as a process: real etcd, real ports, and signals."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -41,6 +42,8 @@ class Options:
 
 async def serve(options: Options) -> None:
     """Until SIGTERM or SIGINT. Raises `CannotListen`, `BadCertificate` or `NewerFormat`."""
+    # A full collection visits every stored job, which makes timers late: keep them rare.
+    gc.set_threshold(20_000, 10, 100)
     async with AsyncExitStack() as opened:
         kv = EtcdKeyValue(options.etcd_endpoints, options.etcd_tls)
         opened.push_async_callback(kv.close)

@@ -1,0 +1,192 @@
+"""The etcd adapter, and the job service on it, while a real etcd misbehaves."""
+
+import asyncio
+import re
+from contextlib import aclosing, suppress
+
+import pytest
+
+from perdure.jobs import SchedulerUnavailable
+from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdTls
+from perdure_scheduler.kv.protocol import (
+    HistoryLost,
+    Put,
+    StorageFull,
+    Transaction,
+    Unavailable,
+    get,
+)
+from perdure_scheduler.settings import SchedulerSettings
+from tests.support.proxy import Proxy
+from tests.support.schedulers import Cluster, job, until
+from tests.support.servers import Etcd
+
+MIB = 1024 * 1024
+
+
+@pytest.fixture
+async def connect():
+    opened = []
+
+    def connect(*endpoints, **options):
+        opened.append(EtcdKeyValue(endpoints, **options))
+        return opened[-1]
+
+    yield connect
+    for kv in opened:
+        await kv.close()
+
+
+async def insist(call, *args):
+    """Repeats it, as callers do: a busy machine can miss any one deadline."""
+    async with asyncio.timeout(60):
+        while True:
+            with suppress(Unavailable, SchedulerUnavailable):
+                return await call(*args)
+            await asyncio.sleep(0.05)
+
+
+async def put(kv, value):
+    return (await insist(kv.commit, Transaction([], [Put(b"key", value)]))).revision
+
+
+async def see(watch, value):
+    while (await anext(watch))[-1].value != value:
+        pass
+
+
+async def test_calls_and_watches_leave_a_member_that_froze_or_died(tmp_path, connect):
+    with Etcd(tmp_path, members=3) as etcd:
+        kv = connect(*etcd.endpoints)
+        lease = await insist(kv.grant, 600)
+        async with aclosing(kv.watch(b"key", await put(kv, b"start"))) as watch:
+            await put(kv, b"all three")
+            await see(watch, b"all three")
+            etcd.members[0].freeze()
+            await put(kv, b"one frozen")
+            await see(watch, b"one frozen")
+        etcd.members[0].thaw()
+        etcd.members[1].kill()
+        kv = connect(*etcd.endpoints[1:])
+        await put(kv, b"one dead")
+        await insist(kv.keep_alive, lease)
+
+        # The member that is left stays up and answers pings, but it can hear of no change.
+        async with aclosing(kv.watch(b"key", await put(kv, b"last"))) as watch:
+            await put(kv, b"seen")
+            await see(watch, b"seen")
+            etcd.members[0].kill()
+            with pytest.raises(Unavailable):
+                await see(watch, b"never written")
+
+
+async def test_a_watch_is_quiet_when_idle_and_moves_on_from_a_silent_link(tmp_path, connect):
+    with Etcd(tmp_path) as etcd, Proxy(etcd.members[0].port) as proxy:
+        writer, kv = connect(*etcd.endpoints), connect(proxy.address, *etcd.endpoints, deadline=1)
+        async with aclosing(kv.watch(b"key", await put(writer, b"start"))) as watch:
+            coming = asyncio.create_task(anext(watch))
+            done, _ = await asyncio.wait([coming], timeout=3.5)
+            assert not done
+            proxy.partition()
+            await put(writer, b"unheard")
+            assert (await coming)[0].value == b"unheard"
+
+
+async def test_a_watch_reports_a_wipe(tmp_path, connect):
+    with Etcd(tmp_path) as etcd:
+        kv = connect(*etcd.endpoints)
+        revision = await put(kv, b"before")
+        await asyncio.to_thread(etcd.wipe)
+        with pytest.raises(HistoryLost, match="wiped"):
+            await insist(lambda: anext(kv.watch(b"key", revision)))
+
+
+async def test_tls_needs_the_client_certificate(tmp_path, connect):
+    with Etcd(tmp_path, tls=True) as etcd:
+        files = (etcd.tls.ca, etcd.tls.client_cert, etcd.tls.client_key)
+        ca, cert, key = (path.read_bytes() for path in files)
+        kv = connect(*etcd.endpoints, tls=EtcdTls(ca, cert, key))
+        await put(kv, b"private")
+        for tls in (None, EtcdTls(ca)):
+            with pytest.raises(Unavailable):
+                await get(connect(*etcd.endpoints, tls=tls), b"key")
+        assert (await insist(get, kv, b"key")).value == b"private"
+
+
+async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(tmp_path, connect):
+    # The lease outlasts the partition, so that no peer can fire these timers in its place.
+    settings = SchedulerSettings(lease_ttl=300, watch_patience=300, beat_interval=0.3)
+    with Etcd(tmp_path) as etcd, Proxy(etcd.members[0].port) as proxy:
+        kvs = [connect(*etcd.endpoints), connect(proxy.address)]
+        async with Cluster(2, kvs=kvs, settings=settings) as cluster:
+            cut_off, client = cluster.replicas[1].scheduler, await cluster.connect()
+            proxy.partition()
+            await until(lambda: not cut_off.ready)
+            proxy.cut()
+            ids = {f"order-{n}" for n in range(100)}
+            await insist(client.put, *(job(instance_id, 0.1) for instance_id in ids))
+            await insist(kvs[0].compact, await put(kvs[0], b""))
+            await until(lambda: client.ids)
+            assert set(client.ids) < ids
+            assert not cut_off.ready
+            proxy.heal()
+            await until(lambda: set(client.ids) == ids and cut_off.ready)
+
+
+async def test_sidecars_hear_of_a_wipe_and_can_refill(tmp_path, connect):
+    with Etcd(tmp_path) as etcd:
+        async with Cluster(2, kvs=[connect(*etcd.endpoints) for _ in range(2)]) as cluster:
+            client = await cluster.connect()
+            await insist(client.put, job("lost", 1000))
+            await asyncio.to_thread(etcd.kill)
+            await until(lambda: not client.jobs.connected_addresses)
+            before = client.reconnections
+            await asyncio.to_thread(etcd.wipe)
+            await until(lambda: client.reconnections > before)
+            ids = {f"order-{n}" for n in range(100)}
+            await insist(client.put, *map(job, ids))
+            await until(lambda: set(client.ids) == ids)
+            assert "lost" not in await insist(cluster.stored)
+
+
+async def test_churn_of_several_times_the_quota_never_fills_etcd(tmp_path, connect, caplog):
+    settings = SchedulerSettings(compact_interval=0.1, history_kept=0.2)
+    with Etcd(tmp_path, quota_backend_bytes=16 * MIB) as etcd:
+        async with Cluster(1, kvs=[connect(*etcd.endpoints)], settings=settings) as cluster:
+            client = await cluster.connect()
+            for lap in range(40):
+                jobs = [job(f"{lap}-{n}", execution="x" * 8192) for n in range(128)]
+                await insist(client.put, *jobs)
+                if lap % 2:
+                    await compacted(cluster.kv, await put(cluster.kv, b""))
+            await until(lambda: len(set(client.ids)) == 40 * 128)
+        metrics = etcd.members[0]._get("/metrics").decode()
+    size = re.search(r"^etcd_mvcc_db_total_size_in_bytes (\S+)", metrics, re.MULTILINE)
+    assert float(size[1]) < 16 * MIB
+    assert "quota" not in caplog.text
+
+
+async def compacted(kv, revision):
+    """Paces the churn by the scheduler's compaction, however fast or slow the machine is."""
+    with suppress(HistoryLost):
+        async with asyncio.timeout(60):
+            while True:
+                await insist(lambda: kv.range(b"key", revision=revision))
+                await asyncio.sleep(0.05)
+
+
+async def test_an_etcd_that_filled_with_history_is_relieved(tmp_path, connect, caplog):
+    with Etcd(tmp_path, quota_backend_bytes=4 * MIB) as etcd:
+        kv = connect(*etcd.endpoints, deadline=30)
+
+        async def fill():
+            while True:
+                await kv.commit(Transaction([], [Put(b"key", bytes(MIB // 8))]))
+
+        with pytest.raises(StorageFull):
+            await fill()
+        async with Cluster(1, kvs=[kv], settings=SchedulerSettings(compact_interval=1)) as cluster:
+            client = await cluster.connect()
+            await insist(client.put, job("a"))
+            await until(lambda: client.ids)
+    assert "compacted and defragmented" in caplog.text
