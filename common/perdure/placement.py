@@ -41,6 +41,36 @@ class Table:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class PlacementSettings:
+    """In seconds. Give sidecars and schedulers the same."""
+
+    lease: float = 5.0
+    heartbeat_period: float = 0.5
+    lease_margin: float = 0.5
+    """How long before its lease can lapse a sidecar reports that it has lost contact."""
+    silence_limit: float = 3.0
+    """A sidecar opens a new stream to a scheduler that has said nothing for this long."""
+    standby_period: float = 1.0
+    longest_retry_delay: float = 0.5
+    longest_reconnect_delay: float = 2.0
+    """The retry delay, and the transport's own back-off."""
+    prepare_deadline: float = 3.0
+    """A member that takes longer to acknowledge a table is not renewed until it does."""
+    worker_memory: float = 10.0
+    leave_deadline: float = 1.0
+    leader_lease: int = 2
+    """The shortest that etcd grants."""
+    leader_renewal_period: float = 0.5
+    check_period: float = 0.25
+    """How often the leader looks for lapsed leases, and the others for a vacancy."""
+
+    @property
+    def time_to_report(self) -> float:
+        """Also outlasts every lease that a leader can grant before it learns of a wipe."""
+        return self.lease + max(self.longest_reconnect_delay, self.leader_lease)
+
+
 class PlacementListener(Protocol):
     async def prepare(self, table: Table) -> None:
         """Gives up the shards that `table` takes away. Returning acknowledges the table.

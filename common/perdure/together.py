@@ -1,0 +1,23 @@
+"""Runs coroutines that make sense only together."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+
+async def until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
+    """Cancels the rest when one ends, and raises the error of the first listed that had one.
+
+    A `TaskGroup` that is cancelled while a task fails raises only the failure, so a loop that
+    retries around it can never be stopped. Here the cancellation wins.
+    """
+    tasks = [asyncio.create_task(each) for each in work]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        outcomes = await asyncio.gather(*tasks, return_exceptions=True)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome

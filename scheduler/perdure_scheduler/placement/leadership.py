@@ -1,0 +1,98 @@
+"""The right to decide placement, as a lease in etcd, and writes that are fenced by it."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from perdure.clock import Clock
+from perdure.placement import PlacementSettings
+from perdure_scheduler.kv.protocol import (
+    Delete,
+    KeyValue,
+    LeaseExpired,
+    Put,
+    RevisionIs,
+    Transaction,
+    Unavailable,
+    ValueIs,
+    get,
+)
+from perdure_scheduler.placement.records import LEADER_KEY
+
+
+class Deposed(Exception):
+    pass
+
+
+class Leadership:
+    """One attempt to lead, and the term that follows if it succeeds."""
+
+    def __init__(self, kv: KeyValue, clock: Clock, settings: PlacementSettings, name: bytes):
+        self._kv = kv
+        self._clock = clock
+        self._settings = settings
+        self._name = name
+        self._lease = 0
+        self._certain_until = 0.0
+        self.revision = 0
+        """That of this leader's last write."""
+
+    @property
+    def certain(self) -> bool:
+        """No other scheduler can have been elected, short of a wipe."""
+        return self._clock.monotonic() < self._certain_until
+
+    async def win(self) -> bool:
+        asked = self._clock.monotonic()
+        self._lease = await self._kv.grant(self._settings.leader_lease)
+        claim = Put(LEADER_KEY, self._name, self._lease)
+        won, self.revision = await self._kv.commit(
+            Transaction([RevisionIs(LEADER_KEY, 0)], [claim])
+        )
+        self._certain_until = asked + self._settings.leader_lease
+        return won
+
+    async def hold(self) -> None:
+        """Raises `Deposed` or `LeaseExpired` in the end."""
+        with suppress(TimeoutError):
+            while self.certain:
+                async with asyncio.timeout(self._certain_until - self._clock.monotonic()):
+                    await asyncio.sleep(self._settings.leader_renewal_period)
+                    asked = self._clock.monotonic()
+                    with suppress(Unavailable):
+                        await self._kv.keep_alive(self._lease)
+                        await self._check_key()  # Deleting every key leaves the leases alive.
+                        # A term that was once in doubt has missed heartbeats, and must end.
+                        if self.certain:
+                            self._certain_until = asked + self._settings.leader_lease
+        raise Deposed("etcd did not renew the lease in time")
+
+    async def write(self, changes: Sequence[Put | Delete]) -> None:
+        """Applies `changes` exactly once, or raises `Deposed` or `LeaseExpired`. One at a time."""
+        # Each write rewrites the leader's key, so that a copy which etcd gets late does nothing.
+        transaction = Transaction(
+            [ValueIs(LEADER_KEY, self._name), RevisionIs(LEADER_KEY, self.revision)],
+            [Put(LEADER_KEY, self._name, self._lease), *changes],
+        )
+        while True:
+            with suppress(Unavailable):
+                applied, revision = await self._kv.commit(transaction)
+                if not applied and (revision := await self._check_key()) <= self.revision:
+                    raise Deposed("etcd was restored from a backup")
+                self.revision = revision
+                return
+            await asyncio.sleep(self._settings.check_period)
+
+    async def resign(self) -> None:
+        """Lets another lead at once. If etcd does not answer, the lease runs out by itself."""
+        self._certain_until = 0.0
+        if self._lease:
+            with suppress(Unavailable, LeaseExpired, TimeoutError):
+                async with asyncio.timeout(self._settings.leave_deadline):
+                    await self._kv.revoke(self._lease)
+
+    async def _check_key(self) -> int:
+        entry = await get(self._kv, LEADER_KEY)
+        if entry is None or entry.value != self._name:
+            raise Deposed("etcd no longer names this scheduler")
+        return entry.revision

@@ -1,0 +1,179 @@
+"""Placement as one scheduler runs it: standing by, and leading when nobody else does."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from random import Random
+
+from google.protobuf.message import DecodeError
+
+from perdure.clock import Clock
+from perdure.metrics import Registry
+from perdure.placement import MembershipRefused, PlacementSettings
+from perdure.placement_wire import ATTEND, LEAVE
+from perdure.randomness import new_id
+from perdure.together import until_one_ends
+from perdure.transport import Handlers, Identity, Refused, Stream
+from perdure.wire import placement_pb2 as pb
+from perdure_scheduler.kv.incarnation import incarnation
+from perdure_scheduler.kv.protocol import KeyValue, KeyValueError, LeaseExpired, get, pages
+from perdure_scheduler.placement import records
+from perdure_scheduler.placement.leadership import Deposed, Leadership
+from perdure_scheduler.placement.session import Session, app_of
+from perdure_scheduler.placement.term import Term
+
+log = logging.getLogger(__name__)
+
+_MALFORMED = "The message is not one of placement's. Check that both ends run the same version."
+
+
+class PlacementService:
+    def __init__(
+        self,
+        scheduler_id: str,
+        *,
+        kv: KeyValue,
+        clock: Clock,
+        rng: Random,
+        registry: Registry,
+        settings: PlacementSettings | None = None,
+    ) -> None:
+        self._id = scheduler_id
+        self._kv = kv
+        self._clock = clock
+        self._rng = rng
+        self._settings = settings or PlacementSettings()
+        self._term: Term | None = None
+        self._elected = asyncio.Event()
+        self._in_touch_since: float | None = None
+        self._unreadable = False
+        self._connected = registry.gauge(
+            "dapr_scheduler_sidecars_connected", "Sidecars with a stream to this scheduler."
+        )
+        self._leader = registry.gauge(
+            "dapr_scheduler_placement_leader", "1 while this scheduler is in charge of placement."
+        )
+        self._table_changes = registry.counter(
+            "dapr_scheduler_placement_table_changes_total", "Placement tables published."
+        )
+        for metric in (self._connected, self._leader, self._table_changes):
+            metric.add(amount=0)
+
+    def register(self, handlers: Handlers) -> None:
+        handlers.add_stream(ATTEND, self._attend)
+        handlers.add_unary(LEAVE, self._leave)
+
+    @property
+    def ready(self) -> bool:
+        """It leads, or could if the leader failed."""
+        return self._in_touch_since is not None and not self._unreadable
+
+    @property
+    def leading(self) -> bool:
+        return self._term is not None and self._term.in_charge
+
+    async def run(self) -> None:
+        """Until cancelled, when it hands over to another scheduler."""
+        while True:
+            pause = self._settings.check_period
+            try:
+                if self._unreadable:
+                    await self._load()
+                vacant = await get(self._kv, records.LEADER_KEY) is None
+                if self._in_touch_since is None:
+                    self._in_touch_since = self._clock.monotonic()
+                if vacant:
+                    await self._stand_for_election(self._in_touch_since)
+            except (Deposed, LeaseExpired) as ended:
+                log.warning("no longer in charge of placement: %s", ended)
+                self._in_touch_since = None
+            except KeyValueError as failed:
+                if self._in_touch_since is not None:
+                    log.debug("placement cannot use etcd: %s", failed)
+                self._in_touch_since = None
+            except records.Unreadable as unreadable:
+                log.error("cannot take charge of placement: %s", unreadable)
+                self._unreadable, pause = True, self._settings.lease
+            await asyncio.sleep(pause)
+
+    async def _stand_for_election(self, in_touch_since: float) -> None:
+        name = records.encode_leader(self._id, new_id(self._rng))
+        leadership = Leadership(self._kv, self._clock, self._settings, name)
+        try:
+            if await leadership.win():
+                await until_one_ends(leadership.hold(), self._lead(leadership, in_touch_since))
+        finally:
+            await leadership.resign()
+
+    async def _load(self) -> tuple[list[records.Record], bool]:
+        stored = [
+            records.decode(entry)
+            async for page in pages(self._kv, records.APPS_PREFIX)
+            for entry in page.entries
+        ]
+        if settled := await get(self._kv, records.SETTLED_KEY):
+            records.check_format(settled)
+        self._unreadable = False
+        return stored, settled is not None
+
+    async def _lead(self, leadership: Leadership, in_touch_since: float) -> None:
+        stored, settled = await self._load()
+        term = self._term = Term(
+            leadership,
+            self._clock,
+            self._settings,
+            self._table_changes,
+            incarnation=await incarnation(self._kv, self._rng),
+            stored=stored,
+            settled=settled,
+            in_touch_since=in_touch_since,
+        )
+        log.info("in charge of placement", extra={"apps": len(stored)})
+        self._leader.set(1)
+        self._elected.set()
+        try:
+            await term.run()
+        finally:
+            self._term = None
+            self._elected.clear()
+            self._leader.set(0)
+            term.end()
+
+    async def _attend(self, stream: Stream, caller: Identity | None) -> None:
+        self._connected.add()
+        try:
+            term = await self._stand_by(stream)
+            await stream.send(pb.FromScheduler(invitation=True).SerializeToString())
+            async with asyncio.timeout(self._settings.lease):
+                hello = pb.Hello.FromString(await stream.receive())
+            await Session(term, stream, hello, caller).run()
+        except MembershipRefused as refusal:
+            log.warning("refused a sidecar", extra={"reason": str(refusal)})
+            await stream.send(pb.FromScheduler(refusal=str(refusal)).SerializeToString())
+        except DecodeError:
+            raise Refused(_MALFORMED) from None
+        except TimeoutError:
+            log.debug("ended the stream of a silent sidecar")
+        finally:
+            self._connected.add(amount=-1)
+
+    async def _stand_by(self, stream: Stream) -> Term:
+        while self._term is None:
+            await stream.send(pb.FromScheduler(standby=True).SerializeToString())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.standby_period):
+                    await self._elected.wait()
+        return self._term
+
+    async def _leave(self, request: bytes, caller: Identity | None) -> bytes:
+        try:
+            leave = pb.Leave.FromString(request)
+            identity = app_of(leave, caller)
+        except DecodeError:
+            raise Refused(_MALFORMED) from None
+        except MembershipRefused as refusal:
+            raise Refused(str(refusal)) from None
+        if term := self._term:
+            term.app(identity).seats.pop(leave.member_id, None)
+            term.replan()
+        return pb.Left(done=self.leading).SerializeToString()

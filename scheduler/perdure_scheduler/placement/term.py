@@ -1,0 +1,138 @@
+"""What a leader knows while it leads, and the one task that stores its decisions."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from math import inf
+
+from perdure.clock import Clock
+from perdure.metrics import Counter
+from perdure.placement import PlacementSettings
+from perdure.transport import Identity
+from perdure_scheduler.kv.protocol import MAX_OPERATIONS, MAX_REQUEST_BYTES, Delete, Put
+from perdure_scheduler.placement import records
+from perdure_scheduler.placement.app import App
+from perdure_scheduler.placement.leadership import Leadership
+from perdure_scheduler.placement.records import Record
+
+log = logging.getLogger(__name__)
+
+_BATCH_RECORDS = MAX_OPERATIONS - 2
+_BATCH_BYTES = MAX_REQUEST_BYTES // 2
+"""The record that crosses this is smaller than the other half."""
+
+
+class Term:
+    def __init__(
+        self,
+        leadership: Leadership,
+        clock: Clock,
+        settings: PlacementSettings,
+        table_changes: Counter,
+        *,
+        incarnation: str,
+        stored: Sequence[Record],
+        settled: bool,
+        in_touch_since: float,
+    ) -> None:
+        self.clock = clock
+        self.settings = settings
+        self._leadership = leadership
+        self._table_changes = table_changes
+        self._incarnation = incarnation
+        self._settled = settled
+        self._over = False
+        self._apps: dict[Identity, App] = {}
+        self._watchers: dict[Identity, dict[asyncio.Event, None]] = {}
+        self._due = asyncio.Event()
+
+        now = clock.monotonic()
+        self._blind_until = -inf if settled else now + settings.time_to_report
+        # The last leader may have renewed any lease just before this one was elected.
+        expiry = max(now + settings.lease, in_touch_since + settings.time_to_report)
+        for record in stored:
+            self.app(record.app).restore(record, expiry)
+
+    @property
+    def in_charge(self) -> bool:
+        return not self._over and self._leadership.certain
+
+    def app(self, identity: Identity) -> App:
+        if identity not in self._apps:
+            self._apps[identity] = App(identity, self.settings, self._blind_until)
+        return self._apps[identity]
+
+    def watch(self, identity: Identity, woken: asyncio.Event) -> None:
+        self._watchers.setdefault(identity, {})[woken] = None
+
+    def unwatch(self, identity: Identity, woken: asyncio.Event) -> None:
+        del self._watchers[identity][woken]
+        if not self._watchers[identity]:
+            del self._watchers[identity]
+
+    def announce(self, identity: Identity) -> None:
+        for woken in self._watchers.get(identity, ()):
+            woken.set()
+
+    def replan(self) -> None:
+        self._due.set()
+
+    def end(self) -> None:
+        self._over = True
+        for identity in self._watchers:
+            self.announce(identity)
+
+    async def run(self) -> None:
+        while True:
+            self._due.clear()
+            # A leader that was frozen would take every lease for lapsed.
+            if self.in_charge:
+                await self._store_plans()
+                await self._settle()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.settings.check_period):
+                    await self._due.wait()
+
+    async def _store_plans(self) -> None:
+        now, size = self.clock.monotonic(), 0
+        plans: list[tuple[App, Record | None]] = []
+        changes: list[Put | Delete] = []
+        for app in list(self._apps.values()):
+            if len(plans) == _BATCH_RECORDS or size > _BATCH_BYTES:
+                self.replan()
+                break
+            self._expire(app, now)
+            if record := app.plan(now, self._incarnation, self._leadership.revision):
+                put = Put(records.key_of(app.identity), records.encode(record))
+                size += len(put.key) + len(put.value)
+                changes.append(put)
+                plans.append((app, record))
+            elif not app.seats and app.record:
+                changes.append(Delete(records.key_of(app.identity)))
+                plans.append((app, None))
+            elif not app.seats and app.identity not in self._watchers:
+                del self._apps[app.identity]
+        if changes:
+            await self._leadership.write(changes)
+        for app, record in plans:
+            app.stored(record)
+            self.announce(app.identity)
+            if record:
+                self._table_changes.add()
+                fields = {"version": record.table.version, "members": len(record.table.members)}
+                log.info("placement changed", extra={"app": str(app.identity), **fields})
+
+    def _expire(self, app: App, now: float) -> None:
+        for member in app.expire(now):
+            fields = {"app": str(app.identity), "address": member.address}
+            log.warning("a sidecar lost its lease", extra=fields)
+            self.announce(app.identity)
+
+    async def _settle(self) -> None:
+        """Tells later leaders that every sidecar with a lease is in a record."""
+        if self._settled or self.clock.monotonic() < self._blind_until:
+            return
+        if all(app.record or not app.seats for app in self._apps.values()):
+            await self._leadership.write([Put(records.SETTLED_KEY, records.SETTLED)])
+            self._settled = True
