@@ -46,7 +46,7 @@ class Load:
         with Hub(self.sidecar.grpc_address) as hub, ThreadPoolExecutor(40) as threads:
             list(threads.map(lambda i: hub.start("order", ORDERS[i], i), ORDERS))
             (self.directory / "first").touch()
-            eventually(lambda: len(self.journal()) >= 2 * len(ORDERS))
+            eventually(lambda: len(self.journal()) >= 1.75 * len(ORDERS))
             waiting = [i for i, (shape, _) in ORDERS.items() if shape == "event"]
             list(threads.map(lambda i: hub.raise_event(i, "add", 1), waiting))
 
@@ -61,7 +61,7 @@ class Load:
         (self.directory / "last").touch()
         with Hub(self.sidecar.grpc_address) as hub:
             outputs = {instance_id: hub.output(instance_id) for instance_id in ORDERS}
-            assert outputs == {i: number + 4 for i, (_, number) in ORDERS.items()}
+            assert outputs == {i: number + 3 for i, (_, number) in ORDERS.items()}
             histories = {instance_id: hub.history(instance_id) for instance_id in hub.ids()}
 
         for instance_id, history in histories.items():

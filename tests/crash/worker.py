@@ -48,14 +48,13 @@ def inner(ctx, number):
 
 @runtime.workflow
 def order(ctx, plan):
-    """Whatever its shape, it returns its number plus four."""
+    """Whatever its shape, it returns its number plus three."""
     shape, number = plan
     if shape != "continued":
         number = yield from add_one(ctx, "first", number)
-        number = yield from add_one(ctx, "second", number)
     match shape:
         case "chain" | "continued":
-            number = yield from add_one(ctx, "third", number)
+            number = yield from add_one(ctx, "second", number)
         case "fan-out":
             parts = yield when_all([ctx.call_activity(step, input=[n, number]) for n in "abc"])
             number = sum(part["number"] for part in parts) // 3

@@ -34,7 +34,8 @@ def test_unread_events_are_carried_over_only_on_request(client, hub, keep, first
 
 
 def test_an_event_burst_is_handled_exactly_once_and_in_each_senders_order(sync_client):
-    senders, each = 10, 50
+    # Every execution is sent all the unread events, so the cost grows with the square of this.
+    senders, each = 10, 20
     instance_id = sync_client.start("one_event_each", [senders * each, []])
 
     def send(sender):

@@ -90,20 +90,26 @@ def test_a_lost_streams_activity_goes_to_another_and_its_late_result_still_count
     assert second.rest() == []
 
 
-@pytest.mark.parametrize("answered", ["original", "again"])
-def test_a_lost_streams_turn_is_sent_again_unchanged_so_either_answer_holds(connect, hub, answered):
-    lost = connect()
+@pytest.mark.parametrize("javascript", [False, True], ids=["tokens", "no tokens"])
+def test_a_lost_streams_turn_is_sent_again_unchanged_and_commits_once(connect, hub, javascript):
+    lost = connect(javascript=javascript)
     original = lost.begin()
     lost.close()
     hub.raise_event(original.instance_id, "meanwhile")
 
-    second = connect()
+    second = connect(javascript=javascript)
     again = second.turn()
     assert again.new == original.new
-    {"original": original, "again": again}[answered].answer(via=second)
+    original.answer(timer(1, 3600), via=second)
+    if not javascript:  # Without tokens, nothing tells the two attempts' answers apart.
+        again.answer(timer(1, 3600))
     following = second.turn()
-    assert following.past == original.new
-    assert kinds(following.new) == ["workflowStarted", "eventRaised"]
+    assert following.past[:-1] == original.new
+    assert kinds(following.past[-1:] + following.new) == [
+        "timerCreated",
+        "workflowStarted",
+        "eventRaised",
+    ]
 
 
 def test_stragglers_do_not_resolve_the_next_executions_actions(worker):

@@ -164,6 +164,32 @@ def test_a_delta_never_builds_on_another_executions_history(connect, renewal):
     assert deltas
 
 
+def test_a_stream_that_missed_an_ids_reuse_gets_the_whole_new_history(connect):
+    """Its cache of the old run has just the length that a delta of the new run would ask for."""
+    unaware = connect(capabilities=[DELTAS])
+    first = unaware.begin()
+    unaware.raise_event(instance_id := first.instance_id, "tick")
+    first.answer()
+    cached = unaware.turn()
+    unaware.terminate(instance_id)
+    cached.answer()
+
+    # With as many turns as one stream is given, it is passed over for the new run's first.
+    busy_with = [unaware.begin() for _ in range(100)]
+    other = connect(capabilities=[DELTAS])
+    opening = other.begin(instance_id=instance_id)
+    opening.answer()
+    other.reaches(instance_id, "RUNNING")
+    other.close()
+
+    busy_with[0].answer(finish())
+    unaware.raise_event(instance_id, "tick")
+    turn = unaware.turn(instance_id)
+    assert not turn.request.HasField("cachedHistory")
+    assert turn.past == opening.new
+    assert len(turn.past) == len(cached.past)
+
+
 def test_the_year_9999_timer_is_recorded_exactly_and_never_fires(worker):
     forever = Timestamp(seconds=253402300799, nanos=999999999)
     origin = pb.TimerOriginExternalEvent(name="go")

@@ -233,7 +233,11 @@ def test_a_missing_version_stalls_and_keeps_the_turns_events(connect, answer):
     lacking.reaches(first.instance_id, "STALLED")
     stalled = lacking.history(first.instance_id)[-1].executionStalled
     assert stalled.reason == pb.VERSION_NOT_AVAILABLE
+    # On the fast path the result reaches the inbox only now, which is worth one more try.
+    for retry in lacking.rest():
+        retry.answer(answer)
     assert lacking.rest() == []
+    assert kinds(lacking.history(first.instance_id)).count("executionStalled") == 1
     lacking.close()
 
     able = connect()
