@@ -43,7 +43,7 @@ async def uneven_history(cluster):
 async def test_a_first_sidecar_waits_only_on_a_new_etcd():
     async with Cluster() as cluster:
         first = cluster.add("a")
-        assert 7 <= await until(lambda: first.active, 8)
+        assert await until(lambda: first.active, 8) >= 7
         cluster.leader.kill()
         await until(lambda: cluster.leader, 3)
         other = cluster.add("b", app=Identity("shop", "billing"), store="other")
@@ -79,9 +79,9 @@ async def test_shards_follow_workers_and_outlast_them_by_ten_seconds():
         b.membership.report_workers(True)
         await until(lambda: counts(sidecars) == [0, 128, 128] and not c.shards, 0.2)
         a.membership.report_workers(False)
-        assert 10 <= await until(lambda: b.shards == ALL_SHARDS, 11)
+        assert await until(lambda: b.shards == ALL_SHARDS, 11) >= 10
         b.membership.report_workers(False)
-        assert 10 <= await until(lambda: counts(sidecars) == [85, 85, 86], 11)
+        assert await until(lambda: counts(sidecars) == [85, 85, 86], 11) >= 10
 
 
 @virtual

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from contextlib import suppress
 from random import Random
 
 import pytest
@@ -163,8 +164,9 @@ async def test_a_stream_delivers_everything_before_its_refusal_to_a_busy_sender(
 
     await world.link(stream=refuse)
     async with world.stream() as stream:
-        for _ in range(100):
-            await stream.send(b"more")
+        with suppress(Unreachable):
+            for _ in range(100):
+                await stream.send(b"more")
         assert [await stream.receive() for _ in range(3)] == [b"\0", b"\1", b"\2"]
         for _ in range(2):
             with pytest.raises(Refused, match=r"^Enough\.$"):

@@ -84,7 +84,9 @@ class RemoteMembership:
             self._watch_lease(listener),
             self._explain_waiting(),
         )
-        await asyncio.Event().wait()  # It has left.
+        if not self._left.is_set():
+            raise RuntimeError("The placement listener raised a cancellation of its own.")
+        await asyncio.Event().wait()
 
     def report_workers(self, connected: bool) -> None:
         if connected and self._worker_until != inf:
