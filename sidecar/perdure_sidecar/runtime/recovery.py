@@ -66,6 +66,8 @@ class Recovery:
 
     def is_driven(self, instance_id: str) -> bool:
         """Whether it is known, without loading it, to be waiting for a worker or with one."""
+        if self._turns.gave_up(instance_id):
+            return False
         runs = self._activities.runs_of(instance_id).values()
         under_way = bool(runs) and all(run.stage is not Stage.ARMED for run in runs)
         return under_way or self._turns.driving(instance_id)

@@ -58,15 +58,21 @@ class Turns:
         self._dispatcher = dispatcher
         self._folds = folds
         self._drives: dict[str, _Drive] = {}
+        self._given_up: dict[str, None] = {}
 
     def driving(self, instance_id: str) -> bool:
         return instance_id in self._drives
+
+    def gave_up(self, instance_id: str) -> bool:
+        """Whether its last turn kept failing, and nothing has woken it since."""
+        return instance_id in self._given_up
 
     def wake(self, instance_id: str, trigger: Trigger | None = None) -> None:
         """With no worker this does nothing: a worker's arrival starts a sweep."""
         drive = self._drives.get(instance_id)
         if drive is None and self._dispatcher.has_worker:
             drive = self._drives[instance_id] = _Drive(instance_id)
+            self._given_up.pop(instance_id, None)
             self._context.tasks.spawn(self._run(drive), "turns")
         if drive:
             drive.notified = True
@@ -91,6 +97,7 @@ class Turns:
 
     def abandon(self, instance_id: str) -> None:
         """Stops waiting for a turn whose answer can no longer be used."""
+        self._given_up.pop(instance_id, None)
         drive = self._drives.get(instance_id)
         if drive and drive.work:
             self._dispatcher.withdraw(drive.work)
@@ -98,7 +105,7 @@ class Turns:
 
     def abandon_unowned(self) -> None:
         self._folds.refuse_all(only_unowned=True)
-        for instance_id in [i for i in self._drives if not self._context.owns(i)]:
+        for instance_id in [i for i in self._drives | self._given_up if not self._context.owns(i)]:
             self.abandon(instance_id)
 
     def resend_overdue(self) -> None:
@@ -138,6 +145,7 @@ class Turns:
                 drive.notified = False
                 triggers, drive.triggers = drive.triggers, []
                 if not await self._turn_with_retries(drive):
+                    self._given_up[drive.instance_id] = None
                     break  # The reminder's retry, the janitor or the sweep takes over.
                 for trigger in triggers:
                     trigger.answer(self._context.owns(drive.instance_id))
