@@ -166,6 +166,7 @@ class OthersClaims:
         if free and watch.had_claims:
             # The host may have had the outcome committed by the owner before this one.
             await self._engine.residents.verified(instance_id)
+            self._engine.router.nudged(instance_id)  # That owner may be unable to take the turn.
         for run in free:
             if not (released := watch.waiting.pop(run)).done():
                 released.set_result(None)
