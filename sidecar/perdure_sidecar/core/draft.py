@@ -157,12 +157,14 @@ class Draft:
     def wipe(self) -> None:
         """Forgets the execution. The outbox and the receipts outlive it."""
         sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
+        rewritten = self.outbox if self.damage else {}
         if self.damage:
-            sections, self.outbox, self.receipts, self.damage = tuple(Section), {}, {}, None
+            sections, self.receipts, self.damage = tuple(Section), {}, None
             self.ledger = Ledger()
         if self.base:
             self._cleared = max(self._cleared, sections, key=len)
         self._entries = {key: raw for key, raw in self._entries.items() if key[0] not in sections}
+        self._entries |= {(Section.OUTBOX, n): message.entry for n, message in rewritten.items()}
         self.header = st.Header(phase=Status.PURGED, next_number=self.header.next_number)
         self.name = ""
         self.ledger = Ledger(activities=self.ledger.stragglers())

@@ -1,6 +1,7 @@
 """Reads what a store returns. A damaged instance is still returned, so that it can be ended."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
@@ -8,7 +9,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
-from perdure_sidecar.core.instance import FORMAT, OVER, Instance, Message, Receipt
+from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
 from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 
@@ -73,6 +74,9 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
         receipts[stored.key] = Receipt(number, until, stored.reply.SerializeToString())
 
     size, details = sum(map(len, inbox.values())), entries[Section.DETAILS]
+    # Later a turn would fail on the one, and a worker's whole stream on the other.
+    pb.HistoryEvent.FromString(details.get(Detail.START, b""))
+    pb.PropagatedHistory.FromString(details.get(Detail.PROPAGATED, b""))
     return Instance(summary, header, history, ledger, inbox, size, outbox, details, receipts)
 
 
@@ -107,4 +111,16 @@ def _guess_header(snapshot: Snapshot) -> st.Header:
 
 def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
     history = History(length=header.event_count)
-    return Instance(snapshot.summary, header, history, Ledger(), {}, 0, {}, {}, {}, why)
+    notices = _readable_notices(snapshot.entries[Section.OUTBOX])
+    return Instance(snapshot.summary, header, history, Ledger(), {}, 0, notices, {}, {}, why)
+
+
+def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:
+    """A parent waits for these, and sending one needs nothing else of the instance."""
+    notices = {}
+    for number, raw in entries.items():
+        with suppress(DecodeError):
+            command = st.OutboxEntry.FromString(raw).command
+            if command.HasField("notice"):
+                notices[number] = Message(command.app_id, command.instance_id, command.receipt, raw)
+    return notices
