@@ -136,11 +136,18 @@ class Ledger:
                 if wait.cancellable:
                     self.timers.pop(timer_id, None)
                 return
+            if wait.name.casefold() == name.casefold():
+                # Python takes "ß" for "ss" and JavaScript does not, so its wait is unknown.
+                self._keep_timeouts(name)
+                return
 
     def _wait_timed_out(self, timer_id: int) -> None:
         # Java carries a long wait on with a new timer, so after this the oldest timer of a name
         # may not be the oldest wait's. A needless timeout is harmless and a missing one is not.
         if ended := self.event_waits.pop(timer_id, None):
-            for other_id, wait in self.event_waits.items():
-                if wait.name == ended.name:
-                    self.event_waits[other_id] = wait._replace(cancellable=False)
+            self._keep_timeouts(ended.name)
+
+    def _keep_timeouts(self, name: str) -> None:
+        for timer_id, wait in self.event_waits.items():
+            if wait.name.casefold() == name.casefold():
+                self.event_waits[timer_id] = wait._replace(cancellable=False)
