@@ -53,7 +53,7 @@ def _say(text: str, stream: TextIO) -> None:
 
 def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
     from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS
-    from perdure.manifests.metrics import DEFAULT_LATENCY_BUCKETS
+    from perdure.metrics import DEFAULT_LATENCY_BUCKETS
 
     flow, metrics, spec = configuration.workflow, configuration.metrics, configuration.spec
     yield f"features: {', '.join(sorted(configuration.enabled_features())) or 'none'}"

@@ -16,6 +16,11 @@ from prometheus_client.utils import floatToGoString
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
+DEFAULT_LATENCY_BUCKETS = (
+    *(1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 30, 40, 50, 65, 80, 100, 130, 160, 200, 250),
+    *(300, 400, 500, 650, 800, 1000, 2000, 5000, 10000, 20000, 50000, 100000),
+)
+
 MAX_SERIES = 2000
 """Per family. Callers choose workflow names, so further ones are counted under `OVERFLOW`."""
 OVERFLOW = "(other)"
@@ -43,7 +48,8 @@ class _Family(Generic[V]):
             values = tuple(self._relabel(self.name, label, value) for label, value in pairs)
         if len(self._series) >= MAX_SERIES and values not in self._series:
             pairs = zip(self._labels, values, strict=True)
-            return tuple(OVERFLOW if label.endswith("name") else value for label, value in pairs)
+            chosen = ("name", "app_id")
+            return tuple(OVERFLOW if label.endswith(chosen) else value for label, value in pairs)
         return values
 
     def _named(self, values: Labels) -> dict[str, str]:
@@ -78,6 +84,10 @@ class Gauge(_Scalar):
 
     def clear(self) -> None:
         self._series.clear()
+
+    def reset(self) -> None:
+        """Keeps each series at zero, so that an alert on it can resolve."""
+        self._series = dict.fromkeys(self._series, 0)
 
 
 class Histogram(_Family[list[float]]):

@@ -7,6 +7,8 @@ import zlib
 from dataclasses import dataclass
 from typing import Protocol
 
+from perdure.limits import PermitHolder
+
 SHARD_COUNT = 256
 """Stored with every instance, so neither this nor `shard_of` can ever change."""
 
@@ -98,6 +100,15 @@ class Membership(Protocol):
 
     def report_workers(self, connected: bool) -> None:
         """Shards go to the sidecars that have a worker, when any has."""
+
+    def share_limits(self, holder: PermitHolder) -> None:
+        """Sends its usage with each heartbeat, and gives it the permits that come back."""
+
+    def report(self) -> None:
+        """Sends a heartbeat now."""
+
+    async def look_up(self, app_id: str) -> Table | None:
+        """Another app's table, or None if it has no sidecar. Raises `TransportError`."""
 
     def drain(self) -> None:
         """Asks for a table that gives this sidecar no shard. It stays a member meanwhile."""

@@ -5,6 +5,7 @@ from perdure.wire import placement_pb2 as pb
 
 ATTEND = "placement.Attend"
 LEAVE = "placement.Leave"
+LOOK_UP = "placement.LookUp"
 
 
 def encode_table(table: Table) -> pb.Table:

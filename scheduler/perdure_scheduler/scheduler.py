@@ -35,7 +35,13 @@ class Scheduler:
         self._jobs = JobService(replica_id, replica_count, kv, clock, rng, registry, settings)
         self._jobs.mount(self.handlers)
         self._placement = PlacementService(
-            replica_id, kv=kv, clock=clock, rng=rng, registry=registry, settings=placement_settings
+            replica_id,
+            kv=kv,
+            clock=clock,
+            rng=rng,
+            registry=registry,
+            settings=placement_settings,
+            scheduler_replicas=replica_count,
         )
         self._placement.register(self.handlers)
         self._stopping = asyncio.Event()

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,35 +63,35 @@ class Options:
 def settings_for(
     options: Options, configuration: Configuration, environ: Mapping[str, str]
 ) -> Settings:
-    """For a sidecar on its own, which is all of its app's replicas and so enforces every limit."""
-    if configuration.enabled(FAST_PATH) and not configuration.fast_path:
-        log.warning(FAST_PATH_DISABLED)
-    flow = configuration.workflow
     if options.cluster and configuration.spec.mtls.enabled and not options.cluster.tls:
         raise BadOption(
             "The Configuration enables spec.mtls, and this sidecar has no certificate. Give "
             "--tls-cert, --tls-key and --tls-ca."
         )
-    if options.cluster and flow.has_global_limits:
-        raise BadOption(
-            "Global and per-name concurrency limits are not yet enforced across replicas. Remove "
-            "them, or run one sidecar without --scheduler-host-address."
-        )
-    retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
-    return Settings(
-        policy=Policy(options.app_id, options.namespace, options.max_body_size, retention),
-        fast_path=configuration.fast_path,
-        workflow_limit=Limit(
-            _lowest(flow.max_concurrent_workflows, flow.global_max_concurrent_workflows),
-            flow.workflow_limits,
-        ),
-        activity_limit=Limit(
-            _lowest(flow.max_concurrent_activities, flow.global_max_concurrent_activities),
-            flow.activity_limits,
-        ),
+    settings = Settings(
+        policy=Policy(options.app_id, options.namespace, options.max_body_size),
+        fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
         latency_buckets=configuration.metrics.latency_buckets,
         execution_buckets=configuration.metrics.workflow_buckets,
+    )
+    return with_workflow_settings(settings, configuration)
+
+
+def with_workflow_settings(settings: Settings, configuration: Configuration) -> Settings:
+    """The part of the settings that can change while a sidecar runs."""
+    if settings.fast_path and not configuration.fast_path:
+        log.warning(FAST_PATH_DISABLED)
+    flow = configuration.workflow
+    retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
+    return replace(
+        settings,
+        policy=replace(settings.policy, retention=retention),
+        fast_path=configuration.fast_path,
+        workflow_limit=Limit(flow.max_concurrent_workflows),
+        activity_limit=Limit(flow.max_concurrent_activities),
+        global_workflow_limit=Limit(flow.global_max_concurrent_workflows, flow.workflow_limits),
+        global_activity_limit=Limit(flow.global_max_concurrent_activities, flow.activity_limits),
     )
 
 
@@ -103,10 +103,6 @@ def api_token(environ: Mapping[str, str]) -> str:
             "it. Use printable ASCII, with no space or line break at either end."
         )
     return token
-
-
-def _lowest(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit), default=None)
 
 
 def _periods(environ: Mapping[str, str]) -> Periods:

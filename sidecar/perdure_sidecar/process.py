@@ -5,11 +5,12 @@ import gc
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
+from functools import partial
 from random import Random
 
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
-from perdure.manifests import App, ManifestError, load_app
+from perdure.manifests import App, Configuration, ManifestError, load_app
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
@@ -25,7 +26,14 @@ from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.metrics import metrics_application
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
-from perdure_sidecar.options import BadOption, Options, api_token, settings_for
+from perdure_sidecar.options import (
+    BadOption,
+    Options,
+    api_token,
+    settings_for,
+    with_workflow_settings,
+)
+from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
@@ -47,6 +55,7 @@ class Sidecar:
     ) -> None:
         self._options = options
         self._embedded_jobs = embedded_jobs
+        self._watch = ConfigurationWatch(options, environ)
         self._app = app = _load(options, environ)
         self._settings = settings_for(options, app.configuration, environ)
         self._access = Access(app.configuration.api, api_token(environ))
@@ -74,6 +83,8 @@ class Sidecar:
             stores.push_async_callback(store.close)
             engine, refusal = await self._start_engine(store, stack)
             self._backend.attach(engine)
+            reloading = self._watch.run(partial(self._reconfigure, engine))
+            engine.context.tasks.spawn(reloading, "configuration")
             await _first_of(engine.begun, stop, refusal)
             if stop.done():
                 return
@@ -120,6 +131,17 @@ class Sidecar:
         await engine.start()
         stack.push_async_callback(engine.stop, grace)
         return engine, asyncio.get_running_loop().create_future()
+
+    def _reconfigure(self, engine: Engine, changed: Configuration) -> None:
+        """Only `spec.workflow` is taken. Gates are read once, at the start."""
+        running = self._app.configuration
+        spec = running.spec.model_copy(update={"workflow": changed.spec.workflow})
+        if spec != changed.spec:
+            log.warning("the Configuration changed outside spec.workflow: restart to apply that")
+        configuration = running.model_copy(update={"spec": spec})
+        self._settings = with_workflow_settings(self._settings, configuration)
+        engine.reconfigure(self._settings)
+        log.info("applied the changed Configuration", extra={"fast_path": configuration.fast_path})
 
     async def _listen(self) -> dict[str, int]:
         options, backend, access = self._options, self._backend, self._access

@@ -1,39 +1,81 @@
-"""Watches activity bodies from inside the workers."""
+"""Watches activity bodies and turns from inside the workers."""
 
+import asyncio
 from collections import Counter
 from contextlib import contextmanager
+from typing import NamedTuple
+
+from perdure.limits import ACTIVITY, WORKFLOW, Gate
+
+
+class _Body(NamedTuple):
+    key: tuple
+    gate: Gate
+    sidecar: object
+    stream: object
+    began: float
 
 
 class Bodies:
     def __init__(self, audit):
         self._audit = audit
         self._running = {}
+        self._serial = 0
         self.starts = Counter()
         """By (instance id, execution id, task id)."""
+        self.peaks = Counter()
+        """By (app id, gate)."""
+        self.limits = {}
+        """Likewise: what may never be passed."""
         self.strict = False
         """Set while no fault could excuse a second body beside a live one, or after an outcome."""
+        self.leases_can_lapse = False
+        """Set when one sidecar can be cut off, so that its permits go to the others."""
 
     def live(self, app=None, name=None):
-        """Bodies whose stream is open. One that has lost it is beyond its sidecar's knowledge."""
+        """Activities whose stream is open. One that lost it is beyond its sidecar's knowledge."""
         return [
-            key
-            for key, its_app, its_name, stream in self._running.values()
-            if stream.open and app in (None, its_app) and name in (None, its_name)
+            body.key
+            for body in self._running.values()
+            if body.stream.open
+            and body.gate.kind == ACTIVITY
+            and app in (None, body.sidecar.app)
+            and name in (None, body.gate.name)
         ]
 
-    @contextmanager
-    def running(self, app, request, stream):
+    def running(self, sidecar, request, stream):
         instance = request.workflowInstance
         key = instance.instanceId, instance.executionId.value, request.taskId
         self._audit.note("body", key)
         if self.strict and stream.open:
             self._audit.check(key not in self.live(), f"{key} started beside a live body")
-            recorded = any(a.store.has_outcome(*key[1:]) for a in app.world.apps.values())
+            recorded = any(a.store.has_outcome(*key[1:]) for a in sidecar.world.apps.values())
             self._audit.check(not recorded, f"{key} ran again after its outcome was recorded")
         self.starts[key] += 1
-        serial = self.starts.total()
-        self._running[serial] = key, app, request.name, stream
+        return self._watch(key, Gate(ACTIVITY, request.name), sidecar, stream)
+
+    def taking_turn(self, sidecar, instance_id, name, stream):
+        return self._watch((instance_id,), Gate(WORKFLOW, name), sidecar, stream)
+
+    @contextmanager
+    def _watch(self, key, gate, sidecar, stream):
+        serial = self._serial = self._serial + 1
+        self._running[serial] = _Body(key, gate, sidecar, stream, asyncio.get_running_loop().time())
+        for counted in (gate, Gate(gate.kind)):
+            self._count(sidecar.app, counted)
         try:
             yield
         finally:
             del self._running[serial]
+
+    def _count(self, app, gate):
+        count = sum(
+            body.sidecar.app is app
+            and gate in (body.gate, Gate(body.gate.kind))
+            and body.stream.open
+            and not (self.leases_can_lapse and body.sidecar.lost_lease_since(body.began))
+            for body in self._running.values()
+        )
+        self.peaks[app.id, gate] = max(self.peaks[app.id, gate], count)
+        limit = self.limits.get((app.id, gate), count)
+        self._audit.check(count <= limit, f"{app.id} ran {count} of {gate}, over its limit {limit}")

@@ -22,13 +22,13 @@ def request(instance_id, name, plan):
 class Client:
     """Runs one workflow through whichever sidecars are up, retrying as an app would."""
 
-    def __init__(self, app, instance_id):
+    def __init__(self, app, instance_id, callee=None):
         self._app = app
         self._world = app.world
         self._rng = app.world.fork()
         self._store = app.store
         self.id = instance_id
-        self._callee = None
+        self._callee = callee
         """The app that hosts this workflow's activities and children, if it is another."""
 
     async def run(self, script):
@@ -45,7 +45,8 @@ class Client:
 
     async def fan(self):
         steps = self._rng.choice((2, 12, 30))
-        await self._start("fan", {"steps": steps, "seconds": self._duration()})
+        name, seconds = self._rng.choice(("echo", "mail")), min(self._duration(), 24 / steps)
+        await self._start("fan", {"steps": steps, "seconds": seconds, "name": name})
         await self._expect(list(range(steps)))
 
     async def sleeper(self):
@@ -108,13 +109,15 @@ class Client:
         self._world.audit.check(holds, f"{self.id}: {what}")
 
     async def _once(self, method, *args):
-        sidecars = [sidecar for sidecar in self._app.sidecars if sidecar.up]
+        # Some calls go through the other app, unless a rollout may have left this one absent.
+        apps = [self._app, *filter(None, [not self._world.bodies.strict and self._callee])]
+        sidecars = [sidecar for app in apps for sidecar in app.sidecars if sidecar.up]
         if not sidecars:
             raise Gone
         sidecar = self._rng.choice(sidecars)
         try:
             async with asyncio.timeout(DEADLINE):
-                return await sidecar.call(method, *args)
+                return await sidecar.call(method, *args, app=self._app.id)
         except UNKNOWN as error:
             excused = not self._world.bodies.strict or not sidecar.up or isinstance(error, Gone)
             self._check(excused or method.startswith("wait"), f"{method} failed: {error!r}")

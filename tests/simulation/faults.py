@@ -167,5 +167,7 @@ OF_A_CLUSTER = (
     *("crash_scheduler", "crash_all_schedulers", "wipe_etcd", "compact_etcd"),
     *("partition", "isolate", "reset_connections", "garble_messages"),
 )
+CUT_OFF = ("pause", "partition", "isolate")
+"""Only these can cost one sidecar its lease while the others keep theirs."""
 ROUTINE = ("roll_sidecar",)
 """What a deployment does on purpose. It excuses no failed call and no second body."""

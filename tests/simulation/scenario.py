@@ -4,7 +4,9 @@ import asyncio
 from random import Random
 from typing import NamedTuple
 
+from perdure.limits import ACTIVITY, WORKFLOW, Gate, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.runtime.settings import Limit
 from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from tests.simulation import faults, loop
 from tests.simulation.clients import SCRIPTS, Client
@@ -24,6 +26,11 @@ class Shape(NamedTuple):
     weather: str
     retention: float | None
     cache_bytes: int
+    limit: int | None
+    """On all activities. The others follow from it."""
+    two_apps: bool
+    kinds: tuple = ()
+    """The faults of a storm, if they are not left to the seed."""
 
     @classmethod
     def of(cls, seed):
@@ -36,6 +43,8 @@ class Shape(NamedTuple):
             weather=rng.choice(("calm", "rollout", *["storm"] * 8)),
             retention=rng.choice((None, 0, 3)),
             cache_bytes=rng.choice((64 << 20, 64 << 20, 0)),
+            limit=rng.choice((None, None, 2, 7)),
+            two_apps=bool(schedulers) and rng.random() < 0.4,
         )
 
 
@@ -69,14 +78,32 @@ async def _simulate(seed, shape):
 
 def _deploy(world, shape):
     retention = {} if shape.retention is None else dict.fromkeys(TERMINAL, shape.retention)
-    app = world.app("orders", retention)
-    for i in range(shape.sidecars):
-        fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
-        app.add_sidecar(fast_path=fast_path, cache_bytes=shape.cache_bytes)
+    sizes = {"orders": shape.sidecars} | ({"mailer": 2} if shape.two_apps else {})
+    for app_id, sidecars in sizes.items():
+        app = world.app(app_id, retention)
+        limits = _limits(world, app, shape) if shape.limit else {}
+        for i in range(sidecars):
+            fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
+            app.add_sidecar(fast_path=fast_path, cache_bytes=shape.cache_bytes, **limits)
     world.bodies.strict = shape.weather != "storm"
     if shape.weather != "calm":
         world.doubled_answers = 0.1
         world.astray_answers = world.rng.choice((0, 0.3))
+
+
+def _limits(world, app, shape):
+    limits = {
+        Gate(ACTIVITY): shape.limit * 2,
+        Gate(ACTIVITY, "mail"): shape.limit,
+        Gate(WORKFLOW): shape.limit,
+        Gate(WORKFLOW, "chain"): 1,
+    }
+    for gate, limit in limits.items():
+        world.bodies.limits[app.id, gate] = effective_limit(limit, shape.schedulers or 1)
+    return {
+        "global_activity_limit": Limit(shape.limit * 2, {"mail": shape.limit}),
+        "global_workflow_limit": Limit(shape.limit, {"chain": 1}),
+    }
 
 
 async def _storm_and_heal(world, shape):
@@ -84,7 +111,8 @@ async def _storm_and_heal(world, shape):
 
     async def client(number):
         await asyncio.sleep(rng.uniform(0, STORM_SECONDS * 0.75))
-        await Client(world.apps["orders"], f"w{number}").run(rng.choice(SCRIPTS))
+        callee = world.apps.get("mailer") if rng.random() < 0.6 else None
+        await Client(world.apps["orders"], f"w{number}", callee).run(rng.choice(SCRIPTS))
 
     async with asyncio.timeout(None) as deadline:
         async with asyncio.TaskGroup() as clients:
@@ -95,7 +123,8 @@ async def _storm_and_heal(world, shape):
             elif shape.weather == "storm":
                 kinds = faults.OF_A_CLUSTER if shape.schedulers else faults.OF_ONE_SIDECAR
                 # A few kinds at a time reach states that all of them together would trample.
-                kinds = rng.sample(kinds, rng.randint(1, len(kinds)))
+                kinds = shape.kinds or rng.sample(kinds, rng.randint(1, len(kinds)))
+                world.bodies.leases_can_lapse = any(kind in faults.CUT_OFF for kind in kinds)
                 await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
             deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)
         while any(_unfinished(app.store, shape) for app in world.apps.values()):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from perdure.wire import state_pb2 as st
+from perdure_scheduler.limits.accounts import Account
 from perdure_sidecar.core import executions, receipts, tasks
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.routing import Router
@@ -69,6 +70,26 @@ def forget_unawaited_activities(patch):
     return "never ran"
 
 
+def forget_permits_in_use(patch):
+    hear = Account.hear
+
+    def trusting(self, usage):
+        for use in usage.uses:
+            use.in_flight = 0
+        hear(self, usage)
+
+    patch(Account, "hear", trusting)
+    return "over its limit"
+
+
+# Only to save time: each is also found with the faults left to the seed.
+WHERE = {
+    no_receipts: {"kinds": ("garble_messages",)},
+    no_fence: {"kinds": ("pause", "flaky_storage")},
+    forget_permits_in_use: {"limit": 2},
+}
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -78,12 +99,14 @@ def forget_unawaited_activities(patch):
         no_receipts,
         no_sweep,
         forget_unawaited_activities,
+        forget_permits_in_use,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
+    conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm"} | WHERE.get(plant, {})
     for seed in range(60):
-        shape = Shape.of(seed)._replace(sidecars=3, schedulers=1, weather="storm")
+        shape = Shape.of(seed)._replace(**conditions)
         found = simulate(seed, shape).violations
         if any(symptom in violation for violation in found):
             return

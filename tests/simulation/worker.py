@@ -52,11 +52,11 @@ class Worker:
     def receive(self, stream, raw):
         item = sdk.WorkItem.FromString(raw)
         if item.HasField("workflowRequest"):
-            self.process.spawn(self._take_turn(item.workflowRequest, item.completionToken))
+            self.process.spawn(self._take_turn(stream, item.workflowRequest, item.completionToken))
         elif item.HasField("activityRequest"):
             self.process.spawn(self._run(stream, item.activityRequest, item.completionToken))
 
-    async def _take_turn(self, request, token):
+    async def _take_turn(self, stream, request, token):
         try:
             past = await self._past(request)
         except (Gone, WorkflowError):
@@ -71,7 +71,9 @@ class Worker:
             response.actions.append(_as_go(request.instanceId, action))
             if action.HasField("completeWorkflow"):
                 self._cache.pop(request.instanceId, None)
-        await asyncio.sleep(self._world.rng.uniform(0.001, 0.02))
+        name = max(event.executionStarted.name for event in (*past[:3], *request.newEvents))
+        with self._world.bodies.taking_turn(self._sidecar, request.instanceId, name, stream):
+            await asyncio.sleep(self._world.rng.uniform(0.001, 0.02))
         if response := self.meddle(response):
             await self._answer("turn_answered", response)
 
@@ -92,7 +94,7 @@ class Worker:
 
     async def _run(self, stream, request, token):
         label, seconds, _ = json.loads(request.input.value)
-        with self._world.bodies.running(self._sidecar.app, request, stream):
+        with self._world.bodies.running(self._sidecar, request, stream):
             await asyncio.sleep(seconds + self._world.rng.uniform(0.001, 0.05))
         response = pb.ActivityResponse(
             instanceId=request.workflowInstance.instanceId,

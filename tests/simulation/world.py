@@ -98,7 +98,7 @@ class App:
         owners = (s for s in self.sidecars if s.up and s.engine.context.owns(instance_id))
         return next(owners, None)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         return sum(sidecar.metric(name, **labels) for sidecar in self.sidecars)
 
 
@@ -133,6 +133,8 @@ class Sidecar(_Node):
         self.worker = None
         self.streams = []
         self._registries = []
+        self._membership = None
+        self._lease_regained_at = -1.0
 
     @property
     def up(self):
@@ -144,6 +146,15 @@ class Sidecar(_Node):
         self.engine = None
         self._registries.append(Registry())
         self.process.spawn(self._run(self.world.fork()))
+
+    def lost_lease_since(self, moment):
+        if self._membership is None:
+            return False
+        return not self._membership.holds_lease or self._lease_regained_at >= moment
+
+    def reconfigure(self, **changes):
+        self.settings = replace(self.settings, **changes)
+        self.process.soon(self.engine.reconfigure, self.settings)
 
     def start_worker(self):
         self.worker = Worker(self.world, self)
@@ -170,7 +181,7 @@ class Sidecar(_Node):
 
         return await self.process.call(serve)
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """Summed over every process that has had this name."""
         return sum(
             sample.value
@@ -192,7 +203,7 @@ class Sidecar(_Node):
         self.jobs = RemoteJobs(self._identity, addresses, self.host, rng)
 
         def join(member):
-            return RemoteMembership(
+            self._membership = RemoteMembership(
                 addresses,
                 member,
                 namespace=NAMESPACE,
@@ -202,11 +213,19 @@ class Sidecar(_Node):
                 clock=self.process,
                 rng=rng,
             )
+            return self._membership
 
         replica = Replica(
             self.settings, store=self.link, jobs=self.jobs, transport=self.host, join=join, **parts
         )
         self.engine, self._stop = replica.engine, replica.stop
+        restored = replica.contact_restored
+
+        def note_restored():
+            self._lease_regained_at = self.process.monotonic()
+            restored()
+
+        replica.contact_restored = note_restored
         await replica.start(f"{self.name}:50002", self.name)
 
 

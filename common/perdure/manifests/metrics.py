@@ -12,12 +12,7 @@ from perdure.manifests.model import Flag, Model, Number, SignedDuration, Text, V
 from perdure.units import parse_duration
 
 if TYPE_CHECKING:
-    from perdure.metrics import Relabel
-
-DEFAULT_LATENCY_BUCKETS = (
-    *(1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 30, 40, 50, 65, 80, 100, 130, 160, 200, 250),
-    *(300, 400, 500, 650, 800, 1000, 2000, 5000, 10000, 20000, 50000, 100000),
-)
+    from perdure.metrics import DEFAULT_LATENCY_BUCKETS, Relabel
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:

@@ -163,12 +163,33 @@ Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
 class HostReport(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RoomByNameEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     WORKERS_FIELD_NUMBER: _builtins.int
     ACTIVITIES_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
     DECLINED_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
+    ROOM_BY_NAME_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     activities: _builtins.int
     room: _builtins.int
@@ -182,6 +203,10 @@ class HostReport(_message.Message):
     def lost(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskRef]:
         """Not here any more, and with no outcome."""
 
+    @_builtins.property
+    def room_by_name(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For the names that have a limit."""
+
     def __init__(
         self,
         *,
@@ -191,10 +216,11 @@ class HostReport(_message.Message):
         received: _builtins.int = ...,
         declined: _abc.Iterable[Global___TaskRef] | None = ...,
         lost: _abc.Iterable[Global___TaskRef] | None = ...,
+        room_by_name: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "room_by_name", b"room_by_name", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

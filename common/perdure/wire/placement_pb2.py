@@ -22,35 +22,40 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from perdure.wire import limits_pb2 as perdure_dot_wire_dot_limits__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/wire/placement.proto\x12\x11perdure.placement\"%\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"i\n\x05Table\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12*\n\x07members\x18\x03 \x03(\x0b\x32\x19.perdure.placement.Member\x12\x0e\n\x06owners\x18\x04 \x03(\r\"\x80\x01\n\rFromScheduler\x12\x11\n\x07standby\x18\x01 \x01(\x08H\x00\x12\x14\n\ninvitation\x18\x02 \x01(\x08H\x00\x12+\n\x06update\x18\x03 \x01(\x0b\x32\x19.perdure.placement.UpdateH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x8d\x01\n\x05Hello\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12)\n\x06member\x18\x03 \x01(\x0b\x32\x19.perdure.placement.Member\x12\r\n\x05store\x18\x04 \x01(\t\x12\'\n\x05table\x18\x05 \x01(\x0b\x32\x18.perdure.placement.Table\"\xdc\x01\n\tHeartbeat\x12\x0f\n\x07sent_at\x18\x01 \x01(\x01\x12\x12\n\nhad_worker\x18\x02 \x01(\x08\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x1c\n\x14prepared_incarnation\x18\x04 \x01(\t\x12\x18\n\x10prepared_version\x18\x05 \x01(\x04\x12\x11\n\tpreparing\x18\x06 \x01(\x08\x12\x13\n\x0bholds_lease\x18\x07 \x01(\x08\x12\x1d\n\x15\x61\x63tivated_incarnation\x18\x08 \x01(\t\x12\x19\n\x11\x61\x63tivated_version\x18\t \x01(\x04\"a\n\x06Update\x12\x0f\n\x07sent_at\x18\x01 \x01(\x01\x12\r\n\x05lease\x18\x02 \x01(\x01\x12\'\n\x05table\x18\x03 \x01(\x0b\x32\x18.perdure.placement.Table\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\"=\n\x05Leave\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12\x11\n\tmember_id\x18\x03 \x01(\t\"\x14\n\x04Left\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\"\x85\x01\n\tStoredApp\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x03 \x01(\t\x12\r\n\x05store\x18\x04 \x01(\t\x12\'\n\x05table\x18\x05 \x01(\x0b\x32\x18.perdure.placement.Table\x12\r\n\x05since\x18\x06 \x03(\x04\"E\n\x0cStoredLeader\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x14\n\x0cscheduler_id\x18\x02 \x01(\t\x12\x0f\n\x07term_id\x18\x03 \x01(\t\"\x1f\n\rStoredSettled\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/wire/placement.proto\x12\x11perdure.placement\x1a\x19perdure/wire/limits.proto\"%\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"i\n\x05Table\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12*\n\x07members\x18\x03 \x03(\x0b\x32\x19.perdure.placement.Member\x12\x0e\n\x06owners\x18\x04 \x03(\r\"\x80\x01\n\rFromScheduler\x12\x11\n\x07standby\x18\x01 \x01(\x08H\x00\x12\x14\n\ninvitation\x18\x02 \x01(\x08H\x00\x12+\n\x06update\x18\x03 \x01(\x0b\x32\x19.perdure.placement.UpdateH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"\x8d\x01\n\x05Hello\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12)\n\x06member\x18\x03 \x01(\x0b\x32\x19.perdure.placement.Member\x12\r\n\x05store\x18\x04 \x01(\t\x12\'\n\x05table\x18\x05 \x01(\x0b\x32\x18.perdure.placement.Table\"\x82\x02\n\tHeartbeat\x12\x0f\n\x07sent_at\x18\x01 \x01(\x01\x12\x12\n\nhad_worker\x18\x02 \x01(\x08\x12\x10\n\x08\x64raining\x18\x03 \x01(\x08\x12\x1c\n\x14prepared_incarnation\x18\x04 \x01(\t\x12\x18\n\x10prepared_version\x18\x05 \x01(\x04\x12\x11\n\tpreparing\x18\x06 \x01(\x08\x12\x13\n\x0bholds_lease\x18\x07 \x01(\x08\x12\x1d\n\x15\x61\x63tivated_incarnation\x18\x08 \x01(\t\x12\x19\n\x11\x61\x63tivated_version\x18\t \x01(\x04\x12$\n\x05usage\x18\n \x01(\x0b\x32\x15.perdure.limits.Usage\"\x91\x01\n\x06Update\x12\x0f\n\x07sent_at\x18\x01 \x01(\x01\x12\r\n\x05lease\x18\x02 \x01(\x01\x12\'\n\x05table\x18\x03 \x01(\x0b\x32\x18.perdure.placement.Table\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\x12.\n\nallowances\x18\x05 \x01(\x0b\x32\x1a.perdure.limits.Allowances\"=\n\x05Leave\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12\x11\n\tmember_id\x18\x03 \x01(\t\"\x14\n\x04Left\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\"B\n\x06LookUp\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12\x15\n\rwanted_app_id\x18\x03 \x01(\t\"3\n\x08LookedUp\x12\'\n\x05table\x18\x01 \x01(\x0b\x32\x18.perdure.placement.Table\"\x85\x01\n\tStoredApp\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x03 \x01(\t\x12\r\n\x05store\x18\x04 \x01(\t\x12\'\n\x05table\x18\x05 \x01(\x0b\x32\x18.perdure.placement.Table\x12\r\n\x05since\x18\x06 \x03(\x04\"E\n\x0cStoredLeader\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\x14\n\x0cscheduler_id\x18\x02 \x01(\t\x12\x0f\n\x07term_id\x18\x03 \x01(\t\"\x1f\n\rStoredSettled\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.wire.placement_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_MEMBER']._serialized_start=51
-  _globals['_MEMBER']._serialized_end=88
-  _globals['_TABLE']._serialized_start=90
-  _globals['_TABLE']._serialized_end=195
-  _globals['_FROMSCHEDULER']._serialized_start=198
-  _globals['_FROMSCHEDULER']._serialized_end=326
-  _globals['_HELLO']._serialized_start=329
-  _globals['_HELLO']._serialized_end=470
-  _globals['_HEARTBEAT']._serialized_start=473
-  _globals['_HEARTBEAT']._serialized_end=693
-  _globals['_UPDATE']._serialized_start=695
-  _globals['_UPDATE']._serialized_end=792
-  _globals['_LEAVE']._serialized_start=794
-  _globals['_LEAVE']._serialized_end=855
-  _globals['_LEFT']._serialized_start=857
-  _globals['_LEFT']._serialized_end=877
-  _globals['_STOREDAPP']._serialized_start=880
-  _globals['_STOREDAPP']._serialized_end=1013
-  _globals['_STOREDLEADER']._serialized_start=1015
-  _globals['_STOREDLEADER']._serialized_end=1084
-  _globals['_STOREDSETTLED']._serialized_start=1086
-  _globals['_STOREDSETTLED']._serialized_end=1117
+  _globals['_MEMBER']._serialized_start=78
+  _globals['_MEMBER']._serialized_end=115
+  _globals['_TABLE']._serialized_start=117
+  _globals['_TABLE']._serialized_end=222
+  _globals['_FROMSCHEDULER']._serialized_start=225
+  _globals['_FROMSCHEDULER']._serialized_end=353
+  _globals['_HELLO']._serialized_start=356
+  _globals['_HELLO']._serialized_end=497
+  _globals['_HEARTBEAT']._serialized_start=500
+  _globals['_HEARTBEAT']._serialized_end=758
+  _globals['_UPDATE']._serialized_start=761
+  _globals['_UPDATE']._serialized_end=906
+  _globals['_LEAVE']._serialized_start=908
+  _globals['_LEAVE']._serialized_end=969
+  _globals['_LEFT']._serialized_start=971
+  _globals['_LEFT']._serialized_end=991
+  _globals['_LOOKUP']._serialized_start=993
+  _globals['_LOOKUP']._serialized_end=1059
+  _globals['_LOOKEDUP']._serialized_start=1061
+  _globals['_LOOKEDUP']._serialized_end=1112
+  _globals['_STOREDAPP']._serialized_start=1115
+  _globals['_STOREDAPP']._serialized_end=1248
+  _globals['_STOREDLEADER']._serialized_start=1250
+  _globals['_STOREDLEADER']._serialized_end=1319
+  _globals['_STOREDSETTLED']._serialized_start=1321
+  _globals['_STOREDSETTLED']._serialized_end=1352
 # @@protoc_insertion_point(module_scope)

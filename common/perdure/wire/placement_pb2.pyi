@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from perdure.wire import limits_pb2 as _limits_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -157,6 +158,7 @@ class Heartbeat(_message.Message):
     HOLDS_LEASE_FIELD_NUMBER: _builtins.int
     ACTIVATED_INCARNATION_FIELD_NUMBER: _builtins.int
     ACTIVATED_VERSION_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     sent_at: _builtins.float
     """On the sidecar's monotonic clock."""
     had_worker: _builtins.bool
@@ -168,6 +170,8 @@ class Heartbeat(_message.Message):
     holds_lease: _builtins.bool
     activated_incarnation: _builtins.str
     activated_version: _builtins.int
+    @_builtins.property
+    def usage(self) -> _limits_pb2.Usage: ...
     def __init__(
         self,
         *,
@@ -180,10 +184,11 @@ class Heartbeat(_message.Message):
         holds_lease: _builtins.bool = ...,
         activated_incarnation: _builtins.str = ...,
         activated_version: _builtins.int = ...,
+        usage: _limits_pb2.Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activated_incarnation", b"activated_incarnation", "activated_version", b"activated_version", "draining", b"draining", "had_worker", b"had_worker", "holds_lease", b"holds_lease", "prepared_incarnation", b"prepared_incarnation", "prepared_version", b"prepared_version", "preparing", b"preparing", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activated_incarnation", b"activated_incarnation", "activated_version", b"activated_version", "draining", b"draining", "had_worker", b"had_worker", "holds_lease", b"holds_lease", "prepared_incarnation", b"prepared_incarnation", "prepared_version", b"prepared_version", "preparing", b"preparing", "sent_at", b"sent_at", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -199,6 +204,7 @@ class Update(_message.Message):
     LEASE_FIELD_NUMBER: _builtins.int
     TABLE_FIELD_NUMBER: _builtins.int
     ACTIVE_FIELD_NUMBER: _builtins.int
+    ALLOWANCES_FIELD_NUMBER: _builtins.int
     sent_at: _builtins.float
     """That of the latest heartbeat."""
     lease: _builtins.float
@@ -209,6 +215,10 @@ class Update(_message.Message):
     def table(self) -> Global___Table:
         """Left out if it has been sent on this stream."""
 
+    @_builtins.property
+    def allowances(self) -> _limits_pb2.Allowances:
+        """They last as long as `lease`."""
+
     def __init__(
         self,
         *,
@@ -216,10 +226,11 @@ class Update(_message.Message):
         lease: _builtins.float = ...,
         table: Global___Table | None = ...,
         active: _builtins.bool = ...,
+        allowances: _limits_pb2.Allowances | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["table", b"table"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["allowances", b"allowances", "table", b"table"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "lease", b"lease", "sent_at", b"sent_at", "table", b"table"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active", b"active", "allowances", b"allowances", "lease", b"lease", "sent_at", b"sent_at", "table", b"table"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -271,6 +282,56 @@ class Left(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Left: _TypeAlias = Left  # noqa: Y015
+
+@_typing.final
+class LookUp(_message.Message):
+    """---- placement.LookUp, a call that only the scheduler in charge answers"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: _builtins.int
+    APP_ID_FIELD_NUMBER: _builtins.int
+    WANTED_APP_ID_FIELD_NUMBER: _builtins.int
+    namespace: _builtins.str
+    app_id: _builtins.str
+    wanted_app_id: _builtins.str
+    """An app of the same namespace."""
+    def __init__(
+        self,
+        *,
+        namespace: _builtins.str = ...,
+        app_id: _builtins.str = ...,
+        wanted_app_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "namespace", b"namespace", "wanted_app_id", b"wanted_app_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookUp: _TypeAlias = LookUp  # noqa: Y015
+
+@_typing.final
+class LookedUp(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TABLE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def table(self) -> Global___Table:
+        """Absent when the app has no sidecar."""
+
+    def __init__(
+        self,
+        *,
+        table: Global___Table | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["table", b"table"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["table", b"table"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LookedUp: _TypeAlias = LookedUp  # noqa: Y015
 
 @_typing.final
 class StoredApp(_message.Message):

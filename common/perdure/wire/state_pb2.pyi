@@ -245,14 +245,19 @@ Global___OutboxEntry: _TypeAlias = OutboxEntry  # noqa: Y015
 
 @_typing.final
 class Straggler(_message.Message):
-    """An activity that was unresolved when its execution ended. It still has to run."""
+    """An activity that no history here waits for, and that still has to run: it was unresolved when
+    its execution ended, or another app asked for it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
     SCHEDULED_FIELD_NUMBER: _builtins.int
     PROPAGATED_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
+    caller: _builtins.str
+    """The other app, which is owed the outcome."""
     @_builtins.property
     def scheduled(self) -> _taskhub_pb2.HistoryEvent: ...
     @_builtins.property
@@ -263,10 +268,11 @@ class Straggler(_message.Message):
         execution_id: _builtins.str = ...,
         scheduled: _taskhub_pb2.HistoryEvent | None = ...,
         propagated: _taskhub_pb2.PropagatedHistory | None = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["propagated", b"propagated", "scheduled", b"scheduled"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "propagated", b"propagated", "scheduled", b"scheduled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "execution_id", b"execution_id", "propagated", b"propagated", "scheduled", b"scheduled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -292,6 +298,10 @@ class Command(_message.Message):
     RESULT_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
     NUDGE_FIELD_NUMBER: _builtins.int
+    ACTIVITY_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
+    RERUN_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     receipt: _builtins.str
@@ -318,6 +328,14 @@ class Command(_message.Message):
     def wait(self) -> Global___Wait: ...
     @_builtins.property
     def nudge(self) -> Global___Nudge: ...
+    @_builtins.property
+    def activity(self) -> Global___Straggler: ...
+    @_builtins.property
+    def read(self) -> Global___Read: ...
+    @_builtins.property
+    def tree(self) -> Global___Tree: ...
+    @_builtins.property
+    def rerun(self) -> _taskhub_pb2.RerunWorkflowFromEventRequest: ...
     def __init__(
         self,
         *,
@@ -335,12 +353,16 @@ class Command(_message.Message):
         result: Global___Result | None = ...,
         wait: Global___Wait | None = ...,
         nudge: Global___Nudge | None = ...,
+        activity: Global___Straggler | None = ...,
+        read: Global___Read | None = ...,
+        tree: Global___Tree | None = ...,
+        rerun: _taskhub_pb2.RerunWorkflowFromEventRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "event", b"event", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "read", b"read", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "event", b"event", "expires_at", b"expires_at", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "receipt", b"receipt", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "event", b"event", "expires_at", b"expires_at", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "read", b"read", "receipt", b"receipt", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "nudge"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "nudge", "activity", "read", "tree", "rerun"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -355,8 +377,11 @@ class Start(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     UNIQUE_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
+    namespace: _builtins.str
+    """As a detached workflow's action named it. Its sender refuses one that is not its own."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionStartedEvent: ...
     @_builtins.property
@@ -375,10 +400,11 @@ class Start(_message.Message):
         origin: Global___Origin | None = ...,
         unique: _builtins.bool = ...,
         history: _abc.Iterable[_taskhub_pb2.HistoryEvent] | None = ...,
+        namespace: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "origin", b"origin", "propagated", b"propagated"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "history", b"history", "origin", b"origin", "propagated", b"propagated", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -435,7 +461,7 @@ Global___Purge: _TypeAlias = Purge  # noqa: Y015
 
 @_typing.final
 class Notice(_message.Message):
-    """Tells an instance that the one it started has ended."""
+    """Tells an instance that what it started elsewhere has ended."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -546,6 +572,83 @@ class Nudge(_message.Message):
 Global___Nudge: _TypeAlias = Nudge  # noqa: Y015
 
 @_typing.final
+class Read(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAYLOADS_FIELD_NUMBER: _builtins.int
+    payloads: _builtins.bool
+    def __init__(
+        self,
+        *,
+        payloads: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["payloads", b"payloads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Read: _TypeAlias = Read  # noqa: Y015
+
+@_typing.final
+class Tree(_message.Message):
+    """Asks for an instance and its descendants, parents first, in whichever apps they run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PARENT_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    SKIP_UNREACHABLE_FIELD_NUMBER: _builtins.int
+    parent_execution_id: _builtins.str
+    """If set, an instance that another execution started counts as absent."""
+    skip_unreachable: _builtins.bool
+    """Leave out the branches that are in apps which cannot be reached."""
+    def __init__(
+        self,
+        *,
+        parent_execution_id: _builtins.str = ...,
+        skip_unreachable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent_execution_id", b"parent_execution_id", "skip_unreachable", b"skip_unreachable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Tree: _TypeAlias = Tree  # noqa: Y015
+
+@_typing.final
+class Relative(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    APP_ID_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    LIVE_FIELD_NUMBER: _builtins.int
+    STALLED_FIELD_NUMBER: _builtins.int
+    app_id: _builtins.str
+    instance_id: _builtins.str
+    execution_id: _builtins.str
+    """Empty for a child that its parent has yet to start."""
+    live: _builtins.bool
+    stalled: _builtins.bool
+    def __init__(
+        self,
+        *,
+        app_id: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        execution_id: _builtins.str = ...,
+        live: _builtins.bool = ...,
+        stalled: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Relative: _TypeAlias = Relative  # noqa: Y015
+
+@_typing.final
 class Reply(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -553,12 +656,15 @@ class Reply(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     PURGED_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
+    TREE_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
     purged: _builtins.int
     @_builtins.property
     def state(self) -> _taskhub_pb2.WorkflowState: ...
+    @_builtins.property
+    def tree(self) -> _containers.RepeatedCompositeFieldContainer[Global___Relative]: ...
     def __init__(
         self,
         *,
@@ -566,10 +672,11 @@ class Reply(_message.Message):
         message: _builtins.str = ...,
         purged: _builtins.int = ...,
         state: _taskhub_pb2.WorkflowState | None = ...,
+        tree: _abc.Iterable[Global___Relative] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "message", b"message", "purged", b"purged", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

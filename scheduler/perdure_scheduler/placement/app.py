@@ -6,6 +6,7 @@ from math import inf
 from perdure.placement import Member, MembershipRefused, PlacementSettings, Table
 from perdure.transport import Identity
 from perdure.wire import placement_pb2 as pb
+from perdure_scheduler.limits.accounts import Account
 from perdure_scheduler.placement.assignment import NO_OWNERS, Candidate, assign
 from perdure_scheduler.placement.records import Record
 
@@ -38,6 +39,7 @@ class Seat:
     """A table that has this seat in it has been active."""
     vouched: bool = False
     """Its lease outlasted a wipe, which shows that it was never left out."""
+    account: Account = field(default_factory=Account)
 
 
 @dataclass(eq=False)
@@ -81,6 +83,10 @@ class App:
             self._compare(seat, applicant, applicant.table)
         return seat
 
+    @property
+    def accounts(self) -> list[Account]:
+        return [seat.account for seat in self.seats.values()]
+
     def seated(self, seat: Seat) -> bool:
         return self.seats.get(seat.member.id) is seat
 
@@ -90,6 +96,7 @@ class App:
         # A heartbeat on an abandoned stream can arrive after a later one.
         if seat.latest is None or beat.sent_at >= seat.latest.sent_at:
             seat.latest = beat
+            seat.account.hear(beat.usage)
         seat.heard_at = now
         if table := self.table_for(seat):
             if self._prepared(seat) == table.version:

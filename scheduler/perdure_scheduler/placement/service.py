@@ -4,25 +4,30 @@ import asyncio
 import logging
 from contextlib import suppress
 from random import Random
+from typing import TypeVar
 
 from google.protobuf.message import DecodeError
 
 from perdure.clock import Clock
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused, PlacementSettings
-from perdure.placement_wire import ATTEND, LEAVE
+from perdure.placement_wire import ATTEND, LEAVE, LOOK_UP, encode_table
 from perdure.randomness import new_id
 from perdure.together import until_one_ends
 from perdure.transport import Handlers, Identity, Refused, Stream
 from perdure.wire import placement_pb2 as pb
 from perdure_scheduler.kv.incarnation import incarnation
 from perdure_scheduler.kv.protocol import KeyValue, KeyValueError, LeaseExpired, get, pages
+from perdure_scheduler.limits.accounts import Account
+from perdure_scheduler.limits.gauges import LimitGauges
 from perdure_scheduler.placement import records
 from perdure_scheduler.placement.leadership import Deposed, Leadership
 from perdure_scheduler.placement.session import Session, app_of
 from perdure_scheduler.placement.term import Term
 
 log = logging.getLogger(__name__)
+
+Call = TypeVar("Call", pb.Leave, pb.LookUp)
 
 _MALFORMED = "The message is not one of placement's. Check that both ends run the same version."
 
@@ -37,8 +42,10 @@ class PlacementService:
         rng: Random,
         registry: Registry,
         settings: PlacementSettings | None = None,
+        scheduler_replicas: int = 1,
     ) -> None:
         self._id = scheduler_id
+        self._replicas = scheduler_replicas
         self._kv = kv
         self._clock = clock
         self._rng = rng
@@ -58,10 +65,12 @@ class PlacementService:
         )
         for metric in (self._connected, self._leader, self._table_changes):
             metric.add(amount=0)
+        LimitGauges(registry, self._accounts)
 
     def register(self, handlers: Handlers) -> None:
         handlers.add_stream(ATTEND, self._attend)
         handlers.add_unary(LEAVE, self._leave)
+        handlers.add_unary(LOOK_UP, self._look_up)
 
     @property
     def ready(self) -> bool:
@@ -127,6 +136,8 @@ class PlacementService:
             stored=stored,
             settled=settled,
             in_touch_since=in_touch_since,
+            name=new_id(self._rng),
+            scheduler_replicas=self._replicas,
         )
         log.info("in charge of placement", extra={"apps": len(stored)})
         self._leader.set(1)
@@ -165,15 +176,29 @@ class PlacementService:
                     await self._elected.wait()
         return self._term
 
+    def _accounts(self) -> list[tuple[Identity, list[Account]]]:
+        return [(app.identity, app.accounts) for app in self._term.apps()] if self._term else []
+
+    async def _look_up(self, request: bytes, caller: Identity | None) -> bytes:
+        wish, asker = _checked(pb.LookUp, request, caller)
+        if self._term is None or not self.leading:
+            raise Refused("This scheduler is not in charge of placement.")
+        table = self._term.table_of(Identity(asker.namespace, wish.wanted_app_id))
+        return pb.LookedUp(table=encode_table(table) if table else None).SerializeToString()
+
     async def _leave(self, request: bytes, caller: Identity | None) -> bytes:
-        try:
-            leave = pb.Leave.FromString(request)
-            identity = app_of(leave, caller)
-        except DecodeError:
-            raise Refused(_MALFORMED) from None
-        except MembershipRefused as refusal:
-            raise Refused(str(refusal)) from None
+        leave, identity = _checked(pb.Leave, request, caller)
         if term := self._term:
             term.app(identity).seats.pop(leave.member_id, None)
             term.replan()
         return pb.Left(done=self.leading).SerializeToString()
+
+
+def _checked(kind: type[Call], raw: bytes, caller: Identity | None) -> tuple[Call, Identity]:
+    try:
+        request = kind.FromString(raw)
+        return request, app_of(request, caller)
+    except DecodeError:
+        raise Refused(_MALFORMED) from None
+    except MembershipRefused as refusal:
+        raise Refused(str(refusal)) from None

@@ -15,7 +15,7 @@ MAX_NAME_BYTES = 300
 _MAX_VERSION = 2**62
 
 
-def app_of(request: pb.Hello | pb.Leave, caller: Identity | None) -> Identity:
+def app_of(request: pb.Hello | pb.Leave | pb.LookUp, caller: Identity | None) -> Identity:
     """Raises `MembershipRefused`."""
     _check_name("namespace", request.namespace)
     _check_name("app id", request.app_id)
@@ -99,6 +99,9 @@ class Session:
             self._term.replan()
         was_active = app.active
         renewed = app.hear(seat, beat, now)
+        # Whoever has or obeys a limit has it divided among all, so the rest can be passed over.
+        if seat.account.uses or seat.account.permits or not known:
+            self._term.divide_limits(app)
         if app.active and not was_active:
             self._term.announce(self._identity)
         return renewed
@@ -114,6 +117,8 @@ class Session:
             message = pb.FromScheduler(update=self._answer)
             if not (self._seat and self._app.may_hold_lease(self._seat)):
                 message.update.lease = 0
+            if self._seat and self._seat.account.sent:
+                message.update.allowances.CopyFrom(self._seat.account.sent)
             if self._seat and (table := self._app.table_for(self._seat)):
                 message.update.active = self._app.active
                 if table is not self._sent:

@@ -8,9 +8,10 @@ from math import inf
 
 from perdure.clock import Clock
 from perdure.metrics import Counter
-from perdure.placement import PlacementSettings
-from perdure.transport import Identity
+from perdure.placement import PlacementSettings, Table
+from perdure.transport import Identity, Refused
 from perdure_scheduler.kv.protocol import MAX_OPERATIONS, MAX_REQUEST_BYTES, Delete, Put
+from perdure_scheduler.limits.accounts import Treasurer
 from perdure_scheduler.placement import records
 from perdure_scheduler.placement.app import App
 from perdure_scheduler.placement.leadership import Leadership
@@ -35,6 +36,8 @@ class Term:
         stored: Sequence[Record],
         settled: bool,
         in_touch_since: float,
+        name: str,
+        scheduler_replicas: int,
     ) -> None:
         self.clock = clock
         self.settings = settings
@@ -49,6 +52,9 @@ class Term:
 
         now = clock.monotonic()
         self._blind_until = -inf if settled else now + settings.time_to_report
+        # Sidecars obey the last leader's messages until those are a lease old.
+        binding_from = max(now + settings.lease, self._blind_until)
+        self._treasurer = Treasurer(name, scheduler_replicas, binding_from)
         # The last leader may have renewed any lease just before this one was elected.
         expiry = max(now + settings.lease, in_touch_since + settings.time_to_report)
         for record in stored:
@@ -62,6 +68,22 @@ class Term:
         if identity not in self._apps:
             self._apps[identity] = App(identity, self.settings, self._blind_until)
         return self._apps[identity]
+
+    def apps(self) -> list[App]:
+        return list(self._apps.values())
+
+    def table_of(self, identity: Identity) -> Table | None:
+        """Raises `Refused` while it cannot tell an absent app from one that has yet to report."""
+        app = self._apps.get(identity)
+        if app and app.record:
+            return app.record.table
+        if self.clock.monotonic() < self._blind_until or (app and app.seats):
+            raise Refused("The app's sidecars are still reporting in.")
+        return None
+
+    def divide_limits(self, app: App) -> None:
+        if self._treasurer.rebalance(app.accounts, app.active, self.clock.monotonic()):
+            self.announce(app.identity)
 
     def watch(self, identity: Identity, woken: asyncio.Event) -> None:
         self._watchers.setdefault(identity, {})[woken] = None

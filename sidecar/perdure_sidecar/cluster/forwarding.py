@@ -2,10 +2,12 @@
 
 import asyncio
 
+from perdure.placement import Member
 from perdure.transport import Handlers, Identity, Refused, TransportError
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
@@ -21,7 +23,10 @@ RELAY_RETRIES = 60
 
 
 class Forwarding:
-    def __init__(self, engine: Engine, roster: Roster, handlers: Handlers) -> None:
+    def __init__(
+        self, engine: Engine, roster: Roster, directory: Directory, handlers: Handlers
+    ) -> None:
+        self._directory = directory
         self._engine = engine
         self._roster = roster
         handlers.add_unary(FORWARD, self._take_command)
@@ -29,16 +34,28 @@ class Forwarding:
 
     async def forward(self, command: st.Command) -> st.Reply:
         roster = self._roster
-        owner = roster.owner_of(command.instance_id)
+        if command.app_id != roster.identity.app_id:
+            owner = await self._directory.owner(command.app_id, command.instance_id)
+            try:
+                return await self._call(owner, command)
+            except OwnerUnreachable:
+                self._directory.suspect(command.app_id)
+                raise
         if roster.table is None:
             raise OwnerUnreachable("no scheduler has answered this sidecar yet")
-        if owner is None:  # Every replica is stopping. The fence makes it safe to write anyway.
-            return await self._engine.router.perform(command)
-        if owner.id == roster.member_id:
-            raise OwnerUnreachable("the instance is being handed over")
+        match roster.owner_of(command.instance_id):
+            case None:  # Every replica is stopping. The fence makes it safe to write anyway.
+                return await self._engine.router.perform(command)
+            case owner if owner.id == roster.member_id:
+                raise OwnerUnreachable("the instance is being handed over")
+            case owner:
+                return await self._call(owner, command)
+
+    async def _call(self, owner: Member, command: st.Command) -> st.Reply:
         request = wire.Forward(member_id=owner.id, command=command).SerializeToString()
+        timeout = FORWARD_TIMEOUT + command.wait.seconds
         try:
-            raw = await roster.call(owner, FORWARD, request, FORWARD_TIMEOUT + command.wait.seconds)
+            raw = await self._roster.call(owner, FORWARD, request, timeout, command.app_id)
         except TransportError as error:
             raise OwnerUnreachable(str(error)) from error
         answer = wire.Forwarded.FromString(raw)
@@ -79,7 +96,9 @@ class Forwarding:
 
     async def _take_command(self, raw: bytes, caller: Identity | None) -> bytes:
         request = wire.Forward.FromString(raw)
-        self._roster.admit(caller, request.member_id)
+        self._roster.admit(caller, request.member_id, any_app=True)
+        if caller and caller != self._roster.identity:
+            _check_open_to(caller.app_id, request.command)
         self._check_owner(request.command)
         try:
             answer = wire.Forwarded(reply=await self._engine.router.perform(request.command))
@@ -89,7 +108,7 @@ class Forwarding:
         return answer.SerializeToString()
 
     def _check_owner(self, command: st.Command) -> None:
-        if not self._engine.context.owns(command.instance_id):
+        if not self._engine.router.can_perform(command):
             raise Refused("the instance is being handed over")
 
     async def _take_answer(self, raw: bytes, caller: Identity | None) -> bytes:
@@ -100,3 +119,15 @@ class Forwarding:
         else:
             await self._engine.activity_answered(relay.activity, peer="")
         return b""
+
+
+def _check_open_to(app_id: str, command: st.Command) -> None:
+    """Another app may do what a client may, and ask for work in its own name."""
+    named = (
+        command.start.origin.app_id,
+        command.terminate.only_from.app_id,
+        command.activity.caller,
+    )
+    internal = command.WhichOneof("kind") in ("result", "nudge") or command.start.history
+    if internal or any(name not in ("", app_id) for name in named):
+        raise Refused(f"App {app_id!r} may not send this command to another app.")

@@ -1,9 +1,11 @@
 """The host's side of spreading activities: runs other sidecars' and tells them how full it is."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from perdure.together import until_one_ends
 from perdure.transport import Handlers, Identity, Stream, TransportError
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import taskhub_pb2 as pb
@@ -69,17 +71,18 @@ class Hosting:
             else:
                 session.report.lost.append(ref)
         try:
-            async with asyncio.TaskGroup() as group:
-                reporting = group.create_task(self._report(stream, session))
-                # Once a newer stream has been told what is here, an older one may add nothing.
-                while (raw := await stream.receive()) and self._sessions.get(owner_id) is session:
-                    self._consider(owner_id, session, pb.ActivityRequest.FromString(raw))
-                reporting.cancel()
-        except* TransportError:
-            pass
+            with suppress(TransportError):
+                await until_one_ends(
+                    self._report(stream, session), self._take_offers(stream, owner_id, session)
+                )
         finally:
             if self._sessions.get(owner_id) is session:
                 del self._sessions[owner_id]
+
+    async def _take_offers(self, stream: Stream, owner_id: str, session: _Session) -> None:
+        # Once a newer stream has been told what is here, an older one may add nothing.
+        while (raw := await stream.receive()) and self._sessions.get(owner_id) is session:
+            self._consider(owner_id, session, pb.ActivityRequest.FromString(raw))
 
     def _has(self, ref: Ref) -> bool:
         run = self._engine.activities.runs_of(ref[0]).get(ref[1])
@@ -106,6 +109,7 @@ class Hosting:
             report.workers = len(dispatcher.workers) if dispatcher.has_worker else 0
             report.activities = dispatcher.activities.out
             report.room = dispatcher.activity_room
+            report.room_by_name.update(dispatcher.activities.rooms_by_name())
             await stream.send(report.SerializeToString())
             await asyncio.sleep(REPORT_INTERVAL)
             await session.changed.wait()

@@ -14,6 +14,7 @@ from random import Random
 from google.protobuf.message import DecodeError
 
 from perdure.clock import Clock
+from perdure.limits import PermitHolder
 from perdure.placement import (
     Member,
     MembershipRefused,
@@ -21,10 +22,10 @@ from perdure.placement import (
     PlacementSettings,
     Table,
 )
-from perdure.placement_wire import ATTEND, LEAVE, decode_table, encode_table
+from perdure.placement_wire import ATTEND, LEAVE, LOOK_UP, decode_table, encode_table
 from perdure.randomness import Backoff
 from perdure.together import until_one_ends
-from perdure.transport import SCHEDULER, Stream, Transport, TransportError
+from perdure.transport import SCHEDULER, Stream, Transport, TransportError, Unreachable
 from perdure.wire import placement_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -70,6 +71,8 @@ class RemoteMembership:
         self._contact_until = -inf
         self._first_renewal = asyncio.Event()
         self._lost = False
+        self._permits: PermitHolder | None = None
+        self._leader: str | None = None
 
     @property
     def holds_lease(self) -> bool:
@@ -91,13 +94,31 @@ class RemoteMembership:
     def report_workers(self, connected: bool) -> None:
         if connected and self._worker_until != inf:
             self._worker_until = inf
-            self._report()
+            self.report()
         elif not connected and self._worker_until == inf:
             self._worker_until = self._clock.monotonic() + self._settings.worker_memory
 
+    def share_limits(self, holder: PermitHolder) -> None:
+        self._permits = holder
+
+    async def look_up(self, app_id: str) -> Table | None:
+        hello = self._hello
+        request = pb.LookUp(namespace=hello.namespace, app_id=hello.app_id, wanted_app_id=app_id)
+        if self._leader is None:
+            raise Unreachable("no scheduler is in charge of placement")
+        reply = await self._transport.call(
+            self._leader,
+            LOOK_UP,
+            request.SerializeToString(),
+            expect=SCHEDULER,
+            timeout=self._settings.silence_limit,
+        )
+        found = pb.LookedUp.FromString(reply)
+        return decode_table(found.table) if found.HasField("table") else None
+
     def drain(self) -> None:
         self._draining = True
-        self._report()
+        self.report()
 
     async def leave(self) -> None:
         self._left.set()
@@ -134,7 +155,7 @@ class RemoteMembership:
                         self._status[address] = "not in charge of placement"
                     self._status[address] = "in charge, and has yet to place this sidecar"
                     await until_one_ends(
-                        self._follow(stream, listener, backoff),
+                        self._follow(address, stream, listener, backoff),
                         self._send_heartbeats(stream, self._news[address]),
                     )
             except (TransportError, DecodeError) as error:
@@ -176,13 +197,16 @@ class RemoteMembership:
             holds_lease=self.holds_lease,
             activated_incarnation=activated.incarnation if activated else "",
             activated_version=activated.version if activated else 0,
+            usage=self._permits.usage() if self._permits else None,
         )
 
-    def _report(self) -> None:
+    def report(self) -> None:
         for news in self._news.values():
             news.set()
 
-    async def _follow(self, stream: Stream, listener: PlacementListener, backoff: Backoff) -> None:
+    async def _follow(
+        self, address: str, stream: Stream, listener: PlacementListener, backoff: Backoff
+    ) -> None:
         settings, offered = self._settings, None
         while True:
             update = (await self._next(stream)).update
@@ -193,7 +217,10 @@ class RemoteMembership:
                 self._take(offered)
             if update.lease:
                 backoff.reset()
-                self._renew(update.sent_at + update.lease - settings.lease_margin, listener)
+                self._leader, until = address, update.sent_at + update.lease - settings.lease_margin
+                self._renew(until, listener)
+                if self._permits and update.HasField("allowances"):
+                    self._permits.allow(update.allowances, until)
             if update.active and offered:
                 self._activate(offered, listener)
 
@@ -221,7 +248,7 @@ class RemoteMembership:
             else:
                 backoff.reset()
                 self._prepared = table
-                self._report()
+                self.report()
 
     def _activate(self, offered: Table, listener: PlacementListener) -> None:
         table = self._prepared

@@ -8,8 +8,9 @@ import asyncio
 import logging
 from collections import deque
 
-from perdure.cancellation import raise_if_cancelled
 from perdure.placement import Member
+from perdure.randomness import Backoff
+from perdure.together import until_one_ends
 from perdure.transport import Stream, TransportError
 from perdure.wire import peers_pb2 as wire
 from perdure_sidecar.cluster.hosting import HOST, Ref, from_wire, ref_of, to_wire
@@ -34,9 +35,9 @@ class _Link:
         self._has_unsent = asyncio.Event()
         self.task = engine.context.tasks.spawn(self._keep_connected(), "hosting link")
 
-    @property
-    def room(self) -> int:
-        return self.report.room - self._unreported
+    def has_room(self, name: str) -> bool:
+        room = self.report.room
+        return min(room, self.report.room_by_name.get(name, room)) > self._unreported
 
     @property
     def load(self) -> float:
@@ -62,20 +63,20 @@ class _Link:
                 outstanding=map(to_wire, self.runs),
             )
             try:
-                async with (
-                    roster.transport.stream(self._host.address, HOST, expect=roster.identity) as s,
-                    asyncio.TaskGroup() as group,
-                ):
-                    await s.send(greeting.SerializeToString())
-                    group.create_task(self._send_offers(s))
-                    while True:
-                        self._take(wire.HostReport.FromString(await s.receive()))
-                        backoff.reset()
-            except* TransportError as errors:
-                log.debug("no link to the sidecar at %s: %s", self._host.address, errors.exceptions)
-            raise_if_cancelled()
+                async with roster.transport.stream(
+                    self._host.address, HOST, expect=roster.identity
+                ) as stream:
+                    await stream.send(greeting.SerializeToString())
+                    await until_one_ends(self._send_offers(stream), self._listen(stream, backoff))
+            except TransportError as error:
+                log.debug("no link to the sidecar at %s: %s", self._host.address, error)
             self.report = wire.HostReport()
             await asyncio.sleep(min(backoff.next(), LONGEST_RECONNECT_DELAY))
+
+    async def _listen(self, stream: Stream, backoff: Backoff) -> None:
+        while True:
+            self._take(wire.HostReport.FromString(await stream.receive()))
+            backoff.reset()
 
     async def _send_offers(self, stream: Stream) -> None:
         while await self._has_unsent.wait():
@@ -119,7 +120,9 @@ class Offloading:
         return any(link.report.workers for link in self._links.values())
 
     def offload(self, run: Run, load: float) -> bool:
-        roomy = (link for link in self._links.values() if link.room > 0 and link.load < load)
+        roomy = (
+            link for link in self._links.values() if link.has_room(run.name) and link.load < load
+        )
         link = min(roomy, key=lambda link: link.load, default=None)
         if link:
             link.offer(run)

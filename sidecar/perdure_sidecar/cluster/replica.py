@@ -14,6 +14,7 @@ from perdure.transport import Handlers, Identity, Server, Transport
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.claims import OthersClaims, OwnClaims
+from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
 from perdure_sidecar.cluster.offloading import Offloading
@@ -50,7 +51,8 @@ class Replica:
         identity = Identity(settings.policy.namespace, settings.policy.app_id)
         self._roster = roster = Roster(transport, identity, engine.context.member_id)
         self._handlers = Handlers()
-        self._forwarding = Forwarding(engine, roster, self._handlers)
+        self._directory = Directory(engine.context)
+        self._forwarding = Forwarding(engine, roster, self._directory, self._handlers)
         self._hosting = Hosting(engine, roster, self._handlers)
         self._offloading = Offloading(engine, roster)
         self._own_claims = OwnClaims(engine)
@@ -71,7 +73,9 @@ class Replica:
         self._server = await self._roster.transport.serve(listen_address, self._handlers)
         port = self._server.address.rpartition(":")[2]
         member = Member(context.member_id, f"{advertised_host}:{port}")
-        self._membership = self._join(member)
+        self._membership = self._directory.membership = self._join(member)
+        self._membership.share_limits(self.engine.permits)
+        self.engine.permits.report = self._membership.report
         context.tasks.spawn(self._stay_a_member(self._membership), "membership")
         context.tasks.spawn(self._own_claims.keep_fresh(), "claim heartbeats")
         return member
@@ -156,6 +160,9 @@ class Replica:
 
     async def forward(self, command: st.Command) -> st.Reply:
         return await self._forwarding.forward(command)
+
+    def is_absent(self, app_id: str) -> bool:
+        return self._directory.is_absent(app_id)
 
     async def relay(
         self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse

@@ -26,22 +26,28 @@ class Roster:
             if member_id not in self.peers and not call.expired():
                 call.reschedule(asyncio.get_running_loop().time())
 
-    async def call(self, member: Member, method: str, request: bytes, timeout: float) -> bytes:
-        """Raises `TransportError`."""
+    async def call(
+        self, member: Member, method: str, request: bytes, timeout: float, app_id: str = ""
+    ) -> bytes:
+        """To a sidecar of `app_id`, or of this app. Raises `TransportError`."""
+        expect = Identity(self.identity.namespace, app_id or self.identity.app_id)
         call = asyncio.timeout(None)
         try:
             async with call:
-                self._calls[call] = member.id
+                if expect == self.identity:
+                    self._calls[call] = member.id
                 return await self.transport.call(
-                    member.address, method, request, expect=self.identity, timeout=timeout
+                    member.address, method, request, expect=expect, timeout=timeout
                 )
         except TimeoutError:
             raise Unreachable(f"the sidecar at {member.address} lost its lease") from None
         finally:
             self._calls.pop(call, None)
 
-    def admit(self, caller: Identity | None, meant_for: str) -> None:
-        if caller is not None and caller != self.identity:
+    def admit(self, caller: Identity | None, meant_for: str, *, any_app: bool = False) -> None:
+        if caller and caller.namespace != self.identity.namespace:
+            raise Refused("Calls across namespaces are refused. Run both apps in one namespace.")
+        if caller and caller != self.identity and not any_app:
             raise Refused("Only the sidecars of this app may call it. Check the certificates.")
         if meant_for != self.member_id:
             raise Refused("the sidecar that had this address has stopped")

@@ -6,6 +6,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.executions import child_outcome, failed, propagate, start_event
 from perdure_sidecar.core.instance import origin_key
+from perdure_sidecar.core.ledger import other_app
 from perdure_sidecar.core.messages import copy_fields, failure, text
 from perdure_sidecar.core.names import check_instance, check_target
 
@@ -54,6 +55,7 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
         if kind == "createChildWorkflow" and not body.instanceId:
             body.instanceId = default_child_id(draft.id, action.id)
         if kind == "createDetachedWorkflow":
+            draft.record(event)
             _spawn(draft, event, action.createDetachedWorkflow)
         else:
             issue(draft, event)
@@ -64,7 +66,7 @@ def issue(draft: Draft, event: pb.HistoryEvent) -> None:
     draft.record(event)
     try:
         if event.HasField("taskScheduled"):
-            check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
+            _call_activity(draft, event)
         elif event.HasField("childWorkflowInstanceCreated"):
             _start_child(draft, event)
     except (InvalidRequest, Unsupported) as refusal:
@@ -80,6 +82,19 @@ def _fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: st
     event.taskFailed.taskExecutionId = scheduled.taskScheduled.taskExecutionId
     event.taskFailed.failureDetails.CopyFrom(failure(error_type, message))
     draft.enqueue(event)
+
+
+def _call_activity(draft: Draft, event: pb.HistoryEvent) -> None:
+    """Another app keeps it under this instance's id, and runs it as it would its own."""
+    check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
+    if not other_app(event):
+        return
+    activity = st.Straggler(
+        execution_id=draft.execution_id, scheduled=event, caller=draft.policy.app_id
+    )
+    if scope := event.taskScheduled.historyPropagationScope:
+        activity.propagated.CopyFrom(propagate(draft, scope, draft.raw_history()))
+    _send(draft, event, st.Command(instance_id=draft.id, activity=activity))
 
 
 def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
@@ -104,7 +119,6 @@ def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
 
 
 def _spawn(draft: Draft, event: pb.HistoryEvent, action: pb.CreateDetachedWorkflowAction) -> None:
-    draft.record(event)
     start = st.Start()
     copy_fields(
         action,
@@ -113,18 +127,19 @@ def _spawn(draft: Draft, event: pb.HistoryEvent, action: pb.CreateDetachedWorkfl
     )
     copy_fields(action, start.event.workflowInstance, "executionId")
     start.origin.detached = True
+    start.namespace = event.router.targetAppNamespace
     _send_start(draft, event, action.instanceId, start)
 
 
 def _send_start(draft: Draft, event: pb.HistoryEvent, target_id: str, start: st.Start) -> None:
-    app_id = draft.policy.app_id
     start.origin.MergeFrom(origin_of(draft, event.eventId))
-    command = st.Command(
-        app_id=event.router.targetAppID or app_id,
-        instance_id=target_id,
-        receipt=origin_key(app_id, draft.execution_id, event.eventId),
-        start=start,
-    )
+    _send(draft, event, st.Command(instance_id=target_id, start=start))
+
+
+def _send(draft: Draft, scheduled: pb.HistoryEvent, command: st.Command) -> None:
+    app_id = draft.policy.app_id
+    command.app_id = other_app(scheduled) or app_id
+    command.receipt = origin_key(app_id, draft.execution_id, scheduled.eventId)
     draft.send(command)
 
 

@@ -65,6 +65,9 @@ def _decide(
             _start(draft, command.start, descendants)
         case "result":
             record_result(draft, command.result)
+        case "activity":
+            _check_readable(draft)
+            draft.keep_straggler(command.activity)
         case "notice":
             _notice(draft, command.notice)
         case _ if not draft.exists:
@@ -179,14 +182,22 @@ def not_finished(instance_id: str) -> NotFinished:
     )
 
 
+def _check_readable(draft: Draft) -> None:
+    if draft.damage:
+        raise Unavailable(f"Instance {draft.id!r} is damaged. Restore it, or purge it.")
+
+
 def _notice(draft: Draft, notice: st.Notice) -> None:
-    if draft.damage and draft.live:
-        raise Unavailable(f"Instance {draft.id!r} is damaged and cannot take its child's result.")
+    if draft.live:
+        _check_readable(draft)
     # It has ended, so it was started, whether or not that reply ever arrived.
     started = origin_key(draft.policy.app_id, notice.execution_id, notice.action_id)
     for number in [n for n, message in draft.outbox.items() if message.receipt == started]:
         draft.drop_message(number)
-    awaited = notice.action_id in draft.ledger.open_children
+    ledger = draft.ledger
+    awaited = (
+        notice.action_id in ledger.open_children or notice.action_id in ledger.remote_activities
+    )
     if awaited and notice.execution_id == draft.execution_id and notice.HasField("event"):
         draft.enqueue(notice.event)
 

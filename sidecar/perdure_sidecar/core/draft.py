@@ -112,25 +112,17 @@ class Draft:
 
     def send(self, command: st.Command) -> None:
         number, entry = self._next_number(), st.OutboxEntry(command=command).SerializeToString()
-        self.outbox[number] = Message(command.app_id, command.instance_id, command.receipt, entry)
+        self.outbox[number] = Message.of(command, entry)
         self._entries[Section.OUTBOX, number] = entry
 
     def drop_message(self, number: int) -> None:
         del self.outbox[number]
         self._entries[Section.OUTBOX, number] = None
 
-    def keep_straggler(self, key: TaskKey, propagated: pb.PropagatedHistory | None) -> None:
-        task, number = self.ledger.activities[key], self._next_number()
-        straggler = st.Straggler(
-            execution_id=key.execution_id,
-            scheduled=pb.HistoryEvent.FromString(task.scheduled),
-            propagated=propagated,
-        )
-        entry = st.OutboxEntry(straggler=straggler)
+    def keep_straggler(self, straggler: st.Straggler) -> None:
+        number, entry = self._next_number(), st.OutboxEntry(straggler=straggler)
         self._entries[Section.OUTBOX, number] = entry.SerializeToString()
-        self.ledger.activities[key] = task._replace(
-            outbox_number=number, propagated=propagated.SerializeToString() if propagated else None
-        )
+        self.ledger.note_straggler(straggler, number)
 
     def drop_activity(self, key: TaskKey) -> None:
         if (number := self.ledger.activities.pop(key).outbox_number) is not None:

@@ -117,17 +117,20 @@ def keep_stragglers(draft: Draft) -> None:
     for key, task in list(draft.ledger.activities.items()):
         if task.outbox_number is not None:
             continue
-        propagated = None
-        scope = pb.HistoryEvent.FromString(task.scheduled).taskScheduled.historyPropagationScope
-        if scope:
+        scheduled = pb.HistoryEvent.FromString(task.scheduled)
+        straggler = st.Straggler(execution_id=key.execution_id, scheduled=scheduled)
+        if scope := scheduled.taskScheduled.historyPropagationScope:
             history = history or draft.raw_history()
-            propagated = propagate(draft, scope, history[: task.position + 1])
-        draft.keep_straggler(key, propagated)
+            straggler.propagated.CopyFrom(propagate(draft, scope, history[: task.position + 1]))
+        draft.keep_straggler(straggler)
 
 
 def drop_activities(draft: Draft) -> None:
-    for key in list(draft.ledger.activities):
+    """This instance's own. Those that another app asked for only share its id."""
+    for key in [key for key, task in draft.ledger.activities.items() if not task.caller]:
         draft.drop_activity(key)
+    for number in [n for n, message in draft.outbox.items() if message.kind == "activity"]:
+        draft.drop_message(number)
 
 
 def propagate(

@@ -30,8 +30,14 @@ class Message(NamedTuple):
 
     app_id: str
     instance_id: str
+    kind: str
     receipt: str
     entry: bytes
+
+    @classmethod
+    def of(cls, command: st.Command, entry: bytes) -> "Message":
+        kind = command.WhichOneof("kind") or ""
+        return cls(command.app_id, command.instance_id, kind, command.receipt, entry)
 
     def command(self) -> st.Command:
         return st.OutboxEntry.FromString(self.entry).command
@@ -101,5 +107,5 @@ def status_of(header: st.Header) -> Status:
 
 
 def origin_key(app_id: str, execution_id: str, action_id: int) -> str:
-    """The receipt of a child or detached start: it repeats exactly when these three match."""
+    """The receipt of work sent elsewhere: it repeats exactly when these three match."""
     return f"{app_id}/{execution_id}/{action_id}"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.instants import Instant, from_timestamp
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 
 NEVER_SECONDS = 253402300799
@@ -27,9 +28,11 @@ class Task(NamedTuple):
     position: int
     """Of that event in history."""
     outbox_number: int | None = None
-    """Set once the task has outlived its execution."""
+    """Set on a straggler: one that has outlived its execution, or is another app's."""
     propagated: bytes | None = None
     """Likewise: the history it was promised, which is no longer there to read."""
+    caller: str = ""
+    """The app that it is run for, if that is another."""
 
 
 class Timer(NamedTuple):
@@ -50,10 +53,18 @@ class Child(NamedTuple):
     instance_id: str
 
 
+def other_app(event: pb.HistoryEvent) -> str:
+    """The app that a scheduling event is for, or nothing if that is the one it came from."""
+    target = event.router.targetAppID
+    return "" if target == event.router.sourceAppID else target
+
+
 @dataclass(slots=True)
 class Ledger:
     activities: dict[TaskKey, Task] = field(default_factory=dict)
     """Unresolved, in the order they were scheduled."""
+    remote_activities: dict[int, None] = field(default_factory=dict)
+    """Unresolved, and another app's to run."""
     timers: dict[int, Timer] = field(default_factory=dict)
     event_waits: dict[int, EventWait] = field(default_factory=dict)
     """By the id of the timer that bounds each."""
@@ -65,6 +76,7 @@ class Ledger:
     def copy(self) -> "Ledger":
         return Ledger(
             self.activities.copy(),
+            self.remote_activities.copy(),
             self.timers.copy(),
             self.event_waits.copy(),
             self.children.copy(),
@@ -79,6 +91,8 @@ class Ledger:
         match kind:
             case "workflowStarted":
                 self.patches += tuple(event.workflowStarted.version.patches)
+            case "taskScheduled" if other_app(event):
+                self.remote_activities[event.eventId] = None
             case "taskScheduled":
                 task = Task(event.taskScheduled.name, event.SerializeToString(), position)
                 self.activities[TaskKey(execution_id, event.eventId)] = task
@@ -86,7 +100,7 @@ class Ledger:
                 self._timer_created(event.eventId, event.timerCreated)
             case "childWorkflowInstanceCreated":
                 child_id = event.childWorkflowInstanceCreated.instanceId
-                child = Child(event.router.targetAppID, child_id)
+                child = Child(other_app(event), child_id)
                 self.children[event.eventId] = self.open_children[event.eventId] = child
             case "eventRaised":
                 self._event_raised(event.eventRaised.name.lower())
@@ -104,6 +118,7 @@ class Ledger:
             case "taskCompleted" | "taskFailed" as kind:
                 task_id = getattr(event, kind).taskScheduledId
                 self.activities.pop(TaskKey(execution_id, task_id), None)
+                self.remote_activities.pop(task_id, None)
             case "timerFired":
                 self.timers.pop(event.timerFired.timerId, None)
             case "childWorkflowInstanceCompleted" | "childWorkflowInstanceFailed" as kind:
@@ -112,7 +127,19 @@ class Ledger:
                 self.timers.clear()
                 self.event_waits.clear()
                 self.open_children.clear()
+                self.remote_activities.clear()
                 self.activities = self.stragglers()
+
+    def note_straggler(self, straggler: st.Straggler, outbox_number: int) -> None:
+        event, has_history = straggler.scheduled, straggler.HasField("propagated")
+        self.activities[TaskKey(straggler.execution_id, event.eventId)] = Task(
+            event.taskScheduled.name,
+            event.SerializeToString(),
+            position=0,
+            outbox_number=outbox_number,
+            propagated=straggler.propagated.SerializeToString() if has_history else None,
+            caller=straggler.caller,
+        )
 
     def stragglers(self) -> dict[TaskKey, Task]:
         return {k: task for k, task in self.activities.items() if task.outbox_number is not None}

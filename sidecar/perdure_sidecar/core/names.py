@@ -4,6 +4,7 @@ from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import MAX_NAME_BYTES
 
+MAX_APP_ID_BYTES = 253
 RESERVED_EVENT = "perdure.continue-as-new-suggested"
 
 
@@ -34,8 +35,8 @@ def check_target(policy: Policy, app_id: str, namespace: str) -> None:
             f"Workflows cannot call from namespace {policy.namespace!r} into {namespace!r}. "
             "Run both apps in one namespace."
         )
-    if app_id and app_id != policy.app_id:
-        raise Unsupported(
-            f"This sidecar serves app {policy.app_id!r} and cannot reach app {app_id!r}: Perdure "
-            "does not run multi-app workflows yet. Host the workflow or activity in this app."
+    if "." in app_id or not app_id.isprintable() or len(app_id.encode()) > MAX_APP_ID_BYTES:
+        raise InvalidRequest(
+            f"No app can have the ID {app_id[:80]!r}. An app ID has no dot or control character, "
+            f"and at most {MAX_APP_ID_BYTES} bytes."
         )

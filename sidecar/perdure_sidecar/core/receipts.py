@@ -4,9 +4,9 @@ A sender that hears no reply sends again, and the first copy may still arrive, l
 command that must not act twice carries a key and an expiry. Its target keeps the reply under that
 key until every copy has expired, even across a purge.
 
-The start of a child or detached workflow is sent again, with a new expiry, for as long as it is
-in its sender's outbox. Its receipt is therefore kept until the sender has acknowledged the notice
-of the workflow's end, which removes the start from that outbox.
+A child, a detached workflow or another app's activity is asked for again, with a new expiry, for as
+long as the request is in its sender's outbox. Its receipt is therefore kept until the sender has
+acknowledged the notice of its end, which removes the request from that outbox.
 """
 
 from perdure.instants import after
@@ -34,7 +34,8 @@ def earlier_reply(draft: Draft, command: st.Command) -> st.Reply | None:
 
 def remember(draft: Draft, command: st.Command, reply: st.Reply) -> None:
     if command.receipt:
-        pinned = command.start.HasField("origin") and not reply.error
+        from_outbox = command.start.HasField("origin") or command.HasField("activity")
+        pinned = from_outbox and not reply.error
         until = None if pinned else after(draft.now, RECEIPT_LIFETIME)
         draft.keep_receipt(command.receipt, reply, until)
 

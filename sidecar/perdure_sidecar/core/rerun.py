@@ -86,7 +86,8 @@ def _partition(
     def is_open(event: pb.HistoryEvent) -> bool:
         match event.WhichOneof("eventType"):
             case "taskScheduled":
-                return TaskKey("", event.eventId) in ledger.activities
+                local = TaskKey("", event.eventId) in ledger.activities
+                return local or event.eventId in ledger.remote_activities
             case "timerCreated":
                 return event.eventId in ledger.timers or event.eventId in ledger.event_waits
             case "childWorkflowInstanceCreated":

@@ -10,7 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
 from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
-from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
+from perdure_sidecar.core.ledger import Ledger
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 
 
@@ -50,11 +50,9 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
     for number, raw in entries[Section.OUTBOX].items():
         entry = st.OutboxEntry.FromString(raw)
         if entry.HasField("command"):
-            command = entry.command
-            outbox[number] = Message(command.app_id, command.instance_id, command.receipt, raw)
+            outbox[number] = Message.of(entry.command, raw)
         else:
-            key, task = _straggler(entry.straggler, number)
-            ledger.activities[key] = task
+            ledger.note_straggler(entry.straggler, number)
 
     # A finished execution's history schedules its own stragglers again, and must not replace them.
     stragglers = dict(ledger.activities)
@@ -91,13 +89,6 @@ def _replay(chunks: Mapping[int, bytes], ledger: Ledger, execution_id: str) -> H
     return History(tuple(chunks.values()), tuple(chunks), position, sum(map(len, chunks.values())))
 
 
-def _straggler(stored: st.Straggler, number: int) -> tuple[TaskKey, Task]:
-    event = stored.scheduled
-    propagated = stored.propagated.SerializeToString() if stored.HasField("propagated") else None
-    task = Task(event.taskScheduled.name, event.SerializeToString(), 0, number, propagated)
-    return TaskKey(stored.execution_id, event.eventId), task
-
-
 def _guess_header(snapshot: Snapshot) -> st.Header:
     status = snapshot.summary.status
     highest = max(max(section, default=0) for section in snapshot.entries.values())
@@ -122,5 +113,5 @@ def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:
         with suppress(DecodeError):
             command = st.OutboxEntry.FromString(raw).command
             if command.HasField("notice"):
-                notices[number] = Message(command.app_id, command.instance_id, command.receipt, raw)
+                notices[number] = Message.of(command, raw)
     return notices

@@ -51,12 +51,16 @@ def outcome_event(task: Task, response: pb.ActivityResponse, now: Instant) -> pb
 
 
 def record_result(draft: Draft, result: st.Result) -> None:
-    """The first outcome stands. One for a straggler only settles it."""
+    """The first outcome stands. A straggler's enters no history here."""
     key = key_of(result)
     task = draft.ledger.activities.get(key)
     if task is None:
         return
     if task.outbox_number is None:
         draft.enqueue(outcome_event(task, result.response, draft.now))
-    else:
-        draft.drop_activity(key)
+        return
+    draft.drop_activity(key)
+    if task.caller:
+        event = outcome_event(task, result.response, draft.now)
+        notice = st.Notice(execution_id=key.execution_id, action_id=key.task_id, event=event)
+        draft.send(st.Command(app_id=task.caller, instance_id=draft.id, notice=notice))

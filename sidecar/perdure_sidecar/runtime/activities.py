@@ -220,8 +220,10 @@ class Activities:
         self._reminders.arm(run.instance_id, name, run.key.execution_id, now)
 
     def _queue(self, run: Run) -> None:
-        run.stage, run.work = Stage.WAITING, ActivityWork(run, self._hooks)
-        self._dispatcher.submit(run.work)
+        work = run.work = ActivityWork(run, self._hooks)
+        run.stage, (work.order, work.queued_at) = Stage.WAITING, run.place
+        self._dispatcher.submit(work)
+        run.place = work.order, work.queued_at
 
     def _queue_if_waiting(self, run: Run) -> None:
         if self.is_current(run) and run.stage is Stage.WAITING and run.work is None:

@@ -1,7 +1,9 @@
-"""Delivers an instance's outbox: in order for each target, and until each is answered."""
+"""Delivers an outbox: each message until it is answered, and no terminate before its start."""
 
 import asyncio
 import logging
+from collections import Counter
+from dataclasses import dataclass, field
 
 from perdure.instants import Instant, after, seconds_between
 from perdure.wire import state_pb2 as st
@@ -12,57 +14,78 @@ from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Message
 from perdure_sidecar.core.names import check_target
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.residents import Residents
 from perdure_sidecar.runtime.routing import Router
 
 log = logging.getLogger(__name__)
 
 MAX_AT_ONCE = 128
+LONGEST_RETRY_DELAY = 1.0
+WARNING_INTERVAL = 30.0
 FRESH_SECONDS = 10
 """For this long after a commit, its outbox is sent without asking the store again."""
 
 
+@dataclass(slots=True)
+class _Errand:
+    has_news: bool = True
+    undelivered: Counter[str] = field(default_factory=Counter)
+    """By app, as of the last round."""
+
+
 class Courier:
-    def __init__(self, context: Context, residents: Residents, router: Router) -> None:
+    def __init__(
+        self, context: Context, residents: Residents, router: Router, peers: Peers
+    ) -> None:
         self._context = context
         self._residents = residents
         self._router = router
-        self._again: dict[str, bool] = {}
+        self._peers = peers
+        self._errands: dict[str, _Errand] = {}
+        self._warned_at = -WARNING_INTERVAL
+        context.telemetry.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
-        if instance_id not in self._again:
+        if instance_id not in self._errands:
+            self._errands[instance_id] = _Errand()
             self._context.tasks.spawn(self._run(instance_id), "outbox")
-        self._again[instance_id] = True
+        self._errands[instance_id].has_news = True
 
     async def _run(self, instance_id: str) -> None:
-        backoff = self._context.backoff()
+        errand, backoff = self._errands[instance_id], self._context.backoff()
         try:
-            while self._again[instance_id] and self._context.owns(instance_id):
-                self._again[instance_id] = False
-                try:
-                    complete = await self._round(instance_id)
-                except WorkflowError:
-                    complete = False
-                if not complete:
-                    self._again[instance_id] = True
-                    await asyncio.sleep(backoff.next())
+            while (errand.has_news or errand.undelivered) and self._context.owns(instance_id):
+                if not errand.has_news:
+                    await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
+                # Waiting for an app that is away costs no read of the store.
+                if errand.has_news or not all(map(self._peers.is_absent, errand.undelivered)):
+                    errand.has_news = False
+                    try:
+                        errand.undelivered = await self._round(instance_id)
+                    except WorkflowError:
+                        errand.undelivered[self._context.settings.policy.app_id] = 1
         finally:
-            del self._again[instance_id]
+            del self._errands[instance_id]
 
-    async def _round(self, instance_id: str) -> bool:
+    async def _round(self, instance_id: str) -> Counter[str]:
         confirmed_at, heads = await self._heads(instance_id)
-        complete = True
+        undelivered = Counter[str]()
         for first in range(0, len(heads), MAX_AT_ONCE):
             batch = [(n, message.command()) for n, message in heads[first : first + MAX_AT_ONCE]]
             replies = await asyncio.gather(*(self._send(sent, confirmed_at) for _, sent in batch))
-            answered = [(*sent, r) for sent, r in zip(batch, replies, strict=True) if r is not None]
-            complete &= len(answered) == len(batch)
+            answered = []
+            for (number, sent), reply in zip(batch, replies, strict=True):
+                if reply is None:
+                    undelivered[sent.app_id] += 1
+                else:
+                    answered.append((number, sent, reply))
             if answered:
                 await self._settle(instance_id, answered)
-        return complete
+        return undelivered
 
     async def _heads(self, instance_id: str) -> tuple[Instant, list[tuple[int, Message]]]:
-        """The first message for each target, and a time at which they were all still unsent.
+        """The messages that may go now, and a time at which they were all still unsent.
 
         A command's expiry counts from that time. Counted from now, a sidecar that was frozen
         could send a start long after its receipt has gone.
@@ -76,21 +99,36 @@ class Courier:
             confirmed_at = instance.summary.updated_at
         else:
             instance = await self._residents.verified(instance_id)
-        heads: dict[tuple[str, str], tuple[int, Message]] = {}
+        heads: dict[object, tuple[int, Message]] = {}
         for number, message in instance.outbox.items() if instance else ():
-            heads.setdefault((message.app_id, message.instance_id), (number, message))
+            in_order = message.kind in ("start", "terminate")
+            heads.setdefault(message[:2] if in_order else number, (number, message))
         return confirmed_at, list(heads.values())
 
     async def _send(self, stored: st.Command, confirmed_at: Instant) -> st.Reply | None:
         command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
         command.MergeFrom(stored)
         try:
-            check_target(self._context.settings.policy, command.app_id, "")
+            check_target(self._context.settings.policy, command.app_id, command.start.namespace)
             return await self._router.send(command, patience=0)
-        except Unavailable:
+        except Unavailable as error:
+            self._warn_if_absent(command.app_id, error)
             return None
         except WorkflowError as refusal:
             return receipts.refusal_reply(refusal) if command.HasField("start") else None
+
+    def _warn_if_absent(self, app_id: str, error: Unavailable) -> None:
+        now = self._context.clock.monotonic()
+        if self._peers.is_absent(app_id) and now - self._warned_at >= WARNING_INTERVAL:
+            self._warned_at = now
+            log.warning("work is waiting for another app: %s", error, extra={"target": app_id})
+
+    def _measure(self) -> None:
+        gauge = self._context.telemetry.undelivered
+        gauge.reset()
+        for errand in self._errands.values():
+            for app_id, count in errand.undelivered.items():
+                gauge.add(app_id, amount=count)
 
     async def _settle(
         self, instance_id: str, answered: list[tuple[int, st.Command, st.Reply]]

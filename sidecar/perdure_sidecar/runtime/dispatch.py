@@ -34,15 +34,17 @@ class Token(NamedTuple):
 class Dispatcher:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.turns = Lane(context.settings.workflow_limit)
-        self.activities = Lane(context.settings.activity_limit)
+        self.turns = Lane()
+        self.activities = Lane()
         self.workers: list[Worker] = []
         self.workers_changed: Callable[[bool], None] = lambda joined: None
         self.load_changed: Callable[[], None] = lambda: None
+        self.demand_changed: Callable[[], None] = lambda: None
+        self.before_assigning: Callable[[], None] = lambda: None
         self.offload: Callable[[Work, float], bool] = lambda work, load: False
         """Offers an activity to the replicas whose load is below the one given."""
         self._out: dict[str, Work] = {}
-        self._serials = count()
+        self._serials = count(1)
         self._js_peers: OrderedDict[str, None] = OrderedDict()
         self._paused = False
         self._drained = asyncio.Event()
@@ -55,8 +57,13 @@ class Dispatcher:
     def activity_room(self) -> int:
         if not self.has_worker:
             return 0
-        room = min(self.activities.room, sum(w.room_for_activities() for w in self.workers))
+        room = min(self.activities.room(), sum(w.room_for_activities() for w in self.workers))
         return max(0, int(room))
+
+    def capacity(self, lane: Lane) -> int:
+        """What the workers could hold, limits aside."""
+        most = (w.most_turns if lane is self.turns else w.most_activities for w in self.workers)
+        return sum(most) if self.has_worker else 0
 
     def connect(self, profile: WorkerProfile) -> Worker:
         worker = Worker(profile, release=self.release, closed=self._disconnect)
@@ -70,23 +77,26 @@ class Dispatcher:
         return worker
 
     def submit(self, work: Work) -> None:
-        work.order = next(self._serials)
+        if not work.order:
+            work.order, work.queued_at = next(self._serials), self._context.clock.monotonic()
         lane = self._lane(work)
         lane.add(work)
         self._pump(lane)
 
     def place_now(self, work: Work) -> bool:
         """Gives it to a worker here without queueing, if one has room."""
+        self.before_assigning()
         worker = self._choose(work) if self._lane(work).has_room(work.name) else None
         if worker:
+            self.demand_changed()
             self._assign(work, worker)
         return worker is not None
 
     def withdraw(self, work: Work) -> None:
         """Takes it out of its queue. Once it has a worker, it keeps its slot until answered."""
         if work.worker is None and not work.withdrawn:
-            work.withdrawn = True
-            self._lane(work).waiting -= 1
+            self._lane(work).remove(work)
+            self.demand_changed()
 
     def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
         """The work that an answer is for, with its slot freed. None if it is not out."""
@@ -124,17 +134,20 @@ class Dispatcher:
         return self.turns if work.task_id is None else self.activities
 
     def _pump(self, lane: Lane) -> None:
-        while lane.waiting and (work := lane.oldest()):
-            worker = self._choose(work) if lane.room > 0 else None
-            load = worker.activities if worker else float("inf")
-            if lane is self.activities and load >= COMFORTABLE_LOAD and self.offload(work, load):
-                lane.take(work)
-                work.withdrawn = True
-            elif worker:
-                lane.take(work)
-                self._assign(work, worker)
-            else:
-                return
+        self.before_assigning()
+        while lane.waiting and any(self._place(lane, work) for work in lane.heads()):
+            pass
+        self.demand_changed()
+
+    def _place(self, lane: Lane, work: Work) -> bool:
+        worker = self._choose(work) if lane.has_room(work.name) else None
+        load = worker.activities if worker else float("inf")
+        if lane is self.activities and load >= COMFORTABLE_LOAD and self.offload(work, load):
+            lane.remove(work)
+        elif worker:
+            lane.remove(work)
+            self._assign(work, worker)
+        return work.withdrawn
 
     def _choose(self, work: Work) -> Worker | None:
         able = [] if self._paused else [worker for worker in self.workers if worker.has_room(work)]

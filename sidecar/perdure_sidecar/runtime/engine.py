@@ -25,6 +25,7 @@ from perdure_sidecar.runtime.effects import Effects
 from perdure_sidecar.runtime.folds import Folds
 from perdure_sidecar.runtime.janitors import Janitors
 from perdure_sidecar.runtime.peers import Alone, Peers
+from perdure_sidecar.runtime.permits import Permits
 from perdure_sidecar.runtime.recovery import Recovery
 from perdure_sidecar.runtime.reminders import Reminders
 from perdure_sidecar.runtime.residents import Residents
@@ -38,7 +39,7 @@ from perdure_sidecar.runtime.turns import Turns
 from perdure_sidecar.runtime.waits import Waits
 from perdure_sidecar.runtime.workers import Worker, WorkerProfile
 from perdure_sidecar.runtime.workflows import Workflows
-from perdure_sidecar.stores.protocol import Store
+from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ class Engine:
             settings, store, clock, rng, Telemetry(registry, settings), member_id=new_id(rng)
         )
         self._jobs = jobs
-        self._peers = peers = peers or Alone()
+        shared = peers is not None
+        self._peers = peers = peers or Alone(settings.policy.app_id)
         self._serving = False
         self.begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -73,11 +75,12 @@ class Engine:
         self._janitors = janitors = Janitors(context, reminders)
         self._folds = folds = Folds(context)
         self.dispatcher = dispatcher = Dispatcher(context)
+        self.permits = Permits(context, dispatcher, shared=shared)
         self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
         self._turns = turns = Turns(context, residents, dispatcher, folds)
         self.activities = activities = Activities(context, residents, dispatcher, reminders, peers)
         self.router = router = Router(context, residents, turns, activities, waits, peers)
-        courier = Courier(context, residents, router)
+        courier = Courier(context, residents, router, peers)
         effects = Effects(
             context, dispatcher, turns, activities, courier, reminders, janitors, waits
         )
@@ -95,7 +98,7 @@ class Engine:
         )
         self.sweep = Sweep(context, residents, dispatcher, activities, reminders, recovery)
         self._triggers = Triggers(context, residents, turns, activities, janitors, recovery)
-        self._workflows = Workflows(context, router, dispatcher)
+        self._workflows = Workflows(context, router, dispatcher, settings.policy.app_id)
 
         # The arrows that point back at parts built later.
         residents.observer = effects
@@ -123,6 +126,7 @@ class Engine:
         tasks.spawn(self._jobs.run(self._triggers), "triggers")
         tasks.spawn(_every(periods.reaper_scan_interval, self._tidy), "reaper")
         tasks.spawn(_every(periods.health_ping_interval, self._ping), "health pings")
+        tasks.spawn(self._count_unloaded_backlog(), "backlog")
         self._reminders.start()
         self.sweep.start()
         self._serving = True
@@ -154,6 +158,11 @@ class Engine:
         self.drive(frozenset())
         await self.context.tasks.close()
 
+    def reconfigure(self, settings: Settings) -> None:
+        """Limits, retention and the choice of path take effect at once."""
+        self.context.settings = settings
+        self.permits.configure()
+
     def drive(self, shards: frozenset[int]) -> None:
         """Makes these the shards that this sidecar drives."""
         before, self.context.shards = self.context.shards, shards
@@ -169,7 +178,9 @@ class Engine:
 
     def workflows(self, app_id: str = "", namespace: str = "") -> Workflows:
         check_target(self.context.settings.policy, app_id, namespace)
-        return self._workflows
+        if app_id in ("", self._workflows.app_id):
+            return self._workflows
+        return Workflows(self.context, self.router, self.dispatcher, app_id)
 
     def connect_worker(self, profile: WorkerProfile) -> Worker:
         if not self._serving:
@@ -226,6 +237,14 @@ class Engine:
         ):
             context.telemetry.wakes.add("pending_start_redriven")
             self._reminders.arm(instance_id, START, state.executionId.value, due)
+
+    async def _count_unloaded_backlog(self) -> None:
+        """An autoscaler has to see the work of an app that has no worker at all."""
+        while True:
+            await asyncio.sleep(self.context.settings.periods.reaper_scan_interval)
+            with suppress(StoreUnavailable):
+                unloaded = 0 if self.activities.can_run else await self.sweep.count_needing_worker()
+                self.permits.unloaded_backlog = unloaded
 
     def _tidy(self) -> None:
         self.residents.unload_idle()

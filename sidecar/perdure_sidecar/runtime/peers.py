@@ -11,13 +11,20 @@ class OwnerUnreachable(Exception):
     """The command may or may not have arrived."""
 
 
+class AppAbsent(OwnerUnreachable):
+    """No sidecar of the command's app is running. The message gives the remedy."""
+
+
 class Peers(Protocol):
     @property
     def has_worker(self) -> bool:
         """Whether another replica could run an activity."""
 
     async def forward(self, command: st.Command) -> st.Reply:
-        """One attempt at the instance's owner. Raises `OwnerUnreachable`."""
+        """One attempt at the instance's owner, in any app. Raises `OwnerUnreachable`."""
+
+    def is_absent(self, app_id: str) -> bool:
+        """As far as is known. Asking keeps that knowledge fresh."""
 
     async def relay(
         self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse
@@ -38,8 +45,19 @@ class Peers(Protocol):
 class Alone:
     has_worker = False
 
+    def __init__(self, app_id: str) -> None:
+        self._app_id = app_id
+
     async def forward(self, command: st.Command) -> st.Reply:
+        if self.is_absent(command.app_id):
+            raise AppAbsent(
+                f"App {command.app_id!r} cannot be reached from a sidecar that runs on its own. "
+                "Start both apps' sidecars with the same --scheduler-host-address."
+            )
         raise OwnerUnreachable("the sidecar is starting or stopping")
+
+    def is_absent(self, app_id: str) -> bool:
+        return app_id != self._app_id
 
     async def relay(
         self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse

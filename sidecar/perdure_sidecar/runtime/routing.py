@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 
 from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import commands, receipts, tasks
 from perdure_sidecar.core.commands import Descendants
 from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.rerun import history_to_rerun
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.peers import OwnerUnreachable, Peers
-from perdure_sidecar.runtime.reading import read_descendants, read_instance
+from perdure_sidecar.runtime.peers import AppAbsent, OwnerUnreachable, Peers
+from perdure_sidecar.runtime.reading import read_instance, read_state
 from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.runtime.trees import read_tree
 from perdure_sidecar.runtime.turns import Turns
 from perdure_sidecar.runtime.waits import Waits
 
@@ -20,7 +23,8 @@ PATIENCE = 20.0
 """Seconds to keep looking for an owner. A dead one is replaced in half that."""
 LONGEST_RETRY_DELAY = 0.25
 
-_HARMLESS_TO_REPEAT = ("notice", "result", "wait", "nudge")
+_READS = ("read", "tree")
+_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "nudge")
 
 
 class Router:
@@ -45,13 +49,15 @@ class Router:
     async def send(self, command: st.Command, patience: float = PATIENCE) -> st.Reply:
         """Raises `Unavailable`. Any other refusal is in the reply."""
         context = self._context
-        if context.owns(command.instance_id):
+        if self.can_perform(command):
             return await self.perform(command)
         self._make_repeatable(command)
         deadline, backoff = context.clock.monotonic() + patience, context.backoff()
-        while not context.owns(command.instance_id):
+        while not self.can_perform(command):
             try:
                 return await self._peers.forward(command)
+            except AppAbsent as error:
+                raise Unavailable(str(error)) from None
             except OwnerUnreachable as error:
                 if context.clock.monotonic() >= deadline:
                     raise Unavailable(
@@ -61,11 +67,23 @@ class Router:
             await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
         return await self.perform(command)
 
+    def can_perform(self, command: st.Command) -> bool:
+        if command.app_id != self._context.settings.policy.app_id:
+            return False
+        return self._context.owns(command.instance_id) or command.WhichOneof("kind") in _READS
+
     async def perform(self, command: st.Command) -> st.Reply:
         instance_id = command.instance_id
         match command.WhichOneof("kind"):
             case "wait":
                 return st.Reply(state=await self._waits.wait(instance_id, command.wait))
+            case "read":
+                store = self._context.store
+                return st.Reply(state=await read_state(store, instance_id, command.read.payloads))
+            case "tree":
+                return st.Reply(tree=await self._read_tree(command))
+            case "rerun":
+                return await self._apply(await self._as_start(command))
             case "nudge":
                 self.nudged(instance_id)
             case "result":
@@ -94,12 +112,22 @@ class Router:
         return await self._apply(command, await self._look_below(command.instance_id))
 
     async def _look_below(self, instance_id: str) -> Descendants | None:
-        store, app_id = self._context.store, self._context.settings.policy.app_id
-        root = await read_instance(store, instance_id)
-        if root is None:
+        # Executions are fenced, so an app that is away need not hold up the reuse of an id.
+        command = st.Command(instance_id=instance_id, tree=st.Tree(skip_unreachable=True))
+        if not (tree := await self._read_tree(command)):
             return None
-        live = (d.instance_id for d in await read_descendants(store, root, app_id) if d.live)
-        return Descendants(root.execution_id, next(live, None))
+        live = (relative.instance_id for relative in tree[1:] if relative.live)
+        return Descendants(tree[0].execution_id, next(live, None))
+
+    async def _read_tree(self, command: st.Command) -> list[st.Relative]:
+        return await read_tree(self._context, command, partial(self.send, patience=0))
+
+    async def _as_start(self, rerun: st.Command) -> st.Command:
+        source = await read_instance(self._context.store, rerun.rerun.sourceInstanceID)
+        start = st.Command()
+        start.CopyFrom(rerun)
+        start.start.history.extend(history_to_rerun(source, rerun.rerun, rerun.instance_id))
+        return start
 
     def _make_repeatable(self, command: st.Command) -> None:
         from_parent = command.terminate.HasField("only_from")

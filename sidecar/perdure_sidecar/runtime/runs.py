@@ -30,6 +30,8 @@ class Run:
     stage: Stage
     work: Work | None = None
     triggers: tuple[Trigger, ...] = field(default=())
+    place: tuple[int, float] = (0, 0.0)
+    """Its order and time of arrival in the queue, which every later attempt keeps."""
     failures: int = 0
     escalated_by: str | None = None
     request: pb.ActivityRequest | None = None

@@ -3,12 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
+from perdure.metrics import DEFAULT_LATENCY_BUCKETS
 from perdure_sidecar.core.policy import Policy
-
-DEFAULT_LATENCY_BUCKETS = (
-    *(1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 30, 40, 50, 65, 80, 100, 130, 160, 200, 250),
-    *(300, 400, 500, 650, 800, 1000, 2000, 5000, 10000, 20000, 50000, 100000),
-)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +34,7 @@ class Periods:
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """How many turns, or how many activities, this sidecar has with its workers at once."""
+    """How many turns, or how many activities, may be with workers at once."""
 
     total: int | None = None
     by_name: Mapping[str, int] = field(default_factory=dict)
@@ -50,6 +46,9 @@ class Settings:
     fast_path: bool = False
     workflow_limit: Limit = Limit()
     activity_limit: Limit = Limit()
+    """These two are this sidecar's, and the next two its whole app's."""
+    global_workflow_limit: Limit = Limit()
+    global_activity_limit: Limit = Limit()
     periods: Periods = Periods()
     cache_bytes: int = 64 << 20
     """For instances kept in memory. Past it, the least recently used are unloaded."""

@@ -6,7 +6,8 @@ never read.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from functools import partial
 
 from perdure.instants import Instant, after
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 PAGE = 500
 AT_ONCE = 16
+MAX_COUNTED = 10_000
 MAX_BACKLOG = 200_000
 """The sweep pauses while this much work is already waiting for a worker."""
 
@@ -111,6 +113,15 @@ class Sweep:
     def worker_arrived(self) -> None:
         self._work.ask(self._context.shards)
 
+    async def count_needing_worker(self) -> int:
+        context, count = self._context, 0
+        async with aclosing(_pages(partial(context.store.needing_worker, context.shards))) as pages:
+            async for page in pages:
+                count += sum(row.status != Status.STALLED for row in page)
+                if count >= MAX_COUNTED:
+                    break
+        return count
+
     async def _sweep_times(self, shards: frozenset[int], asked: bool) -> None:
         context = self._context
         horizon = after(context.clock.now(), 2 * context.settings.periods.sweep_interval)
@@ -183,7 +194,7 @@ class Sweep:
 
 async def _pages(
     query: Callable[[Summary | None, int], Awaitable[Sequence[Summary]]],
-) -> AsyncIterator[Sequence[Summary]]:
+) -> AsyncGenerator[Sequence[Summary], None]:
     last = None
     while page := await query(last, PAGE):
         yield page

@@ -1,6 +1,6 @@
 """The published `dapr_runtime_workflow_*` metrics. Latencies are in milliseconds."""
 
-from perdure.metrics import Counter, Histogram, Registry
+from perdure.metrics import Counter, Gauge, Histogram, Registry
 from perdure_sidecar.runtime.settings import Settings
 
 PREFIX = "dapr_runtime_workflow_"
@@ -30,6 +30,9 @@ class Telemetry:
     def __init__(self, registry: Registry, settings: Settings) -> None:
         def counter(name: str, description: str, *labels: str) -> Counter:
             return registry.counter(PREFIX + name, description, *labels)
+
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return registry.gauge(PREFIX + name, description, *labels)
 
         def latency(name: str, description: str, *labels: str) -> Histogram:
             of_execution = name.endswith("execution_latency")
@@ -86,6 +89,23 @@ class Telemetry:
         self.routes = counter(
             "completion_route_count", "Answers by where they arrived.", "task_type", "route"
         )
+
+        self.undelivered = gauge(
+            "undelivered_messages", "Work and outcomes that wait for an app.", "target_app_id"
+        )
+        self.backlog = gauge("backlog", "Turns and activities with no answer yet.", "state")
+        of_limit = "kind", "name"
+        self.limit_configured = gauge("limit_configured", "As this sidecar has it.", *of_limit)
+        self.limit_effective = gauge("limit_effective", "As enforced for the app.", *of_limit)
+        self.limit_permits = gauge("limit_permits", "This sidecar's part of that.", *of_limit)
+        self.limit_in_flight = gauge("limit_in_flight", "With this sidecar's workers.", *of_limit)
+        self.limit_waiting = gauge("limit_waiting", "Queued in this sidecar.", *of_limit)
+        self.limit_oldest = gauge("limit_oldest_wait_seconds", "Of those queued.", *of_limit)
+        self.of_limits = (
+            *(self.limit_configured, self.limit_effective, self.limit_permits),
+            *(self.limit_in_flight, self.limit_waiting, self.limit_oldest),
+        )
+        self.before_scrape = registry.before_scrape
 
         self.commits.add(amount=0)
         for recovery in WAKE_RECOVERIES:

@@ -33,16 +33,27 @@ class Work(ABC):
     It holds no payload while it waits. The message is built when the stream is ready for it.
     """
 
-    __slots__ = ("instance_id", "name", "order", "task_id", "token", "withdrawn", "worker")
+    __slots__ = (
+        "instance_id",
+        "name",
+        "order",
+        "queued_at",
+        "task_id",
+        "token",
+        "withdrawn",
+        "worker",
+    )
 
     def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
         self.name = name
         self.instance_id = instance_id
         self.task_id = task_id
         self.order = 0
+        self.queued_at = 0.0
         self.token = ""
         self.worker: Worker | None = None
         self.withdrawn = False
+        """It has left its queue."""
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -118,6 +129,14 @@ class Worker:
         if pb.WORKER_CAPABILITY_HEALTH_PING in self.profile.capabilities:
             self._ping_due = True
             self._stirred.set()
+
+    @property
+    def most_turns(self) -> int:
+        return MAX_JS_ITEMS if self._is_js else MAX_TURNS
+
+    @property
+    def most_activities(self) -> int:
+        return MAX_JS_ACTIVITIES if self._is_js else MAX_ACTIVITIES
 
     def room_for_activities(self) -> int:
         if self._is_js:

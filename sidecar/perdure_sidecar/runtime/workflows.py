@@ -20,13 +20,13 @@ from perdure_sidecar.core.errors import (
     NotFound,
     TooLarge,
     Unavailable,
+    Unsupported,
     WorkflowError,
 )
 from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.messages import copy_fields, text
 from perdure_sidecar.core.receipts import raise_refusal
 from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
-from perdure_sidecar.core.rerun import history_to_rerun
 from perdure_sidecar.runtime import reading
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
@@ -44,7 +44,11 @@ LONGEST_POLL_IN_RECHECKS = 6
 class Workflows:
     seen_pending: Callable[[pb.WorkflowState], None]
 
-    def __init__(self, context: Context, router: Router, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, context: Context, router: Router, dispatcher: Dispatcher, app_id: str
+    ) -> None:
+        self.app_id = app_id
+        self._is_local = app_id == context.settings.policy.app_id
         self._context = context
         self._store = context.store
         self._router = router
@@ -56,7 +60,7 @@ class Workflows:
         with self._measured("create_workflow"):
             names.check_instance(instance_id, request.name)
             self._check_size(request)
-            if self._dispatcher.turns.waiting >= MAX_WAITING_TURNS:
+            if self._is_local and self._dispatcher.turns.waiting >= MAX_WAITING_TURNS:
                 raise Unavailable(
                     f"{MAX_WAITING_TURNS} workflows are already waiting for a worker. Try again "
                     "later, or add workers."
@@ -76,10 +80,12 @@ class Workflows:
         return instance_id
 
     async def get(self, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
-        state = await reading.read_state(self._store, instance_id, payloads)
-        if state and state.workflowStatus == pb.ORCHESTRATION_STATUS_PENDING:
-            self.seen_pending(state)
-        return state
+        command = self._command(instance_id)
+        command.read.CopyFrom(st.Read(payloads=payloads))
+        reply = await self._send(command)
+        if self._is_local and reply.state.workflowStatus == pb.ORCHESTRATION_STATUS_PENDING:
+            self.seen_pending(reply.state)
+        return reply.state if reply.HasField("state") else None
 
     async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
         return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))
@@ -118,6 +124,10 @@ class Workflows:
                 return await self._purge(row.instance_id, recursive, force, row.execution_id)
             return 0
 
+        if not self._is_local:
+            raise Unsupported(
+                f"A purge by filter stays within one app. Ask a sidecar of {self.app_id!r}."
+            )
         query, after, purged = _query(selection), None, 0
         with self._measured("purge_workflow"):
             while page := await reading.read_page(self._store, query, after, PURGES_AT_ONCE):
@@ -133,9 +143,8 @@ class Workflows:
         if new_id == request.sourceInstanceID:
             raise InvalidRequest("The new instance ID is the same as the source's. Give another.")
         self._check_size(request)
-        source = await reading.read_instance(self._store, request.sourceInstanceID)
         command = self._command(new_id)
-        command.start.history.extend(history_to_rerun(source, request, new_id))
+        command.rerun.CopyFrom(request)
         with self._measured("create_workflow"):
             await self._send(command)
         return new_id
@@ -169,7 +178,7 @@ class Workflows:
         return ids, base64.urlsafe_b64encode(ids[-1].encode()).decode()
 
     def _command(self, instance_id: str) -> st.Command:
-        return st.Command(app_id=self._context.settings.policy.app_id, instance_id=instance_id)
+        return st.Command(app_id=self.app_id, instance_id=instance_id)
 
     async def _send(self, command: st.Command) -> st.Reply:
         reply = await self._router.send(command)
@@ -198,7 +207,7 @@ class Workflows:
                 state = await self._poll(instance_id, wait)
             except Unavailable:  # With no owner to ask, the store still knows.
                 await asyncio.sleep(backoff.next())
-                state = await reading.read_state(self._store, instance_id, wait.payloads)
+                state = await self.get(instance_id, wait.payloads) if self._is_local else None
             if state and satisfies(state.workflowStatus, wait):
                 return state
 
@@ -207,32 +216,37 @@ class Workflows:
     ) -> int:
         names.check_name("instance ID", instance_id)
         purged = await self._purge_descendants(instance_id, force, execution_id) if recursive else 0
-        return purged + await self._purge_one(instance_id, force, execution_id)
+        return purged + await self._purge_one(self.app_id, instance_id, force, execution_id)
 
     async def _purge_descendants(self, instance_id: str, force: bool, execution_id: str) -> int:
         """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
-        root = await reading.read_instance(self._store, instance_id)
-        if root is None or execution_id not in ("", root.execution_id):
+        tree = await self._tree(instance_id)
+        if not tree or execution_id not in ("", tree[0].execution_id):
             return 0
-        app_id = self._context.settings.policy.app_id
-        if root.live and not root.stalled and not force:
-            raise not_finished(instance_id)
-        if root.live and force:  # Or it would answer each child's purge, perhaps with a retry.
+        if force and tree[0].live:  # Or it would answer each child's purge, perhaps with a retry.
             await self.suspend(instance_id, None)
-        below = await reading.read_descendants(self._store, root, app_id)
-        if not force and (live := next((d for d in below if d.live), None)):
-            raise not_finished(live.instance_id)
+            tree = await self._tree(instance_id)
+        for relative in () if force else tree:
+            if relative.live and not (relative is tree[0] and relative.stalled):
+                raise not_finished(relative.instance_id)
         purged = 0
-        for descendant in reversed(below):
+        for relative in reversed(tree[1:]):
             with suppress(NoSuchInstance):
-                expected = "" if descendant.live else descendant.execution_id
-                purged += await self._purge_one(descendant.instance_id, force, expected)
+                expected = "" if relative.live else relative.execution_id
+                purged += await self._purge_one(
+                    relative.app_id, relative.instance_id, force, expected
+                )
         return purged
 
-    async def _purge_one(self, instance_id: str, force: bool, execution_id: str) -> int:
+    async def _tree(self, instance_id: str) -> list[st.Relative]:
         command = self._command(instance_id)
-        command.purge.CopyFrom(st.Purge(force=force, only_execution=execution_id))
-        return (await self._send(command)).purged
+        command.tree.SetInParent()
+        return list((await self._send(command)).tree)
+
+    async def _purge_one(self, app_id: str, instance_id: str, force: bool, execution: str) -> int:
+        purge = st.Purge(force=force, only_execution=execution)
+        reply = await self._send(st.Command(app_id=app_id, instance_id=instance_id, purge=purge))
+        return reply.purged
 
     def _check_size(self, request: Message) -> None:
         limit, size = self._context.settings.policy.max_body_size, request.ByteSize()

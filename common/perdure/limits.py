@@ -1,0 +1,36 @@
+"""Global concurrency limits, as sidecars and schedulers both speak of them."""
+
+from typing import NamedTuple, Protocol
+
+from perdure.wire import limits_pb2 as wire
+
+WORKFLOW = "workflow"
+ACTIVITY = "activity"
+
+
+class Gate(NamedTuple):
+    """What one limit applies to."""
+
+    kind: str
+    name: str = ""
+    """Empty for all of that kind."""
+
+    @classmethod
+    def of(cls, gate: wire.Gate) -> "Gate":
+        return cls(gate.kind, gate.name)
+
+    def on_wire(self) -> wire.Gate:
+        return wire.Gate(kind=self.kind, name=self.name)
+
+
+def effective_limit(configured: int, scheduler_replicas: int) -> int:
+    """Equal shares, rounded down, over as many replicas as can have one: never 0, never more."""
+    shares = min(configured, scheduler_replicas)
+    return configured // shares * shares
+
+
+class PermitHolder(Protocol):
+    def usage(self) -> wire.Usage: ...
+
+    def allow(self, allowances: wire.Allowances, until: float) -> None:
+        """They hold until that monotonic time, unless they are given again."""

@@ -1,0 +1,145 @@
+"""The permits of one app's sidecars. It does no I/O, and is told the time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure.limits import Gate, effective_limit
+from perdure.wire import limits_pb2 as wire
+from perdure_scheduler.limits.shares import Claimant, apportion
+
+SHORTEST_TURN = 0.25
+"""Seconds that a sidecar keeps a permit when there are too few for one each."""
+
+_UNUSED = wire.Use()
+
+
+@dataclass(slots=True)
+class _Turn:
+    queued_at: float = 0.0
+    granted_at: float = 0.0
+    started_before: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """One sidecar's. A new allowance waits until the last one has been acknowledged."""
+
+    usage: wire.Usage | None = None
+    uses: dict[Gate, wire.Use] = field(default_factory=dict)
+    sent: wire.Allowances | None = None
+    permits: dict[Gate, int] = field(default_factory=dict)
+    acknowledged: bool = True
+    binding: bool = False
+    """`sent` was sent after every earlier leader's messages had expired."""
+    charged: dict[Gate, int] = field(default_factory=dict)
+    """A gate that is missing is one that it may not be obeying at all."""
+    turns: dict[Gate, _Turn] = field(default_factory=dict)
+
+    def hear(self, usage: wire.Usage) -> None:
+        self.usage, self.uses = usage, {Gate.of(use.gate): use for use in usage.uses}
+        if self.sent and (usage.term, usage.serial) == (self.sent.term, self.sent.serial):
+            self.acknowledged = True
+            if self.binding:
+                self.charged = {g: max(n, self.use(g).in_flight) for g, n in self.permits.items()}
+
+    def use(self, gate: Gate) -> wire.Use:
+        return self.uses.get(gate, _UNUSED)
+
+    def held(self, gate: Gate) -> int:
+        """Until this leader has spoken, what the last one allowed."""
+        return self.permits.get(gate, 0) if self.sent else self.use(gate).permits
+
+
+class Treasurer:
+    """One for each term of a leader."""
+
+    def __init__(self, term: str, scheduler_replicas: int, binding_from: float) -> None:
+        self._term = term
+        self._replicas = scheduler_replicas
+        self._binding_from = binding_from
+        self._serial = 0
+
+    def rebalance(self, accounts: Sequence[Account], all_known: bool, now: float) -> bool:
+        """`all_known` says that no sidecar outside `accounts` has a lease. Returns whether any
+        account has new allowances."""
+        binding = now >= self._binding_from
+        may_grant = binding and all_known and all(account.usage for account in accounts)
+        offers: dict[Account, list[wire.Allowance]] = {
+            account: [] for account in accounts if account.usage and account.acknowledged
+        }
+        for gate, lowest in lowest_limits(accounts, remembered=not may_grant).items():
+            limit = effective_limit(lowest, self._replicas)
+            contended = any(min(a.use(gate).wanted, limit) > a.held(gate) for a in accounts)
+            for account, permits in _divide(gate, limit, accounts, may_grant, now).items():
+                if account in offers:
+                    allowance = wire.Allowance(
+                        gate=gate.on_wire(),
+                        lowest=lowest,
+                        effective=limit,
+                        permits=permits,
+                        contended=contended,
+                    )
+                    offers[account].append(allowance)
+        sent = [self._send(account, offer, binding, now) for account, offer in offers.items()]
+        return any(sent)
+
+    def _send(
+        self, account: Account, offer: list[wire.Allowance], binding: bool, now: float
+    ) -> bool:
+        if account.sent and account.binding == binding and list(account.sent.allowances) == offer:
+            return False
+        permits = {Gate.of(allowance.gate): allowance.permits for allowance in offer}
+        for gate, count in permits.items():
+            if count and not account.permits.get(gate):
+                turn = account.turns.setdefault(gate, _Turn())
+                turn.granted_at, turn.started_before = now, account.use(gate).started
+        account.charged = {
+            g: max(n, permits[g]) for g, n in account.charged.items() if g in permits
+        }
+        self._serial += 1
+        account.sent = wire.Allowances(term=self._term, serial=self._serial, allowances=offer)
+        account.permits, account.binding, account.acknowledged = permits, binding, False
+        return True
+
+
+def lowest_limits(accounts: Sequence[Account], *, remembered: bool = False) -> dict[Gate, int]:
+    """With `remembered`, also those of sidecars that have yet to report."""
+    limits: dict[Gate, int] = {}
+    for account in accounts:
+        for gate, use in account.uses.items():
+            for limit in filter(None, (use.configured, remembered and use.lowest)):
+                limits[gate] = min(limit, limits.get(gate, limit))
+    return dict(sorted(limits.items()))
+
+
+def _divide(
+    gate: Gate, limit: int, accounts: Sequence[Account], may_grant: bool, now: float
+) -> dict[Account, int]:
+    if sum(account.use(gate).in_flight for account in accounts) > limit:
+        return dict.fromkeys(accounts, 0)  # The limit was lowered: let the excess end first.
+    free = limit - sum(account.charged.get(gate, inf) for account in accounts)
+    queue = _in_turn(gate, limit, accounts, now)
+    claimants = [Claimant(a.held(gate), a.use(gate).wanted, a.use(gate).capacity) for a in queue]
+    if not may_grant and sum(claimant.held for claimant in claimants) <= limit:
+        return {account: account.held(gate) for account in accounts}
+
+    division = {}
+    for account, share in zip(queue, apportion(limit, claimants), strict=True):
+        most = account.held(gate)
+        if may_grant and free >= 0 and account.acknowledged:
+            most = account.charged[gate] + int(free)
+            free -= max(0, min(share, most) - account.charged[gate])
+        division[account] = min(share, most)
+    return division
+
+
+def _in_turn(gate: Gate, limit: int, accounts: Sequence[Account], now: float) -> list[Account]:
+    """With too few permits for one each, a sidecar goes to the back once it has used its own."""
+    scarce = sum(account.use(gate).wanted > 0 for account in accounts) > limit
+    for account in accounts:
+        turn, started = account.turns.setdefault(gate, _Turn()), account.use(gate).started
+        had_its_turn = started > turn.started_before and now - turn.granted_at >= SHORTEST_TURN
+        if scarce and had_its_turn and account.held(gate):
+            account.turns[gate] = _Turn(now, now, started)
+    return sorted(accounts, key=lambda account: account.turns[gate].queued_at)

@@ -1,0 +1,67 @@
+"""Applies changed limits and retention from the Configuration files, without a restart."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from perdure.manifests import Configuration, ManifestError, load_app
+from perdure_sidecar.options import Options
+
+log = logging.getLogger(__name__)
+
+POLL_INTERVAL = 0.5
+
+
+class _Stamp(NamedTuple):
+    inode: int
+    modified: int
+    size: int
+
+
+class ConfigurationWatch:
+    def __init__(self, options: Options, environ: Mapping[str, str]) -> None:
+        """Make it before the files are first read, so that no change goes unseen."""
+        self._options = options
+        self._environ = environ
+        self._applied = self._stamps()
+
+    async def run(self, apply: Callable[[Configuration], None]) -> None:
+        last = self._applied
+        while self._options.config_files:
+            await asyncio.sleep(POLL_INTERVAL)
+            previous, last = last, self._stamps()
+            # A file that is still being written may be valid, and lack its limits.
+            if last == previous and last != self._applied:
+                self._applied = last
+                if configuration := self._read():
+                    apply(configuration)
+
+    def _stamps(self) -> list[_Stamp | None]:
+        return [_stamp(path) for path in self._options.config_files]
+
+    def _read(self) -> Configuration | None:
+        options = self._options
+        if any(stamp and not stamp.size for stamp in self._applied):
+            log.error("a Configuration file has been emptied, and the last Configuration stays")
+            return None
+        try:
+            return load_app(
+                options.config_files,
+                (),
+                app_id=options.app_id,
+                namespace=options.namespace,
+                environ=self._environ,
+            ).configuration
+        except ManifestError as error:
+            log.error("the changed Configuration is refused, and the last one stays: %s", error)
+            return None
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return _Stamp(status.st_ino, status.st_mtime_ns, status.st_size)
