@@ -87,7 +87,7 @@ class PlacementListener(Protocol):
         """No scheduler has renewed the lease lately. Called before the lease can have lapsed."""
 
     def contact_restored(self) -> None:
-        """The lease is held again. If it had lapsed, a newer table follows."""
+        """The lease is held again. If it had lapsed, a newer table has been prepared."""
 
 
 class MembershipRefused(Exception):

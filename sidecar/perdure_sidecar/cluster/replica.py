@@ -9,7 +9,7 @@ from random import Random
 from perdure.clock import Clock
 from perdure.jobs import Jobs
 from perdure.metrics import Registry
-from perdure.placement import Member, Membership, MembershipRefused, Table, shard_of
+from perdure.placement import Member, Membership, Table, shard_of
 from perdure.transport import Handlers, Identity, Server, Transport
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
@@ -64,7 +64,7 @@ class Replica:
         self._stopping = False
         self._handed_over = asyncio.Event()
         self.refusal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Fails with `MembershipRefused` if it may not be a replica. It should then be stopped."""
+        """Fails, as a rule with `MembershipRefused`, if it cannot be a replica and should stop."""
         engine.dispatcher.load_changed = self._hosting.load_changed
 
     async def start(self, listen_address: str, advertised_host: str) -> Member:
@@ -103,8 +103,8 @@ class Replica:
     async def _stay_a_member(self, membership: Membership) -> None:
         try:
             await membership.run(self)
-        except MembershipRefused as refusal:
-            self.refusal.set_exception(refusal)
+        except Exception as error:  # Without a lease it would only look alive.
+            self.refusal.set_exception(error)
 
     # ---- What placement tells it
 

@@ -191,8 +191,8 @@ class Engine:
         work = self.dispatcher.answered(response.completionToken, peer, (response.instanceId, None))
         if isinstance(work, TurnWork):
             work.answered(response)
-        else:
-            await self._relay("workflow", response)
+        elif not await self._relay("workflow", response):
+            self._turns.answered_late(response)
 
     async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
         key = response.instanceId, response.taskId

@@ -33,7 +33,16 @@ def wants_turn(instance: Instance | None, folds: Folds) -> bool:
 
 
 class TurnWork(Work):
-    __slots__ = ("_avoided", "_context", "_folds", "_residents", "outcome", "sent_at", "turn")
+    __slots__ = (
+        "_avoided",
+        "_context",
+        "_earlier",
+        "_folds",
+        "_residents",
+        "outcome",
+        "sent_at",
+        "turn",
+    )
 
     def __init__(
         self,
@@ -43,7 +52,7 @@ class TurnWork(Work):
         *,
         name: str,
         instance_id: str,
-        earlier: Turn | None,
+        earlier: "TurnWork | None",
         avoided: Collection[Worker],
     ) -> None:
         super().__init__(name, instance_id, None)
@@ -51,7 +60,8 @@ class TurnWork(Work):
         self._residents = residents
         self._folds = folds
         self._avoided = avoided
-        self.turn = earlier
+        self.turn: Turn | None = earlier.turn if earlier else None
+        self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
         self.sent_at: float | None = None
         self.outcome: asyncio.Future[pb.WorkflowResponse | st.Stall | Unanswered] = (
             asyncio.get_running_loop().create_future()
@@ -60,6 +70,14 @@ class TurnWork(Work):
     @property
     def avoided(self) -> Collection[Worker]:
         return self._avoided
+
+    def repeats(self, token: str) -> bool:
+        """Whether it is the very turn that was sent under that token."""
+        return (
+            self._earlier is not None
+            and self._earlier[0] == token
+            and self._earlier[1] is self.turn
+        )
 
     def settle(self, outcome: pb.WorkflowResponse | st.Stall | Unanswered) -> None:
         if not self.outcome.done():

@@ -44,7 +44,8 @@ class _Drive:
     triggers: list[Trigger] = field(default_factory=list)
     work: TurnWork | None = None
     resent: bool = False
-    unanswered: Turn | None = None
+    unanswered: TurnWork | None = None
+    """The last sending, if its stream was lost."""
     stalled_on: list[Worker] = field(default_factory=list)
     stale_answers: int = 0
 
@@ -94,6 +95,13 @@ class Turns:
         committed = self._folds.hold(instance_id, key, event)
         self.wake(instance_id)
         return await committed
+
+    def answered_late(self, response: pb.WorkflowResponse) -> None:
+        """Python sends the answers of a lost stream on its next one."""
+        drive = self._drives.get(response.instanceId)
+        if drive and drive.work and drive.work.repeats(response.completionToken):
+            self._dispatcher.withdraw(drive.work)
+            drive.work.settle(response)
 
     def abandon(self, instance_id: str) -> None:
         """Stops waiting for a turn whose answer can no longer be used."""
@@ -181,16 +189,17 @@ class Turns:
         name = await self._name_if_ready(drive.instance_id)
         if name is None:
             return _Attempt.IDLE
+        lost, drive.unanswered = drive.unanswered, None
         work = drive.work = TurnWork(
             self._context,
             self._residents,
             self._folds,
             name=name,
             instance_id=drive.instance_id,
-            earlier=drive.unanswered,
+            earlier=lost,
             avoided=drive.stalled_on,
         )
-        drive.resent, drive.unanswered = False, None
+        drive.resent = False
         self._dispatcher.submit(work)
         try:
             outcome = await work.outcome
@@ -198,7 +207,7 @@ class Turns:
                 drive.notified = True
                 return _Attempt.IDLE
             if outcome is Unanswered.LOST or work.turn is None:
-                drive.unanswered = work.turn
+                drive.unanswered = work
                 self._context.telemetry.executions.add(name, "recoverable")
                 return _Attempt.FAILED
             return await self._conclude(drive, work, work.turn, outcome)
