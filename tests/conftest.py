@@ -1,17 +1,51 @@
+from contextlib import closing
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.deployment import LAYOUTS, Pool  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.deployment import CLUSTERED, EMBEDDED, SERVERS, Pool  # noqa: E402
+
+
+def layout_of(item):
+    return item.callspec.params.get("layout") if hasattr(item, "callspec") else None
+
+
+def is_async(item):
+    return item.callspec.params.get("client") == "async"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests on a cluster run last, a layout at a time, and all in one xdist worker."""
+    # The two clients make the same calls, so only the cheapest layouts run with both.
+    items[:] = [i for i in items if layout_of(i) in (None, *EMBEDDED) or not is_async(i)]
+    items.sort(key=lambda item: layout_of(item) if layout_of(item) in CLUSTERED else "")
+    for item in items:
+        if layout_of(item) in CLUSTERED or item.path.parent.name == "cluster":
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Even an idle cluster takes time from the tests that follow."""
+    pool = item.funcargs and item.funcargs.get("pool")
+    try:
+        return (yield)
+    finally:
+        if layout_of(item) in CLUSTERED and layout_of(nextitem) not in CLUSTERED:
+            pool.retire(CLUSTERED)
+            SERVERS.end(Cluster)
 
 
 @pytest.fixture(scope="session")
 def pool(tmp_path_factory):
-    with Pool(tmp_path_factory) as pool:
+    with closing(SERVERS), Pool(tmp_path_factory) as pool:
         yield pool
 
 
-@pytest.fixture(params=LAYOUTS)
+@pytest.fixture(params=EMBEDDED)
 def layout(request):
     return request.param
 

@@ -11,6 +11,12 @@ from tests.support.hub import Hub, new_id
 from tests.support.sdk import Client, workers
 
 
+@pytest.fixture(params=LAYOUTS)
+def layout(request, pool):
+    """The pool ends whatever servers the layout starts."""
+    return request.param
+
+
 @pytest.fixture
 def shared(pool, layout):
     """Borrows the deployment kept for a purpose, with the app's workers connected."""

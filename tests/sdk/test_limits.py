@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.app import probe
+from tests.support.deployment import ONE_SIDECAR
 from tests.support.hub import new_id, payload, pb
 from tests.support.waiting import PATIENCE
 
@@ -68,6 +69,7 @@ class TestPerSidecar:
         assert bool(folded) == deployment.fast_path
 
 
+@pytest.mark.parametrize("layout", ONE_SIDECAR, indirect=True)
 class TestAppWide:
     @pytest.fixture
     def deployment(self, shared):

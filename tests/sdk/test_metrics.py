@@ -3,10 +3,14 @@
 import pytest
 
 from tests.support import app
+from tests.support.deployment import ONE_SIDECAR
 from tests.support.hub import new_id, refused
 from tests.support.sdk import Client, workers
 from tests.support.sidecar import METRIC_PREFIX, sum_of
 from tests.support.waiting import eventually
+
+# In a cluster, a lease that lapses on a busy machine rightly changes these exact counts.
+pytestmark = pytest.mark.parametrize("layout", ONE_SIDECAR, indirect=True)
 
 RECOVERIES = {
     "local_wake_count": [

@@ -4,8 +4,12 @@ import pytest
 
 from tests.support import app
 from tests.support.app import probe
+from tests.support.deployment import ONE_SIDECAR
 from tests.support.hub import only
 from tests.support.sdk import workers
+
+# A claim lasts two janitor periods, which at this length no busy cluster could keep up.
+pytestmark = pytest.mark.parametrize("layout", ONE_SIDECAR, indirect=True)
 
 PERIODS = {
     "janitor_period": "100ms",

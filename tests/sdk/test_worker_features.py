@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from tests.support import app
+from tests.support.deployment import ONE_SIDECAR
 from tests.support.hub import pb
 from tests.support.sdk import workers
 from tests.support.waiting import eventually
@@ -42,6 +43,7 @@ class _Tapped:
         return item
 
 
+@pytest.mark.parametrize("layout", ONE_SIDECAR, indirect=True)  # A new owner sends everything.
 def test_later_turns_carry_only_what_the_worker_has_not_seen(deployment, client):
     tap = Tap()
     with workers(deployment, app.register, interceptors=[tap]):

@@ -102,6 +102,9 @@ class SchedulerProcess(_Server):
 class ClusterSidecar(Sidecar):
     """`schedulers` (addresses) and `tls` (`TlsFiles`) are read at each start, like the rest."""
 
+    # Linux shares the CPU out by session, so a busy test cannot starve it out of its lease.
+    _own_session = True
+
     def __init__(self, directory, schedulers, *, tls=None, **settings):
         super().__init__(directory, **settings)
         self.schedulers = list(schedulers)

@@ -34,6 +34,8 @@ def clean_environment():
 
 
 class Sidecar:
+    _own_session = False
+
     def __init__(
         self,
         directory,
@@ -113,13 +115,16 @@ class Sidecar:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
+            start_new_session=self._own_session,
         )
         # The log goes through a pipe, so that a limit on the sidecar's file sizes spares it.
         with self._log.open("ab") as log, self._process.stdout as output:
             copier = subprocess.Popen(["cat"], stdin=output, stdout=log)
         # However the test process ends, this pipe closes and the watchdog ends the sidecar.
         watchdog = subprocess.Popen(
-            ["sh", "-c", f"read _; kill -KILL {self.pid}"], stdin=subprocess.PIPE
+            ["sh", "-c", f"read _; kill -KILL {self.pid}"],
+            stdin=subprocess.PIPE,
+            start_new_session=self._own_session,
         )
         self._children = [watchdog, copier]
 
