@@ -4,15 +4,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
 from perdure.manifests.model import Flag, Model, Number, SignedDuration, Text, Verbatim
+from perdure.metrics import DEFAULT_LATENCY_BUCKETS, Relabel
 from perdure.units import parse_duration
-
-if TYPE_CHECKING:
-    from perdure.metrics import DEFAULT_LATENCY_BUCKETS, Relabel
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -81,7 +79,7 @@ class MetricsSettings:
     """Milliseconds, never empty."""
     workflow_buckets: Sequence[float]
     """Milliseconds, never empty. For the execution latency of workflows and activities."""
-    relabel: "Relabel | None"
+    relabel: Relabel | None
 
 
 def merged(newer: MetricsSpec, older: MetricsSpec) -> MetricsSettings:
@@ -101,7 +99,7 @@ def merged(newer: MetricsSpec, older: MetricsSpec) -> MetricsSettings:
     )
 
 
-def _relabel(rules: Sequence[MetricRule]) -> "Relabel | None":
+def _relabel(rules: Sequence[MetricRule]) -> Relabel | None:
     rewrites = {
         (_stem(rule.name), label.name): [(_compiled(old), new) for new, old in label.regex.items()]
         for rule in rules
