@@ -34,7 +34,7 @@ def pytest_runtest_teardown(item, nextitem):
     try:
         return (yield)
     finally:
-        if layout_of(item) in CLUSTERED and layout_of(nextitem) not in CLUSTERED:
+        if pool and layout_of(item) in CLUSTERED and layout_of(nextitem) not in CLUSTERED:
             pool.retire(CLUSTERED)
             SERVERS.end(Cluster)
 
