@@ -161,6 +161,7 @@ class Lab:
             return [i for i, run in runs if run is None or run.status not in TERMINAL]
 
         await until(lambda: not unfinished(), within, lambda: f"{unfinished()} did not finish")
+        await asyncio.sleep(0.005)  # The store's longest reply: the sidecar has now counted it.
         runs = [self.store.last(instance_id) for instance_id in instance_ids]
         assert [run for run in runs if run.status != Status.COMPLETED] == []
         return [run.output for run in runs]

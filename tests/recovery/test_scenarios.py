@@ -23,13 +23,14 @@ def labels(steps):
 @simulated(schedulers=3)
 async def test_scheduler_dies_between_commit_and_wake_up(lab, fast_path):
     sidecars = await lab.deploy(2, fast_path=fast_path, retention=10)
-    acknowledged = []
 
     async def start(order, delay):
         await asyncio.sleep(delay)
-        with suppress(Gone, Unavailable):
-            if via := [sidecar for sidecar in sidecars if sidecar.up]:
-                acknowledged.append(await via[0].call("start", request(order, "sleeper", 2)))
+        while True:
+            via = await until(lambda: [sidecar for sidecar in sidecars if sidecar.up], within=30)
+            with suppress(Gone, Unavailable):
+                return await via[0].call("start", request(order, "sleeper", 2))
+            order += "+"  # The start that failed may have been stored.
 
     starts = asyncio.gather(*(start(f"w{i}", i * 0.4) for i in range(60)))
     for number, scheduler in zip(range(6), cycle(lab.world.schedulers)):
@@ -40,10 +41,9 @@ async def test_scheduler_dies_between_commit_and_wake_up(lab, fast_path):
         for victim in victims:
             victim.start()
         await asyncio.sleep(1)
-    await starts
+    acknowledged = await starts
 
-    assert len(acknowledged) > 40
-    assert await lab.outputs(acknowledged, within=TAKEOVER + 3) == ["after"] * len(acknowledged)
+    assert await lab.outputs(acknowledged, within=TAKEOVER + 3) == ["after"] * 60
     await until(lambda: {lab.status(i) for i in lab.store.runs} == {Status.PURGED}, within=11)
     assert {len(runs) for runs in lab.store.runs.values()} == {1}
 
