@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test bench simulate lint format protos pins clean
+.PHONY: setup demo test bench simulate chaos lint format protos pins clean
 
 setup: $(READY)
 
@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/perdure run --app-id orders --config examples/orders/config.yaml -- $(BIN)/python examples/orders/app.py
 
 test: lint
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 SEEDS ?= 1000
 simulate: $(READY)
@@ -25,6 +25,10 @@ simulate: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks
+
+SEED ?= 0
+chaos: $(READY)
+	$(BIN)/python -m tests.chaos --seed $(SEED)
 
 lint: $(READY)
 	$(BIN)/ruff check .
