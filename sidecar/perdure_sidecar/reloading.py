@@ -43,11 +43,8 @@ class ConfigurationWatch:
 
     def _read(self) -> Configuration | None:
         options = self._options
-        if any(stamp and not stamp.size for stamp in self._applied):
-            log.error("a Configuration file has been emptied, and the last Configuration stays")
-            return None
         try:
-            return load_app(
+            configuration = load_app(
                 options.config_files,
                 (),
                 app_id=options.app_id,
@@ -55,8 +52,14 @@ class ConfigurationWatch:
                 environ=self._environ,
             ).configuration
         except ManifestError as error:
-            log.error("the changed Configuration is refused, and the last one stays: %s", error)
+            log.error(
+                "the changed Configuration is refused, and the last Configuration stays: %s", error
+            )
             return None
+        if configuration == Configuration():
+            log.error("the Configuration file has been emptied, and the last Configuration stays")
+            return None
+        return configuration
 
 
 def _stamp(path: Path) -> _Stamp | None:

@@ -1,6 +1,7 @@
 """Everything wakes at once: what a sidecar holds is bounded by its settings, not by its backlog."""
 
 import asyncio
+from unittest.mock import patch
 
 import pytest
 
@@ -72,3 +73,17 @@ async def test_everything_wakes_at_once(lab, fast_path, limit):
     await held.release()
     assert await lab.outputs(orders, within=10) == [BALLAST] * INSTANCES
     assert meter.peak <= CACHE_BYTES + (BEING_LOADED + in_flight) * INSTANCE_BYTES
+
+
+@both_paths
+@simulated()
+async def test_no_activity_starts_while_too_many_outcomes_cannot_be_stored(lab, fast_path):
+    with patch("perdure_sidecar.runtime.activities.MAX_UNDELIVERED_BYTES", 10_000):
+        [sidecar] = await lab.deploy(fast_path=fast_path, activity_limit=Limit(5))
+        await lab.begin("w", "fan", {"steps": 100, "seconds": 1})
+        await lab.bodies_running(5)
+        sidecar.link.refuses = lambda method, *_: method == "commit"
+        await asyncio.sleep(50)
+        assert lab.world.bodies.starts.total() <= 15
+        sidecar.link.refuses = lambda *_: False
+        assert await lab.output("w", within=60) == list(range(100))

@@ -154,3 +154,29 @@ async def test_a_newer_format_is_refused_and_left_as_it_is(lab, fast_path):
     assert await lab.output("healthy", within=1) == "yes"
     await asyncio.sleep(150)
     assert await lab.snapshot("newer") == stored
+
+
+@simulated()
+async def test_terminating_a_damaged_parent_reaches_its_children(lab):
+    [sidecar] = await lab.deploy()
+    await lab.begin("p", "tree", {"children": 1})
+    await lab.reaches("p:0001", Status.RUNNING, within=1)
+    await lab.corrupt("p", header=JUNK)
+    sidecar.kill()
+    sidecar.start()
+    await lab.balanced()
+    await lab.call("terminate", "p", None, True)
+    await lab.reaches("p:0001", Status.TERMINATED, within=1)
+
+
+@simulated()
+async def test_a_child_with_no_readable_header_still_tells_its_parent(lab):
+    [sidecar] = await lab.deploy()
+    await lab.begin("p", "tree", {"children": 1})
+    await lab.reaches("p:0001", Status.RUNNING, within=1)
+    await lab.corrupt("p:0001", header=JUNK)
+    sidecar.kill()
+    sidecar.start()
+    await lab.balanced()
+    await lab.call("terminate", "p:0001", None, True)
+    await lab.reaches("p", Status.FAILED, within=1)

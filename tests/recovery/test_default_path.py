@@ -59,3 +59,12 @@ async def test_the_sweep_does_every_step_when_no_reminder_ever_fires(lab):
     assert await lab.output("w", within=60 * len(STEPS)) == "after"
     await lab.reaches("w", Status.PURGED, within=61)
     assert lab.body_starts("w") == [1, 1]
+
+
+@pytest.mark.parametrize("skew", [-100, 100])
+@simulated(schedulers=1)
+async def test_a_scheduler_with_another_clock_holds_no_step_back(lab, skew):
+    [sidecar] = await lab.deploy(fast_path=False)
+    sidecar.set_skew(skew)
+    await lab.start("w", "chain", {"steps": 3})
+    assert await lab.output("w", within=1) == ["0", "1", "2"]

@@ -6,7 +6,7 @@ import pytest
 
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods
-from tests.recovery.lab import NEVER, both_paths, now, simulated
+from tests.recovery.lab import NEVER, approve, both_paths, now, simulated
 from tests.recovery.meddling import HeldTurns
 
 UNLOADED = 66
@@ -115,3 +115,13 @@ async def test_it_pages_through_more_than_fits_in_one_query(lab):
     sidecar.start()
     await asyncio.sleep(2)
     assert lab.store.rows == {}
+
+
+@both_paths
+@simulated()
+async def test_it_finds_another_sidecars_inbox_entry_behind_a_long_activity(lab, fast_path):
+    await lab.deploy(fast_path=fast_path)
+    await lab.begin("w", "impatient", 3600)
+    await asyncio.sleep(2 * UNLOADED)
+    await lab.plant("w", approve())
+    await lab.reaches("w", Status.COMPLETED, within=61)

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.hub import kinds, new_id, only, payload, pb
 from tests.support.raw_worker import child, continue_as_new, finish, task, timer
+from tests.support.waiting import eventually
 
 
 def results(turn):
@@ -101,6 +102,7 @@ def test_a_lost_streams_turn_is_sent_again_unchanged_and_commits_once(connect, h
     again = second.turn()
     assert again.new == original.new
     original.answer(timer(1, 3600), via=second)
+    eventually(lambda: "timerCreated" in kinds(hub.history(original.instance_id)))
     if not javascript:  # Without tokens, nothing tells the two attempts' answers apart.
         again.answer(timer(1, 3600))
     following = second.turn()

@@ -26,7 +26,7 @@ from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb
 from perdure.wire import taskhub_pb2 as perdure_dot_wire_dot_taskhub__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/state.proto\x12\rperdure.state\x1a\x1egoogle/protobuf/wrappers.proto\x1a\x1aperdure/wire/taskhub.proto\"\x89\x03\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05phase\x18\x02 \x01(\x11\x12\x11\n\tsuspended\x18\x03 \x01(\x08\x12#\n\x05stall\x18\x04 \x01(\x0b\x32\x14.perdure.state.Stall\x12\r\n\x05\x62\x65gun\x18\x05 \x01(\x08\x12\x13\n\x0b\x65vent_count\x18\x06 \x01(\x03\x12\x13\n\x0bnext_number\x18\x07 \x01(\x03\x12\x15\n\x08start_at\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rfirst_turn_at\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\n \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nexpires_at\x18\x0b \x01(\x03H\x03\x88\x01\x01\x12%\n\x06origin\x18\x0c \x01(\x0b\x32\x15.perdure.state.Origin\x12\x19\n\x0cversion_name\x18\r \x01(\tH\x04\x88\x01\x01\x42\x0b\n\t_start_atB\x10\n\x0e_first_turn_atB\x0b\n\t_ended_atB\r\n\x0b_expires_atB\x0f\n\r_version_name\"L\n\x05Stall\x12.\n\x06reason\x18\x01 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReason\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"h\n\x06Origin\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x11\n\taction_id\x18\x04 \x01(\x05\x12\x10\n\x08\x64\x65tached\x18\x05 \x01(\x08\"\x17\n\x05\x43hunk\x12\x0e\n\x06\x65vents\x18\x03 \x03(\x0c\"c\n\x07Receipt\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\nkeep_until\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12#\n\x05reply\x18\x03 \x01(\x0b\x32\x14.perdure.state.ReplyB\r\n\x0b_keep_until\"o\n\x0bOutboxEntry\x12)\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x16.perdure.state.CommandH\x00\x12-\n\tstraggler\x18\x02 \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x42\x06\n\x04kind\"\x9b\x01\n\tStraggler\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x30\n\tscheduled\x18\x02 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x36\n\npropagated\x18\x03 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\"\xda\x05\n\x07\x43ommand\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07receipt\x18\x03 \x01(\t\x12\x12\n\nexpires_at\x18\x04 \x01(\x03\x12%\n\x05start\x18\x05 \x01(\x0b\x32\x14.perdure.state.StartH\x00\x12\x32\n\x05\x65vent\x18\x06 \x01(\x0b\x32!.perdure.taskhub.EventRaisedEventH\x00\x12-\n\tterminate\x18\x07 \x01(\x0b\x32\x18.perdure.state.TerminateH\x00\x12;\n\x07suspend\x18\x08 \x01(\x0b\x32(.perdure.taskhub.ExecutionSuspendedEventH\x00\x12\x38\n\x06resume\x18\t \x01(\x0b\x32&.perdure.taskhub.ExecutionResumedEventH\x00\x12%\n\x05purge\x18\n \x01(\x0b\x32\x14.perdure.state.PurgeH\x00\x12\'\n\x06notice\x18\x0b \x01(\x0b\x32\x15.perdure.state.NoticeH\x00\x12\'\n\x06result\x18\x0c \x01(\x0b\x32\x15.perdure.state.ResultH\x00\x12#\n\x04wait\x18\r \x01(\x0b\x32\x13.perdure.state.WaitH\x00\x12%\n\x05nudge\x18\x0e \x01(\x0b\x32\x14.perdure.state.NudgeH\x00\x12,\n\x08\x61\x63tivity\x18\x0f \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x12#\n\x04read\x18\x10 \x01(\x0b\x32\x13.perdure.state.ReadH\x00\x12#\n\x04tree\x18\x11 \x01(\x0b\x32\x13.perdure.state.TreeH\x00\x12?\n\x05rerun\x18\x12 \x01(\x0b\x32..perdure.taskhub.RerunWorkflowFromEventRequestH\x00\x42\x06\n\x04kind\"\xf0\x01\n\x05Start\x12\x35\n\x05\x65vent\x18\x01 \x01(\x0b\x32&.perdure.taskhub.ExecutionStartedEvent\x12\x36\n\npropagated\x18\x02 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12%\n\x06origin\x18\x03 \x01(\x0b\x32\x15.perdure.state.Origin\x12\x0e\n\x06unique\x18\x04 \x01(\x08\x12.\n\x07history\x18\x05 \x03(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x11\n\tnamespace\x18\x06 \x01(\t\"o\n\tTerminate\x12\x38\n\x05\x65vent\x18\x01 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\x12(\n\tonly_from\x18\x02 \x01(\x0b\x32\x15.perdure.state.Origin\".\n\x05Purge\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x16\n\x0eonly_execution\x18\x02 \x01(\t\"_\n\x06Notice\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x11\n\taction_id\x18\x02 \x01(\x05\x12,\n\x05\x65vent\x18\x03 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\"S\n\x06Result\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32!.perdure.taskhub.ActivityResponse\"\x8d\x01\n\x04Wait\x12(\n\x05until\x18\x01 \x01(\x0e\x32\x19.perdure.state.Wait.Until\x12\x10\n\x08payloads\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"8\n\x05Until\x12\x0b\n\x07STARTED\x10\x00\x12\t\n\x05\x45NDED\x10\x01\x12\x17\n\x13STARTED_IF_POSSIBLE\x10\x02\"\x07\n\x05Nudge\"\x18\n\x04Read\x12\x10\n\x08payloads\x18\x01 \x01(\x08\"=\n\x04Tree\x12\x1b\n\x13parent_execution_id\x18\x01 \x01(\t\x12\x18\n\x10skip_unreachable\x18\x02 \x01(\x08\"d\n\x08Relative\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\"\x8d\x01\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06purged\x18\x03 \x01(\x05\x12-\n\x05state\x18\x04 \x01(\x0b\x32\x1e.perdure.taskhub.WorkflowState\x12%\n\x04tree\x18\x05 \x03(\x0b\x32\x17.perdure.state.Relative\"\xdb\x01\n\x12RawWorkflowRequest\x12\x12\n\ninstanceId\x18\x01 \x01(\t\x12\x31\n\x0b\x65xecutionId\x18\x02 \x01(\x0b\x32\x1c.google.protobuf.StringValue\x12\x11\n\tnewEvents\x18\x04 \x03(\x0c\x12\x1e\n\x11propagatedHistory\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\rcachedHistory\x18\t \x01(\x0b\x32\x1e.perdure.taskhub.CachedHistoryB\x14\n\x12_propagatedHistory\"?\n\x0bRawWorkItem\x12\x17\n\x0fworkflowRequest\x18\x01 \x01(\x0c\x12\x17\n\x0f\x63ompletionToken\x18\n \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/state.proto\x12\rperdure.state\x1a\x1egoogle/protobuf/wrappers.proto\x1a\x1aperdure/wire/taskhub.proto\"\xad\x03\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05phase\x18\x02 \x01(\x11\x12\x11\n\tsuspended\x18\x03 \x01(\x08\x12#\n\x05stall\x18\x04 \x01(\x0b\x32\x14.perdure.state.Stall\x12\r\n\x05\x62\x65gun\x18\x05 \x01(\x08\x12\x13\n\x0b\x65vent_count\x18\x06 \x01(\x03\x12\x13\n\x0bnext_number\x18\x07 \x01(\x03\x12\x15\n\x08start_at\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rfirst_turn_at\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\n \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nexpires_at\x18\x0b \x01(\x03H\x03\x88\x01\x01\x12%\n\x06origin\x18\x0c \x01(\x0b\x32\x15.perdure.state.Origin\x12\x19\n\x0cversion_name\x18\r \x01(\tH\x04\x88\x01\x01\x12\x11\n\towes_turn\x18\x0e \x01(\x08\x12\x0f\n\x07guessed\x18\x0f \x01(\x08\x42\x0b\n\t_start_atB\x10\n\x0e_first_turn_atB\x0b\n\t_ended_atB\r\n\x0b_expires_atB\x0f\n\r_version_name\"L\n\x05Stall\x12.\n\x06reason\x18\x01 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReason\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"h\n\x06Origin\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x11\n\taction_id\x18\x04 \x01(\x05\x12\x10\n\x08\x64\x65tached\x18\x05 \x01(\x08\"\x17\n\x05\x43hunk\x12\x0e\n\x06\x65vents\x18\x03 \x03(\x0c\"c\n\x07Receipt\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\nkeep_until\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12#\n\x05reply\x18\x03 \x01(\x0b\x32\x14.perdure.state.ReplyB\r\n\x0b_keep_until\"o\n\x0bOutboxEntry\x12)\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x16.perdure.state.CommandH\x00\x12-\n\tstraggler\x18\x02 \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x42\x06\n\x04kind\"\x9b\x01\n\tStraggler\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x30\n\tscheduled\x18\x02 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x36\n\npropagated\x18\x03 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\"\xda\x05\n\x07\x43ommand\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07receipt\x18\x03 \x01(\t\x12\x12\n\nexpires_at\x18\x04 \x01(\x03\x12%\n\x05start\x18\x05 \x01(\x0b\x32\x14.perdure.state.StartH\x00\x12\x32\n\x05\x65vent\x18\x06 \x01(\x0b\x32!.perdure.taskhub.EventRaisedEventH\x00\x12-\n\tterminate\x18\x07 \x01(\x0b\x32\x18.perdure.state.TerminateH\x00\x12;\n\x07suspend\x18\x08 \x01(\x0b\x32(.perdure.taskhub.ExecutionSuspendedEventH\x00\x12\x38\n\x06resume\x18\t \x01(\x0b\x32&.perdure.taskhub.ExecutionResumedEventH\x00\x12%\n\x05purge\x18\n \x01(\x0b\x32\x14.perdure.state.PurgeH\x00\x12\'\n\x06notice\x18\x0b \x01(\x0b\x32\x15.perdure.state.NoticeH\x00\x12\'\n\x06result\x18\x0c \x01(\x0b\x32\x15.perdure.state.ResultH\x00\x12#\n\x04wait\x18\r \x01(\x0b\x32\x13.perdure.state.WaitH\x00\x12%\n\x05nudge\x18\x0e \x01(\x0b\x32\x14.perdure.state.NudgeH\x00\x12,\n\x08\x61\x63tivity\x18\x0f \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x12#\n\x04read\x18\x10 \x01(\x0b\x32\x13.perdure.state.ReadH\x00\x12#\n\x04tree\x18\x11 \x01(\x0b\x32\x13.perdure.state.TreeH\x00\x12?\n\x05rerun\x18\x12 \x01(\x0b\x32..perdure.taskhub.RerunWorkflowFromEventRequestH\x00\x42\x06\n\x04kind\"\xf0\x01\n\x05Start\x12\x35\n\x05\x65vent\x18\x01 \x01(\x0b\x32&.perdure.taskhub.ExecutionStartedEvent\x12\x36\n\npropagated\x18\x02 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12%\n\x06origin\x18\x03 \x01(\x0b\x32\x15.perdure.state.Origin\x12\x0e\n\x06unique\x18\x04 \x01(\x08\x12.\n\x07history\x18\x05 \x03(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x11\n\tnamespace\x18\x06 \x01(\t\"o\n\tTerminate\x12\x38\n\x05\x65vent\x18\x01 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\x12(\n\tonly_from\x18\x02 \x01(\x0b\x32\x15.perdure.state.Origin\".\n\x05Purge\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x16\n\x0eonly_execution\x18\x02 \x01(\t\"_\n\x06Notice\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x11\n\taction_id\x18\x02 \x01(\x05\x12,\n\x05\x65vent\x18\x03 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\"S\n\x06Result\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32!.perdure.taskhub.ActivityResponse\"\x8d\x01\n\x04Wait\x12(\n\x05until\x18\x01 \x01(\x0e\x32\x19.perdure.state.Wait.Until\x12\x10\n\x08payloads\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"8\n\x05Until\x12\x0b\n\x07STARTED\x10\x00\x12\t\n\x05\x45NDED\x10\x01\x12\x17\n\x13STARTED_IF_POSSIBLE\x10\x02\"\x07\n\x05Nudge\"\x18\n\x04Read\x12\x10\n\x08payloads\x18\x01 \x01(\x08\"=\n\x04Tree\x12\x1b\n\x13parent_execution_id\x18\x01 \x01(\t\x12\x18\n\x10skip_unreachable\x18\x02 \x01(\x08\"d\n\x08Relative\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\"\x8d\x01\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06purged\x18\x03 \x01(\x05\x12-\n\x05state\x18\x04 \x01(\x0b\x32\x1e.perdure.taskhub.WorkflowState\x12%\n\x04tree\x18\x05 \x03(\x0b\x32\x17.perdure.state.Relative\"\xdb\x01\n\x12RawWorkflowRequest\x12\x12\n\ninstanceId\x18\x01 \x01(\t\x12\x31\n\x0b\x65xecutionId\x18\x02 \x01(\x0b\x32\x1c.google.protobuf.StringValue\x12\x11\n\tnewEvents\x18\x04 \x03(\x0c\x12\x1e\n\x11propagatedHistory\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\rcachedHistory\x18\t \x01(\x0b\x32\x1e.perdure.taskhub.CachedHistoryB\x14\n\x12_propagatedHistory\"?\n\x0bRawWorkItem\x12\x17\n\x0fworkflowRequest\x18\x01 \x01(\x0c\x12\x17\n\x0f\x63ompletionToken\x18\n \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,47 +34,47 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.wire.state_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HEADER']._serialized_start=104
-  _globals['_HEADER']._serialized_end=497
-  _globals['_STALL']._serialized_start=499
-  _globals['_STALL']._serialized_end=575
-  _globals['_ORIGIN']._serialized_start=577
-  _globals['_ORIGIN']._serialized_end=681
-  _globals['_CHUNK']._serialized_start=683
-  _globals['_CHUNK']._serialized_end=706
-  _globals['_RECEIPT']._serialized_start=708
-  _globals['_RECEIPT']._serialized_end=807
-  _globals['_OUTBOXENTRY']._serialized_start=809
-  _globals['_OUTBOXENTRY']._serialized_end=920
-  _globals['_STRAGGLER']._serialized_start=923
-  _globals['_STRAGGLER']._serialized_end=1078
-  _globals['_COMMAND']._serialized_start=1081
-  _globals['_COMMAND']._serialized_end=1811
-  _globals['_START']._serialized_start=1814
-  _globals['_START']._serialized_end=2054
-  _globals['_TERMINATE']._serialized_start=2056
-  _globals['_TERMINATE']._serialized_end=2167
-  _globals['_PURGE']._serialized_start=2169
-  _globals['_PURGE']._serialized_end=2215
-  _globals['_NOTICE']._serialized_start=2217
-  _globals['_NOTICE']._serialized_end=2312
-  _globals['_RESULT']._serialized_start=2314
-  _globals['_RESULT']._serialized_end=2397
-  _globals['_WAIT']._serialized_start=2400
-  _globals['_WAIT']._serialized_end=2541
-  _globals['_WAIT_UNTIL']._serialized_start=2485
-  _globals['_WAIT_UNTIL']._serialized_end=2541
-  _globals['_NUDGE']._serialized_start=2543
-  _globals['_NUDGE']._serialized_end=2550
-  _globals['_READ']._serialized_start=2552
-  _globals['_READ']._serialized_end=2576
-  _globals['_TREE']._serialized_start=2578
-  _globals['_TREE']._serialized_end=2639
-  _globals['_RELATIVE']._serialized_start=2641
-  _globals['_RELATIVE']._serialized_end=2741
-  _globals['_REPLY']._serialized_start=2744
-  _globals['_REPLY']._serialized_end=2885
-  _globals['_RAWWORKFLOWREQUEST']._serialized_start=2888
-  _globals['_RAWWORKFLOWREQUEST']._serialized_end=3107
-  _globals['_RAWWORKITEM']._serialized_start=3109
-  _globals['_RAWWORKITEM']._serialized_end=3172
+  _globals['_HEADER']._serialized_end=533
+  _globals['_STALL']._serialized_start=535
+  _globals['_STALL']._serialized_end=611
+  _globals['_ORIGIN']._serialized_start=613
+  _globals['_ORIGIN']._serialized_end=717
+  _globals['_CHUNK']._serialized_start=719
+  _globals['_CHUNK']._serialized_end=742
+  _globals['_RECEIPT']._serialized_start=744
+  _globals['_RECEIPT']._serialized_end=843
+  _globals['_OUTBOXENTRY']._serialized_start=845
+  _globals['_OUTBOXENTRY']._serialized_end=956
+  _globals['_STRAGGLER']._serialized_start=959
+  _globals['_STRAGGLER']._serialized_end=1114
+  _globals['_COMMAND']._serialized_start=1117
+  _globals['_COMMAND']._serialized_end=1847
+  _globals['_START']._serialized_start=1850
+  _globals['_START']._serialized_end=2090
+  _globals['_TERMINATE']._serialized_start=2092
+  _globals['_TERMINATE']._serialized_end=2203
+  _globals['_PURGE']._serialized_start=2205
+  _globals['_PURGE']._serialized_end=2251
+  _globals['_NOTICE']._serialized_start=2253
+  _globals['_NOTICE']._serialized_end=2348
+  _globals['_RESULT']._serialized_start=2350
+  _globals['_RESULT']._serialized_end=2433
+  _globals['_WAIT']._serialized_start=2436
+  _globals['_WAIT']._serialized_end=2577
+  _globals['_WAIT_UNTIL']._serialized_start=2521
+  _globals['_WAIT_UNTIL']._serialized_end=2577
+  _globals['_NUDGE']._serialized_start=2579
+  _globals['_NUDGE']._serialized_end=2586
+  _globals['_READ']._serialized_start=2588
+  _globals['_READ']._serialized_end=2612
+  _globals['_TREE']._serialized_start=2614
+  _globals['_TREE']._serialized_end=2675
+  _globals['_RELATIVE']._serialized_start=2677
+  _globals['_RELATIVE']._serialized_end=2777
+  _globals['_REPLY']._serialized_start=2780
+  _globals['_REPLY']._serialized_end=2921
+  _globals['_RAWWORKFLOWREQUEST']._serialized_start=2924
+  _globals['_RAWWORKFLOWREQUEST']._serialized_end=3143
+  _globals['_RAWWORKITEM']._serialized_start=3145
+  _globals['_RAWWORKITEM']._serialized_end=3208
 # @@protoc_insertion_point(module_scope)

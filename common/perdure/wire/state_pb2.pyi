@@ -43,6 +43,8 @@ class Header(_message.Message):
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
     VERSION_NAME_FIELD_NUMBER: _builtins.int
+    OWES_TURN_FIELD_NUMBER: _builtins.int
+    GUESSED_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -59,6 +61,10 @@ class Header(_message.Message):
     expires_at: _builtins.int
     """When retention purges it."""
     version_name: _builtins.str
+    owes_turn: _builtins.bool
+    """Lets the sweep tell this from waiting for activities, without reading the inbox."""
+    guessed: _builtins.bool
+    """It replaces one that could not be decoded, so the instance can be ended and nothing else."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -79,10 +85,12 @@ class Header(_message.Message):
         expires_at: _builtins.int | None = ...,
         origin: Global___Origin | None = ...,
         version_name: _builtins.str | None = ...,
+        owes_turn: _builtins.bool = ...,
+        guessed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "next_number", b"next_number", "origin", b"origin", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015

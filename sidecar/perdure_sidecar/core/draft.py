@@ -190,7 +190,10 @@ class Draft:
         )
         debt = owed(instance)
         due_at = self.now if debt.messages else debt.alarm.at if debt.alarm else None
-        instance.summary = instance.summary._replace(needs_worker=debt.needs_worker, due_at=due_at)
+        self.header.owes_turn = debt.turn
+        instance.summary = instance.summary._replace(
+            needs_worker=debt.needs_worker, due_at=due_at, header=self.header.SerializeToString()
+        )
         entries = self._entries.items()
         return instance, Write(
             self.id,
@@ -202,6 +205,7 @@ class Draft:
         )
 
     def _summary(self, version: int) -> Summary:
+        """Without the fields that follow from what the new state owes."""
         header = self.header
         is_child = header.HasField("origin") and not header.origin.detached
         return Summary(
@@ -216,7 +220,7 @@ class Draft:
             updated_at=self.now,
             needs_worker=False,
             due_at=None,
-            header=header.SerializeToString(),
+            header=b"",
         )
 
     def _next_number(self) -> int:

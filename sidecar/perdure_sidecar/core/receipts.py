@@ -14,9 +14,10 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
 
-COMMAND_LIFETIME = 150.0
+CLOCK_TOLERANCE = 120.0
+"""Seconds by which any two hosts' clocks may differ."""
+COMMAND_LIFETIME = CLOCK_TOLERANCE + 30
 RECEIPT_LIFETIME = 2 * COMMAND_LIFETIME
-"""Seconds. Together they allow for clocks that differ by two minutes either way."""
 
 
 def earlier_reply(draft: Draft, command: st.Command) -> st.Reply | None:

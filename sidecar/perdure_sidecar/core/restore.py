@@ -30,8 +30,8 @@ def read_header(summary: Summary) -> st.Header | None:
 
 def restore(snapshot: Snapshot) -> Instance:
     header = read_header(snapshot.summary)
-    if header is None:
-        return _damaged(snapshot, _guess_header(snapshot), "its header cannot be decoded")
+    if header is None or header.guessed:
+        return _damaged(snapshot, header or _guess_header(snapshot), "its header cannot be decoded")
     try:
         return _restore(snapshot, header)
     except DecodeError:
@@ -90,20 +90,37 @@ def _replay(chunks: Mapping[int, bytes], ledger: Ledger, execution_id: str) -> H
 
 
 def _guess_header(snapshot: Snapshot) -> st.Header:
-    status = snapshot.summary.status
+    status, chunks = snapshot.summary.status, snapshot.entries[Section.HISTORY]
     highest = max(max(section, default=0) for section in snapshot.entries.values())
-    return st.Header(
+    header = st.Header(
         phase=status if status in OVER else Status.RUNNING,
         begun=True,
-        event_count=highest + 1,
+        guessed=True,
+        event_count=max(chunks, default=-1) + 1,
         next_number=highest + 1,
     )
+    with suppress(DecodeError):
+        header.event_count = max(header.event_count, len(parse_chunks(chunks.values())))
+    with suppress(DecodeError):
+        start = snapshot.entries[Section.DETAILS].get(Detail.START, b"")
+        parent = pb.HistoryEvent.FromString(start).executionStarted.parentInstance
+        if parent.HasField("workflowInstance"):
+            header.origin.app_id, header.origin.action_id = parent.appID, parent.taskScheduledId
+            header.origin.instance_id = parent.workflowInstance.instanceId
+            header.origin.execution_id = parent.workflowInstance.executionId.value
+    return header
 
 
 def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
-    history = History(length=header.event_count)
+    """It runs nothing, and keeps only what ending it needs: who is below it, and who waits."""
+    history, readable = History(length=header.event_count), Ledger()
+    for chunk in snapshot.entries[Section.HISTORY].values():
+        with suppress(DecodeError):
+            for event in parse_chunks([chunk]):
+                readable.note(event, "", 0)
+    ledger = Ledger(children=readable.children, open_children=readable.open_children)
     notices = _readable_notices(snapshot.entries[Section.OUTBOX])
-    return Instance(snapshot.summary, header, history, Ledger(), {}, 0, notices, {}, {}, why)
+    return Instance(snapshot.summary, header, history, ledger, {}, 0, notices, {}, {}, why)
 
 
 def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:

@@ -23,6 +23,8 @@ from perdure_sidecar.runtime.residents import Residents
 from perdure_sidecar.runtime.runs import Run, Stage
 
 MAX_LOCAL_ATTEMPTS = 3
+MAX_UNDELIVERED_BYTES = 64 << 20
+"""While this much cannot be committed, no further activity is started."""
 
 BY_JANITOR = "janitor_redispatch_escalated"
 BY_FAILURES = "escalated"
@@ -48,6 +50,7 @@ class Activities:
         self._runs: dict[str, dict[TaskKey, Run]] = {}
         self._hooks = ActivityHooks(context, self.request, self.attempt_failed)
         self._deliveries = 0
+        self._undelivered_size = 0
         self._delivered = asyncio.Event()
         dispatcher.offload = self._offload  # type: ignore[assignment]
 
@@ -118,12 +121,7 @@ class Activities:
         """Puts it behind a durable reminder, as on the default path."""
         run.escalated_by = cause
         self._context.telemetry.drives.add(cause)
-        self._reminders.arm(
-            run.instance_id,
-            activity_reminder(run.key),
-            run.key.execution_id,
-            self._context.clock.now(),
-        )
+        self._arm(run)
 
     def answered(self, execution_id: str, response: pb.ActivityResponse) -> None:
         """From any attempt: Python sends the outcomes of a lost stream on its next one."""
@@ -139,7 +137,9 @@ class Activities:
             result=st.Result(execution_id=execution_id, response=response),
         )
         self._deliveries += 1
-        self._context.tasks.spawn(self._deliver(run, command), "activity outcome")
+        size = 1000 + len(response.result.value)
+        self._note_undelivered(size)
+        self._context.tasks.spawn(self._deliver(run, command, size), "activity outcome")
 
     def resolved(self, instance_id: str, key: TaskKey) -> None:
         if run := self.runs_of(instance_id).get(key):
@@ -217,7 +217,7 @@ class Activities:
 
     def _arm(self, run: Run) -> None:
         name, now = activity_reminder(run.key), self._context.clock.now()
-        self._reminders.arm(run.instance_id, name, run.key.execution_id, now)
+        self._reminders.arm_now(run.instance_id, name, run.key.execution_id, now)
 
     def _queue(self, run: Run) -> None:
         work = run.work = ActivityWork(run, self._hooks)
@@ -244,7 +244,7 @@ class Activities:
         run.stage, run.work = Stage.REMOTE, None
         return True
 
-    async def _deliver(self, run: Run, command: st.Command) -> None:
+    async def _deliver(self, run: Run, command: st.Command, size: int) -> None:
         backoff = self._context.backoff()
         try:
             while True:
@@ -256,8 +256,13 @@ class Activities:
         finally:
             self._deliveries -= 1
             self._delivered.set()
+            self._note_undelivered(-size)
         if self.is_current(run):
             self._end(run, resolved=True)
+
+    def _note_undelivered(self, size: int) -> None:
+        self._undelivered_size += size
+        self._dispatcher.hold_activities(self._undelivered_size > MAX_UNDELIVERED_BYTES)
 
     def _stop_waiting(self, run: Run) -> None:
         if run.work:

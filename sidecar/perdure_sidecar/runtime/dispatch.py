@@ -47,6 +47,7 @@ class Dispatcher:
         self._serials = count(1)
         self._js_peers: OrderedDict[str, None] = OrderedDict()
         self._paused = False
+        self._holding_activities = False
         self._drained = asyncio.Event()
 
     @property
@@ -55,7 +56,7 @@ class Dispatcher:
 
     @property
     def activity_room(self) -> int:
-        if not self.has_worker:
+        if not self.has_worker or self._holding_activities:
             return 0
         room = min(self.activities.room(), sum(w.room_for_activities() for w in self.workers))
         return max(0, int(room))
@@ -125,6 +126,12 @@ class Dispatcher:
         self._paused = True
         self.load_changed()
 
+    def hold_activities(self, hold: bool) -> None:
+        if hold != self._holding_activities:
+            self._holding_activities = hold
+            self.load_changed()
+            self.pump()
+
     async def drained(self) -> None:
         while self._out:
             self._drained.clear()
@@ -150,7 +157,9 @@ class Dispatcher:
         return work.withdrawn
 
     def _choose(self, work: Work) -> Worker | None:
-        able = [] if self._paused else [worker for worker in self.workers if worker.has_room(work)]
+        if self._paused or (self._holding_activities and work.task_id is not None):
+            return None
+        able = [worker for worker in self.workers if worker.has_room(work)]
         if len(able) <= 1:
             return able[0] if able else None
         if work.task_id is not None:

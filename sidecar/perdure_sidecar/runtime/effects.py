@@ -102,7 +102,7 @@ class Effects:
         else:
             # Dated back to the instance's creation, which puts older instances first.
             name, at = START if first else NEW_EVENT, instance.summary.created_at
-            self._reminders.arm(instance.id, name, instance.execution_id, at)
+            self._reminders.arm_now(instance.id, name, instance.execution_id, at)
 
     def _measure(self, before: Instance | None, after: Instance) -> None:
         telemetry, header, summary = self._context.telemetry, after.header, after.summary

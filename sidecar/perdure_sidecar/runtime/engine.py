@@ -236,7 +236,7 @@ class Engine:
             and not self._recovery.is_driven(instance_id)
         ):
             context.telemetry.wakes.add("pending_start_redriven")
-            self._reminders.arm(instance_id, START, state.executionId.value, due)
+            self._reminders.arm_now(instance_id, START, state.executionId.value, due)
 
     async def _count_unloaded_backlog(self) -> None:
         """An autoscaler has to see the work of an app that has no worker at all."""
@@ -249,6 +249,7 @@ class Engine:
     def _tidy(self) -> None:
         self.residents.unload_idle()
         self._turns.resend_overdue()
+        self._turns.forget_lost()
 
     def _ping(self) -> None:
         for worker in self.dispatcher.workers:

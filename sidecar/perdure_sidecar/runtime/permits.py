@@ -178,6 +178,7 @@ class Permits:
         return backlog
 
     def _measure(self) -> None:
+        self._check_lease()
         telemetry = self._context.telemetry
         for state, count in self._backlog().items():
             telemetry.backlog.set(count, state)

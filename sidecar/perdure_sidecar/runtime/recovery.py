@@ -14,6 +14,8 @@ from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.owed import owed
+from perdure_sidecar.core.records import Summary
+from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.courier import Courier
@@ -71,6 +73,16 @@ class Recovery:
         runs = self._activities.runs_of(instance_id).values()
         under_way = bool(runs) and all(run.stage is not Stage.ARMED for run in runs)
         return under_way or self._turns.driving(instance_id)
+
+    def accounts_for(self, row: Summary) -> bool:
+        """Like `is_driven`, and sees an inbox entry that another sidecar has written."""
+        try:
+            header = read_header(row)
+        except WorkflowError:
+            return False
+        if header is None or header.owes_turn:
+            return self._turns.driving(row.instance_id)
+        return self.is_driven(row.instance_id)
 
     def converge(self, instance: Instance, *, retry_stalled: bool = False) -> Recovered:
         """Starts its turn, its activities and its messages. All of it is safe to repeat."""

@@ -11,6 +11,7 @@ from perdure.instants import Instant, after
 from perdure.jobs import Job, JobKey, Jobs, SchedulerUnavailable
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.owed import START
+from perdure_sidecar.core.receipts import CLOCK_TOLERANCE
 from perdure_sidecar.runtime.context import Context
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,11 @@ class Reminders:
         job = self._one_shot(instance_id, name, execution_id, at)
         self._deferred.pop(job.key, None)
         self._queue(job.key, job)
+
+    def arm_now(self, instance_id: str, name: str, execution_id: str, since: Instant) -> None:
+        """Those with an earlier `since` fire first, and no scheduler's clock holds one back."""
+        at = after(min(since, self._context.clock.now()), -CLOCK_TOLERANCE)
+        self.arm(instance_id, name, execution_id, at)
 
     def arm_backstop(self, instance_id: str, execution_id: str) -> None:
         at = after(self._context.clock.now(), self._context.settings.periods.start_backstop)

@@ -22,7 +22,7 @@ from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.folds import Folds, is_awaited
 from perdure_sidecar.runtime.residents import Residents
-from perdure_sidecar.runtime.turn_work import TurnWork, Unanswered, wants_turn
+from perdure_sidecar.runtime.turn_work import MAX_REUSE_SECONDS, TurnWork, Unanswered, wants_turn
 from perdure_sidecar.runtime.workers import Worker
 
 log = logging.getLogger(__name__)
@@ -44,8 +44,6 @@ class _Drive:
     triggers: list[Trigger] = field(default_factory=list)
     work: TurnWork | None = None
     resent: bool = False
-    unanswered: TurnWork | None = None
-    """The last sending, if its stream was lost."""
     stalled_on: list[Worker] = field(default_factory=list)
     stale_answers: int = 0
 
@@ -60,6 +58,8 @@ class Turns:
         self._folds = folds
         self._drives: dict[str, _Drive] = {}
         self._given_up: dict[str, None] = {}
+        self._lost: dict[str, tuple[TurnWork, float]] = {}
+        """Sendings whose stream was lost, kept for a while so that the next can be the same."""
 
     def driving(self, instance_id: str) -> bool:
         return instance_id in self._drives
@@ -116,6 +116,10 @@ class Turns:
         for instance_id in [i for i in self._drives | self._given_up if not self._context.owns(i)]:
             self.abandon(instance_id)
 
+    def forget_lost(self) -> None:
+        oldest = self._context.clock.monotonic() - MAX_REUSE_SECONDS
+        self._lost = {i: lost for i, lost in self._lost.items() if lost[1] > oldest}
+
     def resend_overdue(self) -> None:
         """SDKs send an answer once, so it can be lost while the stream lives on.
 
@@ -154,6 +158,7 @@ class Turns:
                 triggers, drive.triggers = drive.triggers, []
                 if not await self._turn_with_retries(drive):
                     self._given_up[drive.instance_id] = None
+                    self._lost.pop(drive.instance_id, None)
                     break  # The reminder's retry, the janitor or the sweep takes over.
                 for trigger in triggers:
                     trigger.answer(self._context.owns(drive.instance_id))
@@ -189,7 +194,7 @@ class Turns:
         name = await self._name_if_ready(drive.instance_id)
         if name is None:
             return _Attempt.IDLE
-        lost, drive.unanswered = drive.unanswered, None
+        lost, _ = self._lost.pop(drive.instance_id, (None, 0))
         work = drive.work = TurnWork(
             self._context,
             self._residents,
@@ -200,6 +205,7 @@ class Turns:
             avoided=drive.stalled_on,
         )
         drive.resent = False
+        drive.notified |= lost is not None  # Sent again unchanged, it lacks what has come since.
         self._dispatcher.submit(work)
         try:
             outcome = await work.outcome
@@ -207,13 +213,13 @@ class Turns:
                 drive.notified = True
                 return _Attempt.IDLE
             if outcome is Unanswered.LOST or work.turn is None:
-                drive.unanswered = work
+                self._lost[drive.instance_id] = work, self._context.clock.monotonic()
                 self._context.telemetry.executions.add(name, "recoverable")
                 return _Attempt.FAILED
             return await self._conclude(drive, work, work.turn, outcome)
         finally:
             drive.work = None
-            if work.turn and not drive.unanswered:
+            if work.turn and drive.instance_id not in self._lost:
                 self._folds.refuse(drive.instance_id, work.turn.folded)
 
     async def _name_if_ready(self, instance_id: str) -> str | None:
