@@ -55,6 +55,7 @@ class Sidecar:
         fields of `Periods` to Go durations."""
         self.directory = Path(directory).absolute()
         self.data_dir = self.directory / "data"
+        self.config = self.directory / "config.yaml"
         self.app_id = app_id
         self.fast_path = fast_path
         self.features = list(features)
@@ -163,22 +164,35 @@ class Sidecar:
         families = text_string_to_metric_families(lines)
         return [sample[:3] for family in families for sample in family.samples]
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         """The sum of the matching series, or None if there is none. The prefix is optional."""
         return sum_of(self.samples(), name, labels)
 
-    def _command(self):
+    def reconfigure(self, **settings):
+        """Changes attributes such as `workflow`, and rewrites the Configuration file."""
+        vars(self).update(settings)
         gates = self.features + (["WorkflowsFastPath"] if self.fast_path else [])
         spec = {"features": [{"name": gate, "enabled": True} for gate in gates]} | self.spec
         if self.workflow:
             spec["workflow"] = self.workflow
-        config = self.directory / "config.yaml"
         header = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
-        config.write_text(yaml.safe_dump(header | {"metadata": {"name": "test"}, "spec": spec}))
+        self.config.write_text(
+            yaml.safe_dump(header | {"metadata": {"name": "test"}, "spec": spec})
+        )
+
+    def _command(self):
+        self.reconfigure()
         command = [
             *(sys.executable, "-m", "perdure_cli", "sidecar", "--app-id", self.app_id),
             *("--dapr-grpc-port", self.grpc_port, "--dapr-http-port", self.http_port),
-            *("--metrics-port", self.metrics_port, "--data-dir", self.data_dir, "--config", config),
+            *(
+                "--metrics-port",
+                self.metrics_port,
+                "--data-dir",
+                self.data_dir,
+                "--config",
+                self.config,
+            ),
         ]
         if self.components:
             resources = self.directory / "resources"
