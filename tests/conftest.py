@@ -17,10 +17,12 @@ def is_async(item):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """Tests on a cluster run last, a layout at a time, and all in one xdist worker."""
     # The two clients make the same calls, so only the cheapest layouts run with both.
-    items[:] = [i for i in items if layout_of(i) in (None, *EMBEDDED) or not is_async(i)]
+    spare = {i for i in items if layout_of(i) not in (None, *EMBEDDED) and is_async(i)}
+    config.hook.pytest_deselected(items=list(spare))
+    items[:] = [item for item in items if item not in spare]
     items.sort(key=lambda item: layout_of(item) if layout_of(item) in CLUSTERED else "")
     for item in items:
         if layout_of(item) in CLUSTERED or item.path.parent.name == "cluster":
