@@ -43,10 +43,6 @@ async def with_one_damaged(lab, damage, fast_path=True):
     return sidecar
 
 
-async def stored_length(lab):
-    return st.Header.FromString((await lab.snapshot("damaged")).summary.header).event_count
-
-
 async def assert_gone_and_its_id_usable(lab):
     assert await lab.snapshot("damaged") is None
     await lab.start("damaged", "chain", {"steps": 1})
@@ -58,11 +54,6 @@ async def assert_gone_and_its_id_usable(lab):
 @simulated()
 async def test_it_stalls_alone_and_can_be_read_terminated_and_purged(lab, damage, fast_path):
     sidecar = await with_one_damaged(lab, damage, fast_path)
-    if damage == "header":  # The length of history went with it, so the stall is put past the end.
-        [gap] = lab.world.audit.violations
-        assert gap.endswith("damaged: history has a gap or overlap")
-        lab.store.last("damaged").history[:] = [None] * await stored_length(lab)
-        lab.world.audit.violations.clear()
     state = await lab.call("get", "damaged", True)
     assert state.failureDetails.errorType == "STATE_UNREADABLE"
     assert "backup" in state.failureDetails.errorMessage

@@ -33,7 +33,7 @@ class Deployment:
     def samples(self):
         return [sample for sidecar in self.sidecars for sample in sidecar.samples()]
 
-    def metric(self, name, **labels):
+    def metric(self, name, /, **labels):
         return sum_of(self.samples(), name, labels)
 
     def connected_workers(self):
