@@ -1,0 +1,1 @@
+"""The Kubernetes operator: the only part of Perdure that talks to the Kubernetes API."""
