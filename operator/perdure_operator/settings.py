@@ -1,0 +1,31 @@
+"""What `perdure operator` was told."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class OperatorSettings:
+    namespace: str = "perdure-system"
+    """The control plane's own namespace."""
+    pod_name: str = "perdure-operator"
+    """Tells this replica from the others."""
+    sidecar_image: str = ""
+    sidecar_image_pull_policy: str = "IfNotPresent"
+    scheduler_host_address: str = ""
+    """HOST:PORT of each scheduler, separated by commas, as a sidecar's flag takes them."""
+    scheduler_replica_count: int = 1
+    namespace_selector: str = ""
+    """A label selector for the namespaces that are served. Empty means all."""
+    native_sidecar: bool = True
+    webhook_port: int = 9443
+    delivery_port: int = 6500
+    healthz_port: int = 8080
+    metrics_port: int = 9090
+    listen_address: str = "127.0.0.1"
+    kubeconfig: Path | None = None
+    """None means the pod's service account."""
+    certificate_lifetime: timedelta = timedelta(hours=24)
+    cluster_domain: str = "cluster.local"
+    work_dir: Path = Path("/tmp/perdure")

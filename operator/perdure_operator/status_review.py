@@ -1,0 +1,39 @@
+"""Reads a Configuration from the Kubernetes API as a sidecar would."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from perdure.manifests import Configuration, Location
+from perdure.manifests.documents import Document
+from perdure.manifests.problems import Findings, printable
+from perdure.manifests.review import configure
+
+_NOWHERE = Location(Path("Configuration"))
+
+
+@dataclass(frozen=True, slots=True)
+class Review:
+    configuration: Configuration
+    problems: list[str]
+    """Why a sidecar would refuse it, each with a remedy."""
+    warnings: list[str]
+
+
+def review(resource: dict[str, Any]) -> Review:
+    findings = Findings()
+    said = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
+    configuration = configure([Document(_as_text(said), {(): _NOWHERE})], findings)
+    problems = (printable(f"{each.cause}. {each.remedy}") for each in findings.problems)
+    warnings = [warning.removeprefix(f"{_NOWHERE}: ") for warning in findings.warnings]
+    return Review(configuration, list(dict.fromkeys(problems)), warnings)
+
+
+def _as_text(value: Any) -> Any:
+    """In a `Document` every scalar but null is text."""
+    if isinstance(value, dict):
+        return {key: _as_text(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_as_text(inner) for inner in value]
+    return value if value is None or isinstance(value, str) else json.dumps(value)
