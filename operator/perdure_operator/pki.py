@@ -1,0 +1,312 @@
+"""Keeps the control plane's certificates: two authorities, three Secrets and the webhook's bundle.
+
+Every replica runs this, with no leader. What is stored is the truth, a write names the version it
+replaces, and nothing that is still good is written again, so replicas cannot undo each other.
+"""
+
+import asyncio
+import logging
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+
+from perdure.clock import Clock
+from perdure.instants import SECOND
+from perdure.transport.identity import SCHEDULER, Identity
+from perdure_operator.kube import (
+    MUTATING_WEBHOOKS,
+    SECRETS,
+    STRATEGIC_PATCH,
+    Conflict,
+    Kube,
+    KubeError,
+    Object,
+)
+from perdure_operator.pki_authority import (
+    CLIENT,
+    SERVER,
+    Authority,
+    Subject,
+    half_life,
+    key_pem,
+    names_in,
+    new_key,
+)
+from perdure_operator.settings import OperatorSettings
+
+log = logging.getLogger(__name__)
+
+CA_SECRET = "perdure-ca"
+SCHEDULER_SECRET = "perdure-scheduler-tls"
+ETCD_CLIENT_SECRET = "perdure-scheduler-etcd-tls"
+ETCD_SECRET = "perdure-etcd-tls"
+WEBHOOK = "perdure-sidecar-injector"
+TRUST_DOMAIN = "perdure.internal"
+
+CONTROL_PLANE_LIFETIME = timedelta(days=90)
+"""Renewed at half, which leaves 45 days for an operator that is down and for a slow kubelet."""
+
+_FORMAT = 1
+_BUNDLE_PERIOD = 2.0
+"""Seconds between looks at the webhook's bundle. While it is wrong, annotated pods are refused."""
+_SECRETS_PERIOD = 30.0
+_LOOPBACK = (x509.DNSName("localhost"), x509.IPAddress(ip_address("127.0.0.1")))
+
+
+class DamagedAuthority(Exception):
+    """The message names the Secret, the cause and the remedy."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class _Authorities:
+    mesh: Authority
+    etcd: Authority
+    """Separate, because etcd admits whoever its authority has signed."""
+
+    @classmethod
+    def create(cls, now: datetime) -> Self:
+        return cls(Authority.create("Perdure mesh", now), Authority.create("Perdure etcd", now))
+
+    @classmethod
+    def read(cls, secret: Object, now: datetime) -> Self:
+        files = _files_in(secret)
+        where = f"The Secret {secret['metadata']['namespace']}/{CA_SECRET}"
+
+        def damaged(cause: str) -> DamagedAuthority:
+            return DamagedAuthority(
+                f"{where} is damaged: {cause}. Restore it from a backup. Or delete it to get new "
+                "authorities, and then restart etcd, the schedulers and every pod with a sidecar."
+            )
+
+        def authority(name: str) -> Authority:
+            certificate, key = f"{name}.crt", f"{name}.key"
+            try:
+                return Authority.load(files.get(certificate, b""), files.get(key, b""), now)
+            except ValueError as error:
+                raise damaged(f"{certificate} and {key} {error}") from None
+
+        version = files.get("format", b"").strip()
+        if not version.isdigit() or len(version) > 9:
+            raise damaged("its `format` is missing or is not a number")
+        if int(version) > _FORMAT:
+            raise DamagedAuthority(
+                f"{where} has format {int(version)}, and this operator reads up to {_FORMAT}. "
+                "Run the newer version of Perdure that wrote it."
+            )
+        return cls(authority("mesh"), authority("etcd"))
+
+    def files(self) -> dict[str, bytes]:
+        return {
+            "format": b"%d" % _FORMAT,
+            "mesh.crt": self.mesh.pem,
+            "mesh.key": key_pem(self.mesh.key),
+            "etcd.crt": self.etcd.pem,
+            "etcd.key": key_pem(self.etcd.key),
+        }
+
+
+class Pki:
+    def __init__(self, kube: Kube, settings: OperatorSettings, clock: Clock) -> None:
+        self._kube = kube
+        self._settings = settings
+        self._clock = clock
+        self._authorities: _Authorities | None = None
+        # One key for the life of the process, so that a renewal replaces a single file in one step.
+        self._server_key = new_key()
+        self._server_due = datetime.min.replace(tzinfo=UTC)
+        self._secrets_due = 0.0
+        self._complaint = ""
+
+    @property
+    def trust_bundle(self) -> bytes:
+        return self._started.mesh.pem
+
+    @property
+    def server_files(self) -> tuple[Path, Path]:
+        """The certificate and key for the operator's Service."""
+        directory = self._settings.work_dir / "tls"
+        return directory / "tls.crt", directory / "tls.key"
+
+    def issue(
+        self, identity: Identity, public_key: CertificatePublicKeyTypes, lifetime: timedelta
+    ) -> bytes:
+        return self._started.mesh.sign(_subject_of(identity), public_key, self._now(), lifetime)
+
+    async def start(self) -> None:
+        """Raises `DamagedAuthority` or `KubeError`. Other trouble is logged, and `run` retries."""
+        await self._load_authorities()
+        _write_file(self.server_files[1], key_pem(self._server_key))
+        await self.refresh()
+
+    async def run(self) -> None:
+        period = min(_BUNDLE_PERIOD, self._settings.certificate_lifetime.total_seconds() / 10)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._keep_stored())
+            # Apart from the rest, as it must not wait for a Kubernetes API that is down.
+            while True:
+                await asyncio.sleep(period)
+                self._renew_server()
+
+    async def refresh(self) -> None:
+        """Puts right whatever is missing, wrong or past half its life."""
+        self._renew_server()
+        problems = []
+        try:
+            # A replica that wrote from a stale authority would undo the others' work.
+            await self._load_authorities()
+        except (KubeError, DamagedAuthority) as error:
+            problems.append(str(error))
+        else:
+            self._renew_server()
+            outcomes = await asyncio.gather(
+                *(self._renew_secret(*leaf) for leaf in self._leaves()),
+                self._restore_bundle(),
+                return_exceptions=True,
+            )
+            for outcome in outcomes:
+                if isinstance(outcome, KubeError):
+                    problems.append(str(outcome))
+                elif outcome is not None:
+                    raise outcome
+        self._complain("; ".join(problems))
+        self._secrets_due = self._clock.monotonic() + (0 if problems else _SECRETS_PERIOD)
+
+    async def _keep_stored(self) -> None:
+        while True:
+            await asyncio.sleep(_BUNDLE_PERIOD)
+            if self._clock.monotonic() >= self._secrets_due or await self._bundle_needs_a_look():
+                await self.refresh()
+
+    async def _bundle_needs_a_look(self) -> bool:
+        try:
+            return await self._bundle_patch() is not None
+        except KubeError:
+            return True
+
+    async def _load_authorities(self) -> None:
+        namespace, known = self._settings.namespace, self._authorities
+        while (secret := await self._kube.get(SECRETS, namespace, CA_SECRET)) is None:
+            # One that is deleted while we run is put back as it was: every pod still trusts it.
+            files = (known or _Authorities.create(self._now())).files()
+            with suppress(Conflict):
+                await self._kube.create(SECRETS, namespace, _secret(CA_SECRET, "Opaque", files))
+                log.info("%s the Secret %s", "restored" if known else "created", CA_SECRET)
+        self._authorities = _Authorities.read(secret, self._now())
+        if known and known.mesh.pem != self.trust_bundle:
+            log.warning("The authority has changed. Restart every pod with a sidecar.")
+            self._server_due = self._now()
+
+    def _renew_server(self) -> None:
+        settings, now = self._settings, self._now()
+        if now < self._server_due:
+            return
+        service = f"perdure-operator.{settings.namespace}.svc"
+        hosts = map(x509.DNSName, (service, f"{service}.{settings.cluster_domain}"))
+        subject = Subject("perdure-operator", [*hosts, *_LOOPBACK], [SERVER])
+        key, lifetime = self._server_key.public_key(), settings.certificate_lifetime
+        pem = self._started.mesh.sign(subject, key, now, lifetime)
+        _write_file(self.server_files[0], pem)
+        self._server_due = half_life(x509.load_pem_x509_certificate(pem))
+
+    def _leaves(self) -> list[tuple[str, Authority, Subject]]:
+        service = f"perdure-etcd.{self._settings.namespace}.svc"
+        hosts = (f"*.{service}", f"*.{service}.{self._settings.cluster_domain}", service)
+        # A member calls its peers from a pod IP that no certificate can name in advance, so etcd
+        # needs --peer-skip-client-san-verification. --peer-cert-allowed-cn=perdure-etcd then keeps
+        # the scheduler's certificate from passing as a peer's.
+        member = Subject("perdure-etcd", [*map(x509.DNSName, hosts), *_LOOPBACK], [SERVER, CLIENT])
+        client = Subject("perdure-scheduler", [x509.DNSName("perdure-scheduler")], [CLIENT])
+        return [
+            (SCHEDULER_SECRET, self._started.mesh, _subject_of(SCHEDULER)),
+            (ETCD_CLIENT_SECRET, self._started.etcd, client),
+            (ETCD_SECRET, self._started.etcd, member),
+        ]
+
+    async def _renew_secret(self, name: str, authority: Authority, subject: Subject) -> None:
+        namespace = self._settings.namespace
+        stored = await self._kube.get(SECRETS, namespace, name)
+        leaf = authority.leaf_in(_files_in(stored)) if stored else None
+        now = self._now()
+        if leaf and now < half_life(leaf):
+            held = names_in(leaf)
+            missing = [wanted for wanted in subject.names if wanted not in held]
+            if not missing:
+                return
+            if subject.names[0] in held:
+                # During an upgrade that changes a name, old and new replicas must both be content.
+                subject = Subject(subject.common_name, [*held, *missing], subject.usages)
+        lifetime = max(CONTROL_PLANE_LIFETIME, 2 * self._settings.certificate_lifetime)
+        fresh = _secret(name, "kubernetes.io/tls", authority.issue_files(subject, now, lifetime))
+        with suppress(Conflict):  # Another replica was first.
+            if stored:
+                await self._kube.replace(SECRETS, namespace, name, stored | {"data": fresh["data"]})
+            else:
+                await self._kube.create(SECRETS, namespace, fresh)
+            log.info("issued a certificate", extra={"secret": name})
+
+    async def _bundle_patch(self) -> Object | None:
+        """None if all is well, or if the chart has yet to create the configuration."""
+        configuration = await self._kube.get(MUTATING_WEBHOOKS, None, WEBHOOK) or {}
+        bundle = b64encode(self.trust_bundle).decode()
+        stale = [
+            {"name": webhook["name"], "clientConfig": {"caBundle": bundle}}
+            for webhook in configuration.get("webhooks") or ()
+            if webhook["clientConfig"].get("caBundle") != bundle
+        ]
+        if not stale:
+            return None
+        version = configuration["metadata"]["resourceVersion"]
+        return {"metadata": {"resourceVersion": version}, "webhooks": stale}
+
+    async def _restore_bundle(self) -> None:
+        if patch := await self._bundle_patch():
+            with suppress(Conflict):
+                await self._kube.patch(MUTATING_WEBHOOKS, None, WEBHOOK, patch, STRATEGIC_PATCH)
+                log.info("set the webhook's caBundle")
+
+    def _complain(self, complaint: str) -> None:
+        if complaint and complaint != self._complaint:
+            log.error("cannot renew certificates, and will keep trying: %s", complaint)
+        self._complaint = complaint
+
+    @property
+    def _started(self) -> _Authorities:
+        assert self._authorities is not None, "start() comes first"
+        return self._authorities
+
+    def _now(self) -> datetime:
+        return datetime.fromtimestamp(self._clock.now() / SECOND, UTC)
+
+
+def _subject_of(identity: Identity) -> Subject:
+    uri = x509.UniformResourceIdentifier(identity.uri(TRUST_DOMAIN))
+    return Subject("perdure", [uri, x509.DNSName(identity.dns_name)], [SERVER, CLIENT])
+
+
+def _secret(name: str, kind: str, files: Mapping[str, bytes]) -> Object:
+    return {
+        "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": "perdure-operator"}},
+        "type": kind,
+        "data": {key: b64encode(content).decode() for key, content in files.items()},
+    }
+
+
+def _files_in(secret: Object) -> dict[str, bytes]:
+    return {key: b64decode(text or "") for key, text in (secret.get("data") or {}).items()}
+
+
+def _write_file(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.new")
+    draft.touch(mode=0o600)
+    draft.write_bytes(content)
+    draft.replace(path)
