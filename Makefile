@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test bench simulate lint format protos pins clean
+.PHONY: setup demo test e2e bench simulate lint format protos pins clean
 
 setup: $(READY)
 
@@ -18,6 +18,9 @@ demo: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 3 --dist worksteal
+
+e2e: $(READY)
+	e2e/run.sh
 
 SEEDS ?= 1000
 simulate: $(READY)
