@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test e2e bench simulate lint format protos pins clean
+.PHONY: setup demo test e2e bench simulate lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -42,6 +42,9 @@ format: $(READY)
 protos: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -I common \
 		--python_out=common --mypy_out=quiet:common common/perdure/wire/*.proto
+
+crds: $(READY)
+	$(BIN)/python -m perdure_operator.crds crds charts/perdure/files/crds
 
 # Rewrites constraints.txt from what is installed in the virtual environment.
 pins: $(READY)

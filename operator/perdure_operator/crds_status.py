@@ -1,0 +1,89 @@
+"""The schema of a Configuration's status, and the columns that `kubectl get` takes from it."""
+
+from typing import Any
+
+_Schema = dict[str, Any]
+
+
+def _of(kind: str, description: str = "", **more: Any) -> _Schema:
+    return ({"description": description} if description else {}) | {"type": kind, **more}
+
+
+def _record(description: str = "", /, **properties: _Schema) -> _Schema:
+    return _of("object", description, properties=properties)
+
+
+def _texts(description: str) -> _Schema:
+    return _of("array", description, items=_of("string"))
+
+
+_CONDITION = _record(
+    type=_of("string"),
+    status=_of("string"),
+    reason=_of("string"),
+    message=_of("string"),
+    observedGeneration=_of("integer"),
+    lastTransitionTime=_of("string", format="date-time"),
+)
+_LIMIT = _record(
+    kind=_of("string", "workflow or activity."),
+    name=_of("string", "Absent if the limit covers every name."),
+    scope=_of("string", "app, for all of an app's replicas together, or sidecar, for each."),
+    configured=_of("integer"),
+    shares=_of("integer", "How many schedulers it is divided among."),
+    share=_of("integer", "What each of them grants."),
+    effective=_of("integer", "How many can really execute at once."),
+)
+_GROUP = _record(
+    gates=_texts("The gates that these sidecars started with."),
+    pods=_texts("Their pods."),
+    unlisted=_of("integer", "How many more there are."),
+)
+
+STATUS = _record(
+    "What is in effect.",
+    observedGeneration=_of("integer", "The generation that the operator has judged."),
+    conditions=_of("array", "Accepted, ReferencesResolved and SidecarsCurrent.", items=_CONDITION),
+    problems=_texts("Why a sidecar would refuse this generation."),
+    warnings=_texts("What is accepted, but may not do what was meant."),
+    unresolvedReferences=_texts("Components that are named here and cannot be used."),
+    fastPath=_record(
+        "Whether running sidecars use the fast path or, if none runs, whether one would.",
+        state=_of("string", "On, Off or Mixed."),
+        reason=_of("string"),
+        message=_of("string"),
+    ),
+    limits=_of("array", "The concurrency limits in effect.", items=_LIMIT),
+    retention=_of(
+        "object", "How long an ended instance is kept.", additionalProperties=_of("string")
+    ),
+    sidecars=_record(
+        "The sidecars that are connected to the operator and use this Configuration.",
+        running=_of("integer"),
+        needRestart=_of("integer", "How many started with other gates than those now set."),
+        podsToRestart=_texts("The first of those."),
+    ),
+    summary=_record("For `kubectl get`.", limits=_of("string"), retention=_of("string")),
+    lastGood=_of("string", "The last accepted generation as JSON, for an operator that restarts."),
+    reportedBy=_of("string", "The operator replica that wrote this."),
+    operators=_of(
+        "object",
+        "The sidecars that each operator replica serves.",
+        additionalProperties=_of("array", items=_GROUP),
+    ),
+)
+
+_ACCEPTED = '.status.conditions[?(@.type=="Accepted")]'
+_RESOLVED = '.status.conditions[?(@.type=="ReferencesResolved")]'
+
+COLUMNS: list[_Schema] = [
+    {"name": "Accepted", "type": "string", "jsonPath": f"{_ACCEPTED}.status"},
+    {"name": "Resolved", "type": "string", "jsonPath": f"{_RESOLVED}.status"},
+    {"name": "Fast-Path", "type": "string", "jsonPath": ".status.fastPath.state"},
+    {"name": "Why", "type": "string", "jsonPath": ".status.fastPath.reason"},
+    {"name": "Limits", "type": "string", "jsonPath": ".status.summary.limits"},
+    {"name": "Retention", "type": "string", "jsonPath": ".status.summary.retention"},
+    {"name": "Sidecars", "type": "integer", "jsonPath": ".status.sidecars.running"},
+    {"name": "To-Restart", "type": "integer", "jsonPath": ".status.sidecars.needRestart"},
+    {"name": "Message", "type": "string", "jsonPath": f"{_ACCEPTED}.message", "priority": 1},
+]
