@@ -28,12 +28,12 @@ def kubectl_path():
     return program("kubernetes-client", "kubectl")
 
 
-def run_client(command, kubeconfig, input=None):
+def run_client(command, kubeconfig, stdin=None):
     """Runs kubectl or helm where it can find no cluster but the one given."""
     home = kubeconfig.parent / "home"
     done = subprocess.run(
         [str(part) for part in command],
-        input=input or "",
+        input=stdin or "",
         env={"PATH": os.defpath, "HOME": str(home), "KUBECONFIG": str(kubeconfig)},
         capture_output=True,
         text=True,
@@ -65,7 +65,7 @@ class ApiServer(_Server):
         super().close()
         self._etcd.close()
 
-    def kubectl(self, *args, input=None):
+    def kubectl(self, *args, input=None):  # noqa: A002 - as subprocess.run names it
         """Returns what it printed. `input` is text, or an object to send as JSON."""
         text = input if isinstance(input, str | None) else json.dumps(input)
         return run_client([kubectl_path(), *args], self.kubeconfig, text).stdout
