@@ -1,0 +1,92 @@
+{{- if not .Values.etcd.external.endpoints -}}
+{{- $domain := include "perdure.domain" (list $ "etcd") -}}
+{{- $members := list -}}
+{{- range until 3 -}}
+{{- $members = append $members (printf "perdure-etcd-%d=https://perdure-etcd-%d.%s:2380" . . $domain) -}}
+{{- end -}}
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  {{- include "perdure.metadata" (list $ "etcd") | nindent 2 }}
+spec:
+  replicas: 3
+  serviceName: perdure-etcd
+  # No member is ready until two run.
+  podManagementPolicy: Parallel
+  minReadySeconds: 5
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Retain, whenScaled: Retain}
+  selector:
+    matchLabels:
+      {{- include "perdure.selectorLabels" "etcd" | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "perdure.selectorLabels" "etcd" | nindent 8 }}
+    spec:
+      automountServiceAccountToken: false
+      {{- include "perdure.podSpec" (list $ "etcd") | nindent 6 }}
+      containers:
+        - name: etcd
+          image: {{ print .Values.etcd.image.repository ":" .Values.etcd.image.tag | quote }}
+          imagePullPolicy: {{ .Values.etcd.image.pullPolicy }}
+          command: [etcd]
+          args:
+            - --name=$(POD_NAME)
+            - --data-dir=/var/lib/etcd/data
+            - --logger=zap
+            - --listen-client-urls=https://0.0.0.0:2379
+            - --listen-peer-urls=https://0.0.0.0:2380
+            - --listen-metrics-urls=http://0.0.0.0:2381
+            - --advertise-client-urls=https://$(POD_NAME).{{ $domain }}:2379
+            # A member that has data ignores these three, so a restart needs no script.
+            - --initial-advertise-peer-urls=https://$(POD_NAME).{{ $domain }}:2380
+            - --initial-cluster={{ join "," $members }}
+            - --initial-cluster-token=perdure
+            # A member that comes back does not unseat the leader.
+            - --pre-vote=true
+            - --enable-grpc-gateway=false
+            # This CA signs nothing but the members' certificate and the scheduler's.
+            - --client-cert-auth=true
+            - --trusted-ca-file=/var/run/perdure/tls/ca.crt
+            - --cert-file=/var/run/perdure/tls/tls.crt
+            - --key-file=/var/run/perdure/tls/tls.key
+            - --peer-client-cert-auth=true
+            - --peer-trusted-ca-file=/var/run/perdure/tls/ca.crt
+            - --peer-cert-file=/var/run/perdure/tls/tls.crt
+            - --peer-key-file=/var/run/perdure/tls/tls.key
+          env:
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+          ports:
+            - {name: client, containerPort: 2379}
+            - {name: peer, containerPort: 2380}
+            - {name: metrics, containerPort: 2381}
+          # No liveness probe: /health fails without a quorum, which restarts would only delay.
+          readinessProbe:
+            httpGet: {path: /health, port: metrics}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          resources: {{ .Values.etcd.resources | default dict | toJson }}
+          securityContext:
+            {{- include "perdure.containerSecurity" . | nindent 12 }}
+          volumeMounts:
+            - {name: data, mountPath: /var/lib/etcd}
+            - {name: tls, mountPath: /var/run/perdure/tls, readOnly: true}
+      volumes:
+        - name: tls
+          secret: {secretName: perdure-etcd-tls, defaultMode: 0440}
+  volumeClaimTemplates:
+    - apiVersion: v1
+      kind: PersistentVolumeClaim
+      metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.etcd.storage.className }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests: {storage: {{ .Values.etcd.storage.size }}}
+---
+{{ include "perdure.disruptionBudget" (list $ "etcd") }}
+{{- end }}

@@ -1,0 +1,81 @@
+# The one image that the operator, the scheduler and the injected sidecars run.
+image:
+  # Required. Build it from the Dockerfile and push it where your nodes can pull it.
+  repository: ""
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+
+# For the control plane's pods, as `- name: SECRET`. A sidecar uses those of its own pod.
+imagePullSecrets: []
+
+crds:
+  # Install and upgrade the Configuration and Component CRDs. Turn this off where Dapr owns them.
+  install: true
+
+# Serve only the namespaces that match: a label selector, with `matchLabels` or `matchExpressions`.
+# Empty means all of them.
+namespaceSelector: {}
+
+# The cluster's DNS domain. Choose it at install: etcd's volumes remember the members' names.
+clusterDomain: cluster.local
+
+# The control plane's logs. A sidecar's are set by its pod's annotations.
+log:
+  # debug, info, warn, error or fatal.
+  level: info
+  json: false
+
+# Where the control plane's pods may run, as in a pod's spec.
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
+
+operator:
+  # Annotated pods cannot be created while no replica is ready.
+  replicas: 2
+  # How long a certificate is valid, such as 24h or 90m. Each is renewed half-way, so a sidecar
+  # outlasts an operator outage of at least half this long.
+  certificateLifetime: 24h
+  # Inject the sidecar as a restartable init container, so that it starts before the app, stops
+  # after it, and lets a Job finish. A pod can choose with `dapr.io/enable-native-sidecar`.
+  nativeSidecar: true
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+scheduler:
+  # Allow about 0.75 KB of memory for each pending timer or reminder in the cluster.
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+
+etcd:
+  # Version 3.4 or later, with `etcd` on its PATH.
+  image:
+    repository: quay.io/coreos/etcd
+    tag: v3.5.21
+    pullPolicy: IfNotPresent
+  # Each member's volume. Kubernetes does not let an upgrade change these.
+  storage:
+    # Leave room for twice etcd's 2 GiB quota, which a defragmentation needs, and for its log.
+    size: 8Gi
+    # Empty means the cluster's default class.
+    className: ""
+  resources:
+    requests: {cpu: 50m, memory: 128Mi}
+  # Use an etcd that you run, in place of the chart's. The scheduler compacts the whole of it, so
+  # share it with nothing else, least of all Kubernetes.
+  external:
+    # HOST:PORT of each member.
+    endpoints: []
+    # A Secret in the release's namespace with ca.crt, tls.crt and tls.key, for mutual TLS.
+    # Without it, anyone who can reach that etcd can read and change every app's reminders.
+    tlsSecret: ""
+
+# These need the Prometheus Operator's CRDs.
+monitoring:
+  # Scrape the control plane, and the sidecars in every namespace.
+  podMonitor: false
+  # Alert when the fast path had to recover lost work, or is overloaded.
+  prometheusRule: false
+  # Put on both, for a Prometheus that selects them by label.
+  labels: {}
