@@ -13,7 +13,7 @@ _UNUSED_VALUES = (
     *("app-port", "app-protocol", "app-channel-address", "app-max-concurrency"),
     *("app-health-check-path", "app-health-probe-interval", "app-health-probe-timeout"),
     *("app-health-threshold", "placement-host-address", "actors-service", "reminders-service"),
-    *("control-plane-address", "control-plane-namespace", "control-plane-trust-domain"),
+    *("control-plane-namespace", "control-plane-trust-domain"),
     *("sentry-address", "scheduler-job-streams", "profile-port", "allowed-origins"),
     *("read-buffer-size", "dapr-http-read-buffer-size"),
 )
@@ -25,12 +25,11 @@ _UNUSED_SWITCHES = (
 _REFUSED = {
     "enable-mtls": ("false", "Perdure has no Sentry. Give --tls-cert, --tls-key and --tls-ca."),
     "unix-domain-socket": ("", "Perdure listens only on TCP. Restrict it with DAPR_API_TOKEN."),
-    "mode": ("standalone", "Perdure reads its manifests from --config and --resources-path."),
 }
 # Scripts and injectors pass these with an empty value to mean that they are not set.
 _MAY_BE_EMPTY = (
     *("config", "resources-path", "components-path", "dapr-public-port"),
-    *("dapr-internal-grpc-port", "dapr-block-shutdown-duration", "max-body-size"),
+    *("dapr-internal-grpc-port", "dapr-block-shutdown-duration", "max-body-size", "mode"),
 )
 
 UNUSED = "perdure.unused_flags"
@@ -49,7 +48,7 @@ def translate(
 
     Our own flags are named without dashes. Each switch maps to the arguments that turn it off.
     """
-    takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket", "mode"}
+    takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket"}
     is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
     result = Translation([], [])
     remaining = iter(arguments)

@@ -27,6 +27,10 @@ _DEFAULT_BODY_MIB = 4
 _DEFAULT_GRACE = 5
 _LONGEST_GRACE = 24 * 3600
 _MAX_NAME_BYTES = 253
+_TOKEN_FILE = Path("/var/run/secrets/perdure.io/identity/token")
+_CERTIFICATE_DIR = Path("/var/run/perdure")
+_MAX_TERMINATION_BYTES = 4096
+"""The kubelet keeps only the end of a longer message."""
 
 
 def _port(purpose: str) -> Any:
@@ -50,7 +54,11 @@ def sidecar(
     metrics_listen_address: Annotated[str, _addresses("For the metrics port.")] = "",
     config: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", readable=False, help="A Configuration. Repeat to overlay."),
+        typer.Option(
+            metavar="FILE",
+            readable=False,
+            help="A Configuration. Repeat to overlay. In Kubernetes mode, its name.",
+        ),
     ] = None,
     resources_path: Annotated[
         list[Path] | None,
@@ -95,11 +103,20 @@ def sidecar(
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Let sidecars call beyond loopback without TLS.")
     ] = False,
+    mode: Annotated[
+        str, typer.Option("--mode", metavar="MODE", help="standalone, or kubernetes in a pod.")
+    ] = "standalone",
+    control_plane_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The operator, in Kubernetes mode.")
+    ] = "",
     log_level: Annotated[
         str, typer.Option(metavar="LEVEL", help="debug, info, warn, error or fatal.")
     ] = "info",
     log_as_json: Annotated[bool, typer.Option(help="Log JSON, one object a line.")] = False,
     ready_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    identity_token_file: Annotated[Path, typer.Option(hidden=True)] = _TOKEN_FILE,
+    certificate_dir: Annotated[Path, typer.Option(hidden=True)] = _CERTIFICATE_DIR,
+    termination_log: Annotated[str, typer.Option(hidden=True)] = "/dev/termination-log",
 ) -> None:
     """Run the sidecar that Dapr Workflow SDKs connect to.
 
@@ -127,6 +144,16 @@ def sidecar(
     schedulers = _checked("--scheduler-host-address", _schedulers, scheduler_host_address)
     if not data_dir:
         raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
+    if in_pod := _checked("--mode", _is_kubernetes, mode):
+        _checked("--control-plane-address", _operator, control_plane_address)
+        from_operator = {"--resources-path": resources_path, "--tls-cert": tls_cert}
+        for flag in (flag for flag, given in from_operator.items() if given):
+            message = "in Kubernetes mode the operator provides this. Leave it out."
+            raise typer.BadParameter(message, param_hint=flag)
+        if len(config or ()) > 1:
+            raise typer.BadParameter("a pod has one Configuration.", param_hint="--config")
+    elif control_plane_address:
+        ctx.meta[UNUSED].append("--control-plane-address")
     if unused := ctx.meta[UNUSED]:
         log.info("Passed over daprd flags that Perdure does not use: %s", ", ".join(unused))
 
@@ -134,7 +161,19 @@ def sidecar(
     stop = watch_for_stop(block + grace)
 
     from perdure_sidecar.api.listeners import Endpoint
-    from perdure_sidecar.options import ClusterOptions, Options
+    from perdure_sidecar.options import ClusterOptions, Options, PodOptions
+
+    tls, pod = tls_files(tls_cert, tls_key, tls_ca), None
+    if in_pod:
+        from perdure.transport.tls import TlsFiles
+
+        tls = TlsFiles(*(certificate_dir / name for name in ("tls.crt", "tls.key", "ca.crt")))
+        pod = PodOptions(
+            operator=control_plane_address.strip(),
+            configuration=str(config[0]) if config else "",
+            token_file=identity_token_file,
+            tls=tls,
+        )
 
     def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:
         addresses = tuple(host.strip("[]") for host in _listed(hosts))
@@ -148,7 +187,7 @@ def sidecar(
         port=dapr_internal_grpc_port,
         listen_host=dapr_internal_grpc_listen_address.strip(),
         host_ip=os.environ.get("DAPR_HOST_IP", "").strip(),
-        tls=tls_files(tls_cert, tls_key, tls_ca),
+        tls=tls,
         insecure=insecure,
     )
     options = Options(
@@ -164,24 +203,31 @@ def sidecar(
         metrics=(
             endpoint(metrics_port, "--metrics-port", *metrics_hosts) if enable_metrics else None
         ),
-        config_files=tuple(config or ()),
+        config_files=() if pod else tuple(config or ()),
         resource_paths=tuple(resources_path or ()),
         data_dir=Path(data_dir),
         max_body_size=body_size,
         shutdown_block=block,
         shutdown_grace=grace,
         cluster=cluster if schedulers else None,
+        pod=pod,
     )
-    _serve(options, stop, ready_fd, log_as_json)
+    _serve(options, stop, ready_fd, log_as_json, termination_log)
 
 
-def _serve(options: "Options", stop: Future[None], ready_fd: int | None, as_json: bool) -> None:
+def _serve(
+    options: "Options",
+    stop: Future[None],
+    ready_fd: int | None,
+    as_json: bool,
+    termination_log: str,
+) -> None:
     import asyncio
 
     import uvloop
 
     from perdure_scheduler.embedded import EmbeddedJobs
-    from perdure_sidecar.process import START_UP_FAILURES, Sidecar
+    from perdure_sidecar.process import START_UP_FAILURES, serve
 
     def announce(ports: Mapping[str, int]) -> None:
         """Tells `perdure run` where the sidecar listens."""
@@ -189,18 +235,28 @@ def _serve(options: "Options", stop: Future[None], ready_fd: int | None, as_json
             with suppress(BrokenPipeError), open(ready_fd, "w") as pipe:
                 json.dump({"app_id": options.app_id, "hosts": options.grpc.hosts, **ports}, pipe)
 
-    async def serve() -> None:
-        await Sidecar(options, os.environ, EmbeddedJobs).run(asyncio.wrap_future(stop), announce)
+    async def main() -> None:
+        await serve(options, os.environ, EmbeddedJobs, asyncio.wrap_future(stop), announce)
 
     try:
-        uvloop.run(serve())
+        uvloop.run(main())
     except START_UP_FAILURES as error:
+        if options.pod:
+            _leave_reason(termination_log, str(error))
         for line in str(error).split("\n"):
             if as_json:
                 log.critical("%s", line)
             else:
                 typer.echo(f"Error: {logs.printable(line)}", err=True)
         raise typer.Exit(1) from None
+
+
+def _leave_reason(termination_log: str, reason: str) -> None:
+    """For `kubectl describe pod`. The kubelet makes the file, so it is never created here."""
+    text = "\n".join(map(logs.printable, reason.split("\n")))
+    with suppress(OSError), open(termination_log, "r+b") as file:
+        file.write(text.encode()[:_MAX_TERMINATION_BYTES])
+        file.truncate()
 
 
 def _checked(name: str, parse: Callable[[str], T], text: str) -> T:
@@ -224,10 +280,27 @@ def _app_id(text: str) -> str:
 
 def _schedulers(text: str) -> tuple[str, ...]:
     for address in _listed(text):
-        host, _, port = address.rpartition(":")
-        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        if not _is_address(address):
             raise ValueError(f"{address!r} is not HOST:PORT. Write it like 127.0.0.1:50006.")
     return _listed(text)
+
+
+def _is_kubernetes(mode: str) -> bool:
+    if mode not in ("standalone", "kubernetes"):
+        raise ValueError(f"{mode!r} is not a mode. Use standalone or kubernetes.")
+    return mode == "kubernetes"
+
+
+def _operator(text: str) -> None:
+    if "," in text or not _is_address(text.strip()):
+        raise ValueError(
+            "give the operator's HOST:PORT, such as perdure-operator.perdure-system.svc:6500."
+        )
+
+
+def _is_address(text: str) -> bool:
+    host, _, port = text.rpartition(":")
+    return bool(host) and "/" not in host and port.isdecimal() and 0 < int(port) < 65536
 
 
 def _listed(text: str) -> tuple[str, ...]:

@@ -41,6 +41,17 @@ class ClusterOptions:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class PodOptions:
+    operator: str
+    """HOST:PORT. The operator's certificate has to be valid for the host."""
+    configuration: str
+    """A name, or empty for none."""
+    token_file: Path
+    tls: "TlsFiles"
+    """Where the sidecar writes its key and the certificates that it is given."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     app_id: str
     namespace: str
@@ -58,6 +69,8 @@ class Options:
     """Seconds from the end of the block to the end of the process."""
     cluster: ClusterOptions | None
     """None for a sidecar that runs its own scheduler."""
+    pod: PodOptions | None = None
+    """None in standalone mode."""
 
 
 def settings_for(

@@ -3,10 +3,11 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from random import Random
+from typing import Any, TypeAlias
 
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
@@ -49,14 +50,53 @@ _CLOSING_TIME = 1.5
 """Seconds of a stop's grace that are kept for closing the servers and the store."""
 
 
+Changes: TypeAlias = Callable[[Callable[[Configuration], None]], Coroutine[Any, Any, None]]
+"""Hands each changed Configuration to a callback, until it is cancelled."""
+
+
+async def serve(
+    options: Options,
+    environ: Mapping[str, str],
+    embedded_jobs: Callable[[Clock], Jobs],
+    stop: asyncio.Future[None],
+    on_ready: Callable[[Mapping[str, int]], None],
+) -> None:
+    """Gets the manifests, from files or from the operator, and runs a sidecar on them."""
+    async with AsyncExitStack() as stack:
+        changes: Changes
+        if options.pod:
+            from perdure_sidecar.pod.link import OperatorLink  # Standalone starts without it.
+
+            link = OperatorLink(options, options.pod, environ, Random())
+            stack.push_async_callback(link.close)
+            started = link.start()
+            await _first_of(started, stop)
+            if stop.done():
+                return
+            app, changes = started.result(), link.follow
+        else:
+            changes = ConfigurationWatch(options, environ).run
+            app = _load(options, environ)
+        for note in app.notes:
+            log.info("%s", note)
+        for warning in app.warnings:
+            log.warning("%s", warning)
+        await Sidecar(options, app, changes, environ, embedded_jobs).run(stop, on_ready)
+
+
 class Sidecar:
     def __init__(
-        self, options: Options, environ: Mapping[str, str], embedded_jobs: Callable[[Clock], Jobs]
+        self,
+        options: Options,
+        app: App,
+        changes: Changes,
+        environ: Mapping[str, str],
+        embedded_jobs: Callable[[Clock], Jobs],
     ) -> None:
         self._options = options
         self._embedded_jobs = embedded_jobs
-        self._watch = ConfigurationWatch(options, environ)
-        self._app = app = _load(options, environ)
+        self._changes = changes
+        self._app = app
         self._settings = settings_for(options, app.configuration, environ)
         self._access = Access(app.configuration.api, api_token(environ))
         labels = {"app_id": options.app_id, "namespace": options.namespace}
@@ -83,7 +123,7 @@ class Sidecar:
             stores.push_async_callback(store.close)
             engine, refusal = await self._start_engine(store, stack)
             self._backend.attach(engine)
-            reloading = self._watch.run(partial(self._reconfigure, engine))
+            reloading = self._changes(partial(self._reconfigure, engine))
             engine.context.tasks.spawn(reloading, "configuration")
             await _first_of(engine.begun, stop, refusal)
             if stop.done():
@@ -198,22 +238,17 @@ class Sidecar:
         return None
 
 
-async def _first_of(*futures: asyncio.Future[None]) -> None:
+async def _first_of(*futures: asyncio.Future[Any]) -> None:
     done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
     for future in done:
         future.result()
 
 
 def _load(options: Options, environ: Mapping[str, str]) -> App:
-    app = load_app(
+    return load_app(
         options.config_files,
         options.resource_paths,
         app_id=options.app_id,
         namespace=options.namespace,
         environ=environ,
     )
-    for note in app.notes:
-        log.info("%s", note)
-    for warning in app.warnings:
-        log.warning("%s", warning)
-    return app

@@ -24,7 +24,7 @@ OURS = {"values": ["app-id", "config", "seconds"], "switches": SWITCHES}
         ("--log-as-json=false --no-log-as-json", "--no-log-as-json --no-log-as-json", ""),
         ("--config= --app-id=", "--app-id=", ""),
         ("-app-port 80 --app-ssl --app-id a", "--app-id=a", "--app-port --app-ssl"),
-        ("--mode standalone --enable-mtls=false", "", "--mode --enable-mtls"),
+        ("--enable-mtls=false", "", "--enable-mtls"),
         ("--unknown x", "--unknown x", ""),
     ],
 )
@@ -35,7 +35,7 @@ def test_daprds_spellings(given_, arguments, unused):
 @pytest.mark.parametrize(
     "given_",
     [
-        *("--enable-mtls", "-enable-mtls=true", "--mode kubernetes", "--unix-domain-socket /tmp"),
+        *("--enable-mtls", "-enable-mtls=true", "--unix-domain-socket /tmp"),
         *("--log-as-json=maybe", "--app-port", "--app-id --config x"),
     ],
 )
@@ -64,6 +64,12 @@ def test_a_value_is_left_alone(value, dashes):
         (["--app-id=a", "--dapr-block-shutdown-duration", "5"], "it has no unit"),
         (["--app-id=a", "--data-dir", ""], "--data-dir: it is empty"),
         (["--app-id=a", "--enable-mtls"], "--enable-mtls: Perdure has no Sentry"),
+        (["--app-id=a", "--mode", "swarm"], "Use standalone or kubernetes"),
+        (["--app-id=a", "--mode", "kubernetes"], "--control-plane-address: give the operator's"),
+        (
+            ["--app-id=a", "-mode=kubernetes", "-control-plane-address=a:1", "--resources-path=."],
+            "--resources-path: in Kubernetes mode",
+        ),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else "",
 )

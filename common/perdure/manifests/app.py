@@ -1,7 +1,7 @@
 """Everything that the manifests say about one app."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from perdure.manifests import files, kinds, review, state_store
@@ -68,15 +68,26 @@ def load_app(
     resolver = Resolver(
         components, configuration, findings, app_id=app_id, namespace=namespace, environ=environ
     )
+    app = assemble(configuration, components, resolver, findings)
+    if app.state_store is None:
+        state_store.warn_unmarked(components, findings)
+        _warn_out_of_scope(foreign, app_id, namespace, findings)
+    return replace(app, warnings=findings.warnings)
+
+
+def assemble(
+    configuration: Configuration,
+    components: Sequence[Document],
+    resolver: Resolver,
+    findings: Findings,
+) -> App:
+    """From the Components in the app's scope. Raises `ManifestError` if there are any findings."""
     store, used = None, []
     if marked := _marked(components, resolver, findings):
         component, document = marked
         store = _resolve(component, document, resolver, findings)
         check_allowed(component, document, configuration, findings)
         used = [(document, describe(component)), *resolver.opened]
-    else:
-        state_store.warn_unmarked(components, findings)
-        _warn_out_of_scope(foreign, app_id, namespace, findings)
     findings.raise_problems()
 
     in_use = [document.data for document, _ in used]

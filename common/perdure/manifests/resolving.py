@@ -16,7 +16,12 @@ from perdure.manifests.problems import Findings, Location, ManifestError, listed
 from perdure.units import parse_bool
 
 _FILE, _ENV = "secretstores.local.file", "secretstores.local.env"
+KUBERNETES = "secretstores.kubernetes"
+BUILT_IN_STORE = "kubernetes"
+"""In a cluster, this secret store is the default, and needs no Component."""
 
+ClusterSecrets: TypeAlias = Mapping[tuple[str, str], str]
+"""Values from the Kubernetes Secrets of the app's namespace, by name and key."""
 _Lookup: TypeAlias = Callable[[str, str], str | None]
 """From a secret's name and key to its value."""
 
@@ -56,7 +61,9 @@ class Resolver:
         app_id: str,
         namespace: str,
         environ: Mapping[str, str],
+        cluster_secrets: ClusterSecrets | None = None,
     ) -> None:
+        self._cluster_secrets = cluster_secrets
         self._components = components
         self._configuration = configuration
         self._findings = findings
@@ -110,6 +117,8 @@ class Resolver:
     def _secret(self, store: str, item: MetadataItem, where: Location) -> str | None:
         assert item.secret_key_ref
         name, key = item.secret_key_ref.name, item.secret_key_ref.key or item.secret_key_ref.name
+        if not store and self._cluster_secrets is not None:
+            store = BUILT_IN_STORE
         if not store:
             raise _refusal(
                 where,
@@ -146,6 +155,9 @@ class Resolver:
             if document.text("spec", "type").lower().startswith("secretstores.")
         ]
         named = [document for document in stores if document.text("metadata", "name") == store]
+        in_cluster = self._cluster_secrets is not None
+        if not named and in_cluster and store == BUILT_IN_STORE:
+            return self._cluster_secret
         if not named:
             others = listed(kinds.label(document) for document in stores)
             raise _refusal(
@@ -157,11 +169,13 @@ class Resolver:
         if other := next((other for other in named if other.data != document.data), None):
             cause = f"a secret store named {quoted(store)} is also at {document.at()}"
             raise _refusal(other.at(), cause, "Rename or remove one.")
-        if (kind := document.text("spec", "type").lower()) not in (_FILE, _ENV):
+        kind = document.text("spec", "type").lower()
+        readable = (KUBERNETES, _FILE, _ENV) if in_cluster else (_FILE, _ENV)
+        if kind not in readable:
             raise _refusal(
                 document.at("spec", "type"),
                 f"the state store needs a secret from {quoted(kind)}, which Perdure cannot read",
-                f"Use {_FILE}, {_ENV} or envRef.",
+                f"Use {', '.join(readable)} or envRef.",
             )
         kinds.check_header(document, kinds.COMPONENT, self._findings)
         if (component := check(Component, document, self._findings)) is None:
@@ -170,12 +184,24 @@ class Resolver:
         if (settings := self.metadata(component, document)) is None:
             return None
         self.opened.append((document, describe(component)))
+        if kind == KUBERNETES:
+            elsewhere = settings.get("defaultnamespace", "") not in ("", self._namespace)
+            if elsewhere or settings.get("kubeconfigpath"):
+                raise _refusal(
+                    document.at("spec", "metadata"),
+                    "Secrets are read only from the app's own namespace and cluster",
+                    "Remove defaultNamespace and kubeconfigPath, and put the Secret there.",
+                )
+            return self._cluster_secret
         if kind == _FILE:
             return _file_lookup(settings, document.at("spec", "metadata"))
         prefix = settings.get("prefix", "")
         return lambda name, key: (
             None if key != name or _is_reserved(prefix + name) else self._environ.get(prefix + name)
         )
+
+    def _cluster_secret(self, name: str, key: str) -> str | None:
+        return (self._cluster_secrets or {}).get((name, key))
 
 
 def _is_reserved(variable: str) -> bool:

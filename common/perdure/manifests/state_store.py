@@ -125,7 +125,8 @@ def check_store(component: Component, document: Document, findings: Findings) ->
         if items[final].model_copy(update={"name": item.name}) != item:
             findings.refuse(
                 document.at("spec", "metadata", final),
-                f"{quoted(item.name)} is already set on line {where.line}",
+                f"{quoted(item.name)} is already set"
+                + (f" on line {where.line}" if where.line else ""),
                 "Keep one of the two.",
             )
     written = {i.name.lower(): "set" if i.secret_key_ref or i.env_ref else i.value for i in items}

@@ -1,0 +1,142 @@
+"""Manifests that come from the Kubernetes API, held to the same checks as files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from perdure.manifests import review, state_store
+from perdure.manifests.app import App, assemble
+from perdure.manifests.configuration import Configuration
+from perdure.manifests.documents import Document
+from perdure.manifests.problems import Findings, KeyPath, Location
+from perdure.manifests.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
+
+Resource: TypeAlias = Mapping[str, Any]
+
+
+def essentials(resource: Resource) -> dict[str, Any]:
+    """Without the status and bookkeeping, which change when the meaning does not."""
+    kept = {key: value for key, value in resource.items() if key != "status"}
+    metadata = resource["metadata"]
+    return kept | {"metadata": {key: metadata[key] for key in ("name", "namespace")}}
+
+
+def read_configuration(resource: Resource | None) -> Configuration:
+    """Raises `ManifestError` with every problem found."""
+    findings = Findings()
+    configuration = _configure(resource, findings)
+    findings.raise_problems()
+    return configuration
+
+
+def build_app(
+    configuration: Resource | None,
+    components: Sequence[Resource],
+    secrets: ClusterSecrets,
+    *,
+    app_id: str,
+    namespace: str,
+    environ: Mapping[str, str],
+) -> App:
+    """Raises `ManifestError` with every problem found."""
+    findings = Findings()
+    configured = _configure(configuration, findings)
+    documents = [_document(component) for component in components]
+    resolver = Resolver(
+        documents,
+        configured,
+        findings,
+        app_id=app_id,
+        namespace=namespace,
+        environ=environ,
+        cluster_secrets=secrets,
+    )
+    return assemble(configured, documents, resolver, findings)
+
+
+def in_scope(components: Sequence[Resource], app_id: str) -> list[Resource]:
+    return [each for each in components if not each.get("scopes") or app_id in each["scopes"]]
+
+
+def needed(components: Sequence[Resource]) -> list[Resource]:
+    """Those meant for workflow state, and the secret stores that they read from."""
+    documents = [_document(component) for component in components]
+    stores = _secret_stores(documents)
+    chosen = [document for document in documents if state_store.may_be_marked(document)]
+    for document in chosen:  # It grows: a secret store's settings may be secrets too.
+        store = stores.get(_store_of(document))
+        if store and _references(document) and store not in chosen:
+            chosen.append(store)
+    return [
+        each for each, document in zip(components, documents, strict=True) if document in chosen
+    ]
+
+
+def unmarked_stores(components: Sequence[Resource]) -> list[str]:
+    return [
+        document.text("metadata", "name")
+        for document in map(_document, components)
+        if document.text("spec", "type").lower().startswith("state.")
+    ]
+
+
+def secrets_wanted(
+    components: Sequence[Resource], configuration: Configuration
+) -> list[tuple[str, str]]:
+    """The name and key of each Kubernetes Secret that they refer to and the app may read."""
+    documents = [_document(component) for component in components]
+    stores = _secret_stores(documents)
+    wanted: list[tuple[str, str]] = []
+    for document in documents:
+        store = _store_of(document)
+        if store in stores:
+            in_cluster = stores[store].text("spec", "type").lower() == KUBERNETES
+        else:
+            in_cluster = store == BUILT_IN_STORE
+        wanted += [
+            (name, key)
+            for name, key in _references(document)
+            if in_cluster and configuration.spec.secrets.allows(store, name)
+        ]
+    return list(dict.fromkeys(wanted))
+
+
+def _secret_stores(documents: Sequence[Document]) -> dict[str, Document]:
+    return {
+        document.text("metadata", "name"): document
+        for document in documents
+        if document.text("spec", "type").lower().startswith("secretstores.")
+    }
+
+
+def _store_of(document: Document) -> str:
+    return document.text("auth", "secretStore") or BUILT_IN_STORE
+
+
+def _references(document: Document) -> list[tuple[str, str]]:
+    return [
+        (name, document.text(*item, "secretKeyRef", "key") or name)
+        for item in document.items("spec", "metadata")
+        if (name := document.text(*item, "secretKeyRef", "name"))
+    ]
+
+
+def _configure(resource: Resource | None, findings: Findings) -> Configuration:
+    return review.configure([_document(resource)] if resource else [], findings)
+
+
+def _document(resource: Resource) -> Document:
+    """As if read from a file that has the resource's name, where every scalar is text."""
+    data = essentials(resource)
+    where = Location(Path("{} {namespace}/{name}".format(data.get("kind"), **data["metadata"])))
+    places: dict[KeyPath, Location] = {}
+
+    def written(value: Any, path: KeyPath) -> Any:
+        places[path] = where
+        if isinstance(value, dict):
+            return {key: written(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [written(item, (*path, index)) for index, item in enumerate(value)]
+        return value if value is None or isinstance(value, str) else str(value).lower()
+
+    return Document(written(data, ()), places)

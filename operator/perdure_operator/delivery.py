@@ -1,0 +1,217 @@
+"""Serves each sidecar a certificate, and then its manifests as they change."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from perdure import delivery
+from perdure.clock import Clock
+from perdure.transport import CannotListen
+from perdure.wire import operator_pb2 as wire
+from perdure_operator.catalog import Catalog
+from perdure_operator.delivery_identity import (
+    Caller,
+    Refusal,
+    identify,
+    is_unchanged,
+    public_key_of,
+)
+from perdure_operator.delivery_manifests import View, manifests_for
+from perdure_operator.delivery_tls import server_credentials
+from perdure_operator.kube import Kube, KubeError
+from perdure_operator.pki import Pki
+from perdure_operator.settings import OperatorSettings
+
+log = logging.getLogger(__name__)
+
+MOST_STREAMS = 10_000
+MOST_STREAMS_OF_A_POD = 2
+"""Its current one, and one whose end has not been noticed yet."""
+MOST_GATES = 64
+_MOST_LOOKUPS = 16
+"""Callers for whom the Kubernetes API is being asked at once."""
+_PATIENCE = 10.0
+"""Seconds for a lookup or a write."""
+_SERVER_OPTIONS = (
+    ("grpc.so_reuseport", 0),
+    ("grpc.max_receive_message_length", 64 << 10),
+    # Heartbeats fit in the socket's buffer, so only pings notice that a node has vanished.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.max_connection_idle_ms", 30_000),
+    ("grpc.server_handshake_timeout_ms", 10_000),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class RunningSidecar:
+    pod: str
+    app_id: str
+    gates: frozenset[str]
+    """The feature gates that were on when it started."""
+
+
+@dataclass(slots=True, eq=False)
+class _Stream:
+    caller: Caller
+    gates: frozenset[str] | None
+    """None until the sidecar has something to start on."""
+    superseded: bool = False
+
+
+class Delivery:
+    def __init__(
+        self, kube: Kube, catalog: Catalog, pki: Pki, settings: OperatorSettings, clock: Clock
+    ) -> None:
+        self._kube = kube
+        self._catalog = catalog
+        self._pki = pki
+        self._settings = settings
+        self._clock = clock
+        self._lookups = asyncio.Semaphore(_MOST_LOOKUPS)
+        self._streams: dict[str, dict[str, list[_Stream]]] = {}
+        """By namespace and pod, oldest first."""
+        self._changed = asyncio.Event()
+        self.listening = asyncio.Event()
+
+    async def run(self) -> None:
+        """Until cancelled. Call it once the PKI has started. Raises `CannotListen`."""
+        await self._catalog.synced()
+        follow = grpc.unary_stream_rpc_method_handler(
+            self._follow, wire.FollowRequest.FromString, wire.Update.SerializeToString
+        )
+        server = grpc.aio.server(
+            handlers=[
+                grpc.method_handlers_generic_handler(delivery.SERVICE, {delivery.METHOD: follow})
+            ],
+            options=_SERVER_OPTIONS,
+            maximum_concurrent_rpcs=MOST_STREAMS,
+        )
+        host, port = self._settings.listen_address.strip("[]"), self._settings.delivery_port
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        credentials = server_credentials(*self._pki.server_files)
+        try:
+            server.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise CannotListen(
+                f"Cannot listen on {address}. Change --delivery-port or --listen-address."
+            ) from None
+        try:
+            await server.start()
+            self.listening.set()
+            await asyncio.Future()
+        finally:
+            self.listening.clear()
+            await server.stop(None)
+
+    def sidecars(self, namespace: str, configuration_name: str) -> list[RunningSidecar]:
+        """Those connected to this replica, by pod."""
+        pods = self._streams.get(namespace, {})
+        return [
+            RunningSidecar(pod, stream.caller.identity.app_id, stream.gates)
+            for pod in sorted(pods)
+            if (stream := pods[pod][-1]).caller.configuration == configuration_name
+            and stream.gates is not None
+        ]
+
+    def changed(self) -> Coroutine[Any, Any, object]:
+        """Ends when a sidecar next comes or goes after this call, however late it is awaited."""
+        return self._changed.wait()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _follow(self, request: wire.FollowRequest, context: Any) -> None:
+        try:
+            await self._serve(request, context)
+        except Refusal as refusal:
+            log.warning("refused a sidecar: %s", refusal, extra={"peer": context.peer()})
+            await context.abort(refusal.code, str(refusal))
+        except (KubeError, TimeoutError) as error:
+            log.warning("cannot serve a sidecar: %s", str(error) or "it took too long")
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE, "the operator got no answer from the Kubernetes API"
+            )
+
+    async def _serve(self, request: wire.FollowRequest, context: Any) -> None:
+        public_key = public_key_of(request)
+        async with asyncio.timeout(_PATIENCE), self._lookups:
+            caller = await identify(request, self._kube, self._catalog)
+        lifetime = self._settings.certificate_lifetime
+        certificate = wire.Certificate(
+            chain=self._pki.issue(caller.identity, public_key, lifetime),
+            trust_bundle=self._pki.trust_bundle,
+            lifetime_seconds=lifetime.total_seconds(),
+        )
+        log.info("issued a certificate", extra={"app": str(caller.identity), "pod": caller.pod})
+        gates = frozenset(request.running.gates[:MOST_GATES])
+        stream = _Stream(caller, gates if request.HasField("running") else None)
+        with self._listed(stream):
+            await _send(context, wire.Update(certificate=certificate))
+            await self._keep_informed(stream, certificate, context)
+
+    async def _keep_informed(
+        self, stream: _Stream, certificate: wire.Certificate, context: Any
+    ) -> None:
+        """Returns when the caller has to show again who it is."""
+        caller, namespace = stream.caller, stream.caller.identity.namespace
+        now = self._clock.monotonic
+        expiry, heartbeat_due = now() + certificate.lifetime_seconds, now()
+        seen = sent = None
+        while (
+            now() < expiry
+            and not stream.superseded
+            and self._catalog.serves(namespace)
+            and self._pki.trust_bundle == certificate.trust_bundle
+        ):
+            if (view := View.of(caller, self._catalog)) != seen:
+                async with asyncio.timeout(_PATIENCE), self._lookups:
+                    # The pod may have gone, or lost its annotations, since its call began.
+                    if seen is not None and not await is_unchanged(caller, self._kube):
+                        return
+                    manifests, gates = await manifests_for(caller, view, self._kube)
+                if manifests != sent:
+                    await _send(context, wire.Update(manifests=manifests))
+                seen, sent = view, manifests
+                if stream.gates is None and not manifests.problem:
+                    stream.gates = gates
+                    self._announce()
+            elif now() >= heartbeat_due:
+                await _send(context, wire.Update())
+                heartbeat_due = now() + delivery.HEARTBEAT_PERIOD
+            else:
+                # Nothing has been awaited since the view was taken, so no change is missed.
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(min(heartbeat_due, expiry) - now()):
+                        await self._catalog.changed(namespace)
+
+    @contextmanager
+    def _listed(self, stream: _Stream) -> Iterator[None]:
+        namespace, pod = stream.caller.identity.namespace, stream.caller.pod
+        pods = self._streams.setdefault(namespace, {})
+        streams = pods.setdefault(pod, [])
+        streams.append(stream)
+        for older in streams[:-MOST_STREAMS_OF_A_POD]:
+            older.superseded = True
+        self._announce()
+        try:
+            yield
+        finally:
+            streams.remove(stream)
+            if not streams:
+                del pods[pod]
+            if not pods:
+                del self._streams[namespace]
+            self._announce()
+
+
+async def _send(context: Any, update: wire.Update) -> None:
+    async with asyncio.timeout(_PATIENCE):
+        await context.write(update)

@@ -1,0 +1,114 @@
+"""Picks out what one sidecar may be sent, and reads the Secrets that it refers to."""
+
+import base64
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+from perdure import delivery
+from perdure.manifests import ManifestError, delivered
+from perdure.manifests.problems import quoted
+from perdure.wire import operator_pb2 as wire
+from perdure_operator.catalog import Catalog
+from perdure_operator.delivery_identity import Caller
+from perdure_operator.kube import SECRETS, Kube, KubeError
+
+MOST_SECRETS = 32
+"""Values for one app. Each Secret costs a request to the API server."""
+_MAX_BYTES = delivery.MAX_UPDATE_BYTES - 1024
+
+
+class _Undeliverable(Exception):
+    """The text names the cause and the remedy, and holds no secret."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    """The resources that bear on one caller. Cheap to take and to compare."""
+
+    configuration: delivered.Resource | None
+    components: list[delivered.Resource]
+
+    @classmethod
+    def of(cls, caller: Caller, catalog: Catalog) -> "View":
+        namespace, app_id = caller.identity.namespace, caller.identity.app_id
+        written = catalog.written(namespace, caller.configuration)
+        components = delivered.in_scope(catalog.components(namespace), app_id)
+        return cls(
+            delivered.essentials(written) if written else None,
+            [delivered.essentials(component) for component in components],
+        )
+
+
+async def manifests_for(
+    caller: Caller, view: View, kube: Kube
+) -> tuple[wire.Manifests, frozenset[str]]:
+    """Also the gates that a sidecar starting on them has. Raises `KubeError` if it may pass."""
+    namespace = caller.identity.namespace
+    try:
+        if caller.configuration and view.configuration is None:
+            raise _Undeliverable(
+                f"There is no Configuration {quoted(caller.configuration)} in the namespace "
+                f"{namespace}. Apply it, or correct the pod's dapr.io/config annotation."
+            )
+        configuration = delivered.read_configuration(view.configuration)
+        components = delivered.needed(view.components)
+        wanted = delivered.secrets_wanted(components, configuration)
+        manifests = wire.Manifests(
+            configuration=_json(view.configuration) if view.configuration else "",
+            components=map(_json, components),
+            secrets=await _read_secrets(wanted, namespace, kube),
+            unmarked_stores=() if components else delivered.unmarked_stores(view.components),
+        )
+        if manifests.ByteSize() > _MAX_BYTES:
+            raise _Undeliverable(
+                "The app's Configuration, state Component and secrets are larger than "
+                f"{delivery.MAX_UPDATE_BYTES >> 20} MiB together. Make them smaller."
+            )
+    except (_Undeliverable, ManifestError) as problem:
+        return wire.Manifests(problem=str(problem)), frozenset()
+    return manifests, frozenset(configuration.enabled_features())
+
+
+def _json(resource: delivered.Resource) -> str:
+    return json.dumps(resource, sort_keys=True)
+
+
+async def _read_secrets(
+    wanted: Sequence[tuple[str, str]], namespace: str, kube: Kube
+) -> list[wire.SecretValue]:
+    """One that is missing is left out. The sidecar says so, if it gets as far as needing it."""
+    if len(wanted) > MOST_SECRETS:
+        raise _Undeliverable(
+            f"The app's state Components refer to more than {MOST_SECRETS} secrets. Use fewer."
+        )
+    names = dict.fromkeys(name for name, _ in wanted)
+    data = {name: await _data_of(name, namespace, kube) for name in names}
+    values = []
+    for name, key in wanted:
+        if key in data[name]:
+            try:
+                text = base64.b64decode(data[name][key] or "").decode()
+            except UnicodeDecodeError:
+                raise _Undeliverable(
+                    f"The key {quoted(key)} of the Secret {quoted(name)} is not UTF-8 text. "
+                    "Store the setting as text."
+                ) from None
+            values.append(wire.SecretValue(name=name, key=key, value=text))
+    return values
+
+
+async def _data_of(name: str, namespace: str, kube: Kube) -> dict[str, str]:
+    try:
+        secret = await kube.get(SECRETS, namespace, name)
+    except KubeError as error:
+        if error.status == HTTPStatus.BAD_REQUEST:  # No Secret can have that name.
+            return {}
+        if error.status == HTTPStatus.FORBIDDEN:
+            raise _Undeliverable(
+                f"The operator may not read the Secret {quoted(name)} in the namespace "
+                f"{namespace}. Grant its service account get on it."
+            ) from None
+        raise
+    return dict((secret or {}).get("data") or {})

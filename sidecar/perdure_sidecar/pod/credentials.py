@@ -1,0 +1,62 @@
+"""The sidecar's private key, and the files from which its transport reads its certificate."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from perdure.transport.tls import TlsFiles
+from perdure.wire import operator_pb2 as wire
+from perdure_sidecar.options import BadOption
+
+TRUST_ANCHORS = "PERDURE_TRUST_ANCHORS"
+
+
+class PodCredentials:
+    """One key lasts as long as the process, so a renewal never has to swap a pair of files."""
+
+    def __init__(self, files: TlsFiles, environ: Mapping[str, str]) -> None:
+        self._files = files
+        self.roots = environ.get(TRUST_ANCHORS, "").encode(errors="replace")
+        """What the operator's certificate is checked against."""
+        try:
+            x509.load_pem_x509_certificates(self.roots)
+        except ValueError:
+            raise BadOption(
+                f"{TRUST_ANCHORS} holds no PEM certificate, so the operator cannot be recognised. "
+                'Let the operator add the sidecar, by annotating the pod dapr.io/enabled: "true".'
+            ) from None
+        key = ec.generate_private_key(ec.SECP256R1())
+        self.public_key = key.public_key().public_bytes(
+            serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+        )
+        pem = key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        try:
+            files.key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.cert.unlink(missing_ok=True)  # The last container's, for another key.
+            _replace(files.key, pem)
+        except OSError as error:
+            raise BadOption(
+                f"Cannot write to {files.key.parent}: {error.strerror}. Mount an in-memory "
+                "emptyDir there."
+            ) from None
+
+    def install(self, certificate: wire.Certificate) -> None:
+        # Roots first: while a CA is being replaced, only the new bundle covers both certificates.
+        _replace(self._files.ca, certificate.trust_bundle)
+        _replace(self._files.cert, certificate.chain)
+        self.roots = certificate.trust_bundle
+
+
+def _replace(path: Path, content: bytes) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+    draft.replace(path)

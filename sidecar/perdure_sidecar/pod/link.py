@@ -1,0 +1,224 @@
+"""Keeps a call to the operator open, for a certificate and the app's manifests."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Callable, Mapping
+from random import Random
+from typing import Any
+
+import grpc
+
+from perdure import delivery
+from perdure.manifests import App, Configuration, ManifestError, delivered
+from perdure.randomness import Backoff
+from perdure.tasks import Tasks
+from perdure.wire import operator_pb2 as wire
+from perdure_sidecar.options import BadOption, Options, PodOptions
+from perdure_sidecar.pod.credentials import PodCredentials
+from perdure_sidecar.pod.durability import require_durable
+
+log = logging.getLogger(__name__)
+
+OPERATOR_PATIENCE = 60.0
+"""Seconds that a start waits for an operator. Once it runs, a sidecar waits for ever."""
+
+_REFUSALS = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.INVALID_ARGUMENT,
+)
+_LONGEST_DELAY = 3.0
+_DELAY_WHEN_REFUSED = 10.0
+
+
+class _Refused(Exception):
+    """Calling again will not help until somebody acts."""
+
+
+class _Interrupted(Exception):
+    """Calling again may help."""
+
+
+class OperatorLink:
+    def __init__(
+        self, options: Options, pod: PodOptions, environ: Mapping[str, str], rng: Random
+    ) -> None:
+        self._options = options
+        self._pod = pod
+        self._environ = environ
+        self._credentials = PodCredentials(pod.tls, environ)
+        self._backoff = Backoff(rng, shortest=0.2, longest=_LONGEST_DELAY)
+        self._tasks = Tasks()
+        self._started: asyncio.Future[App] = asyncio.get_running_loop().create_future()
+        self._running: wire.Running | None = None
+        self._manifests = wire.Manifests()
+        """The last that had no problem."""
+        self._configuration = Configuration()
+        self._changed = asyncio.Event()
+        self._trouble = ""
+        """Why the last call failed, so that a repeat is not logged."""
+
+    def start(self) -> asyncio.Future[App]:
+        """The future is done once the certificate files are written, or with why not to start."""
+        self._tasks.spawn(self._keep_calling(), "operator link")
+        self._tasks.spawn(self._give_up(), "operator patience")
+        return self._started
+
+    async def follow(self, apply: Callable[[Configuration], None]) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            apply(self._configuration)
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    async def _give_up(self) -> None:
+        await asyncio.wait([self._started], timeout=OPERATOR_PATIENCE)
+        self._fail_start(
+            BadOption(
+                f"The operator at {self._pod.operator} did not serve this pod within "
+                f"{OPERATOR_PATIENCE:g} s: {self._trouble or 'no answer'}. Check that its pods are "
+                "ready, and that no NetworkPolicy is in the way."
+            )
+        )
+
+    def _fail_start(self, error: Exception) -> None:
+        if not self._started.done():
+            self._started.set_exception(error)
+
+    async def _keep_calling(self) -> None:
+        while self._running is not None or not self._started.done():
+            try:
+                await self._call()
+            except _Refused as refusal:
+                self._fail_start(BadOption(str(refusal)))
+                if self._running is not None:
+                    self._complain(logging.ERROR, "cannot renew the certificate", str(refusal))
+                    await asyncio.sleep(_DELAY_WHEN_REFUSED)
+            except (_Interrupted, OSError) as error:
+                self._complain(logging.WARNING, "waiting for the operator", str(error))
+                await asyncio.sleep(self._backoff.next())
+            except Exception as error:
+                # Whatever went wrong, the certificate still has to be renewed.
+                self._fail_start(error)
+                if self._running is not None:
+                    log.exception("the link to the operator failed")
+                    await asyncio.sleep(_DELAY_WHEN_REFUSED)
+
+    def _complain(self, level: int, state: str, trouble: str) -> None:
+        if trouble != self._trouble:
+            log.log(level, "%s: %s", state, trouble)
+        self._trouble = trouble
+
+    async def _call(self) -> None:
+        """Returns when it is time to renew the certificate."""
+        request = self._request()
+        # A channel for each call, so that the Service can pick another replica.
+        async with self._channel() as channel:
+            call: Any = channel.unary_stream(
+                f"/{delivery.SERVICE}/{delivery.METHOD}",
+                request_serializer=wire.FollowRequest.SerializeToString,
+                response_deserializer=wire.Update.FromString,
+            )(request)
+            certificate = (await _next(call)).certificate
+            if not certificate.chain:
+                raise _Interrupted("it sent no certificate")
+            self._credentials.install(certificate)
+            renew_at = asyncio.get_running_loop().time() + certificate.lifetime_seconds / 2
+            self._take((await _next(call)).manifests)
+            log.info("the operator issued a certificate", extra={"operator": self._pod.operator})
+            self._trouble = ""
+            self._backoff.reset()
+            try:
+                async with asyncio.timeout_at(renew_at):
+                    while True:
+                        if (update := await _next(call)).HasField("manifests"):
+                            self._take(update.manifests)
+            except TimeoutError:
+                return
+
+    def _request(self) -> wire.FollowRequest:
+        path = self._pod.token_file
+        try:
+            token = path.read_text(errors="replace").strip()  # The kubelet keeps replacing it.
+        except OSError as error:
+            raise _Refused(
+                f"Cannot read the pod's token at {path}: {error.strerror}. Let the operator add "
+                'the sidecar, by annotating the pod dapr.io/enabled: "true".'
+            ) from None
+        return wire.FollowRequest(
+            token=token,
+            namespace=self._options.namespace,
+            app_id=self._options.app_id,
+            configuration=self._pod.configuration,
+            public_key=self._credentials.public_key,
+            running=self._running,
+        )
+
+    def _channel(self) -> grpc.aio.Channel:
+        options: list[tuple[str, int | str]] = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.max_receive_message_length", delivery.MAX_UPDATE_BYTES),
+        ]
+        tls = grpc.ssl_channel_credentials(self._credentials.roots)
+        return grpc.aio.secure_channel(f"dns:///{self._pod.operator}", tls, options)
+
+    def _take(self, manifests: wire.Manifests) -> None:
+        if self._running is not None:
+            self._take_change(manifests)
+        elif manifests.problem:
+            raise _Refused(manifests.problem)
+        elif not self._started.done():
+            app = self._build(manifests)
+            self._manifests, self._configuration = manifests, app.configuration
+            self._running = wire.Running(gates=app.configuration.enabled_features())
+            self._started.set_result(app)
+
+    def _build(self, manifests: wire.Manifests) -> App:
+        app_id, namespace = self._options.app_id, self._options.namespace
+        app = delivered.build_app(
+            json.loads(manifests.configuration or "null"),
+            [json.loads(component) for component in manifests.components],
+            {(secret.name, secret.key): secret.value for secret in manifests.secrets},
+            app_id=app_id,
+            namespace=namespace,
+            environ=self._environ,
+        )
+        unmarked = manifests.unmarked_stores
+        require_durable(app.state_store, unmarked, app_id=app_id, namespace=namespace)
+        return app
+
+    def _take_change(self, manifests: wire.Manifests) -> None:
+        if manifests.problem:
+            log.error("the last good Configuration stays: %s", manifests.problem)
+            return
+        last, self._manifests = self._manifests, manifests
+        if (manifests.components, manifests.secrets) != (last.components, last.secrets):
+            log.warning("the state Component or its secrets changed: restart to apply that")
+        if manifests.configuration == last.configuration:
+            return
+        try:
+            self._configuration = delivered.read_configuration(json.loads(manifests.configuration))
+        except ManifestError as error:
+            log.error("the last good Configuration stays: %s", error)
+        else:
+            self._changed.set()
+
+
+async def _next(call: Any) -> wire.Update:
+    try:
+        async with asyncio.timeout(delivery.SILENCE_LIMIT):
+            update = await call.read()
+    except TimeoutError:
+        raise _Interrupted(f"it was silent for {delivery.SILENCE_LIMIT:g} s") from None
+    except grpc.aio.AioRpcError as error:
+        if error.code() in _REFUSALS:
+            raise _Refused(f"The operator refused this sidecar. {error.details()}") from None
+        raise _Interrupted(error.details() or error.code().name) from None
+    if not isinstance(update, wire.Update):
+        raise _Interrupted("it ended the call")
+    return update
