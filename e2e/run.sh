@@ -52,7 +52,7 @@ node_images() {
   # Builds have no network either: the base image's pip looks in /wheels.
   if ! cmp -s constraints.txt "$cache/wheels/constraints.txt"; then
     .venv/bin/pip download --quiet --disable-pip-version-check --dest "$cache/wheels" \
-      --python-version 3.11 --no-deps -r constraints.txt
+      --python-version 3.11 --no-deps -r constraints.txt async-timeout  # redis needs it before 3.11.3
     cp constraints.txt "$cache/wheels/"
   fi
   local offline=(--build-arg BASE_IMAGE=localhost/python-base:local -v "$cache/wheels:/wheels:ro")

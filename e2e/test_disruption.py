@@ -1,0 +1,136 @@
+"""Pods are deleted and the chart is upgraded while orders are being placed."""
+
+import json
+import subprocess
+import threading
+from contextlib import contextmanager
+
+import pytest
+
+from e2e import manifests
+from e2e.cluster import CONTROL_PLANE, PATIENCE, container_names, eventually, name_of, run
+
+REPLICAS = {"perdure-operator": 2, "perdure-scheduler": 3, "perdure-etcd": 3}
+PLAIN = manifests.pod("plain")
+ANNOTATED = manifests.pod("annotated", app_id="shop")
+
+
+class Orders:
+    """A client that keeps placing orders, each with activities, a timer, a child and an event."""
+
+    def __init__(self, process, output):
+        self._process = process
+        self._output = output
+
+    def _lines(self):
+        return [json.loads(line) for line in self._output.read_text().split("\n")[:-1]]
+
+    def wait_for_more(self):
+        wanted = len(self._lines()) + 4
+        eventually(lambda: self._process.poll() is not None or len(self._lines()) >= wanted)
+        assert self._process.poll() is None
+
+    def check_that_all_finish(self):
+        self.wait_for_more()
+        self._process.stdin.close()
+        assert self._process.wait(PATIENCE) == 0
+        *placed, last = self._lines()
+        assert last["outputs"] == [12 * line["placed"] + 13 for line in placed]
+
+
+@pytest.fixture
+def orders(shop, tmp_path):
+    output = tmp_path / "orders"
+    command = shop.command("exec", "-i", "client", "--", "python", "shop.py", "load")
+    with output.open("w") as file:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file)
+    with process:
+        try:
+            orders = Orders(process, output)
+            orders.wait_for_more()
+            yield orders
+        finally:
+            process.kill()
+
+
+@contextmanager
+def admitting(namespace, *pods):
+    """Keeps submitting the pods, and fails if one is ever refused."""
+    stop, admitted, refusals = threading.Event(), [], []
+
+    def submit():
+        while not stop.wait(1):
+            for pod in pods:
+                try:
+                    admitted.append(namespace.admitted(pod))
+                except AssertionError as refusal:
+                    refusals.append(refusal)
+
+    thread = threading.Thread(target=submit)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
+    assert refusals == []
+    assert {name_of(pod): container_names(pod) for pod in admitted}.items() <= {
+        "plain": ["app"],
+        "annotated": ["daprd", "app"],
+    }.items()
+    assert admitted
+
+
+def replace(namespace, prefix, count, *options):
+    names = [name_of(pod) for pod in namespace.pods(prefix)]
+    namespace.kubectl("delete", "pod", *names[:count], *options)
+    namespace.wait_for_pods(prefix, len(names))
+
+
+def test_deleting_pods_under_load_loses_nothing(shop, orders):
+    with admitting(shop, PLAIN):
+        for namespace, prefix, count, *options in [
+            (shop, "worker", 1),
+            (shop, "worker", 2, "--grace-period=0", "--force"),
+            (CONTROL_PLANE, "perdure-scheduler", 1),
+            (CONTROL_PLANE, "perdure-etcd", 1),
+            (CONTROL_PLANE, "perdure-scheduler", 3),
+            (CONTROL_PLANE, "perdure-etcd", 3),
+            (CONTROL_PLANE, "perdure-operator", 2),
+        ]:
+            replace(namespace, prefix, count, *options)
+            orders.wait_for_more()
+
+    orders.check_that_all_finish()
+
+
+def test_with_no_operator_only_annotated_pods_wait(shop):
+    CONTROL_PLANE.kubectl("scale", "deployment/perdure-operator", "--replicas=0")
+    try:
+        eventually(lambda: "perdure-operator" not in CONTROL_PLANE.kubectl("get", "pods"))
+
+        assert container_names(shop.admitted(PLAIN)) == ["app"]
+        with pytest.raises(AssertionError, match="failed calling webhook"):
+            shop.admitted(ANNOTATED)
+        assert shop.ask("ship_one", "without-an-operator") == 42
+    finally:
+        CONTROL_PLANE.kubectl("scale", "deployment/perdure-operator", "--replicas=2")
+        CONTROL_PLANE.wait_for_pods("perdure-operator", 2)
+    assert container_names(eventually(lambda: shop.admitted(ANNOTATED))) == ["daprd", "app"]
+
+
+def test_a_helm_upgrade_under_load_loses_nothing_and_keeps_admitting(shop, orders):
+    def replaceable():
+        pods = CONTROL_PLANE.pods("perdure-operator") + CONTROL_PLANE.pods("perdure-scheduler")
+        return {pod["metadata"]["uid"] for pod in pods}
+
+    before = replaceable()
+
+    with admitting(shop, PLAIN, ANNOTATED):
+        upgrade = "helm upgrade perdure charts/perdure --reuse-values --set log.json=true --wait"
+        run(*upgrade.split(), "--namespace", CONTROL_PLANE.name, timeout=400)
+        eventually(lambda: not replaceable() & before)
+        for prefix, count in REPLICAS.items():
+            CONTROL_PLANE.wait_for_pods(prefix, count)
+
+    orders.check_that_all_finish()
