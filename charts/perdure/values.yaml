@@ -34,8 +34,8 @@ priorityClassName: ""
 operator:
   # Annotated pods cannot be created while no replica is ready.
   replicas: 2
-  # How long a certificate is valid, such as 24h or 90m. Each is renewed half-way, so a sidecar
-  # outlasts an operator outage of at least half this long.
+  # How long a sidecar's or the operator's certificate is valid, such as 24h or 90m. Each is renewed
+  # half-way, so a sidecar outlasts an operator outage of a little under half this long.
   certificateLifetime: 24h
   # Inject the sidecar as a restartable init container, so that it starts before the app, stops
   # after it, and lets a Job finish. A pod can choose with `dapr.io/enable-native-sidecar`.
@@ -49,7 +49,7 @@ scheduler:
     requests: {cpu: 50m, memory: 128Mi}
 
 etcd:
-  # Version 3.4 or later, with `etcd` on its PATH.
+  # Version 3.4 to 3.6, with `etcd` on its PATH.
   image:
     repository: quay.io/coreos/etcd
     tag: v3.5.21

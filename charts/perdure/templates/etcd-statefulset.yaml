@@ -54,6 +54,10 @@ spec:
             - --peer-trusted-ca-file=/var/run/perdure/tls/ca.crt
             - --peer-cert-file=/var/run/perdure/tls/tls.crt
             - --peer-key-file=/var/run/perdure/tls/tls.key
+            # A peer is known by its certificate's name. etcd would otherwise look up the address
+            # it calls from, and refuse a new pod until DNS caught up.
+            - --peer-cert-allowed-cn=perdure-etcd
+            - --experimental-peer-skip-client-san-verification=true
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
