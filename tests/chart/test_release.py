@@ -1,0 +1,266 @@
+"""The chart on a real API server. No pod runs there, so the tests start what they need of one."""
+
+import json
+import re
+import shutil
+import socket
+import ssl
+from base64 import b64decode
+from contextlib import ExitStack
+
+import pytest
+import yaml
+
+from perdure.clock import SystemClock
+from perdure_operator.annotations import TRUE, is_enabled
+from perdure_operator.kube import Kube
+from perdure_operator.pki import Pki
+from perdure_operator.settings import OperatorSettings
+from tests.support.chart import CHART, IMAGE, NAMESPACE, container_of, pod_of, render
+from tests.support.kubernetes import ApiServer
+from tests.support.server_install import program
+from tests.support.servers import HOST, _run, _Server, free_port
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.xdist_group("chart")
+
+WEBHOOK = (
+    "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/perdure-sidecar-injector"
+)
+CRD = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions/configurations.dapr.io"
+CORE = f"/api/v1/namespaces/{NAMESPACE}"
+APPS = f"/apis/apps/v1/namespaces/{NAMESPACE}"
+WORKLOADS = (
+    "Deployment/perdure-operator",
+    "StatefulSet/perdure-scheduler",
+    "StatefulSet/perdure-etcd",
+)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """Not the shared server, since a release changes admission in every namespace."""
+    with ApiServer(tmp_path_factory.mktemp("chart")) as server:
+        server.namespace(NAMESPACE, {"pod-security.kubernetes.io/enforce": "restricted"})
+        helm(server, "install")
+        yield server
+
+
+@pytest.fixture
+async def certificates(cluster, tmp_path):
+    """Written by the operator's code, with no rights but those that the chart grants."""
+    async with Kube(cluster.kubeconfig_for(NAMESPACE, "perdure-operator")) as kube:
+        settings = OperatorSettings(namespace=NAMESPACE, work_dir=tmp_path)
+        await Pki(kube, settings, SystemClock()).start()
+
+
+def helm(server, verb, *flags, chart=CHART):
+    return server.helm(verb, "perdure", chart, "-n", NAMESPACE, IMAGE, *flags)
+
+
+def read(server, path):
+    status, found = server.request("GET", path)
+    assert status == 200, found
+    return found
+
+
+def try_pod(server, namespace, annotations):
+    """Returns whether the webhook, which is down, was asked."""
+    pod = {
+        "metadata": {"name": "app", "annotations": annotations},
+        "spec": {"containers": [{"name": "app", "image": "app"}]},
+    }
+    status, answer = server.request("POST", f"/api/v1/namespaces/{namespace}/pods?dryRun=All", pod)
+    assert status == 201 or "failed calling webhook" in answer["message"], answer
+    return status != 201
+
+
+@pytest.mark.parametrize("workload", WORKLOADS)
+def test_pods_are_admitted_as_restricted_while_the_operator_is_down(cluster, workload):
+    rendered = render(IMAGE)[workload]
+    spec = pod_of(rendered)
+    for claim in rendered["spec"].get("volumeClaimTemplates", ()):
+        name = claim["metadata"]["name"]
+        spec["volumes"].append({"name": name, "persistentVolumeClaim": {"claimName": name}})
+    pod = {"metadata": {"name": "trial"}, "spec": spec}
+    [container] = cluster.create(f"{CORE}/pods?dryRun=All", pod)["spec"]["containers"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+
+
+def test_only_pods_that_ask_for_a_sidecar_depend_on_the_webhook(cluster):
+    namespace = cluster.namespace()
+    eventually(lambda: try_pod(cluster, namespace, {"dapr.io/enabled": "true"}))
+    spellings = (*TRUE, "True", " YES\n", "false", "", "0", "enabled")
+    for annotations in None, {"a": "true"}, *({"dapr.io/enabled": text} for text in spellings):
+        wanted = is_enabled({"metadata": {"annotations": annotations}})
+        assert try_pod(cluster, namespace, annotations) == wanted, annotations
+
+
+@pytest.mark.parametrize(
+    ("verb", "resource", "namespace", "name", "allowed"),
+    [
+        ("get", "secrets", "shop", "database", True),
+        ("list", "secrets", "shop", "", False),
+        ("create", "secrets", "shop", "", False),
+        ("update", "secrets", NAMESPACE, "perdure-etcd-tls", True),
+        ("update", "secrets", NAMESPACE, "sh.helm.release.v1.perdure.v1", False),
+        ("delete", "secrets", NAMESPACE, "perdure-ca", False),
+        ("patch", "pods", "shop", "app", False),
+        ("patch", "components.dapr.io", "shop", "store", False),
+        ("delete", "configurations.dapr.io", "shop", "limits", False),
+        ("patch", "mutatingwebhookconfigurations.admissionregistration.k8s.io", "", "other", False),
+    ],
+)
+def test_the_operators_rights(cluster, verb, resource, namespace, name, allowed):
+    resource, _, group = resource.partition(".")
+    asked = {
+        "verb": verb,
+        "group": group,
+        "resource": resource,
+        "namespace": namespace,
+        "name": name,
+    }
+    user = f"system:serviceaccount:{NAMESPACE}:perdure-operator"
+    review = {"spec": {"user": user, "resourceAttributes": asked}}
+    answer = cluster.create("/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+    assert answer["status"]["allowed"] == allowed
+
+
+@pytest.mark.usefixtures("certificates")
+def test_upgrade_uninstall_and_reinstall_keep_what_users_have(cluster, tmp_path):
+    shop, other = cluster.namespace(labels={"workflows": "perdure"}), cluster.namespace()
+    store = {
+        "type": "state.redis",
+        "version": "v1",
+        "metadata": [{"name": "redisHost", "value": "a:1"}],
+    }
+    kept = [CRD, f"{CORE}/secrets/perdure-ca"]
+    for kind, spec in ("Configuration", {}), ("Component", store):
+        path = f"/apis/dapr.io/v1alpha1/namespaces/{shop}/{kind.lower()}s"
+        body = {"apiVersion": "dapr.io/v1alpha1", "kind": kind, "metadata": {"name": "mine"}}
+        cluster.create(path, body | {"spec": spec})
+        kept.append(f"{path}/mine")
+
+    def identities():
+        found = (read(cluster, path)["metadata"] for path in kept)
+        return [(metadata["uid"], metadata.get("deletionTimestamp")) for metadata in found]
+
+    def bundle():
+        return read(cluster, WEBHOOK)["webhooks"][0]["clientConfig"]["caBundle"]
+
+    before, trusted = identities(), bundle()
+    etcd = read(cluster, f"{APPS}/statefulsets/perdure-etcd")["spec"]
+    assert etcd["persistentVolumeClaimRetentionPolicy"]["whenDeleted"] == "Retain"
+
+    newer = shutil.copytree(CHART, tmp_path / "newer")
+    edit(newer / "Chart.yaml", lambda chart: chart.update(version="9.0.0", appVersion="9.0.0"))
+    edit(
+        newer / "files" / "crds" / "configurations.yaml",
+        lambda crd: crd["spec"]["names"].update(shortNames=["newer"]),
+    )
+    notes = helm(
+        cluster, "upgrade", "--set=namespaceSelector.matchLabels.workflows=perdure", chart=newer
+    )
+    assert "--selector 'workflows=perdure'" in notes
+    assert read(cluster, CRD)["spec"]["names"]["shortNames"] == ["newer"]
+    assert read(cluster, f"{APPS}/statefulsets/perdure-etcd")["spec"] == etcd
+    assert (identities(), bundle()) == (before, trusted)
+    eventually(lambda: not try_pod(cluster, other, {"dapr.io/enabled": "true"}))
+    assert try_pod(cluster, shop, {"dapr.io/enabled": "true"})
+
+    cluster.helm("uninstall", "perdure", "-n", NAMESPACE, "--cascade=background")
+    assert cluster.request("GET", WEBHOOK)[0] == 404
+    assert read(cluster, f"{APPS}/statefulsets")["items"] == []
+    assert identities() == before
+
+    helm(cluster, "install")
+    assert identities() == before
+    assert read(cluster, f"{APPS}/statefulsets/perdure-etcd")["spec"] == etcd
+
+
+def edit(path, change):
+    document = yaml.safe_load(path.read_text())
+    change(document)
+    path.write_text(json.dumps(document))
+
+
+class Member(_Server):
+    """etcd with the chart's arguments, each pod's addresses and paths swapped for local ones."""
+
+    def __init__(self, directory, number, ports):
+        super().__init__(directory / str(number))
+        self.client_port, self.peer_port, self.metrics_port = ports[number].values()
+        arguments = " ".join(container_of(render(IMAGE)["StatefulSet/perdure-etcd"])["args"])
+        arguments = arguments.replace("$(POD_NAME)", f"perdure-etcd-{number}")
+        self.arguments = [
+            argument.replace("/var/lib/etcd", str(self.directory)).replace(
+                "/var/run/perdure/tls", str(directory / "perdure-etcd-tls")
+            )
+            for argument in re.sub(
+                r"//(?:0\.0\.0\.0|perdure-etcd-(\d)[\w.-]+):(\d+)",
+                lambda url: f"//{HOST}:{ports[int(url[1] or number)][url[2]]}",
+                arguments,
+            ).split()
+        ]
+
+    def _command(self):
+        return [program("etcd", "etcd"), *self.arguments]
+
+    def _serving(self):
+        with socket.create_connection((HOST, self.metrics_port), timeout=5) as link:
+            link.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+            return b" 200 " in link.recv(64)
+
+
+@pytest.mark.usefixtures("certificates")
+def test_etcd_admits_only_its_own_and_survives_losing_every_pod(cluster, tmp_path):
+    scheduler, peer, mesh = (
+        "perdure-scheduler-etcd-tls",
+        "perdure-etcd-tls",
+        "perdure-scheduler-tls",
+    )
+    for secret in scheduler, peer, mesh:
+        (tmp_path / secret).mkdir()
+        for name, text in read(cluster, f"{CORE}/secrets/{secret}")["data"].items():
+            (tmp_path / secret / name).write_bytes(b64decode(text))
+    authority = tmp_path / scheduler / "ca.crt"
+
+    def answers(port, secret):
+        context = ssl.create_default_context(cafile=authority)
+        if secret:
+            context.load_cert_chain(tmp_path / secret / "tls.crt", tmp_path / secret / "tls.key")
+        # Like a pod, this calls from an address that no certificate names.
+        plain = socket.create_connection((HOST, port), 30, source_address=("127.0.0.2", 0))
+        try:
+            with plain, context.wrap_socket(plain, server_hostname=HOST) as link:
+                link.sendall(b"GET /version HTTP/1.0\r\n\r\n")
+                return b" 200 " in link.recv(64)
+        except (ssl.SSLError, ConnectionError):
+            return False
+
+    def etcdctl(member, *arguments):
+        files = tmp_path / scheduler
+        flags = f"--cacert={authority}", f"--cert={files}/tls.crt", f"--key={files}/tls.key"
+        endpoint = f"--endpoints=https://{HOST}:{member.client_port}"
+        return _run(
+            [program("etcd", "etcdctl"), endpoint, *flags, "--command-timeout=60s", *arguments]
+        )
+
+    ports = [{port: free_port() for port in ("2379", "2380", "2381")} for _ in range(3)]
+    members = [Member(tmp_path, number, ports) for number in range(3)]
+
+    def restart():
+        for step in Member.kill, Member.launch, Member.start:
+            for member in members:
+                step(member)
+
+    with ExitStack() as stack:
+        for member in members:
+            stack.callback(member.kill)
+        restart()
+        first = members[0]
+        assert [s for s in (scheduler, mesh, None) if answers(first.client_port, s)] == [scheduler]
+        assert [s for s in (peer, scheduler, mesh, None) if answers(first.peer_port, s)] == [peer]
+        etcdctl(first, "put", "reminder", "kept")
+        restart()
+        assert etcdctl(members[2], "get", "reminder", "--print-value-only") == "kept"
