@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from perdure_cli.daprd_flags import DaprdCommand
+from perdure_cli.operator import operator
 from perdure_cli.run import RunCommand, run
 from perdure_cli.scheduler import scheduler
 from perdure_cli.sidecar import sidecar
@@ -21,6 +22,7 @@ app = typer.Typer(
 app.command(cls=RunCommand, options_metavar="[SIDECAR FLAGS] -- COMMAND...")(run)
 app.command(cls=DaprdCommand)(sidecar)
 app.command()(scheduler)
+app.command()(operator)
 app.command()(validate)
 
 

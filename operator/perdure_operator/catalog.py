@@ -73,7 +73,7 @@ class Catalog:
     def recall_configuration(self, resource: Object) -> None:
         """Takes a good one from before this replica started, unless it has seen a later one."""
         known = self._good.get(_key(resource))
-        if known and _generation(known) >= _generation(resource):
+        if known and (_uid(known) != _uid(resource) or _generation(known) >= _generation(resource)):
             return
         if not review(resource).problems:
             self._good[_key(resource)] = resource
@@ -118,13 +118,17 @@ def _key(resource: Object) -> tuple[str, str]:
     return resource["metadata"]["namespace"], resource["metadata"]["name"]
 
 
+def _uid(resource: Object) -> str:
+    return str(resource["metadata"].get("uid", ""))
+
+
 def _generation(resource: Object) -> int:
     return int(resource["metadata"].get("generation", 0))
 
 
 def _content(resource: Object) -> Object:
     said = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
-    return said | {"uid": resource["metadata"].get("uid"), "generation": _generation(resource)}
+    return said | {"uid": _uid(resource), "generation": _generation(resource)}
 
 
 def _remove(resources: dict[str, dict[str, Object]], namespace: str, name: str) -> bool:

@@ -1,0 +1,262 @@
+"""Publishes what is in effect for each Configuration, in its status and as Events.
+
+Every replica does this. Each owns its entry in `status.operators` and works out the rest from all
+the entries, in one write that fails if the resource has changed. Two replicas can disagree, as in
+an upgrade, so one overwrites the other only when it has news of its own.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import NamedTuple, Protocol
+
+from perdure.clock import Clock
+from perdure.instants import SECOND
+from perdure.metrics import Registry
+from perdure_operator.catalog import Catalog
+from perdure_operator.kube import (
+    CONFIGURATIONS,
+    EVENTS,
+    JSON_PATCH,
+    PODS,
+    Conflict,
+    Kube,
+    KubeError,
+    Object,
+)
+from perdure_operator.settings import OperatorSettings
+from perdure_operator.status import Notice, grouped, notices, status_of
+
+log = logging.getLogger(__name__)
+
+SWEEP_PERIOD = 10.0
+"""How soon a replica that is gone is noticed, and a failed write is tried again."""
+_PAUSE = 0.25
+"""Between passes, so that a rollout of many pods makes few writes."""
+
+
+class Sidecar(Protocol):
+    @property
+    def pod(self) -> str: ...
+
+    @property
+    def gates(self) -> frozenset[str]: ...
+
+
+class _Facts(NamedTuple):
+    """What this replica knows at first hand."""
+
+    written: tuple[str, int]
+    good: tuple[str, int] | None
+    component_types: dict[str, str]
+    sidecars: list[Object]
+    has_status: bool
+
+
+@dataclass(frozen=True, slots=True)
+class _Settled:
+    facts: _Facts
+    resource_version: str
+    gone: list[str]
+    status: Object
+
+
+class Reconciler:
+    def __init__(
+        self,
+        kube: Kube,
+        catalog: Catalog,
+        sidecars: Callable[[str, str], Sequence[Sidecar]],
+        has_status: Callable[[], bool],
+        settings: OperatorSettings,
+        clock: Clock,
+        registry: Registry,
+        period: float = SWEEP_PERIOD,
+    ) -> None:
+        self._kube, self._catalog, self._sidecars = kube, catalog, sidecars
+        self._has_status, self._settings = has_status, settings
+        self._clock, self._period = clock, period
+        self._me = settings.pod_name
+        self._woken = asyncio.Event()
+        self._settled: dict[tuple[str, str], _Settled] = {}
+        self._alive: dict[str, bool] = {}
+        """Operator replicas by pod, for the length of one pass."""
+        self._writes = registry.counter(
+            "perdure_operator_status_writes_total", "Attempts to publish a status.", "result"
+        )
+        self._conditions = registry.gauge(
+            "perdure_operator_configuration_condition",
+            "1 if the condition holds for the Configuration, and 0 if not.",
+            *("configuration_namespace", "configuration_name", "condition"),
+        )
+        self._connected = registry.gauge(
+            "perdure_operator_sidecars", "Sidecars on this replica that name a Configuration."
+        )
+        registry.before_scrape(self._measure)
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def run(self) -> None:
+        await self._catalog.synced()
+        while True:
+            self._woken.clear()
+            await self.reconcile()
+            await asyncio.sleep(min(_PAUSE, self._period))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._period):
+                    await self._woken.wait()
+
+    async def reconcile(self) -> None:
+        """One pass over every Configuration."""
+        keys = self._catalog.configuration_names()
+        self._settled = {key: self._settled[key] for key in keys if key in self._settled}
+        self._alive = {}
+        for namespace, name in keys:
+            where = {"namespace": namespace, "configuration": name}
+            try:
+                await self._reconcile(namespace, name)
+            except Conflict:
+                self._writes.add("conflict")
+                self.wake()
+            except KubeError as error:
+                self._writes.add("failed")
+                log.warning("cannot publish a status: %s", error, extra=where)
+                if not error.status:
+                    return
+            except Exception:
+                # One odd resource must not take admission and delivery down with it.
+                self._writes.add("failed")
+                log.exception("cannot work out a status", extra=where)
+
+    async def _reconcile(self, namespace: str, name: str) -> None:
+        if (cached := self._catalog.written(namespace, name)) is None:
+            return
+        good = self._catalog.configuration(namespace, name)
+        facts = _Facts(
+            _identity(cached),
+            _identity(good) if good else None,
+            {
+                each["metadata"]["name"]: each.get("spec", {}).get("type", "")
+                for each in self._catalog.components(namespace)
+            },
+            grouped((each.pod, each.gates) for each in self._sidecars(namespace, name)),
+            self._has_status(),
+        )
+        settled = self._settled.get((namespace, name))
+        news = settled is None or settled.facts != facts
+        version, gone = cached["metadata"]["resourceVersion"], await self._gone(cached)
+        if settled and not news and (settled.resource_version, settled.gone) == (version, gone):
+            return
+
+        resource = await self._kube.get(CONFIGURATIONS, namespace, name)
+        if resource is None or _identity(resource) != facts.written:
+            return  # The catalog is about to catch up.
+        if not facts.has_status:
+            same = settled and settled.facts.written[0] == facts.written[0]
+            resource["status"] = settled.status if settled and same else {}
+        before, gone = resource.get("status", {}), await self._gone(resource)
+        operators = {k: v for k, v in before.get("operators", {}).items() if k not in gone}
+        status = status_of(
+            resource,
+            good,
+            facts.component_types,
+            operators | {self._me: facts.sidecars},
+            self._settings.scheduler_replica_count,
+            self._now(),
+        )
+        if not facts.has_status:
+            await self._tell(resource, before, status, resource["metadata"]["generation"])
+        elif gone or await self._should_write(before, status, news):
+            await self._write(resource, status | {"reportedBy": self._me})
+            await self._tell(resource, before, status, resource["metadata"]["resourceVersion"])
+        self._settled[namespace, name] = _Settled(facts, version, gone, status)
+
+    async def _should_write(self, before: Object, status: Object, news: bool) -> bool:
+        author = before.get("reportedBy", self._me)
+        if before == status | {"reportedBy": author}:
+            return False
+        if news or author == self._me:
+            return True
+        # The others drop the entry of a replica that looks gone, and would do so again.
+        mine, listed = (each.get("operators", {}).get(self._me) for each in (status, before))
+        return mine != listed and await self._is_alive(self._me)
+
+    async def _gone(self, resource: Object) -> list[str]:
+        status = resource.get("status", {})
+        others = {*status.get("operators", ()), status.get("reportedBy", self._me)} - {self._me}
+        # A replica that runs outside a pod has no standing to judge the others by theirs.
+        if not others or not await self._is_alive(self._me):
+            return []
+        return [other for other in sorted(others) if not await self._is_alive(other)]
+
+    async def _is_alive(self, replica: str) -> bool:
+        if replica not in self._alive:
+            pod = await self._kube.get(PODS, self._settings.namespace, replica)
+            # A pod on a node that has died, or one that was evicted, stays but is not ready.
+            self._alive[replica] = pod is not None and not any(
+                (each["type"], each["status"]) == ("Ready", "False")
+                for each in pod.get("status", {}).get("conditions", ())
+            )
+        return self._alive[replica]
+
+    async def _write(self, resource: Object, status: Object) -> None:
+        metadata = resource["metadata"]
+        version = metadata["resourceVersion"]
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path = CONFIGURATIONS.path(metadata["namespace"], metadata["name"])
+        await self._kube.request("PATCH", f"{path}/status", patch, JSON_PATCH)
+        self._writes.add("written")
+
+    async def _tell(
+        self, resource: Object, before: Object, after: Object, occasion: object
+    ) -> None:
+        metadata = resource["metadata"]
+        where = {"namespace": metadata["namespace"], "configuration": metadata["name"]}
+        for notice in notices(before, after):
+            level = logging.WARNING if notice.type == "Warning" else logging.INFO
+            log.log(level, "%s", notice.message, extra=where | {"reason": notice.reason})
+            try:
+                event = self._event(resource, notice, occasion)
+                await self._kube.create(EVENTS, metadata["namespace"], event)
+            except Conflict:
+                pass
+            except KubeError as error:
+                log.warning("cannot post an Event: %s", error, extra=where)
+
+    def _event(self, resource: Object, notice: Notice, occasion: object) -> Object:
+        metadata, now = resource["metadata"], self._now()
+        # Replicas that say the same thing choose the same name, so it is said once.
+        digest = hashlib.sha256(repr((metadata["uid"], occasion, notice)).encode()).hexdigest()
+        return {
+            "metadata": {"name": f"{metadata['name'][:200].rstrip('.-')}.{digest[:16]}"},
+            "involvedObject": {key: resource[key] for key in ("apiVersion", "kind")}
+            | {key: metadata[key] for key in ("namespace", "name", "uid")},
+            **notice._asdict(),
+            "source": {"component": "perdure-operator"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+
+    def _now(self) -> str:
+        moment = datetime.fromtimestamp(self._clock.now() // SECOND, UTC)
+        return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+
+    def _measure(self) -> None:
+        self._conditions.clear()
+        for key, settled in self._settled.items():
+            for condition in settled.status["conditions"]:
+                self._conditions.set(int(condition["status"] == "True"), *key, condition["type"])
+        self._connected.set(sum(len(self._sidecars(*key)) for key in self._settled))
+
+
+def _identity(resource: Object) -> tuple[str, int]:
+    return resource["metadata"]["uid"], resource["metadata"]["generation"]

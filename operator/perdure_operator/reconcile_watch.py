@@ -1,0 +1,111 @@
+"""Watches the cluster with kopf, and says which resource has changed.
+
+kopf has a thread and an event loop to itself, because it takes over the signals of the main
+thread and, when it stops, cancels every task in its loop. It is given only event handlers and no
+peering, so it writes nothing (no finalizer, no annotation) and no replica is paused.
+"""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+import kopf
+
+from perdure_operator.kube import DEADLINE, Kind, Kube
+
+log = logging.getLogger(__name__)
+
+WATCH_PERIOD = 30.0
+"""No watch is kept for longer, since one that has gone quiet looks like one with no news."""
+_LOGIN_PERIOD = timedelta(minutes=5)
+_RESTART_DELAY = 2.0
+_STOP_DEADLINE = 2.0
+
+Hint = Callable[[Kind, str, str], None]
+
+
+async def watch(
+    kube: Kube, kinds: Sequence[Kind], hint: Hint, period: float = WATCH_PERIOD
+) -> None:
+    """Until cancelled. The kinds must exist by now."""
+    loop, stop, stopped = asyncio.get_running_loop(), threading.Event(), asyncio.Event()
+
+    def tell(callback: Callable[..., None], *arguments: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(callback, *arguments)
+
+    def run() -> None:
+        while not stop.is_set():
+            registry = _registry(kube, kinds, lambda *where: tell(hint, *where))
+            try:
+                asyncio.run(_operate(registry, period, stop))
+            except Exception as error:
+                log.warning("the watches failed, and start again: %r", error)
+            stop.wait(_RESTART_DELAY)
+        tell(stopped.set)
+
+    logging.getLogger("kopf._core.reactor.running").addFilter(_is_not_about_signals)
+    threading.Thread(target=run, name="kopf", daemon=True).start()
+    try:
+        await asyncio.Future()
+    finally:
+        stop.set()
+        try:
+            await asyncio.wait_for(stopped.wait(), _STOP_DEADLINE)
+        except TimeoutError:
+            log.debug("left the watches running")
+
+
+def _is_not_about_signals(record: logging.LogRecord) -> bool:
+    return "OS signals are ignored" not in record.getMessage()
+
+
+async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threading.Event) -> None:
+    settings = kopf.OperatorSettings()
+    settings.posting.enabled = False
+    settings.scanning.disabled = True  # It would need the right to watch CRDs.
+    settings.process.ultimate_exiting_timeout = None
+    settings.networking.request_timeout = DEADLINE
+    settings.watching.client_timeout = period
+    operating = asyncio.create_task(
+        kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
+    )
+    # kopf's own stop flag is awaited in a further thread, which would outlive a failure.
+    while not (stop.is_set() or operating.done()):
+        await asyncio.wait([operating], timeout=0.25)
+    operating.cancel()
+    await asyncio.wait([operating])
+    if not operating.cancelled():
+        operating.result()
+
+
+def _registry(kube: Kube, kinds: Sequence[Kind], hint: Hint) -> kopf.OperatorRegistry:
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.login(registry=registry)
+    async def log_in(**_: Any) -> kopf.ConnectionInfo:
+        scheme, _space, token = (kube.authorization() or "").partition(" ")
+        return kopf.ConnectionInfo(
+            server=kube.access.host,
+            ca_path=kube.access.ssl_ca_cert,
+            insecure=not kube.access.verify_ssl,
+            scheme=scheme.capitalize() or None,
+            token=token or None,
+            certificate_path=kube.access.cert_file,
+            private_key_path=kube.access.key_file,
+            expiration=datetime.now(UTC) + _LOGIN_PERIOD,
+        )
+
+    def follow(kind: Kind) -> None:
+        group_version = kind.api.split("/", 2)[2]
+
+        @kopf.on.event(group_version, kind.plural, id=kind.plural, registry=registry)
+        async def changed(namespace: str | None, name: str | None, **_: Any) -> None:
+            hint(kind, namespace or "", name or "")
+
+    for kind in kinds:
+        follow(kind)
+    return registry

@@ -1,0 +1,255 @@
+"""Works out what a Configuration's status says. Any replica gets the same from the same facts."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
+from perdure.manifests import Configuration
+from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
+from perdure.manifests.problems import quoted
+from perdure_operator.kube import Object
+from perdure_operator.status_review import review
+
+MOST_LISTED = 20
+MOST_PODS = 500
+"""Named by one replica for one set of gates. The rest are counted."""
+_LONGEST_MESSAGE = 1000
+_ENDINGS = ("completed", "failed", "terminated")
+
+
+class Notice(NamedTuple):
+    """Worth an Event."""
+
+    type: str
+    reason: str
+    message: str
+
+
+def grouped(sidecars: Iterable[tuple[str, frozenset[str]]]) -> list[Object]:
+    """One replica's entry in `status.operators`, from each pod's name and gates."""
+    pods: dict[tuple[str, ...], list[str]] = {}
+    for pod, gates in sidecars:
+        pods.setdefault(tuple(_that_matter(gates)), []).append(pod)
+    return [
+        {"gates": list(gates), "pods": sorted(names)[:MOST_PODS]}
+        | ({"unlisted": len(names) - MOST_PODS} if len(names) > MOST_PODS else {})
+        for gates, names in sorted(pods.items())
+    ]
+
+
+def last_good(resource: Object) -> Object | None:
+    """The resource as it was at the last generation that its status records as accepted."""
+    try:
+        kept = json.loads(resource["status"]["lastGood"])
+        if kept["format"] != 1:
+            return None
+        origin = {"uid": kept["uid"], "generation": int(kept["generation"])}
+        return resource | {"metadata": resource["metadata"] | origin, "spec": kept["spec"]}
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def status_of(
+    written: Object,
+    good: Object | None,
+    component_types: Mapping[str, str],
+    operators: Mapping[str, list[Object]],
+    scheduler_replicas: int,
+    now: str,
+) -> Object:
+    """`good` is what sidecars are given. `written` brings the status so far."""
+    judged, generation = review(written), written["metadata"]["generation"]
+    unresolved = list(_unresolved(judged.configuration, component_types))
+    status: Object = {
+        "observedGeneration": generation,
+        "problems": judged.problems[:MOST_LISTED],
+        "warnings": judged.warnings[:MOST_LISTED],
+        "unresolvedReferences": unresolved[:MOST_LISTED],
+        "operators": {name: groups for name, groups in operators.items() if groups},
+    }
+    if not judged.problems:
+        accepted = True, "Accepted", f"Generation {generation} is in effect."
+    else:
+        fallback = "No sidecar can start on it."
+        if good:
+            fallback = f"Generation {good['metadata']['generation']} stays in effect."
+        accepted = False, "Refused", f"{fallback} {' '.join(judged.problems)}"
+    conditions = {
+        "Accepted": accepted,
+        "ReferencesResolved": (False, "UnresolvedReference", " ".join(unresolved))
+        if unresolved
+        else (True, "Resolved", "Every Component that is named exists."),
+    }
+    if good:
+        status |= _in_effect(review(good).configuration, operators, scheduler_replicas)
+        origin = {key: good["metadata"][key] for key in ("uid", "generation")}
+        kept = {"format": 1, **origin, "spec": good.get("spec")}
+        status["lastGood"] = json.dumps(kept, sort_keys=True, separators=(",", ":"))
+        conditions["SidecarsCurrent"] = _currency(status["sidecars"])
+    before = {each.get("type"): each for each in written.get("status", {}).get("conditions", ())}
+    status["conditions"] = []
+    for kind, (holds, reason, message) in conditions.items():
+        earlier = before.get(kind, {})
+        since = earlier.get("lastTransitionTime") if earlier.get("status") == str(holds) else None
+        status["conditions"].append(
+            {"type": kind, "status": str(holds), "reason": reason}
+            | {"message": message[:_LONGEST_MESSAGE], "observedGeneration": generation}
+            | {"lastTransitionTime": since or now}
+        )
+    return {key: value for key, value in status.items() if value}
+
+
+def notices(before: Object, after: Object) -> Iterator[Notice]:
+    """What changed between two statuses."""
+    earlier = {each.get("type"): each for each in before.get("conditions", ())}
+    for condition in after["conditions"]:
+        kind, holds = condition["type"], condition["status"] == "True"
+        old = earlier.get(kind, {"status": "True"})
+        # The pods to restart change at every step of a rollout, so only its ends are told.
+        reworded = kind == "Accepted" or (kind == "ReferencesResolved" and not holds)
+        compared = ("status", "message") if reworded else ("status",)
+        if any(old.get(key) != condition[key] for key in compared):
+            message = condition["message"]
+            if kind == "Accepted" and holds:
+                message += " Limits: {limits}. Retention: {retention}.".format(**after["summary"])
+            yield Notice("Normal" if holds else "Warning", condition["reason"], message)
+    fast_path = after.get("fastPath")
+    if fast_path and fast_path["reason"] != before.get("fastPath", {}).get("reason", "NotEnabled"):
+        kind = "Warning" if fast_path["reason"] == "LimitsConfigured" else "Normal"
+        yield Notice(kind, f"FastPath{fast_path['state']}", fast_path["message"])
+    if after.get("warnings") and after["warnings"] != before.get("warnings"):
+        yield Notice("Warning", "Doubtful", "; ".join(after["warnings"])[:_LONGEST_MESSAGE])
+
+
+def _that_matter(gates: Iterable[str]) -> list[str]:
+    return sorted(set(gates).intersection(WORKFLOW_GATES))
+
+
+def _in_effect(
+    configuration: Configuration, operators: Mapping[str, list[Object]], scheduler_replicas: int
+) -> Object:
+    # A sidecar that has just moved is listed by two replicas.
+    pods: dict[str, list[str]] = {}
+    unlisted: list[tuple[list[str], int]] = []
+    for name in sorted(operators):
+        for group in operators[name]:
+            pods |= dict.fromkeys(group.get("pods", ()), group.get("gates", []))
+            if group.get("unlisted"):
+                unlisted.append((group.get("gates", []), group["unlisted"]))
+    running = [*((gates, 1) for gates in pods.values()), *unlisted]
+    wanted = _that_matter(configuration.enabled_features())
+    limits = list(_limits(configuration, scheduler_replicas))
+    policy = configuration.spec.workflow.state_retention_policy
+    periods = {ending: getattr(policy, ending) or policy.any_terminal for ending in _ENDINGS}
+    kept = [f"{ending}={period}" for ending, period in periods.items() if period]
+    return {
+        "fastPath": _fast_path(configuration, running),
+        "limits": limits,
+        "retention": {ending: period or "forever" for ending, period in periods.items()},
+        "sidecars": {
+            "running": sum(count for _, count in running),
+            "needRestart": sum(count for gates, count in running if gates != wanted),
+            "podsToRestart": sorted(pod for pod in pods if pods[pod] != wanted)[:MOST_LISTED],
+        },
+        "summary": {
+            "limits": _briefly([_limit_label(limit) for limit in limits], 3) or "none",
+            "retention": ",".join(kept) or "forever",
+        },
+    }
+
+
+def _fast_path(configuration: Configuration, running: Sequence[tuple[list[str], int]]) -> Object:
+    """A sidecar keeps the gates that it started with, and takes limits as they change."""
+    limited = configuration.workflow.has_global_limits
+    total = sum(count for _, count in running)
+    fast = sum(
+        count
+        for gates, count in running
+        if FAST_PATH in gates and (not limited or FAST_PATH_WITH_LIMITS in gates)
+    )
+    if fast != (total if configuration.fast_path else 0):
+        state = "On" if fast == total else "Mixed" if fast else "Off"
+        reason = "RestartNeeded"
+        advice = "the others to turn it on" if configuration.fast_path else "those to turn it off"
+        message = (
+            f"The fast path is on in {fast} of {total} sidecars, as gates are read at the start. "
+            f"Restart {advice}."
+        )
+    elif configuration.fast_path:
+        state, reason, message = "On", "Enabled", f"{FAST_PATH} is enabled."
+    elif configuration.enabled(FAST_PATH):
+        state, reason = "Off", "LimitsConfigured"
+        message = (
+            f"{FAST_PATH} is enabled, but global or per-name limits switch it off. Remove them, "
+            f"or enable {FAST_PATH_WITH_LIMITS} to have both."
+        )
+    else:
+        state, reason, message = "Off", "NotEnabled", f"{FAST_PATH} is not enabled."
+    return {"state": state, "reason": reason, "message": message}
+
+
+def _limits(configuration: Configuration, scheduler_replicas: int) -> Iterator[Object]:
+    flow = configuration.workflow
+    for kind, total, by_name in (
+        (WORKFLOW, flow.global_max_concurrent_workflows, flow.workflow_limits),
+        (ACTIVITY, flow.global_max_concurrent_activities, flow.activity_limits),
+    ):
+        for name, limit in (("", total), *by_name.items()):
+            if limit:
+                shares = min(limit, scheduler_replicas)
+                effective = effective_limit(limit, scheduler_replicas)
+                yield (
+                    {"kind": kind, "scope": "app", "configured": limit, "effective": effective}
+                    | {"shares": shares, "share": effective // shares}
+                    | ({"name": name} if name else {})
+                )
+    for kind, limit in (
+        (WORKFLOW, flow.max_concurrent_workflows),
+        (ACTIVITY, flow.max_concurrent_activities),
+    ):
+        if limit:
+            yield {"kind": kind, "scope": "sidecar", "configured": limit, "effective": limit}
+
+
+def _limit_label(limit: Object) -> str:
+    covered = limit.get("name") or {WORKFLOW: "workflows", ACTIVITY: "activities"}[limit["kind"]]
+    each = "/sidecar" if limit["scope"] == "sidecar" else ""
+    return f"{quoted(covered)[1:-1]}={limit['effective']}{each}"
+
+
+def _briefly(items: Sequence[str], most: int, total: int | None = None) -> str:
+    rest = (len(items) if total is None else total) - len(items[:most])
+    return ",".join(items[:most]) + (f" and {rest} more" if rest else "")
+
+
+def _currency(sidecars: Object) -> tuple[bool, str, str]:
+    if not sidecars["needRestart"]:
+        return True, "SidecarsCurrent", "No connected sidecar runs with other feature gates."
+    pods = _briefly(sidecars["podsToRestart"], 5, sidecars["needRestart"])
+    return False, "RestartNeeded", f"Feature gates are read at the start. Restart {pods}."
+
+
+def _unresolved(configuration: Configuration, types: Mapping[str, str]) -> Iterator[str]:
+    references: list[tuple[str, str, tuple[str, ...]]] = [
+        (f"secrets.scopes[{index}].storeName", scope.store_name, ("secretstores.",))
+        for index, scope in enumerate(configuration.spec.secrets.scopes)
+        if scope.store_name != "kubernetes"  # It is there without a manifest.
+    ]
+    if offload := configuration.spec.workflow.payload_offload:
+        path = "workflow.payloadOffload"
+        if offload.component:
+            references.append((f"{path}.component", offload.component, ("state.", "bindings.")))
+        if offload.crypto:
+            references.append((f"{path}.crypto.component", offload.crypto.component, ("crypto.",)))
+    for path, name, prefixes in references:
+        if name not in types:
+            yield (
+                f"spec.{path}: this namespace has no Component {quoted(name)}. "
+                "Apply one, or correct the name."
+            )
+        elif not types[name].lower().startswith(prefixes):
+            yield (
+                f"spec.{path}: the Component {quoted(name)} is of type {quoted(types[name])}. "
+                f"Name one of type {' or '.join(f'{prefix}*' for prefix in prefixes)}."
+            )

@@ -1,0 +1,301 @@
+"""The feed, the watches and the reconciler, in this process, against a real API server."""
+
+import asyncio
+import json
+from collections import namedtuple
+from contextlib import AsyncExitStack, closing, suppress
+
+import pytest
+import yaml
+
+from perdure.clock import SystemClock
+from perdure.metrics import Registry
+from perdure.tasks import Tasks
+from perdure_operator.catalog import Catalog
+from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, EVENTS, NAMESPACES, PODS, Kube
+from perdure_operator.reconcile import Reconciler
+from perdure_operator.reconcile_feed import Feed
+from perdure_operator.reconcile_watch import watch
+from perdure_operator.settings import OperatorSettings
+from tests.support.crds import CRDS, install_crds
+from tests.support.servers import HOST
+from tests.support.waiting import PATIENCE
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
+FAST = [{"name": "WorkflowsFastPath", "enabled": True}]
+MISSPELT = [{"name": "WorkflowFastPath", "enabled": True}]
+Sidecar = namedtuple("Sidecar", "pod gates")
+
+
+async def until(check):
+    async with asyncio.timeout(PATIENCE):
+        while True:
+            value = check()
+            if value := await value if asyncio.iscoroutine(value) else value:
+                return value
+            await asyncio.sleep(0.02)
+
+
+class Replica:
+    """Does nothing until a test calls `step`, or `run`s its parts."""
+
+    def __init__(self, cluster, name, schedulers):
+        self.catalog, self.sidecars, clock, registry = Catalog(), [], SystemClock(), Registry()
+        self._cluster = cluster
+        self.feed = self.feed_listing_every(3600)
+        self.reconciler = Reconciler(
+            cluster.kube,
+            self.catalog,
+            lambda *_: self.sidecars,
+            lambda: self.feed.has_status,
+            OperatorSettings(
+                namespace=cluster.namespace, pod_name=name, scheduler_replica_count=schedulers
+            ),
+            clock,
+            registry,
+        )
+
+    def feed_listing_every(self, period):
+        selector = f"served={self._cluster.namespace}"
+        return Feed(self._cluster.kube, self.catalog, selector, SystemClock(), Registry(), period)
+
+    async def step(self):
+        read = asyncio.Event()
+        self.feed.on_read = read.set
+        reading = asyncio.create_task(self.feed.run())
+        await asyncio.wait_for(read.wait(), PATIENCE)
+        reading.cancel()
+        await asyncio.wait([reading])
+        await self.reconciler.reconcile()
+
+    def spec(self):
+        return (self.catalog.configuration(self._cluster.namespace, "app") or {}).get("spec")
+
+
+class Cluster:
+    def __init__(self, kube, namespace, tasks):
+        self.kube, self.namespace, self.tasks = kube, namespace, tasks
+
+    def replica(self, name="a", schedulers=3):
+        return Replica(self, name, schedulers)
+
+    async def pod(self, name):
+        spec = {"containers": [{"name": "operator", "image": "perdure"}]}
+        await self.kube.create(PODS, self.namespace, {"metadata": {"name": name}, "spec": spec})
+
+    async def create(self, kind, name, spec):
+        header = {"apiVersion": "dapr.io/v1alpha1", "kind": kind.plural.title()[:-1]}
+        body = header | {"metadata": {"name": name}, "spec": spec}
+        await self.kube.create(kind, self.namespace, body)
+
+    async def edit(self, **spec):
+        await self.kube.patch(CONFIGURATIONS, self.namespace, "app", {"spec": spec})
+
+    async def delete(self, kind, name):
+        await self.kube.request("DELETE", kind.path(self.namespace, name))
+
+    async def select(self, chosen):
+        labels = {"served": self.namespace if chosen else None}
+        await self.kube.patch(NAMESPACES, None, self.namespace, {"metadata": {"labels": labels}})
+
+    async def read(self):
+        return await self.kube.get(CONFIGURATIONS, self.namespace, "app")
+
+    async def status(self):
+        return (await self.read()).get("status", {})
+
+    async def events(self):
+        return sorted(each["reason"] for each in await self.kube.list(EVENTS, self.namespace))
+
+
+@pytest.fixture(scope="module")
+def crds(api_server):
+    install_crds(api_server)
+
+
+@pytest.fixture
+async def cluster(api_server, crds):
+    async with AsyncExitStack() as stack:
+        kube = await stack.enter_async_context(Kube(api_server.kubeconfig))
+        cluster = Cluster(kube, api_server.namespace(), Tasks())
+        stack.push_async_callback(cluster.tasks.close)
+        await cluster.select(True)
+        await cluster.create(CONFIGURATIONS, "app", {"features": FAST})
+        yield cluster
+
+
+async def test_a_limit_shows_in_the_status_columns_and_events(cluster, api_server):
+    replica = cluster.replica()
+    await replica.step()
+    assert (await cluster.status())["fastPath"]["state"] == "On"
+    await cluster.edit(
+        workflow={
+            "globalMaxConcurrentActivityInvocations": 100,
+            "activityConcurrencyLimits": [{"name": "Mail", "maxConcurrent": 2}],
+            "stateRetentionPolicy": {"completed": "1h"},
+        }
+    )
+    await replica.step()
+    limits = (await cluster.status())["limits"]
+    assert [(each["shares"], each["share"], each["effective"]) for each in limits] == [
+        (3, 33, 99),
+        (2, 1, 2),
+    ]
+    row = api_server.kubectl("get", "configurations", "-n", cluster.namespace, "--no-headers")
+    expected = "app True True Off LimitsConfigured activities=99,Mail=2 completed=1h 0 0"
+    assert " ".join(row.split()[:-1]) == expected
+    assert await cluster.events() == ["Accepted", "Accepted", "FastPathOff", "FastPathOn"]
+
+
+async def test_a_reference_resolves_when_its_component_arrives(cluster):
+    replica = cluster.replica()
+    await cluster.edit(secrets={"scopes": [{"storeName": "vault"}]})
+    await replica.step()
+    assert "'vault'" in (await cluster.status())["unresolvedReferences"][0]
+    await cluster.create(COMPONENTS, "vault", {"type": "secretstores.local.env"})
+    await replica.step()
+    assert "unresolvedReferences" not in await cluster.status()
+    assert {"UnresolvedReference", "Resolved"} < set(await cluster.events())
+
+
+async def test_broken_or_deleted_leaves_the_last_good_one_even_on_a_new_replica(cluster):
+    await cluster.replica().step()
+    await cluster.edit(features=MISSPELT)
+    restarted = cluster.replica()
+    await restarted.step()
+    assert restarted.spec() == {"features": FAST}
+    status = await cluster.status()
+    assert status["conditions"][0]["status"] == "False"
+    assert "Generation 1 stays in effect" in status["conditions"][0]["message"]
+    assert "Did you mean WorkflowsFastPath?" in status["problems"][0]
+    assert status["fastPath"]["state"] == "On"
+    assert "Refused" in await cluster.events()
+
+    await cluster.delete(CONFIGURATIONS, "app")
+    await restarted.step()
+    assert not restarted.catalog.exists(cluster.namespace, "app")
+    assert restarted.spec() == {"features": FAST}
+
+
+async def settle(cluster, *replicas):
+    """Fails if the replicas go on writing."""
+    versions = []
+    for replica in replicas * 3:
+        await replica.step()
+        versions.append((await cluster.read())["metadata"]["resourceVersion"])
+    assert len(set(versions[len(replicas) - 1 :])) == 1
+    return await cluster.status()
+
+
+@pytest.mark.parametrize("leaves_by", ["deletion", "a dead node"])
+async def test_two_replicas_add_up_and_settle_and_one_outlives_the_other(cluster, leaves_by):
+    await cluster.edit(workflow={"globalMaxConcurrentWorkflowInvocations": 100})
+    a, b = cluster.replica("a", schedulers=3), cluster.replica("b", schedulers=5)
+    for name, replica in (("a", a), ("b", b)):
+        await cluster.pod(name)
+        replica.sidecars.append(Sidecar(f"on-{name}", frozenset()))
+    status = await settle(cluster, a, b)
+    assert status["sidecars"]["podsToRestart"] == ["on-a", "on-b"]
+    assert status["limits"][0]["effective"] == 100
+    assert (await cluster.events()).count("RestartNeeded") == 1
+
+    if leaves_by == "deletion":
+        await cluster.delete(PODS, "b")
+    else:
+        unready = {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}
+        path = f"{PODS.path(cluster.namespace, 'b')}/status"
+        await cluster.kube.request("PATCH", path, unready, "application/merge-patch+json")
+    status = await settle(cluster, a, b)
+    assert status["sidecars"]["podsToRestart"] == ["on-a"]
+    assert status["limits"][0]["effective"] == 99
+
+
+async def test_a_namespace_outside_the_selector_is_left_alone(cluster):
+    replica = cluster.replica()
+    await cluster.select(False)
+    await replica.step()
+    assert (replica.spec(), await cluster.status(), await cluster.events()) == (None, {}, [])
+    changed = replica.catalog.changed(cluster.namespace)
+    await cluster.select(True)
+    await replica.step()
+    await asyncio.wait_for(changed, PATIENCE)
+    assert (await cluster.status())["observedGeneration"] == 1
+
+
+async def test_with_no_watch_at_all_the_next_list_finds_edits_and_deletions(cluster):
+    replica = cluster.replica()
+    cluster.tasks.spawn(replica.feed_listing_every(0.2).run(), "feed")
+    await replica.catalog.synced()
+    await cluster.edit(features=[])
+    await until(lambda: replica.spec() == {"features": []})
+    await cluster.delete(CONFIGURATIONS, "app")
+    await until(lambda: not replica.catalog.exists(cluster.namespace, "app"))
+
+
+class Relay:
+    """Passes connections to the API server. Those in `open` fall silent if taken out of it."""
+
+    def __init__(self, port, tasks):
+        self._port, self._tasks, self.open = port, tasks, set()
+
+    async def accept(self, client_reader, client):
+        server_reader, server = await asyncio.open_connection(HOST, self._port)
+        self.open |= {client, server}
+        self._tasks.spawn(self._pass(client_reader, server), "requests")
+        self._tasks.spawn(self._pass(server_reader, client), "replies")
+
+    async def _pass(self, reader, writer):
+        with closing(writer), suppress(OSError):
+            while data := await reader.read(1 << 16):
+                if writer in self.open:
+                    writer.write(data)
+
+
+async def test_a_watch_that_goes_quiet_is_renewed(cluster, api_server, tmp_path):
+    hints, relay = [], Relay(api_server.port, cluster.tasks)
+    with closing(await asyncio.start_server(relay.accept, HOST)) as listener:
+        port = listener.sockets[0].getsockname()[1]
+        config = json.loads(api_server.kubeconfig.read_text())
+        config["clusters"][0]["cluster"]["server"] = f"https://{HOST}:{port}"
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        watching = watch(
+            Kube(tmp_path / "kubeconfig"), [COMPONENTS], lambda *hint: hints.append(hint), period=2
+        )
+        cluster.tasks.spawn(watching, "watch")
+        for name in ("listed", "watched"):
+            await cluster.create(COMPONENTS, name, {"type": "state.redis"})
+            await until(lambda name=name: (COMPONENTS, cluster.namespace, name) in hints)
+        relay.open.clear()
+        await cluster.create(COMPONENTS, "later", {"type": "state.redis"})
+        await until(lambda: (COMPONENTS, cluster.namespace, "later") in hints)
+        await cluster.tasks.close()
+
+
+async def test_under_a_crd_with_no_status_it_serves_and_says_so_once(cluster, api_server, caplog):
+    async def has_status():
+        served = await cluster.kube.request("GET", CONFIGURATIONS.api)
+        return "configurations/status" in [each["name"] for each in served["resources"]]
+
+    async def has_none():
+        return not await has_status()
+
+    daprs = yaml.safe_load((CRDS / "configurations.yaml").read_text())
+    (version,) = daprs["spec"]["versions"]
+    del version["subresources"], version["schema"]["openAPIV3Schema"]["properties"]["status"]
+    api_server.kubectl("apply", "--server-side", "--force-conflicts", "-f", "-", input=daprs)
+    try:
+        await until(has_none)
+        a, b = cluster.replica("a"), cluster.replica("b")
+        for _ in range(2):
+            await a.step()
+        assert caplog.text.count("has no status") == 1
+        await b.step()
+        assert a.spec() == {"features": FAST}
+        assert await cluster.events() == ["Accepted", "FastPathOn"]
+        assert "cannot" not in caplog.text
+    finally:
+        install_crds(api_server)
+        await until(has_status)
+    await a.step()
+    assert (await cluster.status())["observedGeneration"] == 1

@@ -1,0 +1,124 @@
+"""`perdure operator` as a process, with only the rights that the chart gives it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.crds import install_crds
+from tests.support.http import call
+from tests.support.servers import HOST, free_port
+from tests.support.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
+CHART = Path(__file__).parents[2] / "charts" / "perdure"
+
+
+@pytest.fixture(scope="module")
+def home(api_server):
+    """The operator's namespace."""
+    install_crds(api_server)
+    namespace = api_server.namespace()
+    rendered = api_server.helm("template", "perdure", CHART, "--namespace", namespace)
+    rights = [
+        each
+        for each in yaml.safe_load_all(rendered)
+        if each and (each["kind"] == "ServiceAccount" or "Role" in each["kind"])
+    ]
+    api_server.kubectl("apply", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(rights))
+    yield namespace
+    api_server.kubectl("delete", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(rights))
+
+
+@contextmanager
+def operator(kubeconfig, namespace, directory, *flags):
+    ports = {name: free_port() for name in ("webhook", "delivery", "healthz", "metrics")}
+    command = [sys.executable, "-m", "perdure_cli", "operator", "--sidecar-image=perdure"]
+    command += [f"--{name}-port={port}" for name, port in ports.items()]
+    command += [f"--kubeconfig={kubeconfig}", f"--work-dir={directory}"]
+    command += [f"--scheduler-host-address={HOST}:{free_port()}", *flags]
+    environment = {"PATH": os.defpath, "NAMESPACE": namespace, "POD_NAME": "operator-0"}
+    with (directory / "log").open("w") as log:
+        process = subprocess.Popen(command, env=environment, stderr=log)
+    try:
+        yield process, ports
+    finally:
+        process.kill()
+        process.wait()
+        print((directory / "log").read_text())
+
+
+def health(ports):
+    with suppress(OSError):
+        return call(ports["healthz"], "GET", "/healthz")
+
+
+def test_it_becomes_ready_reconciles_and_stops(api_server, home, tmp_path):
+    kubeconfig = api_server.kubeconfig_for(home, "perdure-operator")
+    flags = f"--namespace-selector=served={home}", "--scheduler-replica-count=3"
+    with operator(kubeconfig, home, tmp_path, *flags) as (process, ports):
+        eventually(lambda: (reply := health(ports)) and reply.status == 200)
+        namespace = api_server.namespace(labels={"served": home})
+        path = f"/apis/dapr.io/v1alpha1/namespaces/{namespace}/configurations"
+        header = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
+        api_server.create(path, header | {"metadata": {"name": "app"}})
+
+        def read():
+            return api_server.request("GET", f"{path}/app")[1]
+
+        eventually(lambda: "status" in read())
+        limited = {"spec": {"workflow": {"globalMaxConcurrentWorkflowInvocations": 100}}}
+        api_server.request("PATCH", f"{path}/app", limited)
+        eventually(lambda: read()["status"]["summary"]["limits"] == "workflows=99")
+        assert not {"finalizers", "annotations"} & set(read()["metadata"])
+        assert 'condition="Accepted"' in str(call(ports["metrics"], "GET", "/").body)
+
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(PATIENCE) == 0
+    log = (tmp_path / "log").read_text()
+    assert "level=error" not in log
+    assert "kopf" not in log
+
+
+def test_with_no_api_server_it_is_not_ready_and_still_stops(api_server, tmp_path):
+    config = json.loads(api_server.kubeconfig.read_text())
+    with socket.socket() as refusing:
+        refusing.bind((HOST, 0))
+        config["clusters"][0]["cluster"]["server"] = f"https://{HOST}:{refusing.getsockname()[1]}"
+        (tmp_path / "kubeconfig").write_text(json.dumps(config))
+        with operator(tmp_path / "kubeconfig", "perdure", tmp_path) as (process, ports):
+            eventually(lambda: (reply := health(ports)) and "did not answer" in str(reply.body))
+            assert health(ports).status == 503
+            process.send_signal(signal.SIGTERM)
+            assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize(
+    ("flag", "advice"),
+    [
+        ("--namespace-selector=a in (", "Write it like perdure.io/enabled=true."),
+        ("--certificate-lifetime=1d", "Write it in hours: 24h."),
+    ],
+)
+def test_a_bad_flag_ends_it_with_the_remedy(api_server, home, tmp_path, flag, advice):
+    with operator(api_server.kubeconfig, home, tmp_path, flag) as (process, _):
+        assert process.wait(PATIENCE) > 0
+    log = (tmp_path / "log").read_text()
+    assert advice in log
+    assert "Traceback" not in log
+
+
+def test_the_other_commands_do_not_load_the_operator():
+    probe = (
+        "import sys, perdure_cli.main, perdure_sidecar.process;"
+        "print(*{'kopf', 'kubernetes', 'perdure_operator'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", probe], text=True).split() == []

@@ -1,0 +1,97 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from perdure_operator import status as statuses
+from perdure_operator.status import grouped, last_good, notices, status_of
+
+FAST, WITH_LIMITS = "WorkflowsFastPath", "WorkflowsFastPathWithLimits"
+LIMITED = {"globalMaxConcurrentActivityInvocations": 100}
+
+
+def configuration(*gates, generation=1, **spec):
+    return {
+        "apiVersion": "dapr.io/v1alpha1",
+        "kind": "Configuration",
+        "metadata": {"namespace": "shop", "name": "app", "uid": "u", "generation": generation},
+        "spec": {"features": [{"name": gate, "enabled": True} for gate in gates], **spec},
+    }
+
+
+def status(resource, pods=None, components=None, schedulers=3, now="then"):
+    mine = grouped((pod, frozenset(gates)) for pod, gates in (pods or {}).items())
+    return status_of(resource, resource, components or {}, {"a": mine}, schedulers, now)
+
+
+@pytest.mark.parametrize(
+    ("gates", "workflow", "pods", "state", "reason", "to_restart"),
+    [
+        ([], {}, {}, "Off", "NotEnabled", []),
+        ([FAST], {}, {}, "On", "Enabled", []),
+        ([FAST], {"maxConcurrentActivityInvocations": 5}, {"p": [FAST]}, "On", "Enabled", []),
+        ([FAST], LIMITED, {"p": [FAST]}, "Off", "LimitsConfigured", []),
+        ([FAST, WITH_LIMITS], LIMITED, {}, "On", "Enabled", []),
+        ([FAST, WITH_LIMITS], LIMITED, {"p": [FAST]}, "Off", "RestartNeeded", ["p"]),
+        ([FAST], {}, {"p": [], "q": [FAST]}, "Mixed", "RestartNeeded", ["p"]),
+        ([], {}, {"p": [FAST]}, "On", "RestartNeeded", ["p"]),
+        (["ActorStateTTL"], {}, {"p": ["HotReload"]}, "Off", "NotEnabled", []),
+    ],
+)
+def test_the_fast_path_is_what_sidecars_run(gates, workflow, pods, state, reason, to_restart):
+    said = status(configuration(*gates, workflow=workflow), pods)
+    assert (said["fastPath"]["state"], said["fastPath"]["reason"]) == (state, reason)
+    assert said["sidecars"]["podsToRestart"] == to_restart
+
+
+@settings(derandomize=True, deadline=None, max_examples=30)
+@given(st.integers(1, 1000), st.integers(1, 9))
+def test_shares_add_up_to_the_effective_limit(limit, schedulers):
+    workflow = {"workflowConcurrencyLimits": [{"name": "Order", "maxConcurrent": limit}]}
+    (said,) = status(configuration(workflow=workflow), schedulers=schedulers)["limits"]
+    assert limit - schedulers < said["share"] * said["shares"] == said["effective"] <= limit
+    assert said["share"] >= 1
+
+
+def test_retention_falls_back_to_any_terminal_and_then_to_forever():
+    def retention(**policy):
+        return status(configuration(workflow={"stateRetentionPolicy": policy}))["retention"]
+
+    assert list(retention(anyTerminal="9h", failed="0s").values()) == ["9h", "0s", "9h"]
+    assert list(retention(completed="1m").values()) == ["1m", "forever", "forever"]
+
+
+def test_references_must_exist_and_be_of_the_right_type():
+    resource = configuration(
+        secrets={"scopes": [{"storeName": "kubernetes"}, {"storeName": "vault"}]},
+        workflow={"payloadOffload": {"component": "blobs"}},
+    )
+    missing, wrong = status(resource, components={"blobs": "pubsub.redis"})["unresolvedReferences"]
+    assert "spec.secrets.scopes[1].storeName: this namespace has no Component 'vault'" in missing
+    assert "Name one of type state.* or bindings.*" in wrong
+    right = {"blobs": "bindings.aws.s3", "vault": "secretstores.local.env"}
+    assert "unresolvedReferences" not in status(resource, components=right)
+
+
+def test_a_pod_on_two_replicas_counts_once_and_long_lists_are_cut():
+    many = [(f"pod-{number:04}", frozenset()) for number in range(statuses.MOST_PODS + 7)]
+    resource, operators = configuration(FAST), {"a": grouped(many), "b": grouped(many[:1])}
+    said = status_of(resource, resource, {}, operators, 3, "now")["sidecars"]
+    assert said["running"] == said["needRestart"] == len(many)
+    assert len(said["podsToRestart"]) == statuses.MOST_LISTED
+
+
+def test_the_same_facts_change_nothing_and_tell_nothing():
+    resource = configuration(FAST, workflow=LIMITED)
+    first = status(resource)
+    assert [notice.reason for notice in notices({}, first)] == ["Accepted", "FastPathOff"]
+    second = status(resource | {"status": first}, now="later")
+    assert second == first
+    assert list(notices(first, second)) == []
+
+
+def test_the_last_good_generation_is_read_back_from_the_status():
+    good = configuration(FAST)
+    broken = configuration("WorkflowFastPath", generation=2) | {"status": status(good)}
+    assert last_good(broken) == good | {"status": broken["status"]}
+    for unreadable in ("", "[]", "{}", '{"format": 2}'):
+        assert last_good(broken | {"status": {"lastGood": unreadable}}) is None
