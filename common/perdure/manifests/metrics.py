@@ -12,7 +12,7 @@ from perdure.manifests.model import Flag, Model, Number, SignedDuration, Text, V
 from perdure.units import parse_duration
 
 if TYPE_CHECKING:
-    from perdure.metrics import DEFAULT_LATENCY_BUCKETS, Relabel
+    from perdure.metrics import Relabel
 
 
 def _compiled(pattern: str) -> re.Pattern[str]:
@@ -85,6 +85,8 @@ class MetricsSettings:
 
 
 def merged(newer: MetricsSpec, older: MetricsSpec) -> MetricsSettings:
+    from perdure.metrics import DEFAULT_LATENCY_BUCKETS  # Validating does not need it.
+
     shared = (
         newer.latency_distribution_buckets
         or older.latency_distribution_buckets
