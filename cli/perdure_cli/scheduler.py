@@ -10,7 +10,7 @@ import typer
 from perdure_cli.tls_flags import all_or_none, file_option, tls_files
 
 if TYPE_CHECKING:
-    from perdure_scheduler.kv.etcd import EtcdTls
+    from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 
 _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?", re.ASCII)
 
@@ -107,20 +107,10 @@ def _parse_endpoints(text: str, has_certificates: bool) -> tuple[list[str], bool
     return endpoints, "https" in schemes
 
 
-def _etcd_tls(ca: Path | None, cert: Path | None, key: Path | None) -> "EtcdTls":
-    import ssl
+def _etcd_tls(ca: Path | None, cert: Path | None, key: Path | None) -> "EtcdTlsFiles":
+    from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 
-    from perdure_scheduler.kv.etcd import EtcdTls
-
-    # Given bad files, gRPC would only fail to connect, for ever, and not say why.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
-        problem = f"{ca} is not a PEM CA certificate."
-        if ca:
-            context.load_verify_locations(ca)
-        problem = f"{cert} and {key} are not a PEM certificate and its key, without a passphrase."
-        if cert:
-            context.load_cert_chain(cert, key, password="")
-    except OSError:
-        raise typer.BadParameter(problem) from None
-    return EtcdTls(*(path.read_bytes() if path else None for path in (ca, cert, key)))
+        return EtcdTlsFiles(ca, cert, key)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None

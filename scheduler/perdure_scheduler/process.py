@@ -18,7 +18,8 @@ from perdure.metrics import CONTENT_TYPE, Registry
 from perdure.transport import SCHEDULER, CannotListen
 from perdure.transport.addresses import where_to_listen
 from perdure.transport.grpc import GrpcTransport, TlsFiles
-from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdTls
+from perdure_scheduler.kv.etcd import EtcdKeyValue
+from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 from perdure_scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Options:
     replica_id: str
     replica_count: int
     etcd_endpoints: list[str]
-    etcd_tls: EtcdTls | None
+    etcd_tls: EtcdTlsFiles | None
     host: str
     port: int
     healthz_port: int

@@ -7,7 +7,8 @@ from contextlib import aclosing, suppress
 import pytest
 
 from perdure.jobs import SchedulerUnavailable
-from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdTls
+from perdure_scheduler.kv.etcd import EtcdKeyValue
+from perdure_scheduler.kv.etcd_tls import EtcdTls, EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
     HistoryLost,
     Put,
@@ -19,6 +20,7 @@ from perdure_scheduler.kv.protocol import (
 from perdure_scheduler.settings import SchedulerSettings
 from tests.support.proxy import Proxy
 from tests.support.schedulers import Cluster, job, until
+from tests.support.server_certificates import Certificates
 from tests.support.servers import Etcd
 
 MIB = 1024 * 1024
@@ -111,6 +113,22 @@ async def test_tls_needs_the_client_certificate(tmp_path, connect):
             with pytest.raises(Unavailable):
                 await get(connect(*etcd.endpoints, tls=tls), b"key")
         assert (await insist(get, kv, b"key")).value == b"private"
+
+
+async def test_renewed_certificate_files_are_picked_up(tmp_path, connect, caplog):
+    stranger = Certificates.create(tmp_path / "stranger")
+    cert, key = stranger.client_cert, stranger.client_key
+    with Etcd(tmp_path, tls=True) as etcd:
+        kv = connect(*etcd.endpoints, tls=EtcdTlsFiles(etcd.tls.ca, cert, key))
+        cert.write_text("half of a renewal")
+        with pytest.raises(Unavailable):
+            await get(kv, b"key")
+        assert "keeping the previous certificates" in caplog.text
+
+        cert.write_bytes(etcd.tls.client_cert.read_bytes())
+        key.write_bytes(etcd.tls.client_key.read_bytes())
+        await insist(put, kv, b"renewed")
+        assert (await get(kv, b"key")).value == b"renewed"
 
 
 async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(tmp_path, connect):

@@ -8,13 +8,13 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import grpc
 from aetcd import rpc
 
 from perdure_scheduler.kv.etcd_messages import changes_in, translate, txn_request
+from perdure_scheduler.kv.etcd_tls import EtcdTls, EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
     Change,
     Entry,
@@ -51,18 +51,28 @@ _CHANNEL_OPTIONS = (
 )
 
 
-@dataclass(frozen=True, slots=True, repr=False)
-class EtcdTls:
-    """PEM texts. With no `ca` the system's authorities are trusted."""
-
-    ca: bytes | None = None
-    cert: bytes | None = None
-    key: bytes | None = None
-
-
 class _Member:
     def __init__(self, endpoint: str, tls: EtcdTls | None) -> None:
         self.endpoint = endpoint
+        self._retired: grpc.aio.Channel | None = None
+        self._open(tls)
+
+    async def renew(self, tls: EtcdTls) -> None:
+        """Certificates count only in a handshake, so a connection that works is left alone."""
+        if tls != self._tls and self.unreachable:
+            # Closing a channel cancels its callers, so this one is kept until it can have none.
+            unused, self._retired = self._retired, self.channel
+            self._open(tls)
+            if unused:
+                await unused.close(None)
+
+    async def close(self) -> None:
+        await self.channel.close(None)
+        if self._retired:
+            await self._retired.close(None)
+
+    def _open(self, tls: EtcdTls | None) -> None:
+        self._tls, endpoint = tls, self.endpoint
         if tls:
             credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
             self.channel = grpc.aio.secure_channel(endpoint, credentials, _CHANNEL_OPTIONS)
@@ -81,15 +91,22 @@ class _Member:
 
 class EtcdKeyValue:
     def __init__(
-        self, endpoints: Sequence[str], tls: EtcdTls | None = None, *, deadline: float = 2.0
+        self,
+        endpoints: Sequence[str],
+        tls: EtcdTls | EtcdTlsFiles | None = None,
+        *,
+        deadline: float = 2.0,
     ) -> None:
         """`endpoints` are `host:port`. `deadline` bounds each attempt, and a watch's silence."""
-        self._members = [_Member(endpoint, tls) for endpoint in endpoints]
+        self._tls = tls
+        self._members = [
+            _Member(endpoint, tls.current() if tls else None) for endpoint in endpoints
+        ]
         self._deadline = deadline
 
     async def close(self) -> None:
         for member in self._members:
-            await member.channel.close(None)
+            await member.close()
 
     async def range(
         self, prefix: bytes, *, after: bytes = b"", limit: int = 1000, revision: int = 0
@@ -248,4 +265,8 @@ class EtcdKeyValue:
         if type(failure) is Unavailable:
             log.debug("a call to etcd failed", extra={"error": str(failure)})
             self._demote(member)
+            if self._tls:
+                tls = self._tls.current()
+                for each in self._members:
+                    await each.renew(tls)
         raise failure
