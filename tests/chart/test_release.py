@@ -5,6 +5,7 @@ import re
 import shutil
 import socket
 import ssl
+import sys
 from base64 import b64decode
 from contextlib import ExitStack
 
@@ -107,7 +108,7 @@ def test_only_pods_that_ask_for_a_sidecar_depend_on_the_webhook(cluster):
         ("delete", "secrets", NAMESPACE, "perdure-ca", False),
         ("patch", "pods", "shop", "app", False),
         ("patch", "components.dapr.io", "shop", "store", False),
-        ("delete", "configurations.dapr.io", "shop", "limits", False),
+        ("patch", "configurations.dapr.io", "shop", "limits", False),
         ("patch", "mutatingwebhookconfigurations.admissionregistration.k8s.io", "", "other", False),
     ],
 )
@@ -184,6 +185,49 @@ def edit(path, change):
     path.write_text(json.dumps(document))
 
 
+def is_ready(workload, port):
+    path = container_of(render(IMAGE)[workload])["readinessProbe"]["httpGet"]["path"]
+    with socket.create_connection((HOST, port), timeout=5) as link:
+        link.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+        return b" 200 " in link.recv(64)
+
+
+class Operator(_Server):
+    """With the chart's arguments and service account, on local ports."""
+
+    def __init__(self, directory, cluster, values):
+        super().__init__(directory)
+        self.arguments = [
+            *container_of(render(IMAGE, values=values)["Deployment/perdure-operator"])["args"],
+            *(f"--{name}-port={free_port()}" for name in ("webhook", "delivery", "metrics")),
+            f"--healthz-port={self.port}",
+            f"--listen-address={HOST}",
+            f"--work-dir={directory}",
+            f"--kubeconfig={cluster.kubeconfig_for(NAMESPACE, 'perdure-operator')}",
+        ]
+
+    def _command(self):
+        perdure = sys.executable, "-m", "perdure_cli"
+        return ["env", f"NAMESPACE={NAMESPACE}", "POD_NAME=operator", *perdure, *self.arguments]
+
+    def _serving(self):
+        return is_ready("Deployment/perdure-operator", self.port)
+
+
+def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_path):
+    expression = {"key": "tier", "operator": "In", "values": ["a", "b"]}
+    with Operator(
+        tmp_path, cluster, {"namespaceSelector": {"matchExpressions": [expression]}}
+    ) as operator:
+        shop = cluster.namespace(labels={"tier": "b"})
+        path = f"/apis/dapr.io/v1alpha1/namespaces/{shop}/configurations"
+        body = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
+        cluster.create(path, body | {"metadata": {"name": "mine"}, "spec": {}})
+        eventually(lambda: read(cluster, f"/api/v1/namespaces/{shop}/events")["items"])
+        assert read(cluster, f"{path}/mine")["status"]["observedGeneration"] == 1
+        assert "forbidden" not in operator.log.read_text().lower()
+
+
 class Member(_Server):
     """etcd with the chart's arguments, each pod's addresses and paths swapped for local ones."""
 
@@ -207,9 +251,7 @@ class Member(_Server):
         return [program("etcd", "etcd"), *self.arguments]
 
     def _serving(self):
-        with socket.create_connection((HOST, self.metrics_port), timeout=5) as link:
-            link.sendall(b"GET /health HTTP/1.0\r\n\r\n")
-            return b" 200 " in link.recv(64)
+        return is_ready("StatefulSet/perdure-etcd", self.metrics_port)
 
 
 @pytest.mark.usefixtures("certificates")

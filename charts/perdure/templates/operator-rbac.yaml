@@ -14,7 +14,7 @@ rules:
     resources: [configurations, components]
     verbs: [get, list, watch]
   - apiGroups: [dapr.io]
-    resources: [configurations, configurations/status]
+    resources: [configurations/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]
