@@ -1,0 +1,166 @@
+"""Real operator, scheduler and sidecar processes, around a real API server."""
+
+import base64
+import http.client
+import sys
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+
+import pytest
+from dapr.ext.workflow import WorkflowRuntime
+
+from perdure.transport.tls import TlsFiles
+from tests.support import app
+from tests.support.cluster import SchedulerProcess
+from tests.support.crds import install_crds
+from tests.support.delivery import (
+    PodSidecar,
+    component,
+    make_pod,
+    make_secret,
+    resource,
+    token_for,
+)
+from tests.support.sdk import Client, endpoint
+from tests.support.servers import HOST, Etcd, Redis, _Server, free_port
+from tests.support.waiting import PATIENCE, eventually
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+
+PASSWORD = "correct-horse"
+
+
+class Operator(_Server):
+    """`address` is its delivery port. It serves only the namespaces made by `namespace()`."""
+
+    def __init__(self, directory, api_server):
+        super().__init__(directory)
+        self.api, self.home, self.healthz_port = api_server, api_server.namespace(), free_port()
+
+    def namespace(self):
+        return self.api.namespace(labels={"served-by": self.home})
+
+    def secret(self, name):
+        data = self.api.request("GET", f"/api/v1/namespaces/{self.home}/secrets/{name}")[1]["data"]
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
+    def _command(self):
+        return [
+            *("env", f"NAMESPACE={self.home}", sys.executable, "-m", "perdure_cli", "operator"),
+            *(f"--kubeconfig={self.api.kubeconfig}", f"--work-dir={self.directory}"),
+            *("--sidecar-image=unused", f"--scheduler-host-address={HOST}:1"),
+            f"--namespace-selector=served-by={self.home}",
+            *(f"--delivery-port={self.port}", f"--healthz-port={self.healthz_port}"),
+            *(f"--webhook-port={free_port()}", f"--metrics-port={free_port()}"),
+        ]
+
+    def _serving(self):
+        with closing(http.client.HTTPConnection(HOST, self.healthz_port, timeout=PATIENCE)) as link:
+            link.request("GET", "/healthz")
+            return link.getresponse().status == 200
+
+
+@pytest.fixture(scope="module")
+def cluster(api_server, tmp_path_factory):
+    install_crds(api_server)
+    operator = Operator(tmp_path_factory.mktemp("operator"), api_server)
+    namespace = operator.namespace()
+    with operator:
+        files = operator.secret("perdure-scheduler-tls")
+
+        def sidecar(directory, app_id, config="", **options):
+            pod = make_pod(api_server, namespace, f"{app_id}-0", app_id=app_id, config=config)
+            return PodSidecar(
+                directory,
+                operator=operator.address,
+                trust=files["ca.crt"],
+                namespace=namespace,
+                token=token_for(api_server, pod),
+                app_id=app_id,
+                config=config,
+                **options,
+            )
+
+        yield SimpleNamespace(
+            operator=operator, namespace=namespace, scheduler_files=files, sidecar=sidecar
+        )
+
+
+def test_a_tighter_limit_takes_effect_with_no_restart(api_server, cluster, tmp_path):
+    namespace, operator = cluster.namespace, cluster.operator
+
+    def apply_limit(count):
+        spec = {"workflow": {"maxConcurrentActivityInvocations": count}}
+        api_server.kubectl(
+            "apply", "-f", "-", input=resource("Configuration", namespace, "flows", spec=spec)
+        )
+
+    for name, text in cluster.scheduler_files.items():
+        (tmp_path / name).write_text(text)
+    tls = TlsFiles(*(tmp_path / name for name in ("tls.crt", "tls.key", "ca.crt")))
+    with ExitStack() as stack:
+        redis = stack.enter_context(Redis(tmp_path / "redis", requirepass=PASSWORD))
+        make_secret(api_server, namespace, "redis", password=PASSWORD)
+        settings = {"redisHost": redis.address, "redisPassword": ("redis", "password")}
+        state = component(namespace, settings=settings, scopes=["orders"])
+        api_server.kubectl("apply", "-f", "-", input=state)
+        apply_limit(3)
+        etcd = stack.enter_context(Etcd(tmp_path / "etcd"))
+        scheduler = SchedulerProcess(tmp_path / "scheduler", etcd.endpoints, tls=tls)
+        stack.enter_context(scheduler)
+        flags = ["--scheduler-host-address", scheduler.address, "--log-level", "debug"]
+        sidecar = cluster.sidecar(tmp_path / "pod", "orders", "flows", flags=flags)
+        sidecar.env["DAPR_HOST_IP"] = HOST
+        stack.enter_context(sidecar)
+        worker = WorkflowRuntime(**endpoint(sidecar.grpc_address), maximum_thread_pool_workers=8)
+        app.register(worker)
+        worker.start()
+        stack.callback(worker.shutdown)
+        client = stack.enter_context(Client(sidecar.grpc_address))
+
+        def most_at_once(gate, expected):
+            with app.probe.closed(gate):
+                instance = client.start("call_all", [["held", gate]] * 4)
+                app.probe.holds(gate, expected)
+                # A whole workflow later, whatever the limit lets through has had time to start.
+                assert client.run("sleep", 0.2) > 0
+                most = app.probe.most_inside[gate]
+            assert client.output(instance) == [gate] * 4
+            return most
+
+        assert most_at_once(f"{namespace}-loose", 3) == 3
+        apply_limit(1)
+        eventually(lambda: "applied the changed Configuration" in sidecar.logs)
+        assert most_at_once(f"{namespace}-tight", 1) == 1
+
+        operator.kill()
+        eventually(lambda: "waiting for the operator" in sidecar.logs)
+        assert client.run("chain", 0) == 5
+        operator.start()
+        apply_limit(2)
+        eventually(lambda: sidecar.logs.count("applied the changed Configuration") == 2)
+        assert most_at_once(f"{namespace}-again", 2) == 2
+
+        # The returning operator issued another certificate, which the next handshake uses.
+        scheduler.restart()
+        eventually(lambda: "loaded a new certificate" in sidecar.logs)
+        assert client.run("sleep", 0.01) > 0
+
+    assert sidecar.logs.count("sidecar is ready") == 1
+    assert "keeping the previous certificate" not in sidecar.logs
+    assert PASSWORD not in sidecar.logs + operator.log.read_text()
+
+
+def test_a_pod_with_no_state_component_is_told_what_to_apply(cluster, tmp_path):
+    sidecar = cluster.sidecar(tmp_path, "billing")
+    sidecar.launch()
+    try:
+        assert sidecar.wait() == 1
+    finally:
+        sidecar.kill()
+    reason = sidecar.termination_log.read_text()
+    assert "workflows would be lost with this pod" in reason
+    assert "type: state.postgresql" in reason
+    assert reason.splitlines()[0] in sidecar.logs
+    assert "Traceback" not in sidecar.logs
+    assert not sidecar.data_dir.exists()
