@@ -70,8 +70,16 @@ async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threadi
     settings.process.ultimate_exiting_timeout = None
     settings.networking.request_timeout = DEADLINE
     settings.watching.client_timeout = period
+    # Given no identity, kopf looks up the user's name, and a container's user may have none.
+    identity: Any = "perdure-operator"
     operating = asyncio.create_task(
-        kopf.operator(registry=registry, settings=settings, standalone=True, clusterwide=True)
+        kopf.operator(
+            registry=registry,
+            settings=settings,
+            identity=identity,
+            standalone=True,
+            clusterwide=True,
+        )
     )
     # kopf's own stop flag is awaited in a further thread, which would outlive a failure.
     while not (stop.is_set() or operating.done()):
