@@ -43,7 +43,7 @@ node_up() {
   local etcd postgres
   etcd=$(.venv/bin/python -c 'import sys, yaml
 print("{repository}:{tag}".format_map(yaml.safe_load(sys.stdin)["etcd"]["image"]))' < charts/perdure/values.yaml)
-  postgres=$(awk '$1 == "image:" { print $2 }' examples/kubernetes/postgres.yaml)
+  postgres=$(awk '$1 == "image:" { print $2 }' examples/kubernetes/database.yaml)
   node_image "$etcd" -f e2e/node/etcd.Dockerfile "$TEST_CLUSTER_TOOLS/bin"
   node_image "$postgres" -f e2e/node/postgres.Dockerfile "$TEST_CLUSTER_TOOLS/postgresql"
 }
