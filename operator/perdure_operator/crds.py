@@ -26,7 +26,7 @@ MOST_ITEMS = 1000
 """In one list. The API server takes no rule on the items of a list that has no bound."""
 
 _HEADER = "# Generated from perdure.manifests by `make crds`. Do not edit.\n"
-_ANYTHING = {"x-kubernetes-preserve-unknown-fields": True}
+_ANYTHING: Schema = {"x-kubernetes-preserve-unknown-fields": True}
 _RULES = "x-kubernetes-validations"
 
 _DURATION = "self.matches('^[+-]?(0|([0-9.]+([nu\u00b5\u03bcm]?s|m|h))+)$')"

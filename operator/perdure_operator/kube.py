@@ -70,9 +70,9 @@ class Kube:
         """None means the pod's service account, never the user's own kubeconfig."""
         self.access = client.Configuration()
         if kubeconfig is None:
-            config.load_incluster_config(client_configuration=self.access)
+            config.load_incluster_config(client_configuration=self.access)  # type: ignore[no-untyped-call]
         else:
-            config.load_kube_config(str(kubeconfig), client_configuration=self.access)
+            config.load_kube_config(str(kubeconfig), client_configuration=self.access)  # type: ignore[no-untyped-call]
         self._tls = ssl.create_default_context(cafile=self.access.ssl_ca_cert)
         # Python 3.13 would refuse the authorities of older clusters, which lack key identifiers.
         self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -156,6 +156,8 @@ class Kube:
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or f"nothing came in {DEADLINE:g} s"
             raise KubeError(0, f"the Kubernetes API did not answer: {cause}") from error
+        except (ValueError, RecursionError) as error:
+            raise KubeError(0, f"the answer to {method} {path} is unreadable: {error}") from None
         if response.ok:
             return answer
         failure = {404: NotFound, 409: Conflict}.get(response.status, KubeError)

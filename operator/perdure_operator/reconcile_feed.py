@@ -115,8 +115,8 @@ class Feed:
         for kind, known in self._known.items():
             listed = await self._kube.list(kind, None)
             found = {(r["metadata"]["namespace"], r["metadata"]["name"]): r for r in listed}
-            for key in sorted(known.union(found)):
-                self._take(kind, *key, found.get(key))
+            for namespace, name in sorted(known.union(found)):
+                self._take(kind, namespace, name, found.get((namespace, name)))
         served = (await self._kube.request("GET", CONFIGURATIONS.api))["resources"]
         has_status = any(each["name"] == "configurations/status" for each in served)
         if not has_status and self.has_status is not False:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.manifests import Configuration, Location
-from perdure.manifests.documents import Document
+from perdure.manifests.documents import MAX_DEPTH, Document
 from perdure.manifests.problems import Findings, printable
 from perdure.manifests.review import configure
 
@@ -24,16 +24,27 @@ class Review:
 def review(resource: dict[str, Any]) -> Review:
     findings = Findings()
     said = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
-    configuration = configure([Document(_as_text(said), {(): _NOWHERE})], findings)
+    try:
+        document = Document(_as_text(said, MAX_DEPTH), {(): _NOWHERE})
+    except _TooDeep:
+        problem = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
+        return Review(Configuration(), [problem], [])
+    configuration = configure([document], findings)
     problems = (printable(f"{each.cause}. {each.remedy}") for each in findings.problems)
     warnings = [warning.removeprefix(f"{_NOWHERE}: ") for warning in findings.warnings]
     return Review(configuration, list(dict.fromkeys(problems)), warnings)
 
 
-def _as_text(value: Any) -> Any:
+class _TooDeep(Exception):
+    pass
+
+
+def _as_text(value: Any, levels: int) -> Any:
     """In a `Document` every scalar but null is text."""
+    if levels < 0:
+        raise _TooDeep
     if isinstance(value, dict):
-        return {key: _as_text(inner) for key, inner in value.items()}
+        return {key: _as_text(inner, levels - 1) for key, inner in value.items()}
     if isinstance(value, list):
-        return [_as_text(inner) for inner in value]
+        return [_as_text(inner, levels - 1) for inner in value]
     return value if value is None or isinstance(value, str) else json.dumps(value)

@@ -27,7 +27,8 @@ def home(api_server):
     """The operator's namespace."""
     install_crds(api_server)
     namespace = api_server.namespace()
-    rendered = api_server.helm("template", "perdure", CHART, "--namespace", namespace)
+    flags = "--namespace", namespace, "--set", "image.repository=perdure"
+    rendered = api_server.helm("template", "perdure", CHART, *flags)
     rights = [
         each
         for each in yaml.safe_load_all(rendered)

@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure_operator import status as statuses
+from perdure_operator.catalog import Catalog
 from perdure_operator.status import grouped, last_good, notices, status_of
 
 FAST, WITH_LIMITS = "WorkflowsFastPath", "WorkflowsFastPathWithLimits"
@@ -95,3 +96,47 @@ def test_the_last_good_generation_is_read_back_from_the_status():
     assert last_good(broken) == good | {"status": broken["status"]}
     for unreadable in ("", "[]", "{}", '{"format": 2}'):
         assert last_good(broken | {"status": {"lastGood": unreadable}}) is None
+
+
+KEYS = st.sampled_from(
+    [
+        "features",
+        "workflow",
+        "name",
+        "enabled",
+        "metrics",
+        "api",
+        "allowed",
+        "secrets",
+        "scopes",
+        "stateRetentionPolicy",
+        "failed",
+        "activityConcurrencyLimits",
+        "maxConcurrent",
+        "payloadOffload",
+        "httpPipeline",
+        "handlers",
+    ]
+)
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "1h", FAST, "\x1b"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+)
+
+
+@settings(derandomize=True, deadline=None, max_examples=100)
+@given(st.dictionaries(KEYS, ANY_JSON, max_size=3))
+def test_a_spec_of_any_shape_is_either_served_or_refused(spec):
+    """Under another project's CRD, nothing has checked it."""
+    catalog, resource = Catalog(), configuration(**spec)
+    catalog.put_configuration(resource)
+    good = catalog.configuration("shop", "app")
+    assert ("problems" in status_of(resource, good, {}, {}, 3, "now")) == (good is None)
+
+
+def test_a_spec_that_is_nested_too_deeply_is_refused():
+    nested = {}
+    for _ in range(600):
+        nested = {"deeper": nested}
+    resource = configuration(tracing=nested)
+    assert "Flatten it" in status_of(resource, None, {}, {}, 3, "now")["problems"][0]
