@@ -38,12 +38,14 @@ def template(*command, app_id=None, config=None, image=APP_IMAGE, **spec):
     annotations = {"kubectl.kubernetes.io/default-container": "app"}
     if app_id:
         annotations |= {"dapr.io/enabled": "true", "dapr.io/app-id": app_id}
+        annotations["dapr.io/sidecar-cpu-request"] = "50m"
     if config:
         annotations["dapr.io/config"] = config
     container = {
         "name": "app",
         "image": image,
         "command": list(command) or ["sleep", "infinity"],
+        "resources": {"requests": {"cpu": "25m"}},  # With none, it starves on a busy node.
         "workingDir": "/programs",
         "volumeMounts": [{"name": "programs", "mountPath": "/programs"}],
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},

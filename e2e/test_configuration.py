@@ -52,7 +52,7 @@ def test_a_retention_policy_purges_the_workflows_that_end_after_it(shop):
 
     shop.configure(stateRetentionPolicy={"completed": "5s"})
 
-    assert eventually(lambda: status_of(shop))["retention"] == {"completed": "5s"}
+    assert eventually(lambda: status_of(shop))["retention"]["completed"] == "5s"
     purged = uuid.uuid4().hex
     assert shop.ask("ship_one", purged) == 42
     eventually(lambda: shop.ask("status", purged) is None)

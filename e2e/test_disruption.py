@@ -4,11 +4,21 @@ import json
 import subprocess
 import threading
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 
 import pytest
+from cryptography import x509
 
 from e2e import manifests
-from e2e.cluster import CONTROL_PLANE, PATIENCE, container_names, eventually, name_of, run
+from e2e.cluster import (
+    CONTROL_PLANE,
+    PATIENCE,
+    container_names,
+    container_statuses,
+    eventually,
+    name_of,
+    run,
+)
 
 REPLICAS = {"perdure-operator": 2, "perdure-scheduler": 3, "perdure-etcd": 3}
 PLAIN = manifests.pod("plain")
@@ -87,6 +97,11 @@ def replace(namespace, prefix, count, *options):
     namespace.wait_for_pods(prefix, len(names))
 
 
+def upgrade(setting):
+    command = ("helm", "upgrade", "perdure", "charts/perdure", "--namespace", CONTROL_PLANE.name)
+    run(*command, "--reuse-values", "--set", setting, "--wait", timeout=400)
+
+
 def test_deleting_pods_under_load_loses_nothing(shop, orders):
     with admitting(shop, PLAIN):
         for namespace, prefix, count, *options in [
@@ -127,10 +142,35 @@ def test_a_helm_upgrade_under_load_loses_nothing_and_keeps_admitting(shop, order
     before = replaceable()
 
     with admitting(shop, PLAIN, ANNOTATED):
-        upgrade = "helm upgrade perdure charts/perdure --reuse-values --set log.json=true --wait"
-        run(*upgrade.split(), "--namespace", CONTROL_PLANE.name, timeout=400)
+        upgrade("log.json=true")
         eventually(lambda: not replaceable() & before)
         for prefix, count in REPLICAS.items():
             CONTROL_PLANE.wait_for_pods(prefix, count)
 
     orders.check_that_all_finish()
+
+
+def test_certificates_are_renewed_under_load_with_no_gap(shop, orders):
+    def sidecars_certificate():
+        pem = shop.kubectl("exec", "client", "-c", "daprd", "--", "cat", "/var/run/perdure/tls.crt")
+        return x509.load_pem_x509_certificate(pem.encode())
+
+    def short_expiry():
+        expiry = sidecars_certificate().not_valid_after_utc
+        assert expiry < datetime.now(UTC) + timedelta(minutes=1)
+        return expiry
+
+    restarts = container_statuses(shop.get("pod/client"))["daprd"]["restartCount"]
+    try:
+        with admitting(shop, ANNOTATED):
+            upgrade("operator.certificateLifetime=30s")
+            first_expiry = eventually(short_expiry)
+            eventually(lambda: datetime.now(UTC) > first_expiry)
+
+            assert short_expiry() > first_expiry
+            # A new pod makes new connections, to the operator and to the other sidecars.
+            replace(shop, "worker", 1)
+            orders.check_that_all_finish()
+        assert container_statuses(shop.get("pod/client"))["daprd"]["restartCount"] == restarts
+    finally:
+        upgrade("operator.certificateLifetime=24h")

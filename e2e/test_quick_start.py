@@ -13,4 +13,5 @@ def test_the_steps_end_with_two_replicas_finishing_an_order_on_postgresql(quick_
     assert order, quick_start
     pods = default.wait_for_pods("orders", 2)
     assert [container_names(pod) for pod in pods] == [["daprd", "app"]] * 2
-    assert order[1] in default.kubectl("exec", "postgres-0", "--", "pg_dump", "-h", "127.0.0.1")
+    query = "select encode(instance_id, 'escape') from perdure_instances"
+    assert order[1] in default.kubectl("exec", "postgres-0", "--", "psql", "-c", query)

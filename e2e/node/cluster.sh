@@ -62,6 +62,8 @@ create_cgroups() {
     dir=$mount${path%/}/test-cluster-$$
     mkdir "$dir"
     echo "$mount $dir" >> "$state/cgroups"
+    # By default the whole cluster would weigh as much as one process, and starve on a busy host.
+    [[ ! -f $dir/cpu.shares ]] || echo 8192 > "$dir/cpu.shares"
     if [[ $controllers == cpuset ]]; then
       cat "$dir/../cpuset.cpus" > "$dir/cpuset.cpus"
       cat "$dir/../cpuset.mems" > "$dir/cpuset.mems"

@@ -47,6 +47,9 @@ spec:
                 secretKeyRef:
                   name: postgres
                   key: password
+          resources:
+            requests:
+              cpu: 100m
           readinessProbe:
             exec:
               command: [pg_isready, --host, 127.0.0.1]

@@ -42,6 +42,7 @@ spec:
         dapr.io/enabled: "true"
         dapr.io/app-id: orders
         dapr.io/config: orders
+        dapr.io/sidecar-cpu-request: 50m
         kubectl.kubernetes.io/default-container: app
     spec:
       securityContext:
@@ -51,6 +52,9 @@ spec:
       containers:
         - name: app
           image: orders:dev
+          resources:
+            requests:
+              cpu: 25m
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
