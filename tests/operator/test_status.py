@@ -1,7 +1,11 @@
+from contextlib import nullcontext
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from perdure.manifests import ManifestError
+from perdure.manifests.delivered import read_configuration
 from perdure_operator import status as statuses
 from perdure_operator.catalog import Catalog
 from perdure_operator.status import grouped, last_good, notices, status_of
@@ -132,6 +136,8 @@ def test_a_spec_of_any_shape_is_either_served_or_refused(spec):
     catalog.put_configuration(resource)
     good = catalog.configuration("shop", "app")
     assert ("problems" in status_of(resource, good, {}, {}, 3, "now")) == (good is None)
+    with nullcontext() if good else pytest.raises(ManifestError):
+        read_configuration(resource)
 
 
 def test_a_spec_that_is_nested_too_deeply_is_refused():
