@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test bench simulate chaos lint format protos pins clean
+.PHONY: setup demo test e2e bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -18,6 +18,9 @@ demo: $(READY)
 
 test: lint
 	$(BIN)/pytest -n 3 --dist loadgroup
+
+e2e: $(READY)
+	e2e/run.sh
 
 SEEDS ?= 1000
 simulate: $(READY)
@@ -43,6 +46,9 @@ format: $(READY)
 protos: $(READY)
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -I common \
 		--python_out=common --mypy_out=quiet:common common/perdure/wire/*.proto
+
+crds: $(READY)
+	$(BIN)/python -m perdure_operator.crds crds charts/perdure/files/crds
 
 # Rewrites constraints.txt from what is installed in the virtual environment.
 pins: $(READY)
