@@ -5,6 +5,7 @@ lock for each update. These are plain dictionaries, touched only from the event 
 """
 
 import re
+from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
@@ -32,7 +33,7 @@ Relabel: TypeAlias = Callable[[str, str, str], str]
 V = TypeVar("V")
 
 
-class _Family(Generic[V]):
+class _Family(ABC, Generic[V]):
     kind: str
 
     def __init__(self, name: str, description: str, labels: Labels, relabel: Relabel | None):
@@ -55,8 +56,8 @@ class _Family(Generic[V]):
     def _named(self, values: Labels) -> dict[str, str]:
         return dict(zip(self._labels, values, strict=True))
 
-    def samples(self) -> Iterator[tuple[str, dict[str, str], float]]:
-        raise NotImplementedError
+    @abstractmethod
+    def samples(self) -> Iterator[tuple[str, dict[str, str], float]]: ...
 
 
 class _Scalar(_Family[float]):

@@ -21,3 +21,9 @@ async def until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
+
+
+def raise_if_cancelled() -> None:
+    """For a loop that has to catch what a `TaskGroup` raises."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError

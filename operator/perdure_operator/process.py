@@ -4,18 +4,15 @@ import asyncio
 import logging
 import os
 import signal
-import socket
 import ssl
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 
 import yaml
-from aiohttp import web
 from kubernetes.config import ConfigException
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
 from perdure.clock import SystemClock
-from perdure.metrics import CONTENT_TYPE, Registry
+from perdure.metrics import Registry
+from perdure.status_ports import health_application, listen, metrics_application, serve_until_closed
 from perdure.together import until_one_ends
 from perdure.transport import CannotListen
 from perdure_operator import inject
@@ -31,7 +28,6 @@ from perdure_operator.settings import OperatorSettings
 log = logging.getLogger(__name__)
 
 STOP_DEADLINE = 10.0
-_CLOSING_GRACE = 0.2
 _RETRY_PERIOD = 2.0
 
 
@@ -54,14 +50,13 @@ async def serve(settings: OperatorSettings) -> None:
         async with AsyncExitStack() as opened:
             replica = _Replica(await opened.enter_async_context(_connect(settings)), settings)
             host = settings.listen_address.strip("[]")
-            for name, port, path, handler in (
-                ("healthz", settings.healthz_port, "/healthz", replica.check),
-                ("metrics", settings.metrics_port, "/{path:.*}", replica.scrape),
+            for flag, port, app in (
+                ("--healthz-port", settings.healthz_port, health_application(replica.trouble)),
+                ("--metrics-port", settings.metrics_port, metrics_application(replica.registry)),
             ):
-                listening = opened.enter_context(_listen(host, port, f"--{name}-port"))
-                await _answer(opened, listening, path, handler)
+                await serve_until_closed(opened, app, host, port, flag)
             # The webhook's server would not say which flag to change.
-            _listen(host, settings.webhook_port, "--webhook-port").close()
+            listen(host, settings.webhook_port, "--webhook-port").close()
             await until_one_ends(replica.run(), stopping.wait())
     except (CannotListen, BadSelector, DamagedAuthority) as error:
         raise CannotRun(str(error)) from None
@@ -87,12 +82,10 @@ def _connect(settings: OperatorSettings) -> Kube:
 class _Replica:
     def __init__(self, kube: Kube, settings: OperatorSettings) -> None:
         self._kube, self._settings = kube, settings
-        clock, self._catalog, self._registry = SystemClock(), Catalog(), Registry()
-        self._process_metrics = CollectorRegistry()
-        ProcessCollector(registry=self._process_metrics)
+        clock, self._catalog, self.registry = SystemClock(), Catalog(), Registry()
         self._pki = Pki(kube, settings, clock)
         self._pki_trouble: str | None = "the certificate authority has not been read yet"
-        self._feed = Feed(kube, self._catalog, settings.namespace_selector, clock, self._registry)
+        self._feed = Feed(kube, self._catalog, settings.namespace_selector, clock, self.registry)
         self._delivery = Delivery(kube, self._catalog, self._pki, settings, clock)
         self._reconciler = Reconciler(
             kube,
@@ -101,7 +94,7 @@ class _Replica:
             lambda: bool(self._feed.has_status),
             settings,
             clock,
-            self._registry,
+            self.registry,
         )
         self._feed.on_read = self._reconciler.wake
         self._admitting = asyncio.Event()
@@ -111,15 +104,10 @@ class _Replica:
             self._feed.run(), self._watch(), self._reconciler.run(), self._serve_pods()
         )
 
-    async def check(self, _: web.Request) -> web.Response:
-        trouble = self._pki_trouble or self._feed.trouble
-        if not trouble and not (self._admitting.is_set() and self._delivery.listening.is_set()):
-            trouble = "the webhook and delivery ports are not both open"
-        return web.Response(status=503 if trouble else 200, text=f"{trouble or 'ready'}\n")
-
-    async def scrape(self, _: web.Request) -> web.Response:
-        body = self._registry.render() + generate_latest(self._process_metrics)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+    def trouble(self) -> str | None:
+        is_open = self._admitting.is_set() and self._delivery.listening.is_set()
+        closed = None if is_open else "the webhook and delivery ports are not both open"
+        return self._pki_trouble or self._feed.trouble or closed
 
     async def _watch(self) -> None:
         await self._catalog.synced()
@@ -162,28 +150,3 @@ async def _until_open(host: str, own_port: int) -> None:
             writer.close()
             return
         await asyncio.sleep(0.05)
-
-
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        return socket.create_server((host, port), family=family)
-    except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
-        raise CannotListen(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another {flag} or --listen-address."
-        ) from None
-
-
-async def _answer(
-    opened: AsyncExitStack,
-    listening: socket.socket,
-    path: str,
-    handler: Callable[[web.Request], Awaitable[web.Response]],
-) -> None:
-    app = web.Application()
-    app.router.add_get(path, handler)
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSING_GRACE)
-    await runner.setup()
-    opened.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listening).start()

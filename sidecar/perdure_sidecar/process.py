@@ -15,6 +15,7 @@ from perdure.manifests import App, Configuration, ManifestError, load_app
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
+from perdure.status_ports import metrics_application
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
@@ -24,7 +25,6 @@ from perdure_sidecar.api.http import HttpApi
 from perdure_sidecar.api.listeners import CannotListen, Listeners
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.metadata import MetadataApi
-from perdure_sidecar.api.metrics import metrics_application
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
 from perdure_sidecar.options import (

@@ -69,6 +69,7 @@ class TestPerSidecar:
         assert bool(folded) == deployment.fast_path
 
 
+# tests/cluster has these across replicas, where the effective limit differs.
 @pytest.mark.parametrize("layout", ONE_SIDECAR, indirect=True)
 class TestAppWide:
     @pytest.fixture

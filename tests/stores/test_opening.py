@@ -23,7 +23,7 @@ async def test_an_unknown_version_is_refused(opened):
     [
         ("state.in-memory", ""),
         ("state.sqlite", ":memory:"),
-        ("state.sqlite3", "file::memory:?cache=shared"),
+        ("state.sqlite", "file::memory:?cache=shared"),
         ("state.sqlite", "file:name?mode=memory"),
     ],
 )

@@ -94,7 +94,7 @@ async def test_the_forms_that_manifests_use_reach_the_same_store(opened, postgre
         await opened(KIND, connectionString=f"{pairs} connect_timeout=10 database=postgres"),
         await opened(KIND, version="v2", connectionString=f"{pairs} pool_max_conns=1", timeout=30),
         await opened(
-            "state.postgres",
+            "state.postgresql",
             url=f"{postgres.connection_string}?sslmode=disable&pool_max_conn_lifetime=1h",
             queryExecMode="simple_protocol",
         ),

@@ -13,11 +13,11 @@ from random import Random
 
 from google.protobuf.message import DecodeError
 
-from perdure.cancellation import raise_if_cancelled
 from perdure.clock import Clock
 from perdure.job_messages import METHOD
 from perdure.jobs import JobKey
 from perdure.metrics import Registry
+from perdure.together import raise_if_cancelled
 from perdure.transport import Handlers, Identity, Refused, Stream, Unreachable
 from perdure.wire import jobs_pb2 as wire
 from perdure_scheduler.jobs import layout

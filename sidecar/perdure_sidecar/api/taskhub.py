@@ -141,9 +141,9 @@ class TaskHub:
         return pb.PurgeInstancesResponse(deletedInstanceCount=count)
 
     async def _rerun(
-        self, request: pb.RerunWorkflowFromEventRequest, context: Context
+        self, request: pb.RerunWorkflowFromEventRequest, _: Context
     ) -> pb.RerunWorkflowFromEventResponse:
-        instance_id = await self._workflows(request.router).rerun(request, _start_wait(context))
+        instance_id = await self._workflows(request.router).rerun(request)
         return pb.RerunWorkflowFromEventResponse(newInstanceID=instance_id)
 
     async def _history(

@@ -9,10 +9,10 @@ from random import Random
 
 from google.protobuf.message import DecodeError
 
-from perdure.cancellation import raise_if_cancelled
 from perdure.job_messages import METHOD, job_from
 from perdure.jobs import Job, JobListener, SchedulerUnavailable
 from perdure.randomness import Backoff
+from perdure.together import raise_if_cancelled
 from perdure.transport import SCHEDULER, Identity, Stream, Transport, TransportError
 from perdure.wire import jobs_pb2 as wire
 

@@ -135,8 +135,7 @@ class Workflows:
                 after = page[-1].instance_id
         return purged
 
-    async def rerun(self, request: pb.RerunWorkflowFromEventRequest, wait: float = 0) -> str:
-        """A rerun is running from its first commit, so there is never anything to wait for."""
+    async def rerun(self, request: pb.RerunWorkflowFromEventRequest) -> str:
         names.check_name("source instance ID", request.sourceInstanceID)
         new_id = request.newInstanceID or self._context.new_id()
         names.check_name("new instance ID", new_id)

@@ -12,7 +12,6 @@ from perdure_sidecar.stores.protocol import Store, StoreUnusable
 log = logging.getLogger(__name__)
 
 KINDS = ("state.sqlite", "state.postgresql", "state.redis", "state.in-memory")
-_ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
 
 
 async def open_store(
@@ -34,7 +33,6 @@ async def open_store(
 
         return await store.SqliteStore.open(files.embedded(data_dir), namespace, app_id)
 
-    kind = _ALIASES.get(kind, kind)
     if kind not in KINDS:
         raise StoreUnusable(
             f"Perdure cannot keep workflows in {kind!r}. Use one of {', '.join(KINDS)}."
