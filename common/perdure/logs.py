@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Mapping
@@ -35,6 +36,8 @@ def configure(level: str, as_json: bool, **constant_fields: object) -> None:
     for package in _OUR_PACKAGES:
         logging.getLogger(package).setLevel(threshold)
     logging.captureWarnings(True)
+    # gRPC's core writes its notices itself, in a format of its own. It reads this when loaded.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 def printable(text: str) -> str:

@@ -15,14 +15,14 @@ from perdure.metrics import Registry
 from perdure.status_ports import health_application, listen, metrics_application, serve_until_closed
 from perdure.together import until_one_ends
 from perdure.transport import CannotListen
-from perdure_operator import inject
 from perdure_operator.catalog import Catalog
-from perdure_operator.delivery import Delivery
+from perdure_operator.delivery.service import Delivery
+from perdure_operator.inject import webhook
 from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, NAMESPACES, Kube, KubeError
-from perdure_operator.pki import DamagedAuthority, Pki
-from perdure_operator.reconcile import Reconciler
-from perdure_operator.reconcile_feed import BadSelector, Feed
-from perdure_operator.reconcile_watch import watch
+from perdure_operator.pki.keeper import DamagedAuthority, Pki
+from perdure_operator.reconcile.feed import BadSelector, Feed
+from perdure_operator.reconcile.reconciler import Reconciler
+from perdure_operator.reconcile.watch import watch
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
@@ -128,7 +128,7 @@ class _Replica:
         await until_one_ends(
             self._follow_sidecars(),
             self._pki.run(),
-            inject.serve(self._settings, self._pki),
+            webhook.serve(self._settings, self._pki),
             self._delivery.run(),
         )
 

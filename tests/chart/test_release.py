@@ -15,7 +15,7 @@ import yaml
 from perdure.clock import SystemClock
 from perdure_operator.annotations import TRUE, is_enabled
 from perdure_operator.kube import Kube
-from perdure_operator.pki import Pki
+from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import CHART, IMAGE, NAMESPACE, container_of, pod_of, render
 from tests.support.kubernetes import ApiServer

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from perdure_operator import crds
-from perdure_operator.status_review import review
+from perdure_operator.crds import generate as crds
+from perdure_operator.reconcile.review import review
 from tests.support.crds import install_crds
 from tests.support.kubernetes import CommandFailed
 

@@ -20,10 +20,10 @@ from perdure.manifests import ManifestError
 from perdure.transport import Identity, tls
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
-from perdure_operator.delivery import Delivery, RunningSidecar
+from perdure_operator.delivery.service import Delivery, RunningSidecar
 from perdure_operator.kube import Kube
-from perdure_operator.pki import Pki
-from perdure_operator.pki_authority import Authority, new_key
+from perdure_operator.pki.authority import Authority, new_key
+from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 from perdure_sidecar.options import BadOption, PodOptions
 from perdure_sidecar.pod import link as link_module

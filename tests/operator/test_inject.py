@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from perdure_cli.main import app
-from perdure_operator.inject_patch import inject
-from perdure_operator.inject_values import Refusal
+from perdure_operator.inject.patch import inject
+from perdure_operator.inject.values import Refusal
 from perdure_operator.settings import OperatorSettings
 from tests.support.pods import EVERYTHING, container_named, pod_with, variables_of
 

@@ -10,9 +10,9 @@ import pytest
 from cryptography import x509
 
 from perdure.clock import SystemClock
-from perdure_operator import inject
+from perdure_operator.inject import webhook
 from perdure_operator.kube import JSON_PATCH, MUTATING_WEBHOOKS, PODS, Kube, KubeError
-from perdure_operator.pki import WEBHOOK, Pki
+from perdure_operator.pki.keeper import WEBHOOK, Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import IMAGE, render
 from tests.support.pods import EVERYTHING, container_named, pod_with, variables_of
@@ -60,7 +60,7 @@ class Admission:
     @asynccontextmanager
     async def serving(self):
         await self.pki.start()
-        both = asyncio.gather(self.pki.run(), inject.serve(self.settings, self.pki))
+        both = asyncio.gather(self.pki.run(), webhook.serve(self.settings, self.pki))
         try:
             await self.until(lambda outcome: "initContainers" in outcome)
             yield

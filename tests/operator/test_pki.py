@@ -13,7 +13,8 @@ from perdure.instants import after
 from perdure.transport import tls
 from perdure.transport.identity import SCHEDULER, Identity
 from perdure_operator.kube import Kube
-from perdure_operator.pki import (
+from perdure_operator.pki.authority import key_pem, names_in, new_key
+from perdure_operator.pki.keeper import (
     CA_SECRET,
     ETCD_CLIENT_SECRET,
     ETCD_SECRET,
@@ -21,7 +22,6 @@ from perdure_operator.pki import (
     DamagedAuthority,
     Pki,
 )
-from perdure_operator.pki_authority import key_pem, names_in, new_key
 from perdure_operator.settings import OperatorSettings
 from tests.support.server_certificates import Certificates
 from tests.support.servers import Etcd

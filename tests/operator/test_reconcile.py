@@ -13,9 +13,9 @@ from perdure.metrics import Registry
 from perdure.tasks import Tasks
 from perdure_operator.catalog import Catalog
 from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, EVENTS, NAMESPACES, PODS, Kube
-from perdure_operator.reconcile import Reconciler
-from perdure_operator.reconcile_feed import Feed
-from perdure_operator.reconcile_watch import watch
+from perdure_operator.reconcile.feed import Feed
+from perdure_operator.reconcile.reconciler import Reconciler
+from perdure_operator.reconcile.watch import watch
 from perdure_operator.settings import OperatorSettings
 from tests.support.crds import CRDS, install_crds
 from tests.support.servers import HOST

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from perdure.manifests import ManifestError
 from perdure.manifests.delivered import read_configuration
-from perdure_operator import status as statuses
 from perdure_operator.catalog import Catalog
-from perdure_operator.status import grouped, last_good, notices, status_of
+from perdure_operator.reconcile import status as statuses
+from perdure_operator.reconcile.status import grouped, last_good, notices, status_of
 
 FAST, WITH_LIMITS = "WorkflowsFastPath", "WorkflowsFastPathWithLimits"
 LIMITED = {"globalMaxConcurrentActivityInvocations": 100}

@@ -9,7 +9,7 @@ from perdure.manifests import Configuration
 from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
 from perdure.manifests.problems import quoted
 from perdure_operator.kube import Object
-from perdure_operator.status_review import review
+from perdure_operator.reconcile.review import review
 
 MOST_LISTED = 20
 MOST_PODS = 500

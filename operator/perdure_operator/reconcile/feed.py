@@ -24,7 +24,7 @@ from perdure_operator.kube import (
     NotFound,
     Object,
 )
-from perdure_operator.status import last_good
+from perdure_operator.reconcile.status import last_good
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from perdure_operator.inject_patch import inject
-from perdure_operator.inject_values import Refusal
+from perdure_operator.inject.patch import inject
+from perdure_operator.inject.values import Refusal
 from perdure_operator.kube import Object
-from perdure_operator.pki import Pki
+from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)

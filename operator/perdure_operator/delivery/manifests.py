@@ -11,7 +11,7 @@ from perdure.manifests import ManifestError, delivered
 from perdure.manifests.problems import quoted
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
-from perdure_operator.delivery_identity import Caller
+from perdure_operator.delivery.identity import Caller
 from perdure_operator.kube import SECRETS, Kube, KubeError
 
 MOST_SECRETS = 32

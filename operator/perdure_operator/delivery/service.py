@@ -14,17 +14,17 @@ from perdure.clock import Clock
 from perdure.transport import CannotListen
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
-from perdure_operator.delivery_identity import (
+from perdure_operator.delivery.identity import (
     Caller,
     Refusal,
     identify,
     is_unchanged,
     public_key_of,
 )
-from perdure_operator.delivery_manifests import View, manifests_for
-from perdure_operator.delivery_tls import server_credentials
+from perdure_operator.delivery.manifests import View, manifests_for
+from perdure_operator.delivery.tls import server_credentials
 from perdure_operator.kube import Kube, KubeError
-from perdure_operator.pki import Pki
+from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """Generates the CustomResourceDefinitions from the models that a sidecar reads manifests with.
 
-`python -m perdure_operator.crds DIRECTORY...` writes them. The schemas have no defaults and prune
+`python -m perdure_operator.crds.generate DIRECTORY...` writes them. The schemas have no defaults and prune
 nothing under `spec`, so a resource reads back as it was written.
 """
 
@@ -18,7 +18,7 @@ from perdure.manifests import Component, Configuration
 from perdure.manifests import model as fields
 from perdure.manifests.model import ClosedModel, Model, Resource
 from perdure.manifests.workflow import HistorySize
-from perdure_operator.crds_status import COLUMNS, STATUS
+from perdure_operator.crds.status import COLUMNS, STATUS
 
 Schema = dict[str, Any]
 

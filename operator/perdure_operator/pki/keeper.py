@@ -30,7 +30,7 @@ from perdure_operator.kube import (
     KubeError,
     Object,
 )
-from perdure_operator.pki_authority import (
+from perdure_operator.pki.authority import (
     CLIENT,
     SERVER,
     Authority,

@@ -6,9 +6,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from perdure.units import parse_bool, parse_duration, parse_quantity
-from perdure_operator import inject_values as values
 from perdure_operator.annotations import PREFIX, SIDECAR, TOKEN_AUDIENCE
-from perdure_operator.inject_values import Annotations, refusal, shown
+from perdure_operator.inject import values
+from perdure_operator.inject.values import Annotations, refusal, shown
 from perdure_operator.settings import OperatorSettings
 
 Object = dict[str, Any]

@@ -28,8 +28,8 @@ from perdure_operator.kube import (
     KubeError,
     Object,
 )
+from perdure_operator.reconcile.status import Notice, grouped, notices, status_of
 from perdure_operator.settings import OperatorSettings
-from perdure_operator.status import Notice, grouped, notices, status_of
 
 log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from perdure.units import parse_bool
-from perdure_operator import inject_values as values
 from perdure_operator.annotations import PREFIX, SIDECAR, annotations_of, app_id_of
-from perdure_operator.inject_container import (
+from perdure_operator.inject import values
+from perdure_operator.inject.container import (
     IDENTITY_VOLUME,
     SCRATCH_VOLUME,
     TRUST_ANCHORS,
@@ -14,7 +14,7 @@ from perdure_operator.inject_container import (
     SidecarPlan,
     sidecar_volumes,
 )
-from perdure_operator.inject_values import Annotations, Refusal, refusal
+from perdure_operator.inject.values import Annotations, Refusal, refusal
 from perdure_operator.settings import OperatorSettings
 
 _APP_PROTOCOLS = values.one_of("http", "https", "grpc", "grpcs", "h2c")

@@ -1,0 +1,1 @@
+"""Gives each sidecar its identity and its manifests."""

@@ -1,0 +1,1 @@
+"""Gives annotated pods their sidecar."""

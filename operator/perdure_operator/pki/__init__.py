@@ -1,0 +1,1 @@
+"""The cluster's certificate authorities, and the certificates that they renew."""

@@ -1,0 +1,1 @@
+"""Follows Configurations, and says in their status what is in effect."""
