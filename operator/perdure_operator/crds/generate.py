@@ -1,7 +1,7 @@
 """Generates the CustomResourceDefinitions from the models that a sidecar reads manifests with.
 
-`python -m perdure_operator.crds.generate DIRECTORY...` writes them. The schemas have no defaults and prune
-nothing under `spec`, so a resource reads back as it was written.
+`python -m perdure_operator.crds.generate DIRECTORY...` writes them. The schemas have no
+defaults and prune nothing under `spec`, so a resource reads back as it was written.
 """
 
 import inspect
