@@ -112,6 +112,17 @@ async def test_with_one_permit_for_three_sidecars_none_is_starved(shop):
 
 
 @simulated
+async def test_a_permit_does_not_lie_idle_on_a_sidecar_that_is_full(shop):
+    await shop.deploy(activities(mail=1), {MAIL: 1}, sidecars=2, activity_limit=Limit(4))
+    await asyncio.sleep(6)
+    for sidecar, seconds in zip(shop.app.sidecars, (300, 5), strict=True):
+        await shop.fan(4, seconds, name="echo", on=sidecar)
+    await until(lambda: shop.running() == 8, 2)
+    mails = [await shop.fan(1, seconds=0, on=sidecar) for sidecar in shop.app.sidecars]
+    await until(lambda: shop.done(mails[1]), 10)
+
+
+@simulated
 async def test_work_drains_oldest_first(shop):
     await shop.deploy(activities(mail=1), {MAIL: 1}, sidecars=1)
     for _ in range(3):

@@ -14,6 +14,7 @@ from perdure_sidecar.core.errors import (
     Unsupported,
 )
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.runtime import complaints
 from perdure_sidecar.runtime.settings import Limit
 from tests.simulation import loop
 from tests.simulation.clients import request
@@ -119,6 +120,47 @@ def test_terminating_the_caller_withdraws_what_the_absent_app_never_got(simulate
         await asyncio.sleep(70)
         assert not world.bodies.starts
         assert not orders.app.store.unsettled()
+
+    simulate(test)
+
+
+def test_a_child_whose_parent_was_terminated_while_its_app_was_away_takes_no_turn(simulate):
+    async def test(world, orders, start_mailer):
+        await orders.call("start", request("w", "family", {"children": 3, "app": "mailer"}), 10)
+        await orders.call("terminate", "w", None, True)
+        assert await orders.call("purge", "w", True, False) == 1
+        mailer = await start_mailer()
+        await until(lambda: len(mailer.app.store.runs) == 3, 5)
+        for [[child]] in mailer.app.store.runs.values():
+            kinds = [event.WhichOneof("eventType") for event in child.history]
+            assert kinds == ["executionStarted", "executionTerminated", "executionCompleted"]
+
+    simulate(test)
+
+
+@pytest.mark.parametrize("terminated_first", [False, True])
+def test_a_forced_purge_clears_away_a_call_to_a_misspelt_app(simulate, terminated_first):
+    async def test(world, orders, start_mailer):
+        start = request("w", "tree", {"children": 1, "app": "mialer"})
+        await orders.call("start", start, 10)
+        if terminated_first:
+            await orders.call("terminate", "w", None, True)
+        assert await orders.call("purge", "w", True, True) == 1
+        await until(lambda: not orders.metric("undelivered_messages"), 2)
+        assert not orders.app.store.rows
+
+    simulate(test)
+
+
+def test_work_that_a_running_app_keeps_refusing_is_logged(simulate, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(complaints.log, "warning", lambda text, *a, **_: warnings.append(text % a))
+
+    async def test(world, orders, start_mailer):
+        (await start_mailer()).set_skew(200)
+        await orders.call("start", request("w", "chain", {"steps": 1, "app": "mailer"}))
+        await until(lambda: warnings, 15)
+        assert "clocks agree" in warnings[0]
 
     simulate(test)
 

@@ -6,6 +6,7 @@ import grpc
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from perdure_sidecar.runtime.workers import MAX_JS_ITEMS
 from tests.support import app
 from tests.support.hub import Hub, kinds, new_id, only, pb
 from tests.support.raw_worker import DELTAS, Turn, child, continue_as_new, finish, task, timer
@@ -45,20 +46,20 @@ def test_the_python_sdk_survives_repeated_suspends_and_resumes(bare):
         assert client.output(instance_id) == "alive"
 
 
-def test_a_javascript_stream_has_at_most_100_unanswered_items(connect):
+def test_a_javascript_stream_has_far_fewer_than_100_unanswered_items(connect):
     worker = connect(javascript=True)
     first = worker.begin()
     first.answer(*(task(number) for number in range(1, 151)))
     answered = 1
-    # Turns count against the same hundred.
+    # Turns count too.
     for instance_id in [worker.start_soon() for _ in range(120)]:
         worker.reaches(instance_id, "PENDING")
-    eventually(lambda: worker.received - answered >= 100)
+    eventually(lambda: worker.received - answered >= MAX_JS_ITEMS)
 
     results = starts = 0
     while (results, starts) != (150, 120):
         item = worker.take()
-        assert worker.received - answered <= 100
+        assert worker.received - answered <= MAX_JS_ITEMS <= 110 // 3
         answered += 1
         item.answer()
         if isinstance(item, Turn):
@@ -67,7 +68,8 @@ def test_a_javascript_stream_has_at_most_100_unanswered_items(connect):
 
 
 def test_a_tokenless_straggler_does_not_resolve_the_next_executions_task(connect):
-    worker = connect(javascript=True)
+    worker = connect()
+    worker.javascript = True  # It echoes no token, and does not say who it is.
     first = worker.begin()
     first.answer(task(1, "old"))
     old = worker.activity()
@@ -82,6 +84,36 @@ def test_a_tokenless_straggler_does_not_resolve_the_next_executions_task(connect
     assert new.request.input.value == '"new"'
     new.answer("fresh")
     assert [done.result.value for done in only(worker.turn().new, "taskCompleted")] == ['"fresh"']
+
+
+def test_javascripts_outcome_from_a_lost_stream_is_not_taken_for_a_reused_ids(connect, hub):
+    lost = connect(javascript=True)
+    first = lost.begin()
+    first.answer(task(1, "old"))
+    old = lost.activity()
+    hub.terminate(first.instance_id)
+    hub.purge(first.instance_id)
+    lost.close()
+
+    worker = connect(javascript=True)
+    worker.begin(instance_id=first.instance_id).answer(task(1, "new"))
+    new = worker.activity()
+    old.answer("stale", via=worker)
+    new.answer("fresh")
+    [done] = only(worker.turn().new, "taskCompleted")
+    assert (done.taskScheduledId, done.result.value) == (1, '"fresh"')
+
+
+def test_a_second_tokenless_answer_to_a_turn_lets_the_worker_ask_again(connect):
+    worker = connect(javascript=True)
+    first = worker.begin()
+    first.answer()  # As if to an earlier sending, which had fewer events.
+    worker.reaches(first.instance_id, "RUNNING")
+    first.answer(task(1))
+    again = worker.turn()
+    assert kinds(again.new) == ["workflowStarted"]
+    again.answer(task(1))
+    assert worker.activity().instance_id == first.instance_id
 
 
 def test_keepalive_pings_do_not_end_a_quiet_wait(bare, hub):

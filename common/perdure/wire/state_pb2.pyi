@@ -386,6 +386,7 @@ class Start(_message.Message):
     UNIQUE_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
+    THEN_TERMINATE_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
     namespace: _builtins.str
@@ -400,6 +401,10 @@ class Start(_message.Message):
     def history(self) -> _containers.RepeatedCompositeFieldContainer[_taskhub_pb2.HistoryEvent]:
         """For a rerun: the history to begin with. `event` is then unused."""
 
+    @_builtins.property
+    def then_terminate(self) -> _taskhub_pb2.ExecutionTerminatedEvent:
+        """Its parent was terminated before it could be sent, so it must take no turn."""
+
     def __init__(
         self,
         *,
@@ -409,10 +414,11 @@ class Start(_message.Message):
         unique: _builtins.bool = ...,
         history: _abc.Iterable[_taskhub_pb2.HistoryEvent] | None = ...,
         namespace: _builtins.str = ...,
+        then_terminate: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "origin", b"origin", "propagated", b"propagated"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -450,18 +456,22 @@ class Purge(_message.Message):
 
     FORCE_FIELD_NUMBER: _builtins.int
     ONLY_EXECUTION_FIELD_NUMBER: _builtins.int
+    ABANDON_CHILDREN_FIELD_NUMBER: _builtins.int
     force: _builtins.bool
     only_execution: _builtins.str
     """Spare the target unless it is still this execution."""
+    abandon_children: _builtins.bool
+    """Also give up on the children that it has yet to start or terminate."""
     def __init__(
         self,
         *,
         force: _builtins.bool = ...,
         only_execution: _builtins.str = ...,
+        abandon_children: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["force", b"force", "only_execution", b"only_execution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon_children", b"abandon_children", "force", b"force", "only_execution", b"only_execution"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -633,12 +643,14 @@ class Relative(_message.Message):
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
     LIVE_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
+    SUSPENDED_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     execution_id: _builtins.str
     """Empty for a child that its parent has yet to start."""
     live: _builtins.bool
     stalled: _builtins.bool
+    suspended: _builtins.bool
     def __init__(
         self,
         *,
@@ -647,10 +659,11 @@ class Relative(_message.Message):
         execution_id: _builtins.str = ...,
         live: _builtins.bool = ...,
         stalled: _builtins.bool = ...,
+        suspended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,8 @@ from perdure_scheduler.limits.shares import Claimant, apportion
 
 SHORTEST_TURN = 0.25
 """Seconds that a sidecar keeps a permit when there are too few for one each."""
+LONGEST_IDLE_TURN = 1.0
+"""And how long it keeps one that it cannot use, because it is full or lacks another."""
 
 _UNUSED = wire.Use()
 
@@ -135,11 +137,11 @@ def _divide(
 
 
 def _in_turn(gate: Gate, limit: int, accounts: Sequence[Account], now: float) -> list[Account]:
-    """With too few permits for one each, a sidecar goes to the back once it has used its own."""
+    """With too few permits for one each, a sidecar goes to the back once it has had its turn."""
     scarce = sum(account.use(gate).wanted > 0 for account in accounts) > limit
     for account in accounts:
         turn, started = account.turns.setdefault(gate, _Turn()), account.use(gate).started
-        had_its_turn = started > turn.started_before and now - turn.granted_at >= SHORTEST_TURN
-        if scarce and had_its_turn and account.held(gate):
+        length = SHORTEST_TURN if started > turn.started_before else LONGEST_IDLE_TURN
+        if scarce and account.held(gate) and now - turn.granted_at >= length:
             account.turns[gate] = _Turn(now, now, started)
     return sorted(accounts, key=lambda account: account.turns[gate].queued_at)

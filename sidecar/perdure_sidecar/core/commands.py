@@ -109,6 +109,8 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
                 f"'{descendants.live_id}' is still running. Wait for it, or terminate it."
             )
     executions.begin(draft, start)
+    if start.HasField("then_terminate"):
+        _terminate(draft, st.Terminate(event=start.then_terminate))
 
 
 def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
@@ -142,6 +144,10 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     if terminate.HasField("only_from") and draft.header.origin != terminate.only_from:
         return
     if terminate.event.recurse:
+        for number, unsent in _unsent_children(draft):
+            unsent.start.then_terminate.CopyFrom(terminate.event)
+            draft.send(unsent, in_place_of=number)
+        # A start whose reply has not come may have arrived all the same.
         for action_id, child in draft.ledger.open_children.items():
             onward = st.Terminate(event=terminate.event, only_from=origin_of(draft, action_id))
             app_id = child.app_id or draft.policy.app_id
@@ -158,9 +164,23 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     executions.end(draft, outcome)
 
 
+def _unsent_children(draft: Draft) -> list[tuple[int, st.Command]]:
+    starts = ((n, m.command()) for n, m in draft.outbox.items() if m.kind == "start")
+    return [
+        (number, command)
+        for number, command in starts
+        if command.start.origin.execution_id == draft.execution_id
+        and not command.start.origin.detached
+    ]
+
+
 def _purge(draft: Draft, purge: st.Purge) -> int:
     if purge.only_execution and purge.only_execution != draft.execution_id:
         return 0
+    if purge.abandon_children:
+        terminates = [n for n, message in draft.outbox.items() if message.kind == "terminate"]
+        for number in terminates + [number for number, _ in _unsent_children(draft)]:
+            draft.drop_message(number)
     if not draft.live:
         draft.wipe()
         return 1

@@ -110,8 +110,9 @@ class Draft:
             else:
                 self.details[detail] = value
 
-    def send(self, command: st.Command) -> None:
-        number, entry = self._next_number(), st.OutboxEntry(command=command).SerializeToString()
+    def send(self, command: st.Command, *, in_place_of: int | None = None) -> None:
+        number = self._next_number() if in_place_of is None else in_place_of
+        entry = st.OutboxEntry(command=command).SerializeToString()
         self.outbox[number] = Message.of(command, entry)
         self._entries[Section.OUTBOX, number] = entry
 

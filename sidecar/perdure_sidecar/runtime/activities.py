@@ -15,6 +15,7 @@ from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.tasks import activity_request
 from perdure_sidecar.runtime.activity_work import ActivityHooks, ActivityWork
+from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.peers import Peers
@@ -49,6 +50,7 @@ class Activities:
         self._peers = peers
         self._runs: dict[str, dict[TaskKey, Run]] = {}
         self._hooks = ActivityHooks(context, self.request, self.attempt_failed)
+        self._complaints = Complaints(context.clock)
         self._deliveries = 0
         self._undelivered_size = 0
         self._delivered = asyncio.Event()
@@ -245,13 +247,15 @@ class Activities:
         return True
 
     async def _deliver(self, run: Run, command: st.Command, size: int) -> None:
-        backoff = self._context.backoff()
+        backoff, began = self._context.backoff(), self._context.clock.monotonic()
         try:
             while True:
                 try:
                     await self.send(command)
                     break
-                except WorkflowError:
+                except WorkflowError as error:
+                    what = "an activity's outcome cannot be stored yet"
+                    self._complaints.note(what, error, run.instance_id, began)
                     await asyncio.sleep(backoff.next())
         finally:
             self._deliveries -= 1

@@ -34,6 +34,7 @@ class ActivityWork(Work):
         if request is None or run.work is not self:
             return None
         run.stage, run.request = Stage.RUNNING, None
+        self.task_id = request.taskId = worker.task_id_for(*run.key)
         context.telemetry.handovers.add(self.name, "success")
         context.telemetry.handover_latency.observe(
             context.ms_since(self._since), self.name, "success"

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from dataclasses import dataclass, field
+from math import inf
 
 from perdure.instants import Instant, after, seconds_between
 from perdure.wire import state_pb2 as st
@@ -13,6 +14,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Message
 from perdure_sidecar.core.names import check_target
+from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.residents import Residents
@@ -22,7 +24,6 @@ log = logging.getLogger(__name__)
 
 MAX_AT_ONCE = 128
 LONGEST_RETRY_DELAY = 1.0
-WARNING_INTERVAL = 30.0
 FRESH_SECONDS = 10
 """For this long after a commit, its outbox is sent without asking the store again."""
 
@@ -30,6 +31,7 @@ FRESH_SECONDS = 10
 @dataclass(slots=True)
 class _Errand:
     has_news: bool = True
+    failing_since: float = inf
     undelivered: Counter[str] = field(default_factory=Counter)
     """By app, as of the last round."""
 
@@ -43,7 +45,7 @@ class Courier:
         self._router = router
         self._peers = peers
         self._errands: dict[str, _Errand] = {}
-        self._warned_at = -WARNING_INTERVAL
+        self._complaints = Complaints(context.clock)
         context.telemetry.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
@@ -51,6 +53,10 @@ class Courier:
             self._errands[instance_id] = _Errand()
             self._context.tasks.spawn(self._run(instance_id), "outbox")
         self._errands[instance_id].has_news = True
+
+    def emptied(self, instance_id: str) -> None:
+        if errand := self._errands.get(instance_id):
+            errand.undelivered.clear()
 
     async def _run(self, instance_id: str) -> None:
         errand, backoff = self._errands[instance_id], self._context.backoff()
@@ -73,7 +79,9 @@ class Courier:
         undelivered = Counter[str]()
         for first in range(0, len(heads), MAX_AT_ONCE):
             batch = [(n, message.command()) for n, message in heads[first : first + MAX_AT_ONCE]]
-            replies = await asyncio.gather(*(self._send(sent, confirmed_at) for _, sent in batch))
+            replies = await asyncio.gather(
+                *(self._send(instance_id, sent, confirmed_at) for _, sent in batch)
+            )
             answered = []
             for (number, sent), reply in zip(batch, replies, strict=True):
                 if reply is None:
@@ -105,23 +113,25 @@ class Courier:
             heads.setdefault(message[:2] if in_order else number, (number, message))
         return confirmed_at, list(heads.values())
 
-    async def _send(self, stored: st.Command, confirmed_at: Instant) -> st.Reply | None:
+    async def _send(
+        self, instance_id: str, stored: st.Command, confirmed_at: Instant
+    ) -> st.Reply | None:
         command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
         command.MergeFrom(stored)
         try:
             check_target(self._context.settings.policy, command.app_id, command.start.namespace)
             return await self._router.send(command, patience=0)
         except Unavailable as error:
-            self._warn_if_absent(command.app_id, error)
+            self._complain(instance_id, command.app_id, error)
             return None
         except WorkflowError as refusal:
             return receipts.refusal_reply(refusal) if command.HasField("start") else None
 
-    def _warn_if_absent(self, app_id: str, error: Unavailable) -> None:
-        now = self._context.clock.monotonic()
-        if self._peers.is_absent(app_id) and now - self._warned_at >= WARNING_INTERVAL:
-            self._warned_at = now
-            log.warning("work is waiting for another app: %s", error, extra={"target": app_id})
+    def _complain(self, instance_id: str, app_id: str, error: Unavailable) -> None:
+        errand = self._errands[instance_id]
+        errand.failing_since = min(errand.failing_since, self._context.clock.monotonic())
+        since = -inf if self._peers.is_absent(app_id) else errand.failing_since
+        self._complaints.note(f"work is waiting for app {app_id!r}", error, instance_id, since)
 
     def _measure(self) -> None:
         gauge = self._context.telemetry.undelivered

@@ -56,6 +56,8 @@ class Effects:
             self._reminders.disarm(instance_id, was.alarm.name)
         if self._context.settings.fast_path and _awaits_first_turn(before, was):
             self._remove_backstop(instance_id, after, now)
+        if was.messages and not now.messages:
+            self._courier.emptied(instance_id)
         if after is None:
             return
         if now.alarm and now.alarm != was.alarm:

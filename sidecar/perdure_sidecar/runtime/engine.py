@@ -199,6 +199,7 @@ class Engine:
         work = self.dispatcher.answered(response.completionToken, peer, key)
         if isinstance(work, ActivityWork):
             work.count("failed" if response.HasField("failureDetails") else "success")
+            response.taskId = work.run.key.task_id
             self.activities.answered(work.run.key.execution_id, response)
         elif not await self._relay("activity", response):
             token = Token.parse(response.completionToken)

@@ -26,10 +26,10 @@ class Unanswered(Enum):
     LOST = auto()
 
 
-def wants_turn(instance: Instance | None, folds: Folds) -> bool:
+def wants_turn(instance: Instance | None, folds: Folds, forced: bool) -> bool:
     if instance is None or not takes_turns(instance):
         return False
-    return folds.holds(instance.id) or owed(instance).turn
+    return forced or folds.holds(instance.id) or owed(instance).turn
 
 
 class TurnWork(Work):
@@ -38,6 +38,7 @@ class TurnWork(Work):
         "_context",
         "_earlier",
         "_folds",
+        "_forced",
         "_residents",
         "outcome",
         "sent_at",
@@ -54,12 +55,14 @@ class TurnWork(Work):
         instance_id: str,
         earlier: "TurnWork | None",
         avoided: Collection[Worker],
+        forced: bool,
     ) -> None:
         super().__init__(name, instance_id, None)
         self._context = context
         self._residents = residents
         self._folds = folds
         self._avoided = avoided
+        self._forced = forced
         self.turn: Turn | None = earlier.turn if earlier else None
         self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
         self.sent_at: float | None = None
@@ -128,4 +131,5 @@ class TurnWork(Work):
         folded = self._folds.for_turn(instance)
         if not folded:
             self._folds.dismiss(instance.id)
-        return prepare(instance, folded, now) if folded or owed(instance).turn else None
+        needed = self._forced or folded or owed(instance).turn
+        return prepare(instance, folded, now) if needed else None

@@ -44,6 +44,8 @@ class _Drive:
     triggers: list[Trigger] = field(default_factory=list)
     work: TurnWork | None = None
     resent: bool = False
+    forced: bool = False
+    """The next turn runs even if there is nothing new for it."""
     stalled_on: list[Worker] = field(default_factory=list)
     stale_answers: int = 0
 
@@ -98,8 +100,15 @@ class Turns:
 
     def answered_late(self, response: pb.WorkflowResponse) -> None:
         """Python sends the answers of a lost stream on its next one."""
-        drive = self._drives.get(response.instanceId)
-        if drive and drive.work and drive.work.repeats(response.completionToken):
+        instance_id = response.instanceId
+        drive = self._drives.get(instance_id)
+        if not response.completionToken and self._residents.peek(instance_id):
+            # So does JS, with no token, and an earlier answer may have been taken for this one.
+            # One more turn has the worker ask for anything that was missed.
+            self.wake(instance_id)
+            if drive := self._drives.get(instance_id):
+                drive.forced = True
+        elif drive and drive.work and drive.work.repeats(response.completionToken):
             self._dispatcher.withdraw(drive.work)
             drive.work.settle(response)
 
@@ -191,7 +200,7 @@ class Turns:
             await asyncio.sleep(backoff.next())
 
     async def _attempt(self, drive: _Drive) -> _Attempt:
-        name = await self._name_if_ready(drive.instance_id)
+        name = await self._name_if_ready(drive.instance_id, drive.forced)
         if name is None:
             return _Attempt.IDLE
         lost, _ = self._lost.pop(drive.instance_id, (None, 0))
@@ -203,8 +212,9 @@ class Turns:
             instance_id=drive.instance_id,
             earlier=lost,
             avoided=drive.stalled_on,
+            forced=drive.forced,
         )
-        drive.resent = False
+        drive.resent = drive.forced = False
         drive.notified |= lost is not None  # Sent again unchanged, it lacks what has come since.
         self._dispatcher.submit(work)
         try:
@@ -222,12 +232,12 @@ class Turns:
             if work.turn and drive.instance_id not in self._lost:
                 self._folds.refuse(drive.instance_id, work.turn.folded)
 
-    async def _name_if_ready(self, instance_id: str) -> str | None:
+    async def _name_if_ready(self, instance_id: str, forced: bool) -> str | None:
         if not self._context.owns(instance_id) or not self._dispatcher.has_worker:
             self._folds.refuse(instance_id)
             return None
         instance = await self._residents.read(instance_id)
-        if instance is None or not wants_turn(instance, self._folds):
+        if instance is None or not wants_turn(instance, self._folds, forced):
             self._folds.dismiss(instance_id)
             return None
         if is_unstartable(instance):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
@@ -13,9 +14,10 @@ log = logging.getLogger(__name__)
 
 MAX_TURNS = 100
 MAX_ACTIVITIES = 10_000
-MAX_JS_ITEMS = 100
-"""The JS worker silently drops whatever it is sent beyond 110 unanswered items."""
-MAX_JS_ACTIVITIES = 80
+MAX_JS_ITEMS = 32
+"""The JS worker runs 10 items and silently drops whatever it is sent beyond 110. It keeps what
+earlier streams gave it, so there has to be room for the leftovers of a few of those."""
+MAX_JS_ACTIVITIES = 24
 MAX_CURSORS = 50_000
 
 HEALTH_PING = pb.WorkItem(healthPing=pb.HealthPing()).SerializeToString()
@@ -93,6 +95,7 @@ class Worker:
         self._release = release
         self._closed = closed
         self._is_js = "dapr-js-sdk" in profile.user_agent
+        self._disguises_task_ids = "grpc-node-js" in profile.user_agent
         self._takes_deltas = pb.WORKER_CAPABILITY_STATEFUL_HISTORY in profile.capabilities
         self._unsent_turns: deque[Work] = deque()
         self._unsent_activities: deque[Work] = deque()
@@ -151,6 +154,13 @@ class Worker:
     def would_confuse(self, work: Work) -> bool:
         """Without tokens, two items under one key could take each other's answers."""
         return not self.echoes_tokens and self._sent.get(work.key, work) is not work
+
+    def task_id_for(self, execution_id: str, task_id: int) -> int:
+        """The JS worker answers with a task id and no token, also for a stream that it has lost.
+        Mixing the execution in keeps an old outcome from a new task, and is the same on a retry."""
+        if not self._disguises_task_ids:
+            return task_id
+        return (zlib.crc32(execution_id.encode()) ^ task_id) & 0x7FFFFFFF
 
     def sent_under(self, key: tuple[str, int | None]) -> Work | None:
         return self._sent.get(key)

@@ -214,36 +214,45 @@ class Workflows:
         self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
     ) -> int:
         names.check_name("instance ID", instance_id)
-        purged = await self._purge_descendants(instance_id, force, execution_id) if recursive else 0
-        return purged + await self._purge_one(self.app_id, instance_id, force, execution_id)
-
-    async def _purge_descendants(self, instance_id: str, force: bool, execution_id: str) -> int:
-        """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
-        tree = await self._tree(instance_id)
+        purge = st.Purge(force=force, only_execution=execution_id)
+        if not recursive:
+            return await self._purge_one(self.app_id, instance_id, purge)
+        purge.abandon_children = force
+        tree = await self._tree(instance_id, force)
         if not tree or execution_id not in ("", tree[0].execution_id):
-            return 0
-        if force and tree[0].live:  # Or it would answer each child's purge, perhaps with a retry.
-            await self.suspend(instance_id, None)
-            tree = await self._tree(instance_id)
-        for relative in () if force else tree:
-            if relative.live and not (relative is tree[0] and relative.stalled):
+            return await self._purge_one(self.app_id, instance_id, purge)
+        if not (force and tree[0].live and not tree[0].suspended):
+            return await self._purge_tree(tree, purge)
+        await self.suspend(instance_id, None)  # Or it would answer a child's purge with a retry.
+        try:
+            return await self._purge_tree(await self._tree(instance_id, force) or tree, purge)
+        except WorkflowError:
+            with suppress(WorkflowError):
+                await self.resume(instance_id, None)
+            raise
+
+    async def _purge_tree(self, tree: list[st.Relative], of_root: st.Purge) -> int:
+        """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
+        root, *below = tree
+        for relative in () if of_root.force else tree:
+            if relative.live and not (relative is root and root.stalled):
                 raise not_finished(relative.instance_id)
         purged = 0
-        for relative in reversed(tree[1:]):
+        for relative in reversed(below):
+            if not relative.execution_id:
+                continue  # It is yet to be started, so what holds its id is somebody else's.
+            purge = st.Purge(force=of_root.force, abandon_children=of_root.force)
+            purge.only_execution = "" if relative.live else relative.execution_id
             with suppress(NoSuchInstance):
-                expected = "" if relative.live else relative.execution_id
-                purged += await self._purge_one(
-                    relative.app_id, relative.instance_id, force, expected
-                )
-        return purged
+                purged += await self._purge_one(relative.app_id, relative.instance_id, purge)
+        return purged + await self._purge_one(root.app_id, root.instance_id, of_root)
 
-    async def _tree(self, instance_id: str) -> list[st.Relative]:
+    async def _tree(self, instance_id: str, skip_unreachable: bool) -> list[st.Relative]:
         command = self._command(instance_id)
-        command.tree.SetInParent()
+        command.tree.CopyFrom(st.Tree(skip_unreachable=skip_unreachable))
         return list((await self._send(command)).tree)
 
-    async def _purge_one(self, app_id: str, instance_id: str, force: bool, execution: str) -> int:
-        purge = st.Purge(force=force, only_execution=execution)
+    async def _purge_one(self, app_id: str, instance_id: str, purge: st.Purge) -> int:
         reply = await self._send(st.Command(app_id=app_id, instance_id=instance_id, purge=purge))
         return reply.purged
 
