@@ -79,7 +79,7 @@ def test_refusals(dapr):
         dapr("Terminate", instance_id="nobody")
     with refused("INTERNAL", "no such instance exists"):
         dapr("Pause", instance_id="nobody")
-    with refused("UNIMPLEMENTED", "billing"):
+    with refused("UNAVAILABLE", "billing"):
         dapr("Get", instance_id="live", app_id="billing")
 
 

@@ -140,7 +140,7 @@ def test_an_empty_body_is_no_payload(http, worker):
         ("GET /", 400, "ERR_INSTANCE_ID_PROVIDED_MISSING", "instance ID"),
         ("POST /live/raiseEvent/", 400, "ERR_WORKFLOW_EVENT_NAME_MISSING", "event name"),
         ("GET /live?appID=a.b", 400, "ERR_WORKFLOW_APP_ID_INVALID", "'a.b'"),
-        ("POST /live/terminate?appID=billing", 501, "ERR_TERMINATE_WORKFLOW", "billing"),
+        ("POST /live/terminate?appID=billing", 503, "ERR_TERMINATE_WORKFLOW", "billing"),
         ("GET /live/terminate", 405, "ERR_METHOD_NOT_ALLOWED", "POST"),
         ("POST /live/rewind", 404, "ERR_NOT_FOUND", "no such route"),
     ],

@@ -27,7 +27,7 @@ def test_refusals_keep_daprds_codes(hub):
         hub.purge()
     with refused("RESOURCE_EXHAUSTED", "--max-body-size"):
         hub.start("order", "x" * 70_000)
-    with refused("UNIMPLEMENTED", "billing"):
+    with refused("UNAVAILABLE", "billing"):
         hub.terminate("live", router=pb.TaskRouter(targetAppID="billing"))
     assert (hub.ids(), hub.status("live")) == (["live"], "PENDING")
 
