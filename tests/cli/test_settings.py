@@ -43,9 +43,10 @@ def test_limits_across_replicas_switch_the_fast_path_off(workflow, caplog):
 
 
 @pytest.mark.parametrize(
-    ("own", "overall", "total"), [(5, 3, 3), (3, 5, 3), (0, 5, 5), (3, -1, 3), (0, 0, None)]
+    ("own", "overall", "expected"),
+    [(5, 3, (5, 3)), (0, 5, (None, 5)), (3, -1, (3, None)), (0, 0, (None, None))],
 )
-def test_the_lower_limit_applies(own, overall, total):
+def test_a_sidecars_limits_and_its_apps_are_kept_apart(own, overall, expected):
     for kind, other in (("Workflow", "activity"), ("Activity", "workflow")):
         found = settings(
             workflow={
@@ -54,7 +55,9 @@ def test_the_lower_limit_applies(own, overall, total):
                 f"{kind.lower()}ConcurrencyLimits": NAMED,
             }
         )
-        assert getattr(found, f"{kind.lower()}_limit") == Limit(total, {"charge": 2})
+        assert getattr(found, f"{kind.lower()}_limit") == Limit(expected[0])
+        assert getattr(found, f"global_{kind.lower()}_limit") == Limit(expected[1], {"charge": 2})
+        assert getattr(found, f"global_{other}_limit") == Limit()
         assert getattr(found, f"{other}_limit") == Limit()
 
 

@@ -6,7 +6,7 @@ from perdure.placement import SHARD_COUNT
 from perdure.transport import Identity, Refused, TransportError
 from perdure.transport.grpc import GrpcTransport
 from perdure.wire import peers_pb2 as wire
-from perdure_sidecar.cluster.forwarding import FORWARD
+from perdure_sidecar.cluster.forwarding import FORWARD, RELAY
 from tests.support.certificates import Authority
 from tests.support.cluster import state_store
 from tests.support.hub import Hub
@@ -69,13 +69,15 @@ def test_without_the_clusters_certificate_a_sidecar_never_joins(member, replica,
     assert member.placement == ALONE
 
 
-async def test_only_a_replica_of_the_same_app_may_call_the_internal_port(cluster, member):
-    async def call(tls):
+async def test_the_internal_port_takes_commands_from_its_namespace_and_answers_from_its_app(
+    cluster, member
+):
+    async def call(tls, method=FORWARD):
         transport = GrpcTransport(tls)
         try:
             await transport.call(
                 f"{HOST}:{member.internal_port}",
-                FORWARD,
+                method,
                 wire.Forward(member_id="nobody").SerializeToString(),
                 expect=Identity("default", "orders"),
                 timeout=PATIENCE,
@@ -86,5 +88,7 @@ async def test_only_a_replica_of_the_same_app_may_call_the_internal_port(cluster
             await transport.close()
 
     assert "has stopped" in str(await call(cluster.certificate("orders")))
-    assert "Only the sidecars of this app" in str(await call(cluster.certificate("billing")))
+    assert "has stopped" in str(await call(cluster.certificate("billing")))
+    assert "Only the sidecars of this app" in str(await call(cluster.certificate("billing"), RELAY))
+    assert "across namespaces" in str(await call(cluster.certificate("orders", "elsewhere")))
     assert not isinstance(await call(None), Refused | None)

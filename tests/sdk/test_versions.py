@@ -38,6 +38,7 @@ def stall(deployment, client):
     """An instance of v1 that has met a worker with only v2. No worker is left connected."""
     with release(deployment, "v1"):
         instance_id = client.start("order")
+        client.reaches(instance_id, "RUNNING")
     with release(deployment, "v2"):
         client.raise_workflow_event(instance_id, "go", data="first")
         client.reaches(instance_id, "STALLED")
@@ -47,6 +48,7 @@ def stall(deployment, client):
 def test_an_instance_stays_on_the_version_it_began_with(deployment, client, hub):
     with release(deployment, "v1"):
         old = client.start("order")
+        client.reaches(old, "RUNNING")
     with release(deployment, "v1", "v2"):
         new = client.start("order")
         for instance_id, version in ((old, "v1"), (new, "v2")):
@@ -98,6 +100,7 @@ def test_a_stalled_instance_can_be_purged_without_force(deployment, client):
 def test_a_patch_applies_only_to_steps_not_yet_taken(deployment, client, hub):
     with release(deployment, "v1"):
         old = client.start("order")
+        client.reaches(old, "RUNNING")
     with release(deployment, "v1", before=["early"], after=["late"]):
         new = client.start("order")
         for instance_id in (old, new):
@@ -112,6 +115,7 @@ def test_a_patch_applies_only_to_steps_not_yet_taken(deployment, client, hub):
 def test_changed_patches_stall_until_the_code_is_restored(deployment, client, hub, checked):
     with release(deployment, "v1", before=["a", "b"]):
         instance_id = client.start("order")
+        client.reaches(instance_id, "RUNNING")
     with release(deployment, "v1", before=checked):
         client.raise_workflow_event(instance_id, "go", data=1)
         assert client.reaches(instance_id, "STALLED").failure_details.error_type == "PATCH_MISMATCH"

@@ -56,7 +56,7 @@ class PodSidecar(Sidecar):
         env = {"NAMESPACE": namespace, "PERDURE_TRUST_ANCHORS": trust}
         super().__init__(directory, env=env, **options)
         self.operator = operator
-        self.config = config
+        self.configuration_name = config
         self.certificates = self.directory / "certificates"
         self.token_file = self.directory / "token"
         self.termination_log = self.directory / "termination-log"
@@ -66,7 +66,7 @@ class PodSidecar(Sidecar):
 
     def _command(self):
         command = super()._command()
-        command[command.index("--config") + 1] = self.config
+        command[command.index("--config") + 1] = self.configuration_name
         return [
             *command,
             *("--mode", "kubernetes", "--control-plane-address", self.operator),
