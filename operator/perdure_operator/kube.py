@@ -5,6 +5,7 @@ because that client blocks a thread for each, and a thread cannot be cancelled.
 """
 
 import json
+import re
 import ssl
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -22,6 +23,10 @@ DEADLINE = 10.0
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
+
+_DEEPEST = 100
+"""Far more than a sidecar accepts, so a resource that is cut off here is refused all the same."""
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 
 
 class Kind(NamedTuple):
@@ -152,14 +157,37 @@ class Kube:
                 ssl=self._tls,
             ) as response:
                 is_json = response.content_type == "application/json"
-                answer: Object = await response.json() if is_json else {}
+                answer: Object = await response.json(loads=_loads) if is_json else {}
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = str(error) or f"nothing came in {DEADLINE:g} s"
             raise KubeError(0, f"the Kubernetes API did not answer: {cause}") from error
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             raise KubeError(0, f"the answer to {method} {path} is unreadable: {error}") from None
         if response.ok:
             return answer
         failure = {404: NotFound, 409: Conflict}.get(response.status, KubeError)
         message = answer.get("message") or f"{method} {path}: {response.status} {response.reason}"
         raise failure(response.status, message)
+
+
+def _loads(text: str) -> Any:
+    """The API server stores deeper nesting than Python reads, and a list holds every tenant's."""
+    try:
+        return json.loads(text)
+    except RecursionError:
+        return json.loads(_cut_off(text))
+
+
+def _cut_off(text: str) -> str:
+    """JSON with null in place of whatever is nested too deeply."""
+    kept, start, depth = [], 0, 0
+    for token in _STRING_OR_BRACKET.finditer(text):
+        if token[0] in ("[", "{"):
+            depth += 1
+            if depth == _DEEPEST:
+                kept += [text[start : token.start()], "null"]
+        elif token[0] in ("]", "}"):
+            if depth == _DEEPEST:
+                start = token.end()
+            depth -= 1
+    return "".join(kept) + text[start:]
