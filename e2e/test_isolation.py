@@ -98,4 +98,4 @@ print([port for port in (3500, 3501, 50001) if socket().connect_ex(({address!r},
 
     opened = elsewhere.kubectl("exec", "plain", "--", "python", "-c", program)
 
-    assert json.loads(opened) == [3501]  # Health and metadata.
+    assert json.loads(opened) == [3501]  # Health alone.

@@ -206,7 +206,8 @@ class Sidecar:
             "http_port": await listeners.serve_http(http.application(), options.http),
         }
         if options.public:
-            public = http.public_application()
+            # In a pod, every namespace can reach this port.
+            public = http.public_application(with_metadata=options.pod is None)
             ports["public_port"] = await listeners.serve_http(public, options.public)
         if options.metrics and configuration.metrics.enabled:
             metrics = metrics_application(self._registry)

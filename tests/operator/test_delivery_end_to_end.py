@@ -21,6 +21,7 @@ from tests.support.delivery import (
     resource,
     token_for,
 )
+from tests.support.http import call
 from tests.support.sdk import Client, endpoint
 from tests.support.servers import HOST, Etcd, Redis, _Server, free_port
 from tests.support.waiting import PATIENCE, eventually
@@ -111,7 +112,11 @@ def test_a_tighter_limit_takes_effect_with_no_restart(api_server, cluster, tmp_p
         flags = ["--scheduler-host-address", scheduler.address, "--log-level", "debug"]
         sidecar = cluster.sidecar(tmp_path / "pod", "orders", "flows", flags=flags)
         sidecar.env["DAPR_HOST_IP"] = HOST
+        sidecar.flags += ["--dapr-public-port", public_port := free_port()]
         stack.enter_context(sidecar)
+        statuses = [call(public_port, "GET", f"/v1.0/{x}").status for x in ("healthz", "metadata")]
+        assert statuses[0] == 204
+        assert statuses[1] >= 400
         worker = WorkflowRuntime(**endpoint(sidecar.grpc_address), maximum_thread_pool_workers=8)
         app.register(worker)
         worker.start()

@@ -13,6 +13,20 @@ from perdure.manifests.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecre
 
 Resource: TypeAlias = Mapping[str, Any]
 
+MAX_VALUES = 2500
+"""Far fewer than a file may hold: one operator checks the resources of every namespace."""
+TOO_WIDE = f"it has more than {MAX_VALUES:,} values", "Remove what is not needed."
+
+
+def is_too_wide(resource: Resource) -> bool:
+    pending: list[Any] = [v for key, v in resource.items() if key not in ("metadata", "status")]
+    for value in pending:  # It grows.
+        if len(pending) > MAX_VALUES:
+            return True
+        if isinstance(value, dict | list):
+            pending += value.values() if isinstance(value, dict) else value
+    return False
+
 
 def essentials(resource: Resource) -> dict[str, Any]:
     """Without the status and bookkeeping, which change when the meaning does not."""
@@ -129,6 +143,10 @@ def _document(resource: Resource) -> Document:
     """As if read from a file that has the resource's name, where every scalar is text."""
     data = essentials(resource)
     where = Location(Path("{} {namespace}/{name}".format(data.get("kind"), **data["metadata"])))
+    if is_too_wide(resource):
+        findings = Findings()
+        findings.refuse(where, *TOO_WIDE)
+        findings.raise_problems()
     places: dict[KeyPath, Location] = {}
 
     def written(value: Any, path: KeyPath) -> Any:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.manifests import Configuration, Location
+from perdure.manifests.delivered import TOO_WIDE, is_too_wide
 from perdure.manifests.documents import MAX_DEPTH, Document
 from perdure.manifests.problems import Findings, printable
 from perdure.manifests.review import configure
@@ -22,6 +23,8 @@ class Review:
 
 
 def review(resource: dict[str, Any]) -> Review:
+    if is_too_wide(resource):
+        return Review(Configuration(), [". ".join(TOO_WIDE)], [])
     findings = Findings()
     said = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
     try:

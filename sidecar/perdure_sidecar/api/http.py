@@ -60,11 +60,13 @@ class HttpApi:
         others = f"/{{version:v1[^/]*}}/{{block:{_OTHER_BUILDING_BLOCKS}}}{{rest:(/.*)?}}"
         return self._application([*routes, web.route("*", others, _other_building_block)])
 
-    def public_application(self) -> web.Application:
+    def public_application(self, *, with_metadata: bool) -> web.Application:
         """For probes from outside a pod. Nothing can be changed through it."""
-        return self._application([])
+        return self._application([], with_metadata)
 
-    def _application(self, routes: Iterable[web.RouteDef]) -> web.Application:
+    def _application(
+        self, routes: Iterable[web.RouteDef], with_metadata: bool = True
+    ) -> web.Application:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             is_probe = request.method in ("GET", "HEAD") and request.path in _HEALTH_PATHS
@@ -78,7 +80,9 @@ class HttpApi:
         )
         app.router.add_get(_HEALTH_PATHS[0], self._health)
         app.router.add_get(_HEALTH_PATHS[1], self._outbound_health)
-        app.add_routes([self._route("GET", "v1.0", "metadata", self._get_metadata), *routes])
+        if with_metadata:
+            app.add_routes([self._route("GET", "v1.0", "metadata", self._get_metadata)])
+        app.add_routes(routes)
         return app
 
     def _route(self, method: str, version: str, path: str, handler: Handler) -> web.RouteDef:
