@@ -192,7 +192,7 @@ class Engine:
         if isinstance(work, TurnWork):
             work.answered(response)
         elif not await self._relay("workflow", response):
-            self._turns.answered_late(response)
+            self._turns.answered_late(response, peer)
 
     async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
         key = response.instanceId, response.taskId

@@ -98,11 +98,12 @@ class Turns:
         self.wake(instance_id)
         return await committed
 
-    def answered_late(self, response: pb.WorkflowResponse) -> None:
+    def answered_late(self, response: pb.WorkflowResponse, peer: str) -> None:
         """Python sends the answers of a lost stream on its next one."""
         instance_id = response.instanceId
         drive = self._drives.get(instance_id)
-        if not response.completionToken and self._residents.peek(instance_id):
+        from_worker = any(worker.profile.peer == peer for worker in self._dispatcher.workers)
+        if not response.completionToken and from_worker and self._residents.peek(instance_id):
             # So does JS, with no token, and an earlier answer may have been taken for this one.
             # One more turn has the worker ask for anything that was missed.
             self.wake(instance_id)
