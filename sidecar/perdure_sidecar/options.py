@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from perdure.manifests import Configuration
 from perdure.manifests.configuration import FAST_PATH
 from perdure.units import parse_duration
+from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
@@ -82,7 +83,12 @@ def settings_for(
             "--tls-cert, --tls-key and --tls-ca."
         )
     settings = Settings(
-        policy=Policy(options.app_id, options.namespace, options.max_body_size),
+        policy=Policy(
+            options.app_id,
+            options.namespace,
+            options.max_body_size,
+            trace_sampling=tracing.sampling(configuration, environ),
+        ),
         fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
         latency_buckets=configuration.metrics.latency_buckets,

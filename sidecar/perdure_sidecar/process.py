@@ -17,6 +17,7 @@ from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
 from perdure.status_ports import metrics_application
 from perdure.wire import dapr_api_pb2 as api
+from perdure_sidecar import tracing
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.dapr_grpc import dapr_handlers
@@ -97,6 +98,7 @@ class Sidecar:
         self._embedded_jobs = embedded_jobs
         self._changes = changes
         self._app = app
+        self._environ = environ
         self._settings = settings_for(options, app.configuration, environ)
         self._access = Access(app.configuration.api, api_token(environ))
         labels = {"app_id": options.app_id, "namespace": options.namespace}
@@ -121,7 +123,15 @@ class Sidecar:
             if (store := await self._open_store(stop)) is None:
                 return
             stores.push_async_callback(store.close)
+            watcher = tracing.start(
+                self._app.configuration,
+                self._environ,
+                stores,
+                app_id=options.app_id,
+                namespace=options.namespace,
+            )
             engine, refusal = await self._start_engine(store, stack)
+            engine.residents.watcher = watcher
             self._backend.attach(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
             engine.context.tasks.spawn(reloading, "configuration")

@@ -37,6 +37,7 @@ class _StalledReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stalled
     STATE_UNREADABLE: _StalledReason.ValueType  # 100
     """Perdure's own reasons, numbered clear of Dapr's. SDKs skip the event that carries them."""
     REPLAY_DIVERGED: _StalledReason.ValueType  # 101
+    PAYLOAD_UNAVAILABLE: _StalledReason.ValueType  # 102
 
 class StalledReason(_StalledReason, metaclass=_StalledReasonEnumTypeWrapper):
     """---- Instances"""
@@ -47,6 +48,7 @@ PAYLOAD_SIZE_EXCEEDED: StalledReason.ValueType  # 2
 STATE_UNREADABLE: StalledReason.ValueType  # 100
 """Perdure's own reasons, numbered clear of Dapr's. SDKs skip the event that carries them."""
 REPLAY_DIVERGED: StalledReason.ValueType  # 101
+PAYLOAD_UNAVAILABLE: StalledReason.ValueType  # 102
 Global___StalledReason: _TypeAlias = StalledReason  # noqa: Y015
 
 class _OrchestrationStatus:

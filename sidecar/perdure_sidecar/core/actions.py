@@ -9,6 +9,7 @@ from perdure_sidecar.core.instance import origin_key
 from perdure_sidecar.core.ledger import other_app
 from perdure_sidecar.core.messages import copy_fields, failure, text
 from perdure_sidecar.core.names import check_instance, check_target
+from perdure_sidecar.core.spans import context_of_action
 
 EVENT_OF_ACTION = {
     "scheduleTask": "taskScheduled",
@@ -48,10 +49,10 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
         event.router.sourceAppID = draft.policy.app_id
         if action.HasField("router"):
             copy_fields(action.router, event.router, "targetAppID", "targetAppNamespace")
-        if kind in ("scheduleTask", "createChildWorkflow") and started.HasField(
-            "parentTraceContext"
-        ):
-            body.parentTraceContext.CopyFrom(started.parentTraceContext)
+        if kind in ("scheduleTask", "createChildWorkflow"):
+            trace = context_of_action(started, draft.execution_id, action.id, draft.policy)
+            if trace is not None:
+                body.parentTraceContext.CopyFrom(trace)
         if kind == "createChildWorkflow" and not body.instanceId:
             body.instanceId = default_child_id(draft.id, action.id)
         if kind == "createDetachedWorkflow":

@@ -11,6 +11,7 @@ from perdure_sidecar.core.ledger import NEVER_SECONDS
 from perdure_sidecar.core.messages import copy_fields, failure
 from perdure_sidecar.core.propagation import propagated_history
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.spans import join_trace
 
 
 def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.HistoryEvent:
@@ -24,6 +25,7 @@ def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.Histor
     event.executionStarted.workflowInstance.instanceId = draft.id
     event.executionStarted.workflowInstance.executionId.value = draft.execution_id
     event.router.sourceAppID = draft.policy.app_id  # Python and Java learn their app id from it.
+    join_trace(event.executionStarted, draft.execution_id, draft.policy)
     draft.set_detail(Detail.START, event.SerializeToString())
     return event
 

@@ -1,9 +1,9 @@
 """One committed state of a workflow instance."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
@@ -95,6 +95,10 @@ class Instance:
             + sum(map(len, self.details.values()))
             + sum(250 + len(message.entry) for message in self.outbox.values())
         )
+
+
+CommitWatcher: TypeAlias = Callable[[Instance | None, Instance | None], None]
+"""Is shown an instance before and after each commit. It must not block or raise."""
 
 
 def status_of(header: st.Header) -> Status:

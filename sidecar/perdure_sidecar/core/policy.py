@@ -14,3 +14,5 @@ class Policy:
     """Bytes. Zero or less turns the size stall off."""
     retention: Mapping[Status, float] = field(default_factory=dict)
     """Seconds to keep an instance that ends in each status. One not listed is kept for ever."""
+    trace_sampling: float = 0.0
+    """The share of new traces to record. Zero means that tracing is off."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable
-from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
@@ -65,6 +65,7 @@ class Residents:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._residents: OrderedDict[str, _Resident] = OrderedDict()
+        self.watcher: CommitWatcher | None = None
         self.trusted = True
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
@@ -195,6 +196,8 @@ class Residents:
         self._context.telemetry.commits.add()
         self._install(resident, after)
         self.observer.committed(draft.id, draft.base, after)
+        if self.watcher:
+            self.watcher(draft.base, after)
         return True
 
     async def _load(self, instance_id: str) -> Instance | None:

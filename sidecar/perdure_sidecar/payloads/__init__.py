@@ -1,0 +1,1 @@
+"""Payloads on their way to storage and back: encryption, then offload."""
