@@ -1,0 +1,76 @@
+"""`perdure dashboard`."""
+
+from typing import Annotated
+
+import typer
+
+from perdure.logs import printable
+from perdure_cli.connection import Address, AppId, CannotConnect, Kubernetes, Namespace, connect
+
+_EXPOSURE = (
+    "The dashboard has no login and no TLS. Anyone who can reach it can read every payload, and "
+    "start, terminate and purge workflows, without the API token."
+)
+
+
+def dashboard(
+    address: Address = None,
+    kubernetes: Kubernetes = False,
+    namespace: Namespace = "default",
+    app_id: AppId = None,
+    port: Annotated[
+        int,
+        typer.Option(
+            "--port", "-p", min=0, max=65535, metavar="PORT", help="Its port. 0 picks a free one."
+        ),
+    ] = 8080,
+    listen_address: Annotated[
+        str, typer.Option(metavar="IP", help="Anything but loopback needs --expose.")
+    ] = "127.0.0.1",
+    expose: Annotated[
+        bool, typer.Option("--expose", help=f"Allow an address beyond loopback. {_EXPOSURE}")
+    ] = False,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A host name that browsers may use. May be repeated."),
+    ] = None,
+) -> None:
+    """See and operate an app's workflows in a browser.
+
+    It sends DAPR_API_TOKEN to the sidecar itself, so the token never reaches the browser.
+    """
+    import asyncio
+
+    from perdure.transport.addresses import ip_of
+    from perdure_cli.dashboard.guard import Guard, host_name
+    from perdure_cli.dashboard.server import serve
+    from perdure_sidecar.api.listeners import CannotListen, Endpoint
+
+    ip = ip_of("127.0.0.1" if listen_address == "localhost" else listen_address)
+    if ip is None:
+        message = f"{listen_address!r} is not an IP address. Give one without a port."
+        raise typer.BadParameter(message, param_hint="--listen-address")
+    if not (ip.is_loopback or expose):
+        message = f"{ip} is beyond loopback. {_EXPOSURE} Add --expose to accept that."
+        raise typer.BadParameter(message, param_hint="--listen-address")
+    for name in allow_host or ():
+        if host_name(name) != name.lower():
+            message = f"{name!r} is not a host name. Give one like ops.example.com, with no port."
+            raise typer.BadParameter(message, param_hint="--allow-host")
+    guard = Guard(frozenset(map(str.lower, allow_host or ())), any_ip=not ip.is_loopback)
+    endpoint = Endpoint(port, (str(ip),), "--port", "--listen-address")
+
+    def announce(url: str) -> None:
+        if not ip.is_loopback:
+            typer.echo(f"Warning: listening on {ip}. {_EXPOSURE}", err=True)
+        typer.echo(f"The dashboard is at {url}")
+
+    async def main() -> None:
+        async with connect(address, kubernetes, namespace, app_id) as connection:
+            await serve(connection, endpoint, guard, announce)
+
+    try:
+        asyncio.run(main())
+    except (CannotConnect, CannotListen) as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        raise typer.Exit(1) from None

@@ -1,0 +1,64 @@
+"""Passes a fixed list of management calls to the sidecar, and adds the API token to them."""
+
+import aiohttp
+from aiohttp import web
+from yarl import URL
+
+from perdure_cli.connection import Connection
+
+READS = ("overview", "counts", "instances", "instance", "history", "explain")
+ACTIONS = ("start", "raise-event", "suspend", "resume", "terminate", "purge", "rerun")
+MAX_BODY_BYTES = 16 << 20
+TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
+
+
+def problem(status: int, code: str, message: str) -> web.Response:
+    return web.json_response({"errorCode": code, "message": message}, status=status)
+
+
+class Proxy:
+    def __init__(self, connection: Connection, session: aiohttp.ClientSession) -> None:
+        self._connection = connection
+        self._session = session
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(f"/api/{name}", self._forward, allow_head=False) for name in READS),
+            *(web.post(f"/api/{name}", self._forward) for name in ACTIONS),
+        ]
+
+    async def _forward(self, request: web.Request) -> web.Response:
+        """No header crosses in either direction."""
+        headers, body = dict(self._connection.headers), None
+        if request.method == "POST":
+            if request.content_type != "application/json":
+                return problem(415, "ERR_MALFORMED_REQUEST", "Send the body as application/json.")
+            try:
+                body = await request.read()
+            except web.HTTPRequestEntityTooLarge:
+                message = f"The dashboard sends at most {MAX_BODY_BYTES >> 20} MiB. Use an SDK."
+                return problem(413, "ERR_BODY_TOO_LARGE", message)
+            headers["Content-Type"] = "application/json"
+        sidecar = URL(self._connection.base_url)
+        url = sidecar.with_path(f"/perdure/v1/{request.rel_url.name}").with_query(request.query)
+        try:
+            async with self._session.request(
+                request.method, url, headers=headers, data=body, allow_redirects=False
+            ) as reply:
+                answer = await reply.read()
+        except (aiohttp.ClientError, TimeoutError):
+            message = f"The sidecar at {sidecar.raw_authority} does not answer."
+            return problem(502, "ERR_SIDECAR_UNREACHABLE", message)
+        if reply.status == 401:
+            message = (
+                "The sidecar refused the API token. Restart the dashboard with the sidecar's "
+                "DAPR_API_TOKEN in its environment."
+            )
+            return problem(502, "ERR_TOKEN_REFUSED", message)
+        if reply.content_type != "application/json":
+            message = (
+                f"{sidecar.raw_authority} answered {reply.status}, and not as a Perdure sidecar "
+                "does. Check that --address names the sidecar's HTTP port."
+            )
+            return problem(502, "ERR_NOT_A_SIDECAR", message)
+        return web.Response(status=reply.status, body=answer, content_type="application/json")
