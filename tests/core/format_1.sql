@@ -109,4 +109,11 @@ CREATE INDEX perdure_instances_due
     ON perdure_instances (app, due_at, instance_id) WHERE due_at IS NOT NULL;
 CREATE INDEX perdure_instances_needing_worker
     ON perdure_instances (app, created_at, instance_id) WHERE needs_worker;
+CREATE INDEX perdure_instances_runs
+    ON perdure_instances (app, status, name, created_at, instance_id);
+CREATE INDEX perdure_instances_children
+    ON perdure_instances (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX perdure_instances_stalled
+    ON perdure_instances (app, stall_reason, created_at, instance_id, status, name)
+    WHERE stall_reason IS NOT NULL;
 COMMIT;

@@ -1,13 +1,14 @@
 """The store that the others are measured against: no I/O, no threads, and no durability."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from heapq import nsmallest
+from heapq import nlargest, nsmallest
 
 from perdure.instants import Instant
 from perdure.placement import shard_of
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Counts, Position, Query
 
 
 class MemoryStore:
@@ -56,13 +57,27 @@ class MemoryStore:
         matches = (
             row
             for row in self._summaries.values()
-            if row.status != Status.PURGED
-            and (after is None or row.instance_id > after)
-            and (query.statuses is None or row.status in query.statuses)
-            and (query.created_from is None or row.created_at >= query.created_from)
-            and (query.created_to is None or row.created_at <= query.created_to)
+            if query.matches(row) and (after is None or row.instance_id > after)
         )
         return nsmallest(limit, matches, key=lambda row: row.instance_id)
+
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        await asyncio.sleep(0)
+        matches = (
+            row
+            for row in self._summaries.values()
+            if query.matches(row) and (after is None or _position(row) < after)
+        )
+        return nlargest(limit, matches, key=_position)
+
+    async def counts(self, only: Status | None = None) -> Counts:
+        await asyncio.sleep(0)
+        counted = Counter(
+            (row.status, row.stall_reason)
+            for row in self._summaries.values()
+            if row.status != Status.PURGED and only in (None, row.status)
+        )
+        return dict(counted)
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
@@ -76,7 +91,7 @@ class MemoryStore:
     ) -> Sequence[Summary]:
         await asyncio.sleep(0)
         rows = [row for row in self._summaries.values() if row.needs_worker]
-        return _page(rows, shards, lambda row: (row.created_at, row.instance_id), after, limit)
+        return _page(rows, shards, _position, after, limit)
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         await asyncio.sleep(0)
@@ -93,6 +108,10 @@ class MemoryStore:
 
     async def close(self) -> None:
         """There is nothing to release."""
+
+
+def _position(row: Summary) -> Position:
+    return row.created_at, row.instance_id
 
 
 def _page(

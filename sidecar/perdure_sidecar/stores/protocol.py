@@ -1,8 +1,8 @@
 """What the runtime asks of a state store. One `Store` serves one app of one namespace."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from perdure.instants import Instant
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
@@ -31,6 +31,29 @@ class Query:
     created_from: Instant | None = None
     created_to: Instant | None = None
     """Both bounds are inclusive."""
+    name: str | None = None
+    id_prefix: str | None = None
+    parent_id: str | None = None
+    """These three are compared as text, and no character in them is a wildcard."""
+    stall_reason: int | None = None
+
+    def matches(self, row: Summary) -> bool:
+        return (
+            row.status != Status.PURGED
+            and (self.statuses is None or row.status in self.statuses)
+            and (self.created_from is None or row.created_at >= self.created_from)
+            and (self.created_to is None or row.created_at <= self.created_to)
+            and self.name in (None, row.name)
+            and row.instance_id.startswith(self.id_prefix or "")
+            and self.parent_id in (None, row.parent_id)
+            and self.stall_reason in (None, row.stall_reason)
+        )
+
+
+Position: TypeAlias = tuple[Instant, str]
+"""A row's `created_at` and id."""
+Counts: TypeAlias = Mapping[tuple[Status, int | None], int]
+"""By status and stall reason."""
 
 
 class ClaimKey(NamedTuple):
@@ -70,6 +93,12 @@ class Store(Protocol):
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
         """In order of id; `after` is an id."""
+
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        """In descending order of (created_at, id)."""
+
+    async def counts(self, only: Status | None = None) -> Counts:
+        """Leaves out purged rows, and holds no zero."""
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int

@@ -8,11 +8,11 @@ from perdure.instants import Instant
 from perdure.placement import ALL_SHARDS
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 from perdure_sidecar.stores import rows
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query
+from perdure_sidecar.stores.protocol import Claim, ClaimKey
 from perdure_sidecar.stores.sqlite import files
 from perdure_sidecar.stores.sqlite.errors import damaged
 
-_SUMMARY = ", ".join(Summary._fields)
+SUMMARY = ", ".join(Summary._fields)
 
 
 class Reader:
@@ -25,7 +25,7 @@ class Reader:
 
     def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
         select = (
-            f"SELECT {_SUMMARY}, instance FROM perdure_instances WHERE app = ? AND instance_id = ?"
+            f"SELECT {SUMMARY}, instance FROM perdure_instances WHERE app = ? AND instance_id = ?"
         )
         cursor = self._execute(select, instance_id)
         found = cursor.fetchall()
@@ -43,15 +43,6 @@ class Reader:
                 (instance,),
             ).fetchall()
         return rows.snapshot(self._summary(summary), sections, entries)
-
-    def find(self, query: Query, after: str | None, limit: int) -> list[Summary]:
-        return self._page(
-            f"instance_id {'>=' if after is None else '>'} ? AND created_at BETWEEN ? AND ? "
-            f"AND status IN ({rows.listed(rows.wanted_statuses(query))}) ORDER BY instance_id",
-            after or "",
-            *rows.creation_bounds(query),
-            limit,
-        )
 
     def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
@@ -87,13 +78,16 @@ class Reader:
             self._connection.close()
 
     def _page(self, condition: str, *values: object) -> list[Summary]:
-        select = f"SELECT {_SUMMARY} FROM perdure_instances WHERE app = ? AND {condition} LIMIT ?"
+        select = f"SELECT {SUMMARY} FROM perdure_instances WHERE app = ? AND {condition} LIMIT ?"
         return [self._summary(row) for row in self._execute(select, *values).fetchall()]
 
     def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        return self._connected().execute(statement, (self._app, *values))
+
+    def _connected(self) -> sqlite3.Connection:
         if self._connection is None:
             self._connection = files.connect(self._location, "ro")
-        return self._connection.execute(statement, (self._app, *values))
+        return self._connection
 
     def _summary(self, row: Sequence[Any]) -> Summary:
         try:

@@ -43,6 +43,13 @@ CREATE INDEX IF NOT EXISTS perdure_instances_due
     ON perdure_instances (app, due_at, instance_id) WHERE due_at IS NOT NULL;
 CREATE INDEX IF NOT EXISTS perdure_instances_needing_worker
     ON perdure_instances (app, created_at, instance_id) WHERE needs_worker;
+CREATE INDEX IF NOT EXISTS perdure_instances_runs
+    ON perdure_instances (app, status, name, created_at, instance_id);
+CREATE INDEX IF NOT EXISTS perdure_instances_children
+    ON perdure_instances (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX IF NOT EXISTS perdure_instances_stalled
+    ON perdure_instances (app, stall_reason, created_at, instance_id, status, name)
+    WHERE stall_reason IS NOT NULL;
 CREATE TABLE IF NOT EXISTS perdure_entries (
     instance INTEGER NOT NULL,
     section INTEGER NOT NULL,

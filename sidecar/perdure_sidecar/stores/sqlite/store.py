@@ -1,7 +1,7 @@
 """The event loop's side of the SQLite store.
 
-One thread writes, one loads single instances and one runs the paged queries, so a load waits
-neither for a sync nor for a long scan.
+One thread writes, one loads single instances, one looks for work that is owed and one lists and
+counts. So a load never waits for a sync, and no workflow waits for somebody's listing.
 """
 
 import asyncio
@@ -11,11 +11,21 @@ from contextlib import ExitStack
 from typing import Self, TypeVar
 
 from perdure.instants import Instant
-from perdure_sidecar.core.records import Section, Snapshot, Summary, Write
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
+from perdure_sidecar.stores import listing
 from perdure_sidecar.stores.group_commit import CLOSE_GRACE, CLOSED, GroupCommit, Outcomes
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query, StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Counts,
+    Position,
+    Query,
+    StoreUnavailable,
+    StoreUnusable,
+)
 from perdure_sidecar.stores.sqlite import files, schema
 from perdure_sidecar.stores.sqlite.errors import explain
+from perdure_sidecar.stores.sqlite.lister import Lister
 from perdure_sidecar.stores.sqlite.reader import Reader
 from perdure_sidecar.stores.sqlite.thread import JobThread
 from perdure_sidecar.stores.sqlite.writer import Encoded, Writer, encode
@@ -60,6 +70,7 @@ class SqliteStore:
         self._writing, self._writer = writing, writer
         self._loading, self._loader = JobThread("sqlite-loader"), Reader(location, app)
         self._scanning, self._scanner = JobThread("sqlite-scanner"), Reader(location, app)
+        self._listing, self._lister = JobThread("sqlite-lister"), Lister(location, app)
         self._commits = GroupCommit(encode, self._apply, timeout=location.timeout)
         self._closed = False
 
@@ -70,7 +81,22 @@ class SqliteStore:
         return await self._call(self._loading, lambda: self._loader.load(instance_id, sections))
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
-        return await self._call(self._scanning, lambda: self._scanner.find(query, after, limit))
+        return await self._call(self._listing, lambda: self._lister.find(query, after, limit))
+
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        return await listing.newest(self, query, after, limit)
+
+    async def has_more_ids(self, prefix: str, than: int) -> bool:
+        return await self._call(self._listing, lambda: self._lister.has_more_ids(prefix, than))
+
+    async def by_id(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        return await self._call(self._listing, lambda: self._lister.by_id(query, after, limit))
+
+    async def by_time(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        return await self._call(self._listing, lambda: self._lister.by_time(query, after, limit))
+
+    async def counts(self, only: Status | None = None) -> Counts:
+        return await self._call(self._listing, lambda: self._lister.counts(only))
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
@@ -100,6 +126,7 @@ class SqliteStore:
         readers = [
             self._loading.finish(self._loader.close),
             self._scanning.finish(self._scanner.close),
+            self._listing.finish(self._lister.close),
         ]
         try:
             await asyncio.wait(readers, timeout=CLOSE_GRACE / 2)

@@ -88,13 +88,16 @@ def _triggers(app: int) -> str:
     WHEN new.kind = {_STORE} AND new.expected_version IS NOT NULL BEGIN
         {check_fence}
         UPDATE perdure_instances SET execution_id = new.execution_id, version = new.version,
-            name = new.name, status = new.status, parent_id = new.parent_id,
-            stall_reason = new.stall_reason, updated_at = new.updated_at, header = new.header
-            WHERE instance = {_ROW};
+            updated_at = new.updated_at, header = new.header WHERE instance = {_ROW};
         -- Setting an indexed column rewrites its index entry, even to the same value.
-        UPDATE perdure_instances SET needs_worker = new.needs_worker, created_at = new.created_at
-            WHERE instance = {_ROW}
-            AND (needs_worker <> new.needs_worker OR created_at <> new.created_at);
+        UPDATE perdure_instances SET name = new.name, parent_id = new.parent_id,
+            stall_reason = new.stall_reason, created_at = new.created_at
+            WHERE instance = {_ROW} AND (name, parent_id, stall_reason, created_at)
+                IS NOT (new.name, new.parent_id, new.stall_reason, new.created_at);
+        UPDATE perdure_instances SET status = new.status
+            WHERE instance = {_ROW} AND status <> new.status;
+        UPDATE perdure_instances SET needs_worker = new.needs_worker
+            WHERE instance = {_ROW} AND needs_worker <> new.needs_worker;
         UPDATE perdure_instances SET due_at = new.due_at
             WHERE instance = {_ROW} AND due_at IS NOT new.due_at;
         DELETE FROM perdure_entries

@@ -1,0 +1,127 @@
+"""The queries that list and count. Each names its index, since SQLite keeps no statistics."""
+
+import sqlite3
+
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.stores import rows
+from perdure_sidecar.stores.protocol import Counts, Position, Query
+from perdure_sidecar.stores.sqlite.reader import SUMMARY, Reader
+
+_BY_ID = "perdure_instances INDEXED BY sqlite_autoindex_perdure_instances_1"
+_RUNS = "perdure_instances INDEXED BY perdure_instances_runs"
+_CHILDREN = "perdure_instances INDEXED BY perdure_instances_children"
+_STALLED = "perdure_instances INDEXED BY perdure_instances_stalled"
+
+_PREFIXED = "instance_id >= :first_id AND instance_id < CAST(:beyond_ids AS TEXT)"
+_NEWEST_FIRST = "ORDER BY created_at DESC, instance_id DESC"
+# Hops from each name to the next, so it reads one index entry for each run.
+_EVERY_RUN = f"""(
+    WITH RECURSIVE runs (run_status, run_name) AS (
+        SELECT column1, (SELECT min(name) FROM {_RUNS} WHERE app = :app AND status = column1)
+        FROM (VALUES {{statuses}})
+        UNION ALL
+        SELECT run_status, (
+            SELECT min(name) FROM {_RUNS}
+            WHERE app = :app AND status = run_status AND name > run_name
+        ) FROM runs WHERE run_name IS NOT NULL
+    ) SELECT * FROM runs
+)"""
+
+
+class Lister(Reader):
+    def find(self, query: Query, after: str | None, limit: int) -> list[Summary]:
+        if not rows.wanted_statuses(query):
+            return []
+        # One lower bound, since SQLite seeks to only one. No id lies between x and x + NUL.
+        first = max(query.id_prefix or "", "" if after is None else after + "\0")
+        conditions = [*_filters(query), _statuses(query), "created_at <= :latest", _PREFIXED]
+        found = self._select(
+            f"SELECT {SUMMARY} FROM {_partial_index(query) or _BY_ID} "
+            f"WHERE {' AND '.join(conditions)} ORDER BY instance_id LIMIT :limit",
+            **_values(query) | {"first_id": first, "limit": limit},
+        )
+        return [self._summary(row) for row in found.fetchall()]
+
+    def has_more_ids(self, prefix: str, than: int) -> bool:
+        found = self._select(
+            f"SELECT 1 FROM {_BY_ID} WHERE app = :app AND {_PREFIXED} LIMIT 1 OFFSET :than",
+            **_values(Query(id_prefix=prefix)),
+            than=than,
+        )
+        return bool(found.fetchall())
+
+    def by_id(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
+        return self._newest(_BY_ID, _statuses(query), query, after, limit)
+
+    def by_time(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
+        source = _partial_index(query) or (None if query.name is None else _RUNS)
+        if source:
+            return self._newest(source, _statuses(query), query, after, limit)
+        runs = _EVERY_RUN.format(statuses=_rows_of(rows.wanted_statuses(query)))
+        in_run = "status = run_status AND name = run_name"
+        return self._newest(f"{runs} CROSS JOIN {_RUNS}", in_run, query, after, limit)
+
+    def counts(self, only: Status | None) -> Counts:
+        if not (statuses := rows.counted_statuses(only)):
+            return {}
+        found = self._select(
+            f"SELECT column1, NULL, (SELECT count(*) FROM {_RUNS} "
+            f"WHERE app = :app AND status = column1) FROM (VALUES {_rows_of(statuses)}) "
+            f"UNION ALL SELECT status, stall_reason, count(*) FROM {_STALLED} "
+            "WHERE app = :app AND stall_reason IS NOT NULL "
+            f"AND status IN ({rows.listed(statuses)}) GROUP BY stall_reason, status"
+        )
+        return rows.counts(found.fetchall())
+
+    def _newest(
+        self, source: str, condition: str, query: Query, after: Position | None, limit: int
+    ) -> list[Summary]:
+        """SQLite leaves a run at its first match that is too old for the page."""
+        conditions = [*_filters(query), condition, "(created_at, instance_id) < (:at, :id)"]
+        if query.id_prefix:
+            conditions.append(_PREFIXED)
+        at, instance_id = rows.ceiling(query, after)
+        found = self._select(
+            f"SELECT {SUMMARY} FROM perdure_instances WHERE instance IN ("
+            f"SELECT instance FROM {source} WHERE {' AND '.join(conditions)} "
+            f"{_NEWEST_FIRST} LIMIT :limit) {_NEWEST_FIRST}",
+            **_values(query),
+            at=at,
+            # A blob follows all text.
+            id=instance_id if instance_id == rows.BEYOND_TEXT else instance_id.decode(),
+            limit=limit,
+        )
+        return [self._summary(row) for row in found.fetchall()]
+
+    def _select(self, statement: str, **values: object) -> sqlite3.Cursor:
+        return self._connected().execute(statement, {"app": self._app, **values})
+
+
+def _partial_index(query: Query) -> str | None:
+    if query.parent_id is not None:
+        return _CHILDREN
+    return None if query.stall_reason is None else _STALLED
+
+
+def _filters(query: Query) -> list[str]:
+    equal = (f"{column} = :{column}" for column in rows.exact_filters(query))
+    return ["app = :app", *equal, "created_at >= :earliest"]
+
+
+def _statuses(query: Query) -> str:
+    return f"status IN ({rows.listed(rows.wanted_statuses(query))})"
+
+
+def _rows_of(numbers: list[int]) -> str:
+    return ",".join(f"({number:d})" for number in numbers)
+
+
+def _values(query: Query) -> dict[str, object]:
+    earliest, latest = rows.creation_bounds(query)
+    return {
+        **rows.exact_filters(query),
+        "earliest": earliest,
+        "latest": latest,
+        "first_id": query.id_prefix,
+        "beyond_ids": rows.id_bounds(query)[1],
+    }
