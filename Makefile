@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test e2e bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test e2e conformance bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -21,6 +21,13 @@ test: lint
 
 e2e: $(READY)
 	e2e/run.sh
+
+# The JavaScript, Go and Java SDKs against a real sidecar. Needs Node, Go, a JDK and Maven.
+conformance: $(READY)
+	cd e2e/conformance/js && npm ci --ignore-scripts --no-audit --no-fund
+	cd e2e/conformance/go && go build
+	cd e2e/conformance/java && mvn --batch-mode --quiet compile
+	$(BIN)/pytest --confcutdir e2e/conformance e2e/conformance $(ARGS)
 
 SEEDS ?= 1000
 simulate: $(READY)

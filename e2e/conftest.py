@@ -7,6 +7,8 @@ import pytest
 from e2e import manifests
 from e2e.cluster import ROOT, Namespace, describe_everything, run
 
+collect_ignore = ["conformance"]  # It needs no cluster, and has its own target.
+
 
 def pytest_collection_modifyitems(items):
     for item in items:
