@@ -5,12 +5,12 @@ enforced or refused. What looks like a slip that loses meaning is an error.
 """
 
 from perdure.manifests.access import ApiSpec
-from perdure.manifests.app import App, load_app
+from perdure.manifests.app import App, load_app, load_configuration
 from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.metrics import MetricsSettings
 from perdure.manifests.problems import Location, ManifestError, Problem
-from perdure.manifests.workflow import WorkflowSettings
+from perdure.manifests.workflow import OffloadSettings, WorkflowSettings
 
 __all__ = [
     "ApiSpec",
@@ -21,8 +21,10 @@ __all__ = [
     "Location",
     "ManifestError",
     "MetricsSettings",
+    "OffloadSettings",
     "Problem",
     "ResolvedComponent",
     "WorkflowSettings",
     "load_app",
+    "load_configuration",
 ]

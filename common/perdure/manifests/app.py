@@ -1,15 +1,16 @@
 """Everything that the manifests say about one app."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
-from perdure.manifests import files, kinds, review, state_store
+from perdure.manifests import files, kinds, offload, review, shelves, state_store
 from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
-from perdure.manifests.problems import Findings
-from perdure.manifests.resolving import Resolver, check_allowed, describe
+from perdure.manifests.problems import Findings, ManifestError
+from perdure.manifests.resolving import Resolver, check_allowed
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,9 +19,25 @@ class App:
     state_store: ResolvedComponent | None
     """None means the embedded default."""
     components: list[ComponentInfo]
-    """The state store and the secret stores that it was read from."""
+    """The state store, what offload uses, and the secret stores that they were read from."""
     notes: list[str]
     warnings: list[str]
+    shelves: Mapping[str, ResolvedComponent | str] = field(default_factory=dict)
+    """By name, all that could hold payloads or their keys, or why it cannot be used.
+
+    A payload names the Components that it was written with, which may no longer be the current.
+    """
+
+
+def load_configuration(config_files: Sequence[Path], environ: Mapping[str, str]) -> Configuration:
+    """Reads `--config` alone, for a sidecar that has its Components. Raises `ManifestError`."""
+    findings = Findings()
+    layers = []
+    for file in config_files:
+        layers += _configurations(files.read(file, findings, environ), True, findings)
+    configuration = review.configure(layers, findings)
+    findings.raise_problems()
+    return configuration
 
 
 def load_app(
@@ -65,10 +82,10 @@ def load_app(
         if kinds.applies(policy, app_id, namespace):
             review.refuse_access_policy(policy, findings)
 
-    resolver = Resolver(
-        components, configuration, findings, app_id=app_id, namespace=namespace, environ=environ
+    resolvers = partial(
+        Resolver, components, configuration, app_id=app_id, namespace=namespace, environ=environ
     )
-    app = assemble(configuration, components, resolver, findings)
+    app = assemble(offload.Check(configuration, layers, findings), components, resolvers)
     if app.state_store is None:
         state_store.warn_unmarked(components, findings)
         _warn_out_of_scope(foreign, app_id, namespace, findings)
@@ -76,24 +93,52 @@ def load_app(
 
 
 def assemble(
-    configuration: Configuration,
-    components: Sequence[Document],
-    resolver: Resolver,
-    findings: Findings,
+    check: offload.Check, components: Sequence[Document], resolvers: Callable[[Findings], Resolver]
 ) -> App:
     """From the Components in the app's scope. Raises `ManifestError` if there are any findings."""
+    configuration, findings = check.configuration, check.findings
+    resolver = resolvers(findings)
     store, used = None, []
     if marked := _marked(components, resolver, findings):
         component, document = marked
-        store = _resolve(component, document, resolver, findings)
+        store = shelves.resolve(component, document, resolver, findings)
         check_allowed(component, document, configuration, findings)
-        used = [(document, describe(component)), *resolver.opened]
+        used = [(document, store)] if store else []
+    used = [*check.for_app(components, store, resolver), *used]
     findings.raise_problems()
 
-    in_use = [document.data for document, _ in used]
+    in_use = [document.data for document, _ in (*used, *resolver.opened)]
     findings.passed_resources += [kinds.label(d) for d in components if d.data not in in_use]
-    infos = [info for _, info in used]
-    return App(configuration, store, infos, findings.notes(), findings.warnings)
+    current = {each.name: each for _, each in reversed(used)}
+    infos = [ComponentInfo(each.name, each.type, each.version) for each in current.values()]
+    infos += [info for _, info in resolver.opened]
+    # The state store comes last, so that as a target it has the same placeholders filled in.
+    known: dict[str, ResolvedComponent | str] = {each.name: each for _, each in used}
+    for name, namesakes in _by_name(components).items():
+        if name not in known:
+            known[name] = _spare(namesakes, configuration, resolvers)
+    return App(configuration, store, infos, findings.notes(), findings.warnings, known)
+
+
+def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:
+    named: dict[str, list[Document]] = {}
+    for document in filter(shelves.may_serve, components):
+        named.setdefault(shelves.name_of(document), []).append(document)
+    return named
+
+
+def _spare(
+    namesakes: Sequence[Document],
+    configuration: Configuration,
+    resolvers: Callable[[Findings], Resolver],
+) -> ResolvedComponent | str:
+    """Its problems stop nothing, since it may be meant for something other than workflows."""
+    findings = Findings()
+    document = shelves.only_one(namesakes, findings)
+    component = shelves.read(document, configuration, findings, resolvers(findings))
+    if component is None or findings.problems:
+        return str(ManifestError(findings.problems[:3])).replace("\n", " ")
+    return component
 
 
 def _configurations(
@@ -152,16 +197,6 @@ def _marked(
             state_store.refuse_second(marked[0][1], document, findings)
         marked.append((component, document))
     return marked[0] if marked else None
-
-
-def _resolve(
-    component: Component, document: Document, resolver: Resolver, findings: Findings
-) -> ResolvedComponent | None:
-    if (metadata := resolver.metadata(component, document)) is None:
-        return None
-    info = describe(component)
-    state_store.check_required(info.type, metadata, document, findings)
-    return ResolvedComponent(info.name, info.type, info.version, document.at(), metadata)
 
 
 def _warn_out_of_scope(

@@ -1,5 +1,6 @@
 """The Component resource."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -10,6 +11,14 @@ from perdure.manifests.model import ClosedModel, Model, Resource, Text, Verbatim
 from perdure.manifests.problems import Location
 
 _ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
+
+PRIMARY_KEY, SECONDARY_KEY = "primaryEncryptionKey", "secondaryEncryptionKey"
+
+
+def parse_key(text: str) -> bytes | None:
+    """None unless it is hexadecimal for 16, 24 or 32 bytes."""
+    digits = text.strip()
+    return bytes.fromhex(digits) if re.fullmatch("([0-9a-fA-F]{16}){2,4}", digits) else None
 
 
 def canonical_type(written: str) -> str:
@@ -100,3 +109,7 @@ class ResolvedComponent:
     source: Location
     metadata: Mapping[str, str] = field(repr=False)
     """Keys are in lower case. Values may be secrets."""
+
+    @property
+    def is_encrypted(self) -> bool:
+        return self.type.startswith("state.") and PRIMARY_KEY.lower() in self.metadata

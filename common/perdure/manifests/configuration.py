@@ -10,7 +10,7 @@ from perdure.manifests.metrics import MetricsSettings, MetricsSpec, merged
 from perdure.manifests.model import Flag, Model, Resource, Text
 from perdure.manifests.problems import quoted
 from perdure.manifests.spelling import near_miss
-from perdure.manifests.workflow import WorkflowSettings, WorkflowSpec
+from perdure.manifests.workflow import OffloadSettings, WorkflowSettings, WorkflowSpec
 
 FAST_PATH = "WorkflowsFastPath"
 FAST_PATH_WITH_LIMITS = "WorkflowsFastPathWithLimits"
@@ -98,6 +98,12 @@ class Configuration(Resource):
     @property
     def workflow(self) -> WorkflowSettings:
         return self.spec.workflow.settings()
+
+    @property
+    def offload(self) -> OffloadSettings | None:
+        """None unless the gate is on. It is checked against the Components only at the start."""
+        written = self.spec.workflow.payload_offload
+        return written.settings() if written and self.enabled(PAYLOAD_OFFLOAD) else None
 
     @cached_property
     def metrics(self) -> MetricsSettings:

@@ -1,10 +1,11 @@
 """Manifests that come from the Kubernetes API, held to the same checks as files."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perdure.manifests import review, state_store
+from perdure.manifests import offload, review, state_store
 from perdure.manifests.app import App, assemble
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
@@ -54,18 +55,20 @@ def build_app(
 ) -> App:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
-    configured = _configure(configuration, findings)
+    layers = [_document(configuration)] if configuration else []
+    configured = review.configure(layers, findings)
     documents = [_document(component) for component in components]
-    resolver = Resolver(
+    resolvers = partial(
+        Resolver,
         documents,
         configured,
-        findings,
         app_id=app_id,
         namespace=namespace,
         environ=environ,
         cluster_secrets=secrets,
     )
-    return assemble(configured, documents, resolver, findings)
+    check = offload.Check(configured, layers, findings, in_cluster=True)
+    return assemble(check, documents, resolvers)
 
 
 def in_scope(components: Sequence[Resource], app_id: str) -> list[Resource]:

@@ -37,6 +37,13 @@ def applies(document: Document, app_id: str, namespace: str) -> bool:
     return not elsewhere and (not scopes or not all(scopes) or app_id in scopes)
 
 
+def share_an_app(one: Document, other: Document) -> bool:
+    """False only if no app can have both."""
+    namespaces = {each.text("metadata", "namespace") for each in (one, other)} - {""}
+    ours, theirs = ({each.text(*item) for item in each.items("scopes")} for each in (one, other))
+    return len(namespaces) < 2 and not (ours and theirs and ours.isdisjoint(theirs))
+
+
 def label(document: Document) -> str:
     name = document.text("metadata", "name") or str(document.at())
     kind = document.text("spec", "type") if kind_of(document) == COMPONENT else ""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.manifests import files, kinds, review, state_store
+from perdure.manifests import files, kinds, offload, review, shelves, state_store
 from perdure.manifests.component import Component
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document, parse
@@ -25,6 +25,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     understood: list[tuple[Path, Configuration | Component]] = []
     stores: list[tuple[Component, Document]] = []
     others = []
+    checks: list[offload.Check] = []
     found = files.find(paths, findings)
     if not found and not findings.problems:
         for path in paths:
@@ -33,7 +34,9 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
         for document in _documents(file, environ, findings):
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION:
-                understood.append((file, review.configure([document], findings)))
+                configuration = review.configure([document], findings)
+                understood.append((file, configuration))
+                checks.append(offload.Check(configuration, [document], findings))
             elif kind == kinds.ACCESS_POLICY:
                 review.refuse_access_policy(document, findings)
             elif kind == kinds.COMPONENT and state_store.may_be_marked(document):
@@ -48,6 +51,13 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     if not stores:
         state_store.warn_unmarked(others, findings)
     needed = [store.auth.secret_store for store, _ in stores if store.auth.secret_store]
+    marked = [(document, shelves.as_written(store, document)) for store, document in stores]
+    components = [document for _, document in stores]
+    components += [other for other in others if kinds.kind_of(other) == kinds.COMPONENT]
+    for check in checks:
+        check.for_any_app(components, marked)
+        if settings := check.configuration.offload:
+            needed += [settings.component, *(settings.crypto or ())[:1]]
     findings.passed_resources += [
         kinds.label(other) for other in others if other.text("metadata", "name") not in needed
     ]
@@ -102,13 +112,7 @@ def _store(
     for other, other_document in earlier:
         # Directories are often alternatives, one for each environment.
         together = other_document.at().file.parent == document.at().file.parent
-        if together and other != component and _share_an_app(other, component):
+        if together and other != component and kinds.share_an_app(other_document, document):
             state_store.refuse_second(other_document, document, findings)
             break
     return component
-
-
-def _share_an_app(one: Component, other: Component) -> bool:
-    namespaces = {one.metadata.namespace, other.metadata.namespace} - {""}
-    apart = one.scopes and other.scopes and set(one.scopes).isdisjoint(other.scopes)
-    return len(namespaces) < 2 and not apart

@@ -174,7 +174,7 @@ class Resolver:
         if kind not in readable:
             raise _refusal(
                 document.at("spec", "type"),
-                f"the state store needs a secret from {quoted(kind)}, which Perdure cannot read",
+                f"a Component needs a secret from {quoted(kind)}, which Perdure cannot read",
                 f"Use {', '.join(readable)} or envRef.",
             )
         kinds.check_header(document, kinds.COMPONENT, self._findings)

@@ -16,11 +16,8 @@ from perdure.manifests.documents import Document
 from perdure.manifests.problems import Findings, dotted, shortened
 from perdure.units import parse_bool
 
-_NOT_BUILT = {
-    HISTORY_SIGNING: "history would not be signed",
-    PAYLOAD_OFFLOAD: "large payloads would stay in the state store",
-}
-_NO_EFFECT_YET = (("historySize",), ("stateRetentionPolicy", "stalled"), ("payloadOffload",))
+_NOT_BUILT = {HISTORY_SIGNING: "history would not be signed"}
+_OFFLOAD = ("spec", "workflow", "payloadOffload")
 
 
 def configure(documents: Sequence[Document], findings: Findings) -> Configuration:
@@ -44,6 +41,8 @@ def configure(documents: Sequence[Document], findings: Findings) -> Configuratio
             "as in Dapr, spec.api does not cover the task hub service that the workflow SDKs "
             "call. Set DAPR_API_TOKEN to restrict it",
         )
+    if configuration and not _review_offload(configuration, whole, findings):
+        return Configuration()
     return configuration or Configuration()
 
 
@@ -86,10 +85,36 @@ def _review_protections(document: Document, findings: Findings) -> None:
         )
 
 
+def _review_offload(configuration: Configuration, document: Document, findings: Findings) -> bool:
+    """False if it is refused. The Components that it names are checked elsewhere."""
+    offload = configuration.offload
+    if not configuration.enabled(PAYLOAD_OFFLOAD):
+        if configuration.spec.workflow.payload_offload:
+            warning = f"nothing is offloaded, since the feature {PAYLOAD_OFFLOAD} is not enabled"
+            findings.warn(document.at(*_OFFLOAD), warning)
+    elif offload is None or not offload.component:
+        gate = [
+            item
+            for item in document.items("spec", "features")
+            if document.text(*item, "name") == PAYLOAD_OFFLOAD
+        ]
+        findings.refuse(
+            document.at(*(_OFFLOAD if offload else gate[-1])),
+            f"{PAYLOAD_OFFLOAD} is enabled, but payloads have nowhere to go",
+            f"Name a state or binding Component in {dotted(_OFFLOAD)}.component.",
+        )
+        return False
+    elif not configuration.workflow.retention.keys() - {"stalled"}:
+        findings.warn(
+            document.at(*_OFFLOAD),
+            "offloaded payloads are deleted with their instance, and no stateRetentionPolicy "
+            "purges ended instances, so the target will only grow. Set "
+            "stateRetentionPolicy.anyTerminal",
+        )
+    return True
+
+
 def _review_workflow(document: Document, findings: Findings) -> None:
-    for keys in _NO_EFFECT_YET:
-        if document.get(*(path := ("spec", "workflow", *keys))):
-            findings.warn(document.at(*path), f"{dotted(path)} has no effect yet")
     for key in ("workflowConcurrencyLimits", "activityConcurrencyLimits"):
         for item in document.items("spec", "workflow", key):
             for needed in ("name", "maxConcurrent"):

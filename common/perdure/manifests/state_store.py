@@ -4,7 +4,14 @@ from collections.abc import Iterable, Mapping
 
 from perdure.manifests import kinds
 from perdure.manifests.checking import check
-from perdure.manifests.component import Component, canonical_type
+from perdure.manifests.component import (
+    PRIMARY_KEY,
+    SECONDARY_KEY,
+    Component,
+    MetadataItem,
+    canonical_type,
+    parse_key,
+)
 from perdure.manifests.documents import Document
 from perdure.manifests.problems import Findings, quoted
 from perdure.manifests.spelling import near_miss
@@ -22,8 +29,13 @@ _NEEDS_ONE_OF = {
     "state.sqlite": ("connectionString", "url"),
     "state.postgresql": ("connectionString", "url", "host", "hostaddr"),
     "state.redis": ("redisHost",),
+    "bindings.aws.s3": ("bucket",),
+    "bindings.azure.blobstorage": ("containerName", "container"),
+    "bindings.gcp.bucket": ("bucket",),
+    "bindings.localstorage": ("rootPath",),
+    "crypto.dapr.localstorage": ("path",),
 }
-_ENCRYPTION_KEYS = ("primaryEncryptionKey", "secondaryEncryptionKey")
+_ENCRYPTION_KEYS = (PRIMARY_KEY, SECONDARY_KEY)
 # People copy the mark into a Redis pub/sub along with the host, and Dapr ignores it there.
 _OTHER_CATEGORIES = (
     *("pubsub.", "bindings.", "secretstores.", "configuration.", "lock.", "crypto."),
@@ -112,16 +124,50 @@ def check_store(component: Component, document: Document, findings: Findings) ->
             f"{kind} has no version {quoted(component.spec.version)}",
             f"Write {' or '.join(VERSIONS[kind])}.",
         )
+    check_repeats(component, document, findings)
+    check_required(kind, written_values(component), document, findings)
+    keys = key_positions(component)
+    if SECONDARY_KEY in keys and PRIMARY_KEY not in keys:
+        findings.refuse(
+            document.at("spec", "metadata", keys[SECONDARY_KEY]),
+            f"{SECONDARY_KEY} only decrypts, so without {PRIMARY_KEY} nothing would be encrypted",
+            f"Add {PRIMARY_KEY}, or make this key the primary.",
+        )
+    literal = {i.name.lower(): i.value for i in component.spec.metadata if not _is_reference(i)}
+    check_key_values(component, literal, document, findings)
+
+
+def key_positions(component: Component) -> dict[str, int]:
+    last = positions(component)
+    return {name: last[name.lower()] for name in _ENCRYPTION_KEYS if name.lower() in last}
+
+
+def check_key_values(
+    component: Component, values: Mapping[str, str], document: Document, findings: Findings
+) -> None:
+    """An empty key is refused too: a secret that was left blank must not turn encryption off."""
+    for name, index in key_positions(component).items():
+        if name.lower() in values and parse_key(values[name.lower()]) is None:
+            findings.refuse(
+                document.at("spec", "metadata", index),
+                f"{name} is not 32, 48 or 64 hexadecimal digits",
+                "Make a key with 'openssl rand -hex 32'.",
+            )
+
+
+def written_values(component: Component) -> dict[str, str]:
+    """With a stand-in for each value that is kept elsewhere."""
+    return {i.name.lower(): "set" if _is_reference(i) else i.value for i in component.spec.metadata}
+
+
+def _is_reference(item: MetadataItem) -> bool:
+    return bool(item.secret_key_ref or (item.env_ref and not item.value))
+
+
+def check_repeats(component: Component, document: Document, findings: Findings) -> None:
     items, last = component.spec.metadata, positions(component)
     for index, item in enumerate(items):
         where, final = document.at("spec", "metadata", index), last[item.name.lower()]
-        given = item.value or item.secret_key_ref or item.env_ref
-        if given and item.name.lower() in map(str.lower, _ENCRYPTION_KEYS):
-            findings.refuse(
-                where,
-                f"{item.name} is not built yet, so workflow state would not be encrypted",
-                "Remove it, and encrypt the database's own storage.",
-            )
         if items[final].model_copy(update={"name": item.name}) != item:
             findings.refuse(
                 document.at("spec", "metadata", final),
@@ -129,8 +175,6 @@ def check_store(component: Component, document: Document, findings: Findings) ->
                 + (f" on line {where.line}" if where.line else ""),
                 "Keep one of the two.",
             )
-    written = {i.name.lower(): "set" if i.secret_key_ref or i.env_ref else i.value for i in items}
-    check_required(kind, written, document, findings)
 
 
 def check_required(

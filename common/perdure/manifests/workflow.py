@@ -1,13 +1,20 @@
 """`spec.workflow` of a Configuration."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from perdure.manifests.model import ClosedModel, Duration, Flag, Int32, Number, Size, Text
-from perdure.units import parse_duration
+from perdure.manifests.problems import quoted
+from perdure.units import parse_duration, parse_quantity
+
+SMALLEST_THRESHOLD = 1 << 10
+"""Below this, the envelope that stands for a payload would be about as large."""
+LONGEST_KEY_PREFIX = 100
+_LARGEST_MESSAGE = (1 << 31) - 1
 
 
 class NamedLimit(ClosedModel):
@@ -62,16 +69,50 @@ class OffloadCrypto(ClosedModel):
     key_name: Text
     """The name of a key in that Component."""
 
+    @field_validator("key_name")
+    @classmethod
+    def _inside_the_component(cls, name: str) -> str:
+        if not is_key_name(name):
+            raise ValueError(
+                f"{quoted(name)} is not a file within the Component's directory. "
+                "Write its name alone, with no leading / and no '..'."
+            )
+        return name
+
 
 class OffloadSweeper(ClosedModel):
     """Deletes offloaded payloads that no instance refers to."""
 
     enabled: Flag | None = None
-    """Whether the sweeper runs."""
+    """Whether the sweeper runs. It does unless this is false."""
     interval: Duration = "6h"
     """The time between sweeps."""
     grace_period: Duration = "24h"
     """How old a payload must be before a sweep may delete it."""
+
+    @field_validator("interval", "grace_period")
+    @classmethod
+    def _positive(cls, text: str) -> str:
+        if parse_duration(text) <= 0:
+            raise ValueError(f"{quoted(text)} is not above zero. Write a time such as 6h.")
+        return text
+
+
+@dataclass(frozen=True, slots=True)
+class OffloadSettings:
+    """Sizes are in bytes and times in seconds."""
+
+    component: str
+    threshold: int
+    key_prefix: str
+    crypto: tuple[str, str] | None
+    """The Component, and the name of the key in it."""
+    max_dispatch_size: int
+    max_dispatch_size_is_set: bool
+    sweeper_enabled: bool
+    sweep_interval: float
+    grace_period: float
+    acknowledge_unencrypted: bool = False
 
 
 class PayloadOffload(ClosedModel):
@@ -92,6 +133,48 @@ class PayloadOffload(ClosedModel):
     sweeper: OffloadSweeper = Field(default_factory=OffloadSweeper)
     """Deletes payloads that were left behind."""
 
+    @field_validator("threshold")
+    @classmethod
+    def _worth_offloading(cls, text: str) -> str:
+        if parse_quantity(text) < SMALLEST_THRESHOLD:
+            raise ValueError(f"{quoted(text)} is below 1Ki. Write a size such as 256Ki.")
+        return text
+
+    @field_validator("max_dispatch_size")
+    @classmethod
+    def _fits_a_message(cls, text: str) -> str:
+        if parse_quantity(text) > _LARGEST_MESSAGE:
+            raise ValueError(f"{quoted(text)} is more than gRPC can carry. Keep it under 2Gi.")
+        return text
+
+    @field_validator("key_prefix")
+    @classmethod
+    def _safe_in_any_target(cls, prefix: str) -> str:
+        if len(prefix) > LONGEST_KEY_PREFIX or not all(
+            re.fullmatch(r"[A-Za-z0-9_.-]+", segment) and segment not in (".", "..")
+            for segment in prefix.split("/")
+        ):
+            raise ValueError(
+                f"{quoted(prefix)} cannot start a key. Write up to {LONGEST_KEY_PREFIX} ASCII "
+                "letters, digits, '-', '_' and '.', with single slashes between segments, none of "
+                "which is '.' or '..'."
+            )
+        return prefix
+
+    def settings(self) -> OffloadSettings:
+        return OffloadSettings(
+            component=self.component,
+            threshold=parse_quantity(self.threshold),
+            key_prefix=self.key_prefix,
+            crypto=(self.crypto.component, self.crypto.key_name) if self.crypto else None,
+            max_dispatch_size=parse_quantity(self.max_dispatch_size),
+            max_dispatch_size_is_set="max_dispatch_size" in self.model_fields_set,
+            sweeper_enabled=self.sweeper.enabled is not False,
+            sweep_interval=parse_duration(self.sweeper.interval),
+            grace_period=parse_duration(self.sweeper.grace_period),
+            acknowledge_unencrypted=self.acknowledge_unencrypted,
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class WorkflowSettings:
@@ -104,7 +187,9 @@ class WorkflowSettings:
     workflow_limits: Mapping[str, int]
     activity_limits: Mapping[str, int]
     retention: Mapping[str, float]
-    """Seconds for `completed`, `failed` and `terminated`. One not listed is kept for ever."""
+    """Seconds for `completed`, `failed`, `terminated` and `stalled`. The rest are kept for ever."""
+    suggest_ratio: float
+    warn_ratio: float
 
     @property
     def has_global_limits(self) -> bool:
@@ -143,7 +228,7 @@ class WorkflowSpec(ClosedModel):
         periods = {
             status: getattr(policy, status) or policy.any_terminal
             for status in ("completed", "failed", "terminated")
-        }
+        } | {"stalled": policy.stalled}
         return WorkflowSettings(
             _limit(self.max_concurrent_workflow_invocations),
             _limit(self.max_concurrent_activity_invocations),
@@ -152,7 +237,14 @@ class WorkflowSpec(ClosedModel):
             _by_name(self.workflow_concurrency_limits),
             _by_name(self.activity_concurrency_limits),
             {status: parse_duration(period) for status, period in periods.items() if period},
+            self.history_size.suggest_ratio,
+            self.history_size.warn_ratio,
         )
+
+
+def is_key_name(name: str) -> bool:
+    """Whether it stays within the directory that it is looked up in."""
+    return name.isprintable() and "\\" not in name and not {"", ".."} & set(name.split("/"))
 
 
 def _limit(value: int | None) -> int | None:

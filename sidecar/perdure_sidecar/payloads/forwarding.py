@@ -1,0 +1,55 @@
+"""The base of a store that changes entries on their way to and from another."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+from perdure.instants import Instant
+from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query, Store
+
+ENCRYPTED = b"\xff"
+"""Begins every encrypted entry, and no plaintext one."""
+
+
+class ForwardingStore:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @property
+    def identity(self) -> str:
+        return self._store.identity
+
+    async def commit(self, write: Write) -> None:
+        await self._store.commit(write)
+
+    async def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
+        return await self._store.load(instance_id, sections)
+
+    async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
+        return await self._store.find(query, after, limit)
+
+    async def newest(
+        self, query: Query, after: tuple[Instant, str] | None, limit: int
+    ) -> Sequence[Summary]:
+        return await self._store.newest(query, after, limit)
+
+    async def counts(self, only: Status | None = None) -> Mapping[tuple[Status, int | None], int]:
+        return await self._store.counts(only)
+
+    async def due(
+        self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
+    ) -> Sequence[Summary]:
+        return await self._store.due(shards, until, after, limit)
+
+    async def needing_worker(
+        self, shards: frozenset[int], after: Summary | None, limit: int
+    ) -> Sequence[Summary]:
+        return await self._store.needing_worker(shards, after, limit)
+
+    async def claims(self, instance_id: str) -> Sequence[Claim]:
+        return await self._store.claims(instance_id)
+
+    async def write_claims(self, put: Sequence[Claim], remove: Sequence[ClaimKey]) -> None:
+        await self._store.write_claims(put, remove)
+
+    async def close(self) -> None:
+        await self._store.close()
