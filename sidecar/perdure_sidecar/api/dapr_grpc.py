@@ -8,6 +8,7 @@ from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import NOT_ALLOWED, Access
 from perdure_sidecar.api.grpc_server import Context, Handler, refusing, unary
 from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.workflows import WorkflowApi
 
 
@@ -26,7 +27,7 @@ def dapr_handlers(
         metadata.set(request.key, request.value)
 
     workflow_methods = {
-        "Start": unary(api.StartWorkflowRequest, lambda r, _: workflows.start(r)),
+        "Start": unary(api.StartWorkflowRequest, lambda r, c: workflows.start(r, trace_of_call(c))),
         "Get": unary(api.GetWorkflowRequest, get),
         "RaiseEvent": unary(api.RaiseEventWorkflowRequest, lambda r, _: workflows.raise_event(r)),
         "Pause": unary(api.PauseWorkflowRequest, lambda r, _: workflows.pause(r)),

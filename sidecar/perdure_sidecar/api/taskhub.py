@@ -11,6 +11,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import NOT_READY, Backend
 from perdure_sidecar.api.grpc_server import Context, Handler, streaming, unary
 from perdure_sidecar.api.long_polls import LongPolls
+from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.core.errors import InvalidRequest, Unavailable
 from perdure_sidecar.runtime.workers import WorkerProfile
 from perdure_sidecar.runtime.workflows import Workflows
@@ -83,6 +84,8 @@ class TaskHub:
     async def _start(
         self, request: pb.CreateInstanceRequest, context: Context
     ) -> pb.CreateInstanceResponse:
+        if not request.parentTraceContext.traceParent and (trace := trace_of_call(context)):
+            request.parentTraceContext.CopyFrom(trace)
         instance_id = await self._workflows(request.router).start(request, _start_wait(context))
         return pb.CreateInstanceResponse(instanceId=instance_id)
 

@@ -25,12 +25,15 @@ class WorkflowApi:
         self._backend = backend
         self._rng = rng
 
-    async def start(self, request: api.StartWorkflowRequest) -> api.StartWorkflowResponse:
+    async def start(
+        self, request: api.StartWorkflowRequest, trace: pb.TraceContext | None = None
+    ) -> api.StartWorkflowResponse:
         if not request.workflow_name:
             raise ApiError(400, "ERR_WORKFLOW_NAME_MISSING", "No workflow name was given.")
         create = pb.CreateInstanceRequest(
             instanceId=_new_instance_id(request.instance_id or new_id(self._rng)),
             name=request.workflow_name,
+            parentTraceContext=trace,
         )
         if request.input:
             create.input.value = text_of(request.input)

@@ -1,15 +1,89 @@
-"""The trace context that an execution carries, and hands to the work that it asks for."""
+"""The trace context that an execution carries, and hands to the work that it asks for.
+
+Ids are hashes of what they name, and the start event holds the decision to sample. So any sidecar,
+at any later time, arrives at the same trace.
+"""
+
+import re
+from hashlib import blake2b
+from typing import NamedTuple
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.policy import Policy
 
+_TRACE_PARENT = re.compile(
+    r"(?!ff)(?P<version>[0-9a-f]{2})-(?!0{32})(?P<trace>[0-9a-f]{32})"
+    r"-(?!0{16})(?P<span>[0-9a-f]{16})-(?P<flags>[0-9a-f]{2})(?P<more>-.*)?"
+)
+_TRACE_STATE = re.compile(r"[ -~]{1,512}")
+
+
+class SpanRef(NamedTuple):
+    """Names a span. The ids are in hexadecimal."""
+
+    trace_id: str
+    span_id: str
+    sampled: bool
+    state: str = ""
+
+    def of_action(self, action_id: int) -> "SpanRef":
+        return self._replace(span_id=_hashed(8, self.trace_id, self.span_id, str(action_id)))
+
+    def on_wire(self) -> pb.TraceContext:
+        context = pb.TraceContext(
+            traceParent=f"00-{self.trace_id}-{self.span_id}-{self.sampled:02x}"
+        )
+        if self.state:
+            context.traceState.value = self.state
+        return context
+
+
+def parse(trace_parent: str, trace_state: str = "") -> SpanRef | None:
+    """From the W3C headers. As their standard asks, one that is malformed counts as absent."""
+    found = _TRACE_PARENT.fullmatch(trace_parent.strip())
+    if not found or (found["version"] == "00" and found["more"]):
+        return None
+    state = trace_state if _TRACE_STATE.fullmatch(trace_state) else ""
+    return SpanRef(found["trace"], found["span"], bool(int(found["flags"], 16) & 1), state)
+
+
+def caller_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
+    """At the root of a trace, this is the execution's own span."""
+    context = started.parentTraceContext
+    header = context.traceParent
+    if context.spanID and "-" not in header:
+        # The Go client sends the two ids apart, and only those of a sampled span.
+        header = f"00-{header}-{context.spanID}-01"
+    return parse(header, context.traceState.value)
+
+
+def span_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
+    """None if the execution began while tracing was off."""
+    caller = caller_of(started) if started.workflowSpanID.value else None
+    return caller._replace(span_id=started.workflowSpanID.value) if caller else None
+
 
 def join_trace(started: pb.ExecutionStartedEvent, execution_id: str, policy: Policy) -> None:
     """Called on the start event of every execution, before it is stored."""
+    if not policy.trace_sampling:
+        started.ClearField("workflowSpanID")  # A rerun arrives with its source's.
+        return
+    identity = (policy.app_id, started.workflowInstance.instanceId, execution_id)
+    started.workflowSpanID.value = span_id = _hashed(8, *identity)
+    if (caller := caller_of(started)) is None:
+        trace_id = _hashed(16, *identity)
+        caller = SpanRef(trace_id, span_id, int(trace_id[16:], 16) < policy.trace_sampling * 2**64)
+    started.parentTraceContext.CopyFrom(caller.on_wire())
 
 
 def context_of_action(
     started: pb.ExecutionStartedEvent, execution_id: str, action_id: int, policy: Policy
 ) -> pb.TraceContext | None:
-    """For an activity or a child."""
+    """For an activity or a child. An unsampled one is passed on too, or they would sample anew."""
+    if policy.trace_sampling and (span := span_of(started)):
+        return span.of_action(action_id).on_wire()
     return started.parentTraceContext if started.HasField("parentTraceContext") else None
+
+
+def _hashed(size: int, *parts: str) -> str:
+    return blake2b("\0".join(parts).encode(), digest_size=size).hexdigest()
