@@ -6,7 +6,9 @@ from perdure.jobs import Job, JobKey
 from perdure.wire import jobs_pb2 as wire
 
 METHOD = "jobs.Connect"
+LIST_METHOD = "jobs.List"
 
+MAX_LISTED = 2000
 MAX_WRITES_PER_REQUEST = 1000
 MAX_TEXT_CHARACTERS = 16_384
 """Of an instance id with a job's name, and of an execution id."""

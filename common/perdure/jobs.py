@@ -67,3 +67,12 @@ class Jobs(Protocol):
 
         Returns once all are stored, or raises `SchedulerUnavailable` within a bounded time.
         """
+
+    async def held(
+        self, instance_id: str | None, after: JobKey | None, limit: int
+    ) -> Sequence[Job]:
+        """The app's stored jobs, or one instance's, whichever sidecar wrote or serves them.
+
+        The order is fixed, and keeps an instance's jobs together. `after` is the last job of the
+        page before, and a page shorter than `limit` is the last. May raise `SchedulerUnavailable`.
+        """

@@ -5,8 +5,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from perdure.jobs import JobKey
+from perdure.jobs import JobKey, SchedulerUnavailable
 from perdure.placement import ALL_SHARDS, shard_of
+from perdure.transport import Identity
 from perdure_scheduler.embedded import EmbeddedJobs
 from tests.support.schedulers import Cluster, Listener, LoopClock, job, until, virtual
 
@@ -198,3 +199,58 @@ async def test_a_backward_jump_holds_up_first_fires_but_no_tick_or_retry(opened)
         clock.skew = -3600
         await asyncio.sleep(10)
         assert listener.ids[2:] == ["retry", "tick"]
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+@virtual
+async def test_pages_list_every_held_job_once(opened, size):
+    async with opened() as (jobs, _, _):
+        ids = ["a", "a/b", "a b", "a%2F", "é\n", *(f"order-{n}" for n in range(40))]
+        held = [job(each, 900, name, period=5) for each in ids for name in ("x", "x/y", "z")]
+        await jobs.write([*held, job("fired"), job("deleted", 900)], [])
+        await jobs.write([], [JobKey("deleted", "timer")])
+        await asyncio.sleep(10)
+
+        async def listed(instance_id):
+            found, after = [], None
+            while True:
+                found += (page := await jobs.held(instance_id, after, size))
+                after = page[-1].key if page else None
+                assert len(page) <= size
+                if len(page) < size:
+                    return sorted(found, key=lambda each: each.key)
+
+        assert await listed(None) == sorted(held, key=lambda each: each.key)
+        assert await listed("a") == held[:3]
+        assert await listed("fired") == []
+
+
+@virtual
+async def test_a_list_holds_all_of_one_app_and_nothing_of_another():
+    async with Cluster() as cluster:
+        apps = [Identity("a", "b"), Identity("a", "bc"), Identity("a", "b/c"), Identity("x", "b")]
+        for app in apps:
+            await (await cluster.connect(app)).put(job("c", 900, execution=repr(app)))
+        for app in apps:
+            reader = await cluster.connect(app, shards=(), only=[1])
+            listed = await reader.jobs.held(None, None, 10)
+            assert [each.execution_id for each in listed] == [repr(app)]
+
+        mistaken = cluster.client(apps[0], ["scheduler-0:50006"], certificate=apps[1])
+        with pytest.raises(SchedulerUnavailable, match="certificate is for a/bc"):
+            await mistaken.jobs.held(None, None, 10)
+
+
+@virtual
+async def test_any_replica_lists_and_with_none_the_error_says_why():
+    async with Cluster() as cluster:
+        client = await cluster.connect()
+        await client.put(written := job("a", 900))
+        with pytest.raises(SchedulerUnavailable, match="at most 2000"):
+            await client.jobs.held(None, None, 2001)
+        cluster.replicas[0].kill()
+        cluster.replicas[1].link.cut = True
+        assert await client.jobs.held(None, None, 10) == [written]
+        cluster.replicas[2].link.cut = True
+        with pytest.raises(SchedulerUnavailable, match="scheduler-2:50006: The link is cut"):
+            await client.jobs.held(None, None, 10)

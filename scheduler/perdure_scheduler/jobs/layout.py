@@ -51,6 +51,14 @@ def job_key(app: Identity, key: JobKey) -> bytes:
     return partition_prefix(partition) + _path(app.namespace, app.app_id, *key)
 
 
+def app_prefix(app: Identity, partition: int) -> bytes:
+    return partition_prefix(partition) + _path(app.namespace, app.app_id, "")
+
+
+def instance_prefix(app: Identity, instance_id: str) -> bytes:
+    return job_key(app, JobKey(instance_id, ""))
+
+
 def partition_prefix_of(stored_key: bytes) -> bytes:
     return stored_key[: len(JOBS) + 3]
 

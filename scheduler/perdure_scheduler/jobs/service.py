@@ -14,7 +14,7 @@ from random import Random
 from google.protobuf.message import DecodeError
 
 from perdure.clock import Clock
-from perdure.job_messages import METHOD
+from perdure.job_messages import LIST_METHOD, MAX_LISTED, METHOD, fill
 from perdure.jobs import JobKey
 from perdure.metrics import Registry
 from perdure.together import raise_if_cancelled
@@ -23,6 +23,7 @@ from perdure.wire import jobs_pb2 as wire
 from perdure_scheduler.jobs import layout
 from perdure_scheduler.jobs.board import Board
 from perdure_scheduler.jobs.health import Health
+from perdure_scheduler.jobs.listing import list_jobs
 from perdure_scheduler.jobs.metrics import JobMetrics
 from perdure_scheduler.jobs.session import Session
 from perdure_scheduler.jobs.store import JobStore
@@ -44,6 +45,7 @@ class JobService:
         registry: Registry,
         settings: SchedulerSettings,
     ) -> None:
+        self._kv = kv
         metrics = JobMetrics(registry)
         board = Board(clock, metrics, self._finished)
         registry.before_scrape(lambda: metrics.held.set(len(board.engine)))
@@ -55,6 +57,7 @@ class JobService:
 
     def mount(self, handlers: Handlers) -> None:
         handlers.add_stream(METHOD, self._connect)
+        handlers.add_unary(LIST_METHOD, self._list)
 
     async def run(self) -> None:
         """Until cancelled, or until it raises `NewerFormat`."""
@@ -112,6 +115,27 @@ class JobService:
             metrics.sidecar_errors.add("silent")
         except* DecodeError:
             metrics.sidecar_errors.add("malformed")
+
+    async def _list(self, raw: bytes, caller: Identity | None) -> bytes:
+        try:
+            request = wire.ListRequest.FromString(raw)
+        except DecodeError:
+            raise Refused("The request is not one for a list of jobs.") from None
+        app = self._identify(request.app, caller)
+        if request.limit > MAX_LISTED:
+            raise Refused(f"A page holds at most {MAX_LISTED} jobs. Ask for fewer.")
+        only = request.instance_id if request.HasField("instance_id") else None
+        after = JobKey(request.after.instance_id, request.after.name)
+        try:
+            jobs = await list_jobs(
+                self._kv, app, only, after if request.HasField("after") else None, request.limit
+            )
+        except (KeyValueError, layout.NewerFormat) as error:
+            raise Unreachable(str(error)) from None
+        reply = wire.ListReply()
+        for job in jobs:
+            fill(reply.jobs.add(), job)
+        return reply.SerializeToString()
 
     def _identify(self, hello: wire.Hello, caller: Identity | None) -> Identity:
         claimed = Identity(hello.namespace, hello.app_id)

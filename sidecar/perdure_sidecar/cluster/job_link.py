@@ -9,7 +9,7 @@ from random import Random
 
 from google.protobuf.message import DecodeError
 
-from perdure.job_messages import METHOD, job_from
+from perdure.job_messages import LIST_METHOD, METHOD, job_from
 from perdure.jobs import Job, JobListener, SchedulerUnavailable
 from perdure.randomness import Backoff
 from perdure.together import raise_if_cancelled
@@ -31,6 +31,8 @@ class RemoteJobsSettings:
     """For one replica to store one batch, before the next is tried."""
     write_deadline: float = 6.0
     """For any replica to store one batch."""
+    list_deadline: float = 5.0
+    """For one replica to read one page of jobs, before the next is tried."""
     max_queued_writes: int = 100_000
 
 
@@ -104,6 +106,21 @@ class JobLink:
         if reply.error:
             raise SchedulerUnavailable(reply.error)
         return reply
+
+    async def held(self, request: wire.ListRequest) -> list[Job]:
+        """Raises `SchedulerUnavailable`."""
+        request.app.namespace, request.app.app_id = self._app.namespace, self._app.app_id
+        try:
+            reply = await self._transport.call(
+                self.address,
+                LIST_METHOD,
+                request.SerializeToString(),
+                expect=SCHEDULER,
+                timeout=self._settings.list_deadline,
+            )
+            return [job_from(job) for job in wire.ListReply.FromString(reply).jobs]
+        except (TransportError, DecodeError) as error:
+            raise SchedulerUnavailable(str(error)) from None
 
     async def run(self, listener: JobListener) -> None:
         while True:

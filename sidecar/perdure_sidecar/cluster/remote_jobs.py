@@ -84,6 +84,20 @@ class RemoteJobs:
         if error:
             raise SchedulerUnavailable(error)
 
+    async def held(
+        self, instance_id: str | None, after: JobKey | None, limit: int
+    ) -> Sequence[Job]:
+        request = wire.ListRequest(instance_id=instance_id, limit=limit)
+        if after:
+            request.after.instance_id, request.after.name = after
+        reasons = []
+        for link in sorted(self._preferred, key=lambda link: bool(link.trouble)):
+            try:
+                return await link.held(request)
+            except SchedulerUnavailable as error:
+                reasons.append(f"{link.address}: {error}")
+        raise SchedulerUnavailable(f"No scheduler listed the jobs. {' '.join(reasons)}")
+
     def _take_queued(self) -> tuple[list[tuple[JobKey, Job | None]], list[asyncio.Future[str]]]:
         taken = list(self._queued.items()), self._waiters
         self._queued, self._waiters = {}, []
