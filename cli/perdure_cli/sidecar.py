@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -226,11 +226,20 @@ def _serve(
 
     import uvloop
 
+    from perdure_cli import discovery
     from perdure_scheduler.embedded import EmbeddedJobs
     from perdure_sidecar.process import START_UP_FAILURES, serve
 
+    while_serving = ExitStack()
+
     def announce(ports: Mapping[str, int]) -> None:
-        """Tells `perdure run` where the sidecar listens."""
+        """Tells `perdure run`, and this user's other commands, where the sidecar listens."""
+        address = discovery.address_of(options.http.hosts, ports["http_port"])
+        me = discovery.LocalSidecar(options.app_id, options.namespace, address)
+        try:
+            while_serving.enter_context(discovery.announced(me))
+        except OSError as error:
+            log.info("`perdure workflow` will need --address to find this sidecar: %s", error)
         if ready_fd is not None:
             with suppress(BrokenPipeError), open(ready_fd, "w") as pipe:
                 json.dump({"app_id": options.app_id, "hosts": options.grpc.hosts, **ports}, pipe)
@@ -239,7 +248,8 @@ def _serve(
         await serve(options, os.environ, EmbeddedJobs, asyncio.wrap_future(stop), announce)
 
     try:
-        uvloop.run(main())
+        with while_serving:
+            uvloop.run(main())
     except START_UP_FAILURES as error:
         if options.pod:
             _leave_reason(termination_log, str(error))

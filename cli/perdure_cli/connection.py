@@ -1,0 +1,112 @@
+"""Which sidecar a command talks to. Importing this is cheap: the rest loads on `connect`."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Annotated
+from urllib.parse import urlsplit
+
+import typer
+
+DEFAULT_NAMESPACE = "default"
+_DEFAULT_ADDRESS = "127.0.0.1:3500"
+
+Address = Annotated[
+    str | None,
+    typer.Option(
+        "--address",
+        metavar="HOST:PORT",
+        help="A sidecar's HTTP port.  [default: DAPR_HTTP_PORT, or the one local sidecar, or 3500]",
+    ),
+]
+Kubernetes = Annotated[
+    bool, typer.Option("--kubernetes", "-k", help="Reach a pod of the app through kubectl.")
+]
+Namespace = Annotated[
+    str, typer.Option("--namespace", "-n", metavar="NAME", help="The app's namespace.")
+]
+AppId = Annotated[
+    str | None,
+    typer.Option("--app-id", "-a", metavar="ID", help="The app, where several are running."),
+]
+
+
+class CannotConnect(Exception):
+    """The message gives the cause and the remedy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Connection:
+    base_url: str
+    """Such as http://127.0.0.1:3500, with no path."""
+    headers: Mapping[str, str] = field(repr=False)
+
+
+@asynccontextmanager
+async def connect(
+    address: str | None, kubernetes: bool, namespace: str, app_id: str | None
+) -> AsyncIterator[Connection]:
+    """The sidecar has answered, and is the app's, by the time this yields."""
+    from perdure_cli.greeting import greet
+    from perdure_cli.pods import forwarded
+
+    token = os.environ.get("DAPR_API_TOKEN", "")
+    async with AsyncExitStack() as stack:
+        if kubernetes and address is not None:
+            raise CannotConnect("--address and -k each choose a sidecar. Give only one of them.")
+        if kubernetes:
+            address, pods_token = await stack.enter_async_context(forwarded(namespace, app_id))
+            token = pods_token or token
+        elif address is None:
+            address = _local_address(namespace, app_id)
+        if not (token.isascii() and token.isprintable()):
+            raise CannotConnect(
+                "DAPR_API_TOKEN holds a character that a header cannot carry. Use printable ASCII."
+            )
+        connection = Connection(_base_url(address), {"dapr-api-token": token} if token else {})
+        found = await greet(connection)
+        # Without this, a forgotten -k would turn a command on whatever runs on this machine.
+        asked = app_id or found[0], found[1] if namespace == DEFAULT_NAMESPACE else namespace
+        if found != asked:
+            raise CannotConnect(
+                f"The sidecar at {address} serves {found[0]!r} in namespace {found[1]!r}, not "
+                f"{asked[0]!r} in {asked[1]!r}. Give another --address, or -k for Kubernetes."
+            )
+        yield connection
+
+
+def _local_address(namespace: str, app_id: str | None) -> str:
+    from perdure_cli.discovery import running
+
+    port = os.environ.get("DAPR_HTTP_PORT")
+    inherited = os.environ.get("DAPR_HTTP_ENDPOINT") or (port and f"127.0.0.1:{port}")
+    everyone = running()
+    matching = [each for each in everyone if app_id in (None, each.app_id)]
+    if app_id:
+        matching = [each for each in matching if each.namespace == namespace] or matching
+    if inherited and not (app_id and len(matching) == 1):
+        return inherited
+    if len(matching) == 1:
+        return matching[0].address
+    if not everyone:
+        return _DEFAULT_ADDRESS
+    listed = ", ".join(f"{each.app_id} at {each.address}" for each in matching or everyone)
+    if not matching:
+        raise CannotConnect(
+            f"No sidecar of {app_id!r} runs on this machine, only: {listed}. Check -a, give "
+            "--address, or add -k for Kubernetes."
+        )
+    raise CannotConnect(f"Several sidecars are running: {listed}. Choose with -a or --address.")
+
+
+def _base_url(address: str) -> str:
+    try:
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        extras = url.path.strip("/") or url.query or url.fragment or "@" in url.netloc
+        has_port = url.port or "://" in address
+        if url.scheme in ("http", "https") and url.hostname and has_port and not extras:
+            return f"{url.scheme}://{url.netloc}"
+    except ValueError:
+        pass
+    raise CannotConnect(f"{address!r} is not HOST:PORT. Write it like {_DEFAULT_ADDRESS}.")
