@@ -5,7 +5,7 @@ import dataclasses
 import uuid
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from perdure.placement import ALL_SHARDS, shard_of
@@ -22,6 +22,7 @@ numbers = st.sampled_from([-(2**63), -1, 0, 1, 2, 10, 2**60, 2**60 + 1, 2**63 - 
 maybe_numbers = st.none() | numbers
 sections = st.sampled_from(Section)
 statuses = st.sampled_from(Status)
+reasons = st.sampled_from([None, 0, 3])
 data = st.binary(max_size=3)
 claim_keys = st.builds(ClaimKey, ids, texts, st.sampled_from([2, 10]), st.just("host"))
 
@@ -34,7 +35,7 @@ def few(*parts):
 def writes(draw):
     """A write, and whether to give it the fence that will match."""
     instance_id = draw(ids)
-    fields = (texts, numbers, texts, statuses, st.none() | texts, st.none() | st.just(3))
+    fields = (texts, numbers, texts, statuses, st.none() | texts, reasons)
     times = (numbers, numbers, st.booleans(), maybe_numbers, data)
     row = Summary(instance_id, *draw(st.tuples(*fields, *times)))
     write = Write(
@@ -48,18 +49,34 @@ def writes(draw):
     return write, draw(st.integers(0, 3)) < 3
 
 
+FILTERS = {
+    "statuses": st.frozensets(statuses),
+    "created_from": numbers,
+    "created_to": numbers,
+    "name": texts,
+    "id_prefix": ids | texts,
+    "parent_id": texts,
+    "stall_reason": reasons,
+}
+
+
+def narrowed(filters):
+    """All of the filters together seldom match a row, so each is also tried alone."""
+    return [Query(), Query(**filters), *(Query(**{k: v}) for k, v in filters.items())]
+
+
 rounds = st.tuples(
     st.lists(writes(), min_size=1, max_size=4, unique_by=lambda pair: pair[0].instance_id),
     st.lists(st.builds(Claim, claim_keys, numbers, st.booleans()), max_size=2),
     st.lists(claim_keys, max_size=2),
-    st.builds(Query, st.none() | st.frozensets(statuses), maybe_numbers, maybe_numbers),
+    st.fixed_dictionaries({}, optional=FILTERS).map(narrowed),
     st.just(ALL_SHARDS) | st.frozensets(ids.map(shard_of)),
     numbers,
     st.integers(1, 4),
 )
 
 
-async def play(store, batch, put, remove, query, shards, until, limit):
+async def play(store, batch, put, remove, queries, shards, until, limit):
     async def commit(write, fenced):
         if fenced:
             stored = await store.load(write.instance_id, ())
@@ -72,7 +89,11 @@ async def play(store, batch, put, remove, query, shards, until, limit):
     await store.write_claims(put, remove)
     for instance_id in IDS:
         seen += [await store.load(instance_id, Section), await store.claims(instance_id)]
-    seen += [await store.find(query, after, limit) for after in (None, IDS[0])]
+    for query in queries:
+        seen += [await store.find(query, after, limit) for after in (None, IDS[0])]
+        seen += [await store.newest(query, after, limit) for after in (None, (until, IDS[1]))]
+    for only in (None, batch[0][0].summary and batch[0][0].summary.status):
+        seen.append(sorted(map(repr, (await store.counts(only)).items())))
     for fetch in (
         lambda *page: store.due(shards, until, *page),
         lambda *page: store.needing_worker(shards, *page),
@@ -88,6 +109,7 @@ async def play(store, batch, put, remove, query, shards, until, limit):
     max_examples=30,
     derandomize=True,
     deadline=None,
+    phases=[Phase.generate],  # Shrinking against a real store outlasts the test's timeout.
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(script=st.lists(rounds, min_size=3, max_size=8))

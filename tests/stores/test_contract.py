@@ -8,6 +8,7 @@ import pytest
 
 from perdure.placement import ALL_SHARDS, shard_of
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Fence, Section, Status, Write
+from perdure_sidecar.stores import listing
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
 from tests.support.store_records import EVERYTHING, create, deleting, following, summary
 
@@ -41,6 +42,11 @@ async def all_pages(fetch, limit, cursor=lambda row: row):
     while len(page) == limit:
         rows += (page := await fetch(cursor(page[-1]), limit))
     return [row.instance_id for row in rows]
+
+
+async def newest(store, limit, **filters):
+    fetch = partial(store.newest, Query(**filters))
+    return await all_pages(fetch, limit, lambda row: (row.created_at, row.instance_id))
 
 
 @every_store
@@ -186,6 +192,13 @@ async def test_hostile_ids_stay_distinct_and_sort_by_their_bytes(store):
     assert await all_pages(partial(store.find, Query()), 1, lambda r: r.instance_id) == ordered
     assert await all_pages(partial(store.due, ALL_SHARDS, 1), 1) == ordered
     assert await all_pages(partial(store.needing_worker, ALL_SHARDS), 1) == ordered
+    assert await newest(store, 1) == ordered[::-1]
+    for text in HOSTILE_IDS:
+        prefixed = [other for other in ordered if other.startswith(text)]
+        for field, ids in (("name", [text]), ("parent_id", [text]), ("id_prefix", prefixed)):
+            assert await newest(store, 9, **{field: text}) == ids[::-1]
+            found = await store.find(Query(**{field: text}), None, 9)
+            assert [row.instance_id for row in found] == ids
 
 
 @every_store
@@ -233,6 +246,68 @@ async def test_pages_are_full_however_rare_the_matches(store):
     assert await all_pages(partial(store.due, shards, -100), 12) == [row[1] for row in due]
     assert await all_pages(partial(store.needing_worker, shards), 4) == [row[1] for row in waiting]
     assert await store.due(frozenset(), 0, None, 5) == []
+    by_age = sorted(failed, key=lambda i: (ids.index(i) % 7, i), reverse=True)
+    assert await newest(store, 2, statuses=frozenset({Status.FAILED})) == by_age
+    assert await newest(store, 2, id_prefix="i2400") == ["i2400"]
+
+
+@every_store
+@pytest.mark.parametrize("few_ids", [0, 100])
+async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeypatch, few_ids):
+    monkeypatch.setattr(listing, "FEW_IDS", few_ids)
+    # Some lie on the edges of the spans in which a common prefix is read.
+    times = [-(2**63), -(10**15), -4_000_001, -4_000_000, -1_000_001, -1_000_000, 0, 0, 0]
+    statuses = [Status.RUNNING, Status.STALLED, Status.PURGED, Status.FAILED]
+    writes = [
+        create(
+            f"{'ab'[n % 2]}\0{n}",
+            created_at=times[n % 9],
+            status=statuses[n // 2 % 4],
+            name=["", "x", "y"][n // 8 % 3],
+            parent_id=[None, "", "p"][n // 3 % 3],
+            stall_reason=[None, 0, 1, None, None][n % 5],
+        )
+        for n in range(72)
+    ]
+    await asyncio.gather(*map(store.commit, writes))
+    ordered = sorted((w.summary for w in writes), key=lambda r: (r.created_at, r.instance_id))
+    for filters in (
+        {},
+        {"statuses": frozenset(statuses[1:])},
+        {"name": ""},
+        {"name": "x", "statuses": frozenset({Status.FAILED})},
+        {"parent_id": ""},
+        {"stall_reason": 0},
+        {"created_from": -4_000_000, "created_to": -1_000_000},
+    ):
+        for prefix in (None, "a\0"):
+            matches = filter(Query(id_prefix=prefix, **filters).matches, reversed(ordered))
+            expected = [row.instance_id for row in matches]
+            assert expected
+            assert await newest(store, 7, id_prefix=prefix, **filters) == expected, filters
+    assert await newest(store, 7, id_prefix="a", name="absent") == []
+    assert await newest(store, 7, statuses=frozenset({Status.PURGED})) == []
+
+
+@every_store
+async def test_lists_and_counts_follow_each_change(store):
+    assert await store.counts() == {}
+    await store.commit(create("other", created_at=2**63 - 1))
+    await store.commit(write := create(parent_id="p"))
+    assert await store.counts() == {(Status.RUNNING, None): 2}
+    await store.commit(write := following(write, status=Status.STALLED, stall_reason=0))
+    assert await store.counts() == {(Status.RUNNING, None): 1, (Status.STALLED, 0): 1}
+    await store.commit(write := following(write, stall_reason=2, name="new", created_at=5))
+    assert await store.counts(Status.STALLED) == {(Status.STALLED, 2): 1}
+    assert await store.counts(Status.RUNNING) == {(Status.RUNNING, None): 1}
+    for query in (Query(stall_reason=2), Query(name="new"), Query(parent_id="p")):
+        assert await store.newest(query, None, 5) == [write.summary]
+    assert await newest(store, 5, stall_reason=0) == await newest(store, 5, name="new2") == []
+    await store.commit(following(write, status=Status.PURGED))
+    assert await store.counts() == {(Status.RUNNING, None): 1}
+    assert await store.counts(Status.STALLED) == await store.counts(Status.PURGED) == {}
+    assert await newest(store, 5, parent_id="p") == await newest(store, 5, stall_reason=2) == []
+    assert await newest(store, 1) == ["other"]
 
 
 @every_store
@@ -300,6 +375,8 @@ async def test_apps_and_namespaces_do_not_see_each_other(connect, tmp_path):
         row = writes[n].summary
         assert await app.load("order", [INBOX]) == (row, {INBOX: {n: b""}})
         assert await app.find(Query(), None, 9) == [row]
+        assert await app.newest(Query(), None, 9) == [row]
+        assert await app.counts() == {(Status.RUNNING, None): 1}
         assert await app.due(ALL_SHARDS, 1, None, 9) == [row]
         assert await app.needing_worker(ALL_SHARDS, None, 9) == [row]
         assert await app.claims("order") == [claims[n]]

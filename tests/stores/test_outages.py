@@ -55,6 +55,8 @@ async def test_every_call_ends_when_the_server_goes_silent_and_work_resumes(serv
             store.commit(create()),
             store.load("order", [HISTORY]),
             store.find(Query(), None, 1),
+            store.newest(Query(), None, 1),
+            store.counts(),
             store.due(ALL_SHARDS, 1, None, 1),
             store.needing_worker(ALL_SHARDS, None, 1),
             store.claims("order"),

@@ -30,7 +30,8 @@ async def test_the_file_that_dapr_init_writes_works_beside_daprs_keys(opened, re
             actorStateStore="true",
             redisDB=5,
         )
-        await store.commit(write := create(put=[(HISTORY, 0, b"")], due_at=1, needs_worker=True))
+        indexed = {"due_at": 1, "needs_worker": True, "parent_id": "p", "stall_reason": 1}
+        await store.commit(write := create(put=[(HISTORY, 0, b"")], **indexed))
         await store.write_claims([Claim(ClaimKey("order", "e1", 0, "h"), 1, False)], [])
         assert set(raw.keys()) - set(raw.keys("perdure:default:shop:*")) == {"shop||order"}
         await store.commit(deleting(write))

@@ -7,6 +7,7 @@ on which a call did not succeed, and repeats nothing.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Generic, Protocol, TypeVar
 
 from perdure_sidecar.stores.group_commit import CLOSED
@@ -34,14 +35,17 @@ class Pool(Generic[C]):
         self._driver = driver
         self._timeout = timeout
         self._room = asyncio.Semaphore(size)
+        self._room_aside = asyncio.Semaphore(max(1, size // 4))
         self._idle: list[C] = []
         self._closed = False
         self.opening = True
         """Once the store is open, callers expect `StoreUnavailable` whatever the cause."""
 
-    async def run(self, call: Callable[[C], Awaitable[T]]) -> T:
+    async def run(self, call: Callable[[C], Awaitable[T]], *, aside: bool = False) -> T:
+        """Calls set `aside` share a quarter of the connections, so they crowd out no others."""
+        share = self._room_aside if aside else nullcontext()
         try:
-            async with asyncio.timeout(self._timeout), self._room:
+            async with asyncio.timeout(self._timeout), share, self._room:
                 return await self._lend(call)
         except Exception as error:
             failure = self._explain(error)

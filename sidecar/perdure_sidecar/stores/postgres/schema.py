@@ -10,12 +10,17 @@ from typing import Any
 
 import asyncpg
 
+from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.stores.postgres.settings import Settings
 from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.rows import check_format
 
 FORMAT = 1
 OLDEST_SERVER = 12
+SUMMARY = ", ".join(Summary._fields)
+LISTED = "status >= 0"
+"""Only a statement that says this can use the index of runs. While the table is small, that index
+would look as good as the primary key for finding an id, and the plan would be kept."""
 
 _TABLES = """
 CREATE TABLE {format} (version integer PRIMARY KEY);
@@ -47,6 +52,10 @@ CREATE TABLE {instances} (
 ) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02);
 CREATE INDEX ON {instances} (app, due_at, instance_id) WHERE due_at IS NOT NULL;
 CREATE INDEX ON {instances} (app, created_at, instance_id) WHERE needs_worker;
+CREATE INDEX ON {instances} (app, status, name, created_at, instance_id) WHERE {listed};
+CREATE INDEX ON {instances} (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX ON {instances} (app, stall_reason, created_at, instance_id)
+    WHERE stall_reason IS NOT NULL;
 CREATE TABLE {entries} (
     instance bigint NOT NULL,
     section smallint NOT NULL,
@@ -199,6 +208,20 @@ def names(settings: Settings) -> dict[str, str]:
     return {name: f'{schema}"{settings.prefix}perdure_{name}"' for name in objects}
 
 
+def summary_of(
+    instance_id: bytes,
+    execution_id: bytes,
+    version: int,
+    name: bytes,
+    status: int,
+    parent_id: bytes | None,
+    *rest: Any,
+) -> Summary:
+    parent = None if parent_id is None else parent_id.decode()
+    ids = (instance_id.decode(), execution_id.decode())
+    return Summary(*ids, version, name.decode(), Status(status), parent, *rest)
+
+
 async def register(
     connection: Any, settings: Settings, where: str, namespace: str, app_id: str
 ) -> tuple[int, str]:
@@ -214,7 +237,8 @@ async def register(
         ):
             await _create(connection, f"CREATE SCHEMA {schema}")
         definitions = _TABLES + _PROCEDURES
-        await _create(connection, definitions.format(**named, version=FORMAT, preamble=_PREAMBLE))
+        parts = {"version": FORMAT, "preamble": _PREAMBLE, "listed": LISTED}
+        await _create(connection, definitions.format(**named, **parts))
     version = await connection.fetchval(f"SELECT max(version) FROM {named['format']}")
     check_format(version, FORMAT, where)
 

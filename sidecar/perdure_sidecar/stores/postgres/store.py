@@ -1,4 +1,4 @@
-"""The PostgreSQL store. Every call is one statement and one round trip."""
+"""The PostgreSQL store. Every call but `newest` is one statement and one round trip."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -7,18 +7,26 @@ from typing import Any, NamedTuple, Self
 from perdure.instants import Instant
 from perdure.placement import shard_of
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
-from perdure_sidecar.stores import rows
+from perdure_sidecar.stores import listing, rows
 from perdure_sidecar.stores.group_commit import GroupCommit, Outcomes
 from perdure_sidecar.stores.pool import Pool
 from perdure_sidecar.stores.postgres import schema
 from perdure_sidecar.stores.postgres.driver import PostgresDriver, Rejected
+from perdure_sidecar.stores.postgres.lister import Lister
 from perdure_sidecar.stores.postgres.settings import Settings
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Conflict,
+    Counts,
+    Position,
+    Query,
+    StoreUnavailable,
+)
 
 log = logging.getLogger(__name__)
 
 COMMIT_LANES = 2
-_SUMMARY = ", ".join(Summary._fields)
 _NO_SUMMARY = (None,) * (len(Summary._fields) - 1)
 
 
@@ -46,6 +54,7 @@ class PostgresStore:
         self._pool = pool
         self._app = app
         self._names = schema.names(settings)
+        self._lister = Lister(pool, self._names["instances"], app)
         # The server stops waiting for a lock when we do, so that abandoned calls do not pile up.
         self._patience_ms = max(1, round(min(settings.timeout, 3600) * 1000))
         self._commit = f"CALL {self._names['commit']}({_parameters(25)}, NULL)"
@@ -58,7 +67,7 @@ class PostgresStore:
 
     async def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
         found = await self._fetch(
-            f"SELECT {_SUMMARY}, ARRAY(SELECT ROW(section, number, data) "
+            f"SELECT {schema.SUMMARY}, ARRAY(SELECT ROW(section, number, data) "
             f"FROM {self._names['entries']} WHERE instance = i.instance AND section = ANY ($3)) "
             f"FROM {self._names['instances']} i WHERE app = $1 AND instance_id = $2",
             instance_id.encode(),
@@ -67,17 +76,16 @@ class PostgresStore:
         if not found:
             return None
         *summary, entries = found[0]
-        return rows.snapshot(_summary(*summary), sections, entries)
+        return rows.snapshot(schema.summary_of(*summary), sections, entries)
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
-        return await self._page(
-            "instance_id >= $3 AND status = ANY ($4) AND created_at BETWEEN $5 AND $6 "
-            "ORDER BY instance_id",
-            limit,
-            b"" if after is None else after.encode() + b"\0",
-            rows.wanted_statuses(query),
-            *rows.creation_bounds(query),
-        )
+        return await self._lister.find(query, after, limit)
+
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        return await listing.newest(self._lister, query, after, limit)
+
+    async def counts(self, only: Status | None = None) -> Counts:
+        return await self._lister.counts(only)
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
@@ -162,8 +170,8 @@ class PostgresStore:
 
     async def _page(self, condition: str, limit: int, *values: object) -> list[Summary]:
         table = self._names["instances"]
-        select = f"SELECT {_SUMMARY} FROM {table} WHERE app = $1 AND {condition} LIMIT $2"
-        return [_summary(*row) for row in await self._fetch(select, limit, *values)]
+        select = f"SELECT {schema.SUMMARY} FROM {table} WHERE app = $1 AND {condition} LIMIT $2"
+        return [schema.summary_of(*row) for row in await self._fetch(select, limit, *values)]
 
     async def _fetch(self, statement: str, *values: object) -> Any:
         return await self._pool.run(lambda link: link.fetch(statement, self._app, *values))
@@ -192,20 +200,6 @@ def _encode(write: Write) -> _Encoded:
     parent = None if row.parent_id is None else row.parent_id.encode()
     named = (row.execution_id.encode(), row.version, row.name.encode(), row.status, parent)
     return _Encoded(write, (*head, *named, *row[6:]))
-
-
-def _summary(
-    instance_id: bytes,
-    execution_id: bytes,
-    version: int,
-    name: bytes,
-    status: int,
-    parent_id: bytes | None,
-    *rest: Any,
-) -> Summary:
-    parent = None if parent_id is None else parent_id.decode()
-    ids = (instance_id.decode(), execution_id.decode())
-    return Summary(*ids, version, name.decode(), Status(status), parent, *rest)
 
 
 def _columns(table: Collection[tuple[object, ...]], width: int) -> list[tuple[object, ...]]:

@@ -9,9 +9,14 @@ beforehand, and Redis applies its memory limit only to a script's first write. N
 import hashlib
 
 from perdure_sidecar.core.records import Section
+from perdure_sidecar.stores.redis.members import INDEXES
 
 FORMAT = 1
 APPLIED, CONFLICT, DAMAGED = range(3)
+ROW_ARGUMENTS = 6 + len(INDEXES)
+"""How many of a write's arguments describe its new row."""
+
+_INDEXES = ", ".join(map(repr, INDEXES))
 
 
 class Script:
@@ -43,8 +48,8 @@ return {{'{FORMAT}', identity}}
 
 COMMIT = Script(f"""
 local prefix, sections = ARGV[1], {max(Section)}
-local indexes = {{prefix .. 'ids', prefix .. 'due', prefix .. 'needing-worker'}}
-for _, index in ipairs(indexes) do redis.call('ZRANGEBYLEX', index, '-', '-') end
+local indexes = {{{_INDEXES}}}
+for _, index in ipairs(indexes) do redis.call('ZRANGEBYLEX', prefix .. index, '-', '-') end
 
 local function entries(section, id) return prefix .. 'entries:' .. section .. ':' .. id end
 
@@ -59,8 +64,8 @@ local function apply(at, removals, puts, finish)
   local id, fence = ARGV[at], ARGV[at + 6]
   local key = prefix .. 'instance:' .. id
   if not is_hash(key) then return {DAMAGED} end
-  local stored = redis.call('HMGET', key, 'ids', 'due', 'needing-worker', 'fence')
-  if (stored[4] or '') ~= ARGV[at + 1] then return {CONFLICT} end
+  local stored = redis.call('HMGET', key, {_INDEXES}, 'fence')
+  if (stored[#indexes + 1] or '') ~= ARGV[at + 1] then return {CONFLICT} end
   for section in string.gmatch(ARGV[at + 3], '%d+') do
     if not is_hash(entries(section, id)) then return {DAMAGED} end
   end
@@ -70,8 +75,7 @@ local function apply(at, removals, puts, finish)
     for section = 0, sections do redis.call('DEL', entries(section, id)) end
   else
     redis.call('HSET', key, 'fence', fence, 'summary', ARGV[at + 7], 'header', ARGV[at + 8],
-      'shard', ARGV[at + 9], 'status', ARGV[at + 10], 'created', ARGV[at + 11],
-      'ids', ARGV[at + 12], 'due', ARGV[at + 13], 'needing-worker', ARGV[at + 14])
+      'shard', ARGV[at + 9], 'status', ARGV[at + 10], 'created', ARGV[at + 11])
     for section in string.gmatch(ARGV[at + 2], '%d+') do redis.call('DEL', entries(section, id)) end
     for i = removals, puts - 1, 2 do redis.call('HDEL', entries(ARGV[i], id), ARGV[i + 1]) end
     for i = puts, finish - 1, 3 do
@@ -81,8 +85,9 @@ local function apply(at, removals, puts, finish)
   for i, index in ipairs(indexes) do
     local old, new = stored[i] or '', ARGV[at + 11 + i]
     if old ~= new then
-      if old ~= '' then redis.call('ZREM', index, old) end
-      if new ~= '' then redis.call('ZADD', index, 0, new) end
+      if old ~= '' then redis.call('ZREM', prefix .. index, old) end
+      if new ~= '' then redis.call('ZADD', prefix .. index, 0, new) end
+      if fence ~= '' then redis.call('HSET', key, index, new) end
     end
   end
   return {APPLIED}
@@ -90,7 +95,7 @@ end
 
 local outcomes, at = {{}}, 2
 while at <= #ARGV do
-  local removals = at + 15
+  local removals = at + {6 + ROW_ARGUMENTS}
   local puts = removals + 2 * ARGV[at + 4]
   local finish = puts + 3 * ARGV[at + 5]
   outcomes[#outcomes + 1] = apply(at, removals, puts, finish)
@@ -109,9 +114,21 @@ end
 return found
 """)
 
+# A first sieve for the filters on text, which keeps most rows that fail them off the network.
+_HOLDS = """
+local function holds(summary, first, last)
+  for i = first, last do
+    if not string.find(summary, ARGV[i], 1, true) then return false end
+  end
+  return true
+end
+"""
+
 # Looks at a bounded stretch of an index, so that it never holds the server for long. It returns
 # where to go on from, or '' at the end, and then the summary and header of each match.
-SCAN = Script("""
+SCAN = Script(
+    _HOLDS
+    + """
 local prefix, index, id_offset, field, wanted = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[6], {}
 local earliest, latest = tonumber(ARGV[8]), tonumber(ARGV[9])
 local room, stretch = tonumber(ARGV[10]), 1000
@@ -122,7 +139,8 @@ local reply = {''}
 for i, member in ipairs(members) do
   local key = prefix .. 'instance:' .. string.sub(member, id_offset + 1)
   local row = redis.pcall('HMGET', key, field, 'created', 'summary', 'header')
-  if wanted[row[1] or ''] and tonumber(row[2]) >= earliest and tonumber(row[2]) <= latest then
+  if wanted[row[1] or ''] and tonumber(row[2]) >= earliest and tonumber(row[2]) <= latest
+    and holds(row[3], 11, 13) then
     reply[#reply + 1] = row[3]
     reply[#reply + 1] = row[4]
     room = room - 1
@@ -130,6 +148,52 @@ for i, member in ipairs(members) do
   if room == 0 or i == stretch then
     reply[1] = member
     break
+  end
+end
+return reply
+"""
+)
+
+# The last members of each group, without the group. They are read at one moment, so a row that
+# is moving from one group to another is seen once.
+LAST = Script("""
+local index, below, least, count, reply = ARGV[1] .. ARGV[2], ARGV[3], ARGV[4], ARGV[5], {}
+for i = 6, #ARGV do
+  local group = ARGV[i]
+  local members = redis.call(
+    'ZREVRANGEBYLEX', index, '(' .. group .. below, '[' .. group .. least, 'LIMIT', 0, count)
+  for _, member in ipairs(members) do reply[#reply + 1] = string.sub(member, #group + 1) end
+end
+return reply
+""")
+
+ROWS = Script(
+    _HOLDS
+    + """
+local reply = {}
+for i = 5, #ARGV do
+  local row = redis.pcall('HMGET', ARGV[1] .. 'instance:' .. ARGV[i], 'summary', 'header')
+  if row[1] and holds(row[1], 2, 4) then
+    reply[#reply + 1] = row[1]
+    reply[#reply + 1] = row[2]
+  end
+end
+return reply
+"""
+)
+
+# Each group of two indexes, and its size. The work grows with the groups, not their members.
+COUNTS = Script("""
+local reply = {}
+for index, width in pairs({statuses = 1, stalled = 9}) do
+  local key, from = ARGV[1] .. index, '-'
+  while true do
+    local member = redis.call('ZRANGEBYLEX', key, from, '+', 'LIMIT', 0, 1)[1]
+    if not member then break end
+    local group = string.sub(member, 1, width)
+    -- This follows every instant with any id.
+    from = '(' .. group .. string.rep(string.char(255), 9)
+    reply[#reply + 1] = {group, redis.call('ZLEXCOUNT', key, '[' .. group, from)}
   end
 end
 return reply

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
+from heapq import nlargest
 from typing import Any, NamedTuple, Self
 
 from redis.asyncio.connection import Connection
@@ -13,14 +14,22 @@ from perdure_sidecar.core.records import Fence, Section, Snapshot, Status, Summa
 from perdure_sidecar.stores import rows
 from perdure_sidecar.stores.group_commit import GroupCommit, Outcomes
 from perdure_sidecar.stores.pool import Pool
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
-from perdure_sidecar.stores.redis import scripts
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Conflict,
+    Counts,
+    Position,
+    Query,
+    StoreUnavailable,
+)
+from perdure_sidecar.stores.redis import members, scripts
 from perdure_sidecar.stores.redis.driver import Argument, RedisDriver
 from perdure_sidecar.stores.redis.settings import Settings
 
 COMMIT_LANES = 2
-_INSTANT_BYTES = 8
-_ANY_TIME = (rows.EARLIEST, rows.LATEST)
+MAX_STRETCH = 1000
+"""How many members of a group one script reads."""
 
 
 class _Encoded(NamedTuple):
@@ -67,25 +76,45 @@ class RedisStore:
         return rows.snapshot(_summary(summary, header), sections, entries)
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
-        span = (b"-" if after is None else b"(" + after.encode(), b"+")
+        first, beyond = rows.id_bounds(query)
+        start = first if after is None else max(first, after.encode() + b"\0")
         wanted = ("status", rows.listed(rows.wanted_statuses(query)))
-        return await self._scan(("ids", 0), span, wanted, rows.creation_bounds(query), limit)
+        return await self._scan(("ids", 0), (b"[" + start, b"(" + beyond), wanted, limit, query)
+
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        index, groups = members.groups(query)
+        at, instance_id = rows.ceiling(query, after)
+        below = members.number(at) + instance_id
+        least = members.number(rows.creation_bounds(query)[0])
+        page: list[Summary] = []
+        stretch = min(limit, MAX_STRETCH)
+        while len(page) < limit:
+            found = await self._run(scripts.LAST, index, below, least, stretch, *groups, aside=True)
+            page += await self._matching(query, last := nlargest(stretch, found))
+            if len(last) < stretch:
+                break
+            below, stretch = last[-1], min(4 * stretch, MAX_STRETCH)
+        return page[:limit]
+
+    async def counts(self, only: Status | None = None) -> Counts:
+        statuses = rows.counted_statuses(only)
+        found = ((*members.counted(group), size) for group, size in await self._run(scripts.COUNTS))
+        return rows.counts(count for count in found if count[0] in statuses)
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
     ) -> Sequence[Summary]:
-        start = b"(" + _member(after.due_at, after.instance_id) if after else b"-"
-        # No UTF-8 holds the byte 0xff, so this follows every id.
-        span = (start, b"(" + _member(until, "") + b"\xff")
+        start = b"(" + members.timed(after.due_at, after.instance_id) if after else b"-"
+        span = (start, b"(" + members.number(until) + rows.BEYOND_TEXT)
         wanted = ("shard", rows.listed(shards))
-        return await self._scan(("due", _INSTANT_BYTES), span, wanted, _ANY_TIME, limit)
+        return await self._scan(("due", members.NUMBER_BYTES), span, wanted, limit)
 
     async def needing_worker(
         self, shards: frozenset[int], after: Summary | None, limit: int
     ) -> Sequence[Summary]:
-        span = (b"(" + _member(after.created_at, after.instance_id) if after else b"-", b"+")
+        span = (b"(" + members.timed(after.created_at, after.instance_id) if after else b"-", b"+")
         wanted = ("shard", rows.listed(shards))
-        return await self._scan(("needing-worker", _INSTANT_BYTES), span, wanted, _ANY_TIME, limit)
+        return await self._scan(("needing-worker", members.NUMBER_BYTES), span, wanted, limit)
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         found = await self._run(scripts.CLAIMS, instance_id.encode())
@@ -126,25 +155,45 @@ class RedisStore:
         index: tuple[str, int],
         span: tuple[bytes, bytes],
         wanted: tuple[str, str],
-        created: tuple[Instant, Instant],
         limit: int,
+        query: Query | None = None,
     ) -> list[Summary]:
         """`index` is a name and where the id starts in a member; `wanted` a field and values."""
         start, end = span
+        sieve = query or Query()
+        created, texts = rows.creation_bounds(sieve), _texts(sieve)
         page: list[Summary] = []
         while len(page) < limit and wanted[1]:
-            room = limit - len(page)
-            last, *flat = await self._run(scripts.SCAN, *index, start, end, *wanted, *created, room)
-            # Lua compares instants as floats, which lets through a few that lie just outside.
+            arguments = (*index, start, end, *wanted, *created, limit - len(page), *texts)
+            last, *flat = await self._run(scripts.SCAN, *arguments, aside=query is not None)
+            # The script lets a few too many through: it compares instants as floats, for one.
             found = (_summary(summary, header) for summary, header in _pairs(flat))
-            page += (row for row in found if created[0] <= row.created_at <= created[1])
+            page += (row for row in found if query is None or query.matches(row))
             if not last:
                 break
             start = b"(" + last
         return page
 
-    async def _run(self, script: scripts.Script, *arguments: Argument) -> Any:
-        return await self._pool.run(lambda link: self._driver.evaluate(link, script, *arguments))
+    async def _matching(self, query: Query, positions: Sequence[bytes]) -> list[Summary]:
+        prefix, _ = rows.id_bounds(query)
+        ids = (position[members.NUMBER_BYTES :] for position in positions)
+        if not (
+            candidates := [instance_id for instance_id in ids if instance_id.startswith(prefix)]
+        ):
+            return []
+        flat = await self._run(scripts.ROWS, *_texts(query), *candidates, aside=True)
+        # An id that has just been used again belongs on another page.
+        asked = set(positions)
+        return [
+            row
+            for row in (_summary(summary, header) for summary, header in _pairs(flat))
+            if query.matches(row) and members.timed(row.created_at, row.instance_id) in asked
+        ]
+
+    async def _run(self, script: scripts.Script, *arguments: Argument, aside: bool = False) -> Any:
+        return await self._pool.run(
+            lambda link: self._driver.evaluate(link, script, *arguments), aside=aside
+        )
 
 
 def _encode(write: Write) -> _Encoded:
@@ -152,21 +201,19 @@ def _encode(write: Write) -> _Encoded:
     instance_id, row = write.instance_id, write.summary
     arguments: list[Argument] = [instance_id.encode(), _fence(write.expected)]
     if row is None:
-        return _Encoded(instance_id, [*arguments, "", "", 0, 0, *[""] * 9])
+        return _Encoded(instance_id, [*arguments, "", "", 0, 0, *[""] * scripts.ROW_ARGUMENTS])
     arguments += (
         rows.listed(write.clear),
         rows.listed({entry[0] for entry in write.remove} | {entry[0] for entry in write.put}),
         len(write.remove),
         len(write.put),
         _fence(row.fence),
-        json.dumps(row[:-1], ensure_ascii=False, separators=(",", ":")).encode(),
+        _json(row[:-1]),
         row.header,
         shard_of(instance_id),
         int(row.status),
         row.created_at,
-        b"" if row.status == Status.PURGED else instance_id.encode(),
-        _member(row.due_at, instance_id),
-        _member(row.created_at if row.needs_worker else None, instance_id),
+        *members.of_row(row),
     )
     for section, number in write.remove:
         arguments += (int(section), number)
@@ -185,11 +232,14 @@ def _fence(fence: Fence | None) -> bytes:
     return f"{fence.version}:{fence.execution_id}".encode() if fence else b""
 
 
-def _member(instant: Instant | None, instance_id: str) -> bytes:
-    """Sorts by instant and then by id. A score could not: it is a float."""
-    if instant is None:
-        return b""
-    return (instant - rows.EARLIEST).to_bytes(_INSTANT_BYTES) + instance_id.encode()
+def _json(value: object) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _texts(query: Query) -> list[bytes]:
+    """Three pieces that the stored summary of any match holds."""
+    filters = (query.name, query.parent_id, query.stall_reason)
+    return [b"" if value is None else _json(value) for value in filters]
 
 
 def _pairs(flat: Sequence[bytes]) -> Iterable[tuple[bytes, bytes]]:

@@ -1,0 +1,135 @@
+"""The queries that list and count, each shaped so that one index is plainly the best for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.stores import rows
+from perdure_sidecar.stores.pool import Pool
+from perdure_sidecar.stores.postgres.schema import LISTED, SUMMARY, summary_of
+from perdure_sidecar.stores.protocol import Counts, Position, Query
+
+_NEWEST_FIRST = "ORDER BY created_at DESC, instance_id DESC"
+
+
+class _Values(list[object]):
+    """A statement's parameters. The first is the app."""
+
+    def bind(self, value: object) -> str:
+        self.append(value.encode() if isinstance(value, str) else value)
+        return f"${len(self)}"
+
+    def filters(self, query: Query) -> str:
+        earliest, _ = rows.creation_bounds(query)
+        conditions = ["app = $1", f"created_at >= {self.bind(earliest)}"]
+        for column, value in rows.exact_filters(query).items():
+            conditions.append(f"{column} = {self.bind(value)}")
+        if query.id_prefix:
+            conditions.append(self.prefixed(query))
+        return " AND ".join(conditions)
+
+    def prefixed(self, query: Query) -> str:
+        # Subqueries hide the bounds. Statistics take a prefix newer than they are for a rare one.
+        first, beyond = (f"(SELECT {self.bind(bound)}::bytea)" for bound in rows.id_bounds(query))
+        return f"instance_id >= {first} AND instance_id < {beyond}"
+
+    def statuses(self, query: Query) -> str:
+        return f"{self.bind(rows.wanted_statuses(query))}::smallint[]"
+
+    def below(self, query: Query, after: Position | None) -> str:
+        at, instance_id = map(self.bind, rows.ceiling(query, after))
+        return f"(created_at, instance_id) < ({at}, {instance_id})"
+
+
+class Lister:
+    def __init__(self, pool: Pool[Any], table: str, app: int) -> None:
+        self._pool = pool
+        self._table = table
+        self._app = app
+
+    async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
+        values = _Values([self._app])
+        first = "" if after is None else after + "\0"
+        return await self._page(
+            f"SELECT {SUMMARY} FROM {self._table} WHERE {values.filters(query)} "
+            f"AND instance_id >= {values.bind(first)} AND status = ANY ({values.statuses(query)}) "
+            f"AND created_at <= {values.bind(rows.creation_bounds(query)[1])} "
+            f"ORDER BY instance_id LIMIT {values.bind(limit)}",
+            values,
+        )
+
+    async def has_more_ids(self, prefix: str, than: int) -> bool:
+        values = _Values([self._app])
+        prefixed = values.prefixed(Query(id_prefix=prefix))
+        select = (
+            f"SELECT 1 FROM {self._table} WHERE app = $1 AND {prefixed} "
+            f"ORDER BY instance_id LIMIT 1 OFFSET {than:d}"
+        )
+        return bool(await self._fetch(select, values))
+
+    async def by_id(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        values = _Values([self._app])
+        # The OFFSET keeps the other conditions, and so the other indexes, out of the subquery.
+        source = (
+            f"(SELECT app, {SUMMARY} FROM {self._table} "
+            f"WHERE app = $1 AND {values.prefixed(query)} OFFSET 0) prefixed"
+        )
+        return await self._newest(source, values, query, after, limit)
+
+    async def by_time(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        table, values = self._table, _Values([self._app])
+        if query.parent_id is not None or query.stall_reason is not None:
+            return await self._newest(table, values, query, after, limit)
+        statuses = f"unnest({values.statuses(query)}) run_status"
+        if query.name is None:
+            # Hops from each name to the next, so it reads one index entry for each run.
+            name = f"SELECT name FROM {table} WHERE app = $1 AND {LISTED} AND status = run_status"
+            runs = (
+                "(WITH RECURSIVE runs (run_status, run_name) AS ("
+                f"SELECT run_status, ({name} ORDER BY name LIMIT 1) FROM {statuses} UNION ALL "
+                f"SELECT run_status, ({name} AND name > run_name ORDER BY name LIMIT 1) "
+                "FROM runs WHERE run_name IS NOT NULL) TABLE runs) runs"
+            )
+            in_run = "status = run_status AND name = run_name"
+        else:
+            runs, in_run = statuses, "status = run_status"
+        first_few = f"{_NEWEST_FIRST} LIMIT {values.bind(limit)}"
+        return await self._page(
+            f"SELECT {SUMMARY} FROM {table} WHERE app = $1 AND instance_id = ANY (ARRAY("
+            f"SELECT instance_id FROM {runs}, LATERAL (SELECT created_at, instance_id FROM {table} "
+            f"WHERE {values.filters(query)} AND {LISTED} AND {in_run} "
+            f"AND {values.below(query, after)} {first_few}) heads {first_few})) {_NEWEST_FIRST}",
+            values,
+        )
+
+    async def counts(self, only: Status | None) -> Counts:
+        if not (statuses := rows.counted_statuses(only)):
+            return {}
+        # A statement for each status lets a rare one be planned as rare.
+        totals = (
+            f"SELECT {status:d}, NULL, count(*) FROM {self._table} "
+            f"WHERE app = $1 AND status = {status:d}"
+            for status in statuses
+        )
+        stalled = (
+            f"SELECT status, stall_reason, count(*) FROM {self._table} "
+            "WHERE app = $1 AND stall_reason IS NOT NULL "
+            f"AND status IN ({rows.listed(statuses)}) GROUP BY status, stall_reason"
+        )
+        return rows.counts(await self._fetch(" UNION ALL ".join((stalled, *totals)), [self._app]))
+
+    async def _newest(
+        self, source: str, values: _Values, query: Query, after: Position | None, limit: int
+    ) -> list[Summary]:
+        return await self._page(
+            f"SELECT {SUMMARY} FROM {source} WHERE {values.filters(query)} "
+            f"AND status = ANY ({values.statuses(query)}) AND {values.below(query, after)} "
+            f"{_NEWEST_FIRST} LIMIT {values.bind(limit)}",
+            values,
+        )
+
+    async def _page(self, statement: str, values: Sequence[object]) -> list[Summary]:
+        return [summary_of(*row) for row in await self._fetch(statement, values)]
+
+    async def _fetch(self, statement: str, values: Sequence[object]) -> Any:
+        return await self._pool.run(lambda link: link.fetch(statement, *values), aside=True)
