@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test e2e conformance bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test e2e conformance traces bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -28,6 +28,9 @@ conformance: $(READY)
 	cd e2e/conformance/go && go build
 	cd e2e/conformance/java && mvn --batch-mode --quiet compile
 	$(BIN)/pytest --confcutdir e2e/conformance e2e/conformance $(ARGS)
+
+traces: $(READY)
+	$(BIN)/pytest --confcutdir e2e/traces e2e/traces/check_collector.py
 
 SEEDS ?= 1000
 simulate: $(READY)
