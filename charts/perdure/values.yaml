@@ -71,11 +71,13 @@ etcd:
     # Without it, anyone who can reach that etcd can read and change every app's reminders.
     tlsSecret: ""
 
-# These need the Prometheus Operator's CRDs.
+# podMonitor and prometheusRule need the Prometheus Operator's CRDs.
 monitoring:
   # Scrape the control plane, and the sidecars in every namespace.
   podMonitor: false
   # Alert when the fast path had to recover lost work, or is overloaded.
   prometheusRule: false
-  # Put on both, for a Prometheus that selects them by label.
+  # A ConfigMap labelled `grafana_dashboard: "1"`, for Grafana's dashboard sidecar to load.
+  grafanaDashboard: false
+  # Put on all three, for a Prometheus or a Grafana that selects them by label.
   labels: {}

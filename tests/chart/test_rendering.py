@@ -189,6 +189,15 @@ def test_monitoring_is_optional_and_labelled():
     ] * 3
 
 
+def test_the_dashboard_is_optional_and_labelled_for_grafana():
+    assert "ConfigMap/perdure-dashboard" not in render(IMAGE)
+    values = {"monitoring": {"grafanaDashboard": True, "labels": {"release": "metrics"}}}
+    found = render(IMAGE, values=values)["ConfigMap/perdure-dashboard"]
+    labels = found["metadata"]["labels"]
+    assert (labels["grafana_dashboard"], labels["release"]) == ("1", "metrics")
+    assert found["data"] == {"perdure-workflows.json": (CHART / "files/dashboard.json").read_text()}
+
+
 def test_the_alerts_name_metrics_and_statuses_that_the_sidecar_has():
     [group] = render(IMAGE, values=TUNED)["PrometheusRule/perdure-alerts"]["spec"]["groups"]
     expressions = " ".join(rule["expr"] for rule in group["rules"])
