@@ -37,7 +37,7 @@ simulate: $(READY)
 	$(BIN)/python -m tests.simulation 0 $(SEEDS)
 
 bench: $(READY)
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 SEED ?= 0
 chaos: $(READY)

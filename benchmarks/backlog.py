@@ -9,11 +9,10 @@ import tempfile
 import time
 from collections import Counter
 from itertools import accumulate
-from pathlib import Path
 
 import grpc
-import psutil
 
+from benchmarks.usage import peak_mib
 from perdure.wire import taskhub_pb2 as pb
 from tests.support.cluster import Cluster
 
@@ -67,13 +66,6 @@ class Worker:
         await self.call("CompleteActivityTask", response)
 
 
-def peak_mib(pid):
-    status = Path(f"/proc/{pid}/status")
-    if not status.exists():
-        return psutil.Process(pid).memory_info().rss >> 20
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) >> 10
-
-
 async def total(sidecars, metric):
     return sum(await asyncio.gather(*(asyncio.to_thread(s.metric, metric) for s in sidecars)))
 
@@ -109,11 +101,11 @@ async def measure(cluster, sidecars, options):
         order = worker.order[LIMIT : half[worker]]
         overtaken = max(map(int.__sub__, accumulate(order, max), order), default=0)
         print(
-            f"sidecar: peak {peak_mib(sidecar.pid)} MiB, {half[worker] / half.total():.0%} of the "
-            f"first half, none overtaken by one more than {overtaken} places younger"
+            f"sidecar: peak {peak_mib(sidecar.pid):.0f} MiB, {half[worker] / half.total():.0%} "
+            f"of the first half, none overtaken by one more than {overtaken} places younger"
         )
     for scheduler in cluster.schedulers:
-        print(f"scheduler: peak {peak_mib(scheduler.pid)} MiB")
+        print(f"scheduler: peak {peak_mib(scheduler.pid):.0f} MiB")
 
 
 def main():

@@ -103,6 +103,7 @@ class Ceiling:
             await context.write(await self.work.get())
 
     def handler(self):
+        turn_done = (self.turn_done, pb.WorkflowResponse, pb.CompleteTaskResponse)
         unary = {
             "Hello": (self.hello, Empty, Empty),
             "StartInstance": (self.start, pb.CreateInstanceRequest, pb.CreateInstanceResponse),
@@ -112,11 +113,8 @@ class Ceiling:
                 pb.GetInstanceHistoryRequest,
                 pb.GetInstanceHistoryResponse,
             ),
-            "CompleteOrchestratorTask": (
-                self.turn_done,
-                pb.WorkflowResponse,
-                pb.CompleteTaskResponse,
-            ),
+            "CompleteOrchestratorTask": turn_done,
+            "CompleteWorkflowTask": turn_done,
             "CompleteActivityTask": (
                 self.activity_done,
                 pb.ActivityResponse,

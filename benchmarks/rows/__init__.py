@@ -1,0 +1,19 @@
+"""The rows. Each takes a `Bench` and returns a `Result`, and its docstring is its heading."""
+
+from benchmarks.rows import growth, overload, resting, scheduler, throughput
+
+ROWS = {
+    "sqlite": throughput.sqlite,
+    "go": throughput.go,
+    "default": throughput.default,
+    "cluster": throughput.cluster,
+    "peers": throughput.peers,
+    "growth": growth.growth,
+    "idle": resting.idle,
+    "sleeping": resting.sleeping,
+    "scheduler": scheduler.reminders,
+    "stored": scheduler.stored,
+    "overload": overload.overload,
+}
+UNPROFILED = ("idle", "sleeping", "scheduler", "stored")
+"""These put no sidecar under load."""

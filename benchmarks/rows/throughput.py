@@ -1,0 +1,123 @@
+"""The rows in which contenders take turns under the same closed-loop load."""
+
+from collections import defaultdict
+from statistics import median
+
+from benchmarks import contenders, installs
+from benchmarks.results import Bar, Check, Result, medians, ratios, turns
+
+SHAPES = ("chain", "fan-out")
+ALONE = "one alone"
+RATE, CPU, LATENCY = "workflows a second", "server CPU ms each", "median ms"
+CEILING, FAST = "Ceiling", "Fast path"
+BATCH_SECONDS, ALONE_SECONDS, WARM_UP_SECONDS = 1.5, 0.5, 0.25
+WARM_UP_USERS = 5
+
+
+class Race:
+    """The first entrant is the ceiling. All stay up throughout, and one is loaded at a time."""
+
+    def __init__(self, bench, entrants, *, alone=False):
+        self._names = list(entrants)
+        self._rounds = defaultdict(list)
+        loads = {shape: (shape, bench.users, BATCH_SECONDS * bench.scale) for shape in SHAPES}
+        if alone:
+            loads[ALONE] = ("chain", 1, ALONE_SECONDS * bench.scale)
+        for shape in SHAPES:
+            for entrant in entrants.values():
+                entrant.measure(shape, WARM_UP_USERS, WARM_UP_SECONDS)
+        for load, batch in loads.items():
+            for name in self._names:
+                self._rounds[name, load] = []
+            for name in turns(entrants, bench.rounds):
+                self._rounds[name, load].append(entrants[name].measure(*batch))
+
+    def samples(self, name, load, column):
+        return [figures[column] for figures in self._rounds[name, load]]
+
+    def ratios(self, name, other, load, column=RATE):
+        return ratios(self.samples(name, load, column), self.samples(other, load, column))
+
+    def checks(self, title, name, other, relation, bound, column=RATE, loads=SHAPES):
+        return [
+            Check(f"{title}, {load}", self.ratios(name, other, load, column), relation, bound)
+            for load in loads
+        ]
+
+    def result(self, *checks):
+        ceiling, *others = self._names
+        figures = {f"{name}, {load}": medians(each) for (name, load), each in self._rounds.items()}
+        bars = [
+            Bar(
+                name,
+                shape,
+                median(self.samples(name, shape, RATE)),
+                median(self.ratios(name, ceiling, shape)),
+            )
+            for name in others
+            for shape in SHAPES
+        ]
+        return Result(figures, [check for group in checks for check in group], bars)
+
+
+def sqlite(bench):
+    """The fast path on SQLite, through the Python SDK"""
+    entrants = {CEILING: contenders.ceiling(bench), FAST: contenders.on_sqlite(bench)}
+    race = Race(bench, entrants, alone=True)
+    return race.result(
+        race.checks("Throughput / ceiling", FAST, CEILING, "at least", 0.9),
+        race.checks("Sidecar CPU / ceiling", FAST, CEILING, "at most", 1.5, CPU),
+        race.checks("Latency / ceiling", FAST, CEILING, "at most", 1.5, LATENCY, [ALONE]),
+    )
+
+
+def go(bench):
+    """The fast path on SQLite, through the Go SDK"""
+    sdk, name = [installs.go_driver()], "Fast path (Go SDK)"
+    entrants = {CEILING: contenders.ceiling(bench, sdk), name: contenders.on_sqlite(bench, sdk)}
+    race = Race(bench, entrants, alone=True)
+    return race.result(race.checks("Throughput / ceiling", name, CEILING, "at least", 0.6))
+
+
+def default(bench):
+    """The default path on SQLite"""
+    name = "Default path"
+    entrants = {
+        CEILING: contenders.ceiling(bench),
+        FAST: contenders.on_sqlite(bench),
+        name: contenders.on_sqlite(bench, fast_path=False),
+    }
+    race = Race(bench, entrants, alone=True)
+    return race.result(race.checks("Throughput / fast path", name, FAST, "at least", 0.5))
+
+
+def cluster(bench):
+    """The fast path in a cluster: one sidecar, PostgreSQL, etcd and a scheduler"""
+    free, limited = "Cluster", "Cluster with limits"
+    entrants = {
+        CEILING: contenders.ceiling(bench),
+        free: contenders.in_cluster(bench),
+        limited: contenders.in_cluster(bench, limited=True),
+    }
+    race = Race(bench, entrants)
+    return race.result(
+        race.checks("Throughput / ceiling", free, CEILING, "at least", 0.7),
+        race.checks("All servers' CPU / ceiling", free, CEILING, "at most", 2.5, CPU),
+        race.checks("Throughput with limits / without", limited, free, "at least", 0.8),
+    )
+
+
+def peers(bench):
+    """DBOS on SQLite, and Temporal's dev server on a file"""
+    dbos, temporal = "DBOS", "Temporal dev server"
+    entrants = {
+        CEILING: contenders.ceiling(bench),
+        FAST: contenders.on_sqlite(bench),
+        dbos: contenders.dbos(bench),
+        temporal: contenders.temporal(bench),
+    }
+    race = Race(bench, entrants)
+    return race.result(
+        race.checks("Fast path / DBOS", FAST, dbos, "over", 1),
+        race.checks("Fast path / Temporal", FAST, temporal, "at least", 5),
+    )
