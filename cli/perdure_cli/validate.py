@@ -67,6 +67,17 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
     )
     kept = [f"{status} {_period(seconds)}" for status, seconds in flow.retention.items()]
     yield f"retention: {', '.join(kept) or 'for ever'}"
+    if "history_size" in spec.workflow.model_fields_set:
+        yield f"history size: suggest at {flow.suggest_ratio:g}, warn at {flow.warn_ratio:g}"
+    if offload := configuration.offload:
+        yield (
+            f"offload: {offload.threshold} bytes or more to {offload.component}, "
+            f"under {offload.key_prefix}/"
+        )
+        if offload.crypto:
+            yield "offload key: {1} of {0}".format(*offload.crypto)
+        sweeps = f"every {_period(offload.sweep_interval)}, after {_period(offload.grace_period)}"
+        yield f"sweeper: {sweeps if offload.sweeper_enabled else 'off'}"
     if not metrics.enabled:
         yield "metrics: off"
     if metrics.latency_buckets != DEFAULT_LATENCY_BUCKETS:

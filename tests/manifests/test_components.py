@@ -85,8 +85,11 @@ def test_secrets_from_the_environment(files):
         ("{name: a, value: *s3cret}", "", "not valid YAML"),
         ("{name: a, value: !s3cret }", "", "Put quotes"),
         ("{name: a, vaule: s3cret}", "", "Did you mean value?"),
-        ("{name: primaryEncryptionKey, secretKeyRef: {name: pw}}", FROM_VAULT, "not be encrypted"),
-        ("{name: SecondaryEncryptionKey, value: s3cret}", "", "not be encrypted"),
+        ("{name: primaryEncryptionKey, secretKeyRef: {name: pw}}", FROM_VAULT, "hexadecimal"),
+        ("{name: PrimaryEncryptionKey, value: s3cret}", "", "hexadecimal"),
+        ('{name: primaryEncryptionKey, value: ""}', "", "hexadecimal"),
+        ("{name: primaryEncryptonKey, value: s3cret}", "", "Did you mean primaryEncryptionKey?"),
+        (f"{{name: secondaryEncryptionKey, value: {'ab' * 16}}}", "", "nothing would be encrypted"),
     ],
 )
 def test_a_setting_that_cannot_be_honoured_stops_start_up(files, item, top, told):

@@ -119,7 +119,14 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("workflow: {historySize: {suggestRatio: 0.9}}", "above warnRatio"),
         ("workflow: {payloadOffload: {threshold: 1MB}}", "not a size"),
         ("features: [{name: WorkflowHistorySigning, enabled: yes}]", "would not be signed"),
-        ("features: [{name: WorkflowPayloadOffload, enabled: true}]", "not built yet"),
+        ("features: [{name: WorkflowPayloadOffload, enabled: true}]", "nowhere to go"),
+        ("workflow: {payloadOffload: {threshold: 1023}}", "below 1Ki"),
+        ("workflow: {payloadOffload: {maxDispatchSize: 2Gi}}", "under 2Gi"),
+        ("workflow: {payloadOffload: {keyPrefix: a/../b}}", "cannot start a key"),
+        ("workflow: {payloadOffload: {keyPrefix: a/}}", "cannot start a key"),
+        (f"workflow: {{payloadOffload: {{keyPrefix: {'a' * 101}}}}}", "cannot start a key"),
+        ("workflow: {payloadOffload: {sweeper: {gracePeriod: 0s}}}", "not above zero"),
+        ("workflow: {payloadOffload: {crypto: {component: a, keyName: ../b}}}", "not a file with"),
         ("httpPipeline: {handlers: [{name: a, type: middleware.http.oauth2}]}", "no middleware"),
         ("api: {deny: []}", "Did you mean denied?"),
         ("api: {denied: [{name: workflows, version: v1}]}", "protocol is missing"),
@@ -161,15 +168,17 @@ def test_a_config_file_that_is_something_else(files, text, told):
     assert told in files.config_file(text).refusal()
 
 
-def test_fields_without_effect_are_pointed_out(files):
+def test_history_ratios_stalled_retention_and_offload_without_its_gate(files):
     app = files.config("""
         workflow:
           historySize: {warnRatio: "0.9"}
           stateRetentionPolicy: {stalled: 1h}
           payloadOffload: {component: blobs}
     """).load()
-    assert [warning.endswith("has no effect yet") for warning in app.warnings] == [True] * 3
-    assert app.configuration.workflow.retention == {}
+    flow, [warning] = app.configuration.workflow, app.warnings
+    assert (flow.suggest_ratio, flow.warn_ratio, flow.retention) == (0.5, 0.9, {"stalled": 3600})
+    assert app.configuration.offload is None
+    assert "config0.yaml:8: nothing is offloaded" in warning
 
 
 def test_metrics_wins_over_metric_field_by_field(files):

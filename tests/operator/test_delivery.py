@@ -221,7 +221,7 @@ async def test_nothing_is_sent_but_what_the_app_needs_and_may_read(world):
     world.put(settings={"redisHost": ("redis", "host"), **references}, scopes=["orders"])
     world.put("private-1", settings={"redisHost": ("billing", "key")}, scopes=["billing", ""])
     world.put("private-2", "pubsub.redis", {"redisHost": ("bus", "key")})
-    world.put("private-3", settings={"redisHost": ("bus", "key")}, marked=False)
+    world.put("private-3", "state.mongodb", {"host": ("bus", "key")}, marked=False)
     world.put("private-4", "secretstores.local.env", marked=False)
     world.catalog.put_component(component(elsewhere, "private-5"))
 
@@ -234,6 +234,33 @@ async def test_nothing_is_sent_but_what_the_app_needs_and_may_read(world):
     message = await world.failed_start(ManifestError)
     assert f"Component {here}/state: spec.secrets.scopes forbids reading 'denied'" in message
     assert "has no secret 'remote'" in message
+
+
+async def test_offload_targets_come_with_their_secrets_and_a_broken_spare_stops_nothing(world):
+    make_secret(world.api, world.namespace, "buckets", now="new", before="old")
+    binary = {"metadata": {"name": "binary"}, "data": {"key": "/w=="}}
+    path = f"/api/v1/namespaces/{world.namespace}/secrets"
+    assert world.api.request("POST", path, binary)[0] == 201
+    secrets = {"now": ("buckets", "now"), "before": ("buckets", "before"), "bad": ("binary", "key")}
+    for name, secret in secrets.items():
+        world.put(name, "bindings.aws.s3", {"bucket": secret}, marked=False)
+
+    def offload_to(name):
+        gate = {"name": "WorkflowPayloadOffload", "enabled": True}
+        world.configure(features=[gate], workflow={"payloadOffload": {"component": name}})
+
+    offload_to("now")
+    async with world.sidecar() as sidecar:
+        shelves = sidecar.app.shelves
+    assert [shelves[name].metadata["bucket"] for name in ("now", "before")] == ["new", "old"]
+    assert "has no secret 'binary'" in shelves["bad"]
+    offload_to("bad")
+    assert "is not UTF-8 text" in await world.failed_start(BadOption)
+    offload_to("absent")
+    assert "this app has no Component 'absent'" in await world.failed_start(ManifestError)
+    world.put("disk", "bindings.localstorage", {"rootPath": "/"}, marked=False)
+    offload_to("disk")
+    assert "on no persistent volume" in await world.failed_start(StoreUnusable)
 
 
 async def test_a_named_kubernetes_secret_store_reads_only_its_own_namespace(world):
@@ -283,7 +310,7 @@ async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
         world.put(settings={"redisHost": ("missing", "host")})
         world.limit(2)
         await until(lambda: sidecar.limits == [5, 2])
-        assert "state Component or its secrets changed" in caplog.text
+        assert "a Component or its secrets changed" in caplog.text
         assert world.running() == started
 
         await world.stop()

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from perdure.manifests import Location, ResolvedComponent
-from perdure_sidecar.pod.durability import require_durable
+from perdure_sidecar.pod.durability import require_durable, require_durable_target
 from perdure_sidecar.stores.protocol import StoreUnusable
 
 MOUNTS = r"""1 0 0:50 / / rw - overlay overlay rw
@@ -44,3 +44,17 @@ def test_sqlite_on_a_volume_is_accepted(check, target):
 )
 def test_sqlite_that_goes_with_the_pod_is_refused(check, target):
     assert "on no persistent volume" in check(target)
+
+
+@pytest.mark.parametrize(
+    ("kind", "key"), [("bindings.localstorage", "rootpath"), ("state.sqlite", "connectionstring")]
+)
+def test_an_offload_target_on_disk_needs_a_volume(tmp_path, kind, key):
+    (table := tmp_path / "mountinfo").write_text(MOUNTS)
+
+    def target(path):
+        return ResolvedComponent("blobs", kind, "v1", Location(Path("blobs")), {key: path})
+
+    require_durable_target(target("/pod/data/blobs"), table)
+    with pytest.raises(StoreUnusable, match="blobs keeps payloads on no persistent volume"):
+        require_durable_target(target("/pod/scratch/blobs"), table)

@@ -9,9 +9,13 @@ from perdure.manifests.delivered import read_configuration
 from perdure_operator.catalog import Catalog
 from perdure_operator.reconcile import status as statuses
 from perdure_operator.reconcile.status import grouped, last_good, notices, status_of
+from tests.support.delivery import component
 
 FAST, WITH_LIMITS = "WorkflowsFastPath", "WorkflowsFastPathWithLimits"
 LIMITED = {"globalMaxConcurrentActivityInvocations": 100}
+OFFLOAD = {"payloadOffload": {"component": "blobs"}, "stateRetentionPolicy": {"failed": "1h"}}
+BUCKET = component("shop", "blobs", "bindings.aws.s3", {"bucket": "b"}, marked=False)
+KEYED = {"redisHost": "redis:6379", "primaryEncryptionKey": ("keys", "now")}
 
 
 def configuration(*gates, generation=1, **spec):
@@ -23,9 +27,9 @@ def configuration(*gates, generation=1, **spec):
     }
 
 
-def status(resource, pods=None, components=None, schedulers=3, now="then"):
+def status(resource, pods=None, components=(), schedulers=3, now="then"):
     mine = grouped((pod, frozenset(gates)) for pod, gates in (pods or {}).items())
-    return status_of(resource, resource, components or {}, {"a": mine}, schedulers, now)
+    return status_of(resource, resource, components, {"a": mine}, schedulers, now)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +67,7 @@ def test_retention_falls_back_to_any_terminal_and_then_to_forever():
 
     assert list(retention(anyTerminal="9h", failed="0s").values()) == ["9h", "0s", "9h"]
     assert list(retention(completed="1m").values()) == ["1m", "forever", "forever"]
+    assert retention(anyTerminal="9h", stalled="2h")["stalled"] == "2h"
 
 
 def test_references_must_exist_and_be_of_the_right_type():
@@ -70,11 +75,45 @@ def test_references_must_exist_and_be_of_the_right_type():
         secrets={"scopes": [{"storeName": "kubernetes"}, {"storeName": "vault"}]},
         workflow={"payloadOffload": {"component": "blobs"}},
     )
-    missing, wrong = status(resource, components={"blobs": "pubsub.redis"})["unresolvedReferences"]
+    bus = component("shop", "blobs", "pubsub.redis")
+    missing, wrong = status(resource, components=[bus])["unresolvedReferences"]
     assert "spec.secrets.scopes[1].storeName: this namespace has no Component 'vault'" in missing
     assert "Name one of type state.* or bindings.*" in wrong
-    right = {"blobs": "bindings.aws.s3", "vault": "secretstores.local.env"}
+    right = [BUCKET, component("shop", "vault", "secretstores.local.env")]
     assert "unresolvedReferences" not in status(resource, components=right)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "told"),
+    [
+        (None, {}, "this namespace has no Component 'blobs'"),
+        ("pubsub.redis", {}, "cannot hold payloads"),
+        ("bindings.aws.s3", {}, "Component shop/blobs: bindings.aws.s3 needs bucket"),
+        ("bindings.aws.s3", {"bucket": "b"}, "'state' is encrypted and the offload target 'blobs'"),
+        ("state.in-memory", {}, "keeps payloads in memory"),
+        ("state.sqlite", {"connectionString": "/data/a.db"}, "other pods would miss"),
+    ],
+)
+def test_an_unusable_offload_target_is_refused(kind, settings, told):
+    components = [component("shop", settings=KEYED)]
+    components += [component("shop", "blobs", kind, settings, marked=False)] if kind else []
+    said = status(configuration("WorkflowPayloadOffload", workflow=OFFLOAD), components=components)
+    accepted, resolved, _ = said["conditions"]
+    assert (accepted["status"], resolved["status"]) == ("False", "False")
+    assert told in accepted["message"]
+    assert told in " ".join(said["problems"])
+
+
+def test_an_offload_target_that_only_some_apps_could_use_is_accepted_with_a_warning():
+    components = [
+        BUCKET,
+        component("shop", "sealed", settings=KEYED, scopes=["billing"]),
+        component("shop", "plain", settings={"redisHost": "redis:6379"}, scopes=["orders"]),
+    ]
+    said = status(configuration("WorkflowPayloadOffload", workflow=OFFLOAD), components=components)
+    assert said["conditions"][0]["status"] == "True"
+    [warning] = said["warnings"]
+    assert warning.startswith("some apps cannot start on this: the state store 'sealed'")
 
 
 def test_a_pod_on_two_replicas_counts_once_and_long_lists_are_cut():

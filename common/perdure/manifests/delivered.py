@@ -1,15 +1,16 @@
 """Manifests that come from the Kubernetes API, held to the same checks as files."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perdure.manifests import offload, review, state_store
+from perdure.manifests import offload, review, shelves, state_store
 from perdure.manifests.app import App, assemble
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
-from perdure.manifests.problems import Findings, KeyPath, Location
+from perdure.manifests.problems import Findings, KeyPath, Location, ManifestError
 from perdure.manifests.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
 
 Resource: TypeAlias = Mapping[str, Any]
@@ -75,11 +76,25 @@ def in_scope(components: Sequence[Resource], app_id: str) -> list[Resource]:
     return [each for each in components if not each.get("scopes") or app_id in each["scopes"]]
 
 
-def needed(components: Sequence[Resource]) -> list[Resource]:
-    """Those meant for workflow state, and the secret stores that they read from."""
+def needed(components: Sequence[Resource], configuration: Configuration) -> list[Resource]:
+    """Those that a sidecar cannot start without, and the secret stores that they read from."""
     documents = [_document(component) for component in components]
+    named = configuration.offload.components if configuration.offload else ()
+    chosen = [d for d in documents if state_store.may_be_marked(d) or shelves.name_of(d) in named]
+    return _with_secret_stores(chosen, documents, components)
+
+
+def spares(components: Sequence[Resource], most: int) -> list[list[Resource]]:
+    """Each that could hold earlier payloads or their keys, with the secret stores that it reads."""
+    documents = [_document(component) for component in components]
+    chosen = [d for d in documents if shelves.may_serve(d) and not state_store.may_be_marked(d)]
+    return [_with_secret_stores([each], documents, components) for each in chosen[:most]]
+
+
+def _with_secret_stores(
+    chosen: list[Document], documents: Sequence[Document], components: Sequence[Resource]
+) -> list[Resource]:
     stores = _secret_stores(documents)
-    chosen = [document for document in documents if state_store.may_be_marked(document)]
     for document in chosen:  # It grows: a secret store's settings may be secrets too.
         store = stores.get(_store_of(document))
         if store and _references(document) and store not in chosen:
@@ -90,11 +105,26 @@ def needed(components: Sequence[Resource]) -> list[Resource]:
 
 
 def unmarked_stores(components: Sequence[Resource]) -> list[str]:
-    return [
-        document.text("metadata", "name")
-        for document in map(_document, components)
-        if document.text("spec", "type").lower().startswith("state.")
-    ]
+    """The state Components, if none of them is marked."""
+    documents = [_document(component) for component in components]
+    if any(map(state_store.may_be_marked, documents)):
+        return []
+    return [shelves.name_of(d) for d in documents if shelves.type_of(d).startswith("state.")]
+
+
+def check_offload(
+    resource: Resource, configuration: Configuration, components: Sequence[Resource]
+) -> Findings:
+    """What can be said of a Configuration's offload target without an app in mind."""
+    findings = Findings()
+    if configuration.offload:
+        documents = []
+        for component in components:
+            with suppress(ManifestError, RecursionError):  # It may have nothing to do with us.
+                documents.append(_document(component))
+        check = offload.Check(configuration, [_document(resource)], findings, in_cluster=True)
+        check.for_any_app(documents, offload.marked_stores(documents))
+    return findings
 
 
 def secrets_wanted(

@@ -57,7 +57,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     for check in checks:
         check.for_any_app(components, marked)
         if settings := check.configuration.offload:
-            needed += [settings.component, *(settings.crypto or ())[:1]]
+            needed += settings.components
     findings.passed_resources += [
         kinds.label(other) for other in others if other.text("metadata", "name") not in needed
     ]

@@ -114,6 +114,10 @@ class OffloadSettings:
     grace_period: float
     acknowledge_unencrypted: bool = False
 
+    @property
+    def components(self) -> tuple[str, ...]:
+        return (self.component, self.crypto[0]) if self.crypto else (self.component,)
+
 
 class PayloadOffload(ClosedModel):
     """Keeps large payloads outside the workflow's history."""

@@ -17,7 +17,13 @@ from pydantic.fields import FieldInfo
 from perdure.manifests import Component, Configuration
 from perdure.manifests import model as fields
 from perdure.manifests.model import ClosedModel, Model, Resource
-from perdure.manifests.workflow import HistorySize
+from perdure.manifests.workflow import (
+    LONGEST_KEY_PREFIX,
+    SMALLEST_THRESHOLD,
+    HistorySize,
+    OffloadSweeper,
+    PayloadOffload,
+)
 from perdure_operator.crds.status import COLUMNS, STATUS
 
 Schema = dict[str, Any]
@@ -83,6 +89,35 @@ _SCALARS: list[tuple[Any, Schema]] = [
 ]
 
 
+_ABOVE_ZERO = _number_or_text(
+    "false",
+    f"{_DURATION} && duration(self) > duration('0s')",
+    f"must be a duration above zero. {_DURATION_ADVICE}",
+)
+_NARROWER: dict[tuple[type[Model], str], Schema] = {
+    (OffloadSweeper, "interval"): _ABOVE_ZERO,
+    (OffloadSweeper, "grace_period"): _ABOVE_ZERO,
+    (PayloadOffload, "threshold"): _number_or_text(
+        f"self >= {SMALLEST_THRESHOLD}",
+        f"{_SIZE} && !quantity(self).isLessThan(quantity('{SMALLEST_THRESHOLD}'))",
+        "must be a size of 1Ki or more. Write bytes, or a number followed by Ki, Mi, Gi, k, M or "
+        "G, as in 256Ki.",
+    ),
+    (PayloadOffload, "key_prefix"): {
+        "maxLength": LONGEST_KEY_PREFIX,
+        _RULES: [
+            _rule(
+                "self == '' || (self.matches('^[A-Za-z0-9_.-]+(/[A-Za-z0-9_.-]+)*$') && "
+                "!self.matches('(^|/)[.][.]?(/|$)'))",
+                "cannot start a key. Write ASCII letters, digits, '-', '_' and '.', with single "
+                "slashes between segments, none of which is '.' or '..'.",
+            )
+        ],
+    },
+}
+"""Fields that take less than their type does."""
+
+
 def _schema(annotation: Any) -> Schema:
     for known, schema in _SCALARS:
         if annotation == known:
@@ -116,6 +151,7 @@ def _properties(model: type[Model], skipped: tuple[str, ...] = ()) -> Schema:
     properties = {
         to_camel(name): {"description": field.description, **_schema(declared[name])}
         | _bounds(field)
+        | _NARROWER.get((model, name), {})
         for name, field in model.model_fields.items()
         if name not in skipped
     }

@@ -2,20 +2,25 @@
 
 import base64
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 
 from perdure import delivery
-from perdure.manifests import ManifestError, delivered
+from perdure.manifests import Configuration, ManifestError, delivered
 from perdure.manifests.problems import quoted
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.identity import Caller
 from perdure_operator.kube import SECRETS, Kube, KubeError
 
+log = logging.getLogger(__name__)
+
+MOST_SPARES = 32
+"""Components that are sent only because earlier payloads may be in them."""
 MOST_SECRETS = 32
-"""Values for one app. Each Secret costs a request to the API server."""
+"""Values that an app needs, and as many again for spares. Each Secret costs a request."""
 _MAX_BYTES = delivery.MAX_UPDATE_BYTES - 1024
 
 
@@ -53,19 +58,26 @@ async def manifests_for(
                 f"{namespace}. Apply it, or correct the pod's dapr.io/config annotation."
             )
         configuration = delivered.read_configuration(view.configuration)
-        components = delivered.needed(view.components)
+        secrets = _Secrets(kube, namespace)
+        components = delivered.needed(view.components, configuration)
         wanted = delivered.secrets_wanted(components, configuration)
+        if len(wanted) > MOST_SECRETS:
+            raise _Undeliverable(
+                f"The app's state and offload Components refer to more than {MOST_SECRETS} "
+                "secrets. Use fewer."
+            )
         manifests = wire.Manifests(
             configuration=_json(view.configuration) if view.configuration else "",
             components=map(_json, components),
-            secrets=await _read_secrets(wanted, namespace, kube),
-            unmarked_stores=() if components else delivered.unmarked_stores(view.components),
+            secrets=await secrets.read(wanted),
+            unmarked_stores=delivered.unmarked_stores(view.components),
         )
         if manifests.ByteSize() > _MAX_BYTES:
             raise _Undeliverable(
-                "The app's Configuration, state Component and secrets are larger than "
+                "The app's Configuration, Components and secrets are larger than "
                 f"{delivery.MAX_UPDATE_BYTES >> 20} MiB together. Make them smaller."
             )
+        await _add_spares(manifests, view, configuration, secrets)
     except (_Undeliverable, ManifestError) as problem:
         return wire.Manifests(problem=str(problem)), frozenset()
     return manifests, frozenset(configuration.enabled_features())
@@ -75,28 +87,48 @@ def _json(resource: delivered.Resource) -> str:
     return json.dumps(resource, sort_keys=True)
 
 
-async def _read_secrets(
-    wanted: Sequence[tuple[str, str]], namespace: str, kube: Kube
-) -> list[wire.SecretValue]:
-    """One that is missing is left out. The sidecar says so, if it gets as far as needing it."""
-    if len(wanted) > MOST_SECRETS:
-        raise _Undeliverable(
-            f"The app's state Components refer to more than {MOST_SECRETS} secrets. Use fewer."
+async def _add_spares(
+    manifests: wire.Manifests, view: View, configuration: Configuration, secrets: "_Secrets"
+) -> None:
+    """No trouble with one stops the sidecar, since it may have nothing to do with workflows."""
+    allowance = MOST_SECRETS
+    for group in delivered.spares(view.components, MOST_SPARES):
+        sent = [(secret.name, secret.key) for secret in manifests.secrets]
+        wanted = [w for w in delivered.secrets_wanted(group, configuration) if w not in sent]
+        more = wire.Manifests(
+            components=[text for text in map(_json, group) if text not in manifests.components]
         )
-    names = dict.fromkeys(name for name, _ in wanted)
-    data = {name: await _data_of(name, namespace, kube) for name in names}
-    values = []
-    for name, key in wanted:
-        if key in data[name]:
+        if len(wanted) <= allowance:
+            allowance -= len(wanted)
             try:
-                text = base64.b64decode(data[name][key] or "").decode()
-            except UnicodeDecodeError:
-                raise _Undeliverable(
-                    f"The key {quoted(key)} of the Secret {quoted(name)} is not UTF-8 text. "
-                    "Store the setting as text."
-                ) from None
-            values.append(wire.SecretValue(name=name, key=key, value=text))
-    return values
+                more.secrets.extend(await secrets.read(wanted))
+            except _Undeliverable as problem:
+                log.info("sending a Component without its secrets: %s", problem)
+        if manifests.ByteSize() + more.ByteSize() <= _MAX_BYTES:
+            manifests.MergeFrom(more)
+
+
+class _Secrets:
+    def __init__(self, kube: Kube, namespace: str) -> None:
+        self._kube, self._namespace = kube, namespace
+        self._data: dict[str, dict[str, str]] = {}
+
+    async def read(self, wanted: Sequence[tuple[str, str]]) -> list[wire.SecretValue]:
+        """One that is missing is left out. The sidecar says so, if it comes to need it."""
+        values = []
+        for name, key in wanted:
+            if name not in self._data:
+                self._data[name] = await _data_of(name, self._namespace, self._kube)
+            if key in self._data[name]:
+                try:
+                    text = base64.b64decode(self._data[name][key] or "").decode()
+                except UnicodeDecodeError:
+                    raise _Undeliverable(
+                        f"The key {quoted(key)} of the Secret {quoted(name)} is not UTF-8 text. "
+                        "Store the setting as text."
+                    ) from None
+                values.append(wire.SecretValue(name=name, key=key, value=text))
+        return values
 
 
 async def _data_of(name: str, namespace: str, kube: Kube) -> dict[str, str]:

@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 
 from perdure.clock import Clock
 from perdure.instants import SECOND
+from perdure.manifests import delivered
 from perdure.metrics import Registry
 from perdure_operator.catalog import Catalog
 from perdure_operator.kube import (
@@ -52,7 +53,7 @@ class _Facts(NamedTuple):
 
     written: tuple[str, int]
     good: tuple[str, int] | None
-    component_types: dict[str, str]
+    components: list[delivered.Resource]
     sidecars: list[Object]
     has_status: bool
 
@@ -140,10 +141,7 @@ class Reconciler:
         facts = _Facts(
             _identity(cached),
             _identity(good) if good else None,
-            {
-                each["metadata"]["name"]: each.get("spec", {}).get("type", "")
-                for each in self._catalog.components(namespace)
-            },
+            [delivered.essentials(each) for each in self._catalog.components(namespace)],
             grouped((each.pod, each.gates) for each in self._sidecars(namespace, name)),
             self._has_status(),
         )
@@ -164,7 +162,7 @@ class Reconciler:
         status = status_of(
             resource,
             good,
-            facts.component_types,
+            facts.components,
             operators | {self._me: facts.sidecars},
             self._settings.scheduler_replica_count,
             self._now(),

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
-from perdure.manifests import Configuration
+from perdure.manifests import Configuration, delivered
 from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
-from perdure.manifests.problems import quoted
+from perdure.manifests.problems import printable, quoted
 from perdure_operator.kube import Object
 from perdure_operator.reconcile.review import review
 
@@ -53,23 +53,26 @@ def last_good(resource: Object) -> Object | None:
 def status_of(
     written: Object,
     good: Object | None,
-    component_types: Mapping[str, str],
+    components: Sequence[delivered.Resource],
     operators: Mapping[str, list[Object]],
     scheduler_replicas: int,
     now: str,
 ) -> Object:
     """`good` is what sidecars are given. `written` brings the status so far."""
     judged, generation = review(written), written["metadata"]["generation"]
-    unresolved = list(_unresolved(judged.configuration, component_types))
+    unusable, doubts = _offload_troubles(written, judged.configuration, components)
+    unresolved = [*_unresolved(judged.configuration, components), *unusable]
     status: Object = {
         "observedGeneration": generation,
-        "problems": judged.problems[:MOST_LISTED],
-        "warnings": judged.warnings[:MOST_LISTED],
+        "problems": (judged.problems + unusable)[:MOST_LISTED],
+        "warnings": (judged.warnings + doubts)[:MOST_LISTED],
         "unresolvedReferences": unresolved[:MOST_LISTED],
         "operators": {name: groups for name, groups in operators.items() if groups},
     }
-    if not judged.problems:
+    if not judged.problems and not unusable:
         accepted = True, "Accepted", f"Generation {generation} is in effect."
+    elif not judged.problems:
+        accepted = False, "Refused", f"No sidecar can start on it. {' '.join(unusable)}"
     else:
         fallback = "No sidecar can start on it."
         if good:
@@ -142,6 +145,8 @@ def _in_effect(
     limits = list(_limits(configuration, scheduler_replicas))
     policy = configuration.spec.workflow.state_retention_policy
     periods = {ending: getattr(policy, ending) or policy.any_terminal for ending in _ENDINGS}
+    if policy.stalled:
+        periods["stalled"] = policy.stalled
     kept = [f"{ending}={period}" for ending, period in periods.items() if period]
     return {
         "fastPath": _fast_path(configuration, running),
@@ -230,13 +235,27 @@ def _currency(sidecars: Object) -> tuple[bool, str, str]:
     return False, "RestartNeeded", f"Feature gates are read at the start. Restart {pods}."
 
 
-def _unresolved(configuration: Configuration, types: Mapping[str, str]) -> Iterator[str]:
+def _offload_troubles(
+    written: Object, configuration: Configuration, components: Sequence[delivered.Resource]
+) -> tuple[list[str], list[str]]:
+    """Why no sidecar could offload as it says, and what is only doubtful."""
+    found = delivered.check_offload(written, configuration, components)
+    here = printable("Configuration {namespace}/{name}: ".format(**written["metadata"]))
+    problems = dict.fromkeys(str(problem).removeprefix(here) for problem in found.problems)
+    return list(problems), [warning.removeprefix(here) for warning in found.warnings]
+
+
+def _unresolved(
+    configuration: Configuration, components: Sequence[delivered.Resource]
+) -> Iterator[str]:
+    types = {each["metadata"]["name"]: each.get("spec", {}).get("type", "") for each in components}
     references: list[tuple[str, str, tuple[str, ...]]] = [
         (f"secrets.scopes[{index}].storeName", scope.store_name, ("secretstores.",))
         for index, scope in enumerate(configuration.spec.secrets.scopes)
         if scope.store_name != "kubernetes"  # It is there without a manifest.
     ]
-    if offload := configuration.spec.workflow.payload_offload:
+    # With the gate on, these have been checked in full.
+    if (offload := configuration.spec.workflow.payload_offload) and not configuration.offload:
         path = "workflow.payloadOffload"
         if offload.component:
             references.append((f"{path}.component", offload.component, ("state.", "bindings.")))

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import re
 from pathlib import Path
 
@@ -50,9 +51,12 @@ class KeyDirectory:
         )
 
     def _read(self, name: str) -> Cipher:
-        directory = self._path.resolve()
+        directory = Path(os.path.realpath(self._path))
         # A mounted Secret's files are links, and they lead to a directory within this one.
-        if not is_key_name(name) or not (directory / name).resolve().is_relative_to(directory):
+        if (
+            not is_key_name(name)
+            or directory not in Path(os.path.realpath(directory / name)).parents
+        ):
             raise _BadKey("it is outside the Component's path. Put the file itself there.")
         with (directory / name).open("rb") as file:
             content = file.read(LARGEST_KEY_FILE + 1)

@@ -1,4 +1,4 @@
-"""Refuses a state store that would be lost with the pod."""
+"""Refuses a state store or an offload target that would be lost with the pod."""
 
 import re
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from perdure.manifests import ResolvedComponent
 from perdure.manifests.problems import listed
+from perdure.manifests.shelves import DIRECTORY
 from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.sqlite import files
@@ -54,6 +55,23 @@ def require_durable(
         f"{cause}, so workflows would be lost with this pod. {remedy} a Component like this:\n"
         + _EXAMPLE.format(app_id=app_id, namespace=namespace)
     )
+
+
+def require_durable_target(target: ResolvedComponent, mount_table: Path = MOUNT_TABLE) -> None:
+    """Raises `StoreUnusable`. One that is in memory has been refused with the manifests."""
+    settings = Metadata(target.type, target.metadata)
+    if target.type == DIRECTORY:
+        path = Path(settings.text("rootPath").replace("\0", ""))
+    elif target.type == "state.sqlite" and (location := files.from_metadata(settings)):
+        path = location.path
+    else:
+        return
+    if not _on_a_volume(path.resolve(), mount_table):
+        raise StoreUnusable(
+            f"The Component {target.name} keeps payloads on no persistent volume, so they would be "
+            "lost with this pod. Put them on one that dapr.io/volume-mounts-rw names and that all "
+            "of the app's pods share, or offload to a bucket, PostgreSQL or Redis."
+        )
 
 
 def _on_a_volume(path: Path, mount_table: Path) -> bool:

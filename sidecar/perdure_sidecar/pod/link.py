@@ -10,13 +10,13 @@ from typing import Any
 import grpc
 
 from perdure import delivery
-from perdure.manifests import App, Configuration, ManifestError, delivered
+from perdure.manifests import App, Configuration, ManifestError, ResolvedComponent, delivered
 from perdure.randomness import Backoff
 from perdure.tasks import Tasks
 from perdure.wire import operator_pb2 as wire
 from perdure_sidecar.options import BadOption, Options, PodOptions
 from perdure_sidecar.pod.credentials import PodCredentials
-from perdure_sidecar.pod.durability import require_durable
+from perdure_sidecar.pod.durability import require_durable, require_durable_target
 
 log = logging.getLogger(__name__)
 
@@ -190,6 +190,10 @@ class OperatorLink:
         )
         unmarked = manifests.unmarked_stores
         require_durable(app.state_store, unmarked, app_id=app_id, namespace=namespace)
+        if offload := app.configuration.offload:
+            target = app.shelves[offload.component]
+            assert isinstance(target, ResolvedComponent)
+            require_durable_target(target)
         return app
 
     def _take_change(self, manifests: wire.Manifests) -> None:
@@ -198,7 +202,7 @@ class OperatorLink:
             return
         last, self._manifests = self._manifests, manifests
         if (manifests.components, manifests.secrets) != (last.components, last.secrets):
-            log.warning("the state Component or its secrets changed: restart to apply that")
+            log.warning("a Component or its secrets changed: restart to apply that")
         if manifests.configuration == last.configuration:
             return
         try:

@@ -271,13 +271,19 @@ spec:
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
-                        - rule: 'type(self) == int ? self > 0 : (self == '''' || self.matches(''^[+]?[0-9.]+([kMGTPE]|[KMGTPE]i|[eE][+]?[0-9])?$'')
-                            && quantity(self).isGreaterThan(quantity(''0'')))'
-                          message: must be a size above zero. Write bytes, or a number followed by Ki,
-                            Mi, Gi, k, M or G, as in 256Ki.
+                        - rule: 'type(self) == int ? self >= 1024 : (self == '''' || self.matches(''^[+]?[0-9.]+([kMGTPE]|[KMGTPE]i|[eE][+]?[0-9])?$'')
+                            && !quantity(self).isLessThan(quantity(''1024'')))'
+                          message: must be a size of 1Ki or more. Write bytes, or a number followed by
+                            Ki, Mi, Gi, k, M or G, as in 256Ki.
                       keyPrefix:
                         description: Starts every key. Nothing else may write under it.
                         type: string
+                        maxLength: 100
+                        x-kubernetes-validations:
+                        - rule: self == '' || (self.matches('^[A-Za-z0-9_.-]+(/[A-Za-z0-9_.-]+)*$') &&
+                            !self.matches('(^|/)[.][.]?(/|$)'))
+                          message: cannot start a key. Write ASCII letters, digits, '-', '_' and '.',
+                            with single slashes between segments, none of which is '.' or '..'.
                       acknowledgeUnencrypted:
                         description: Allows unencrypted payloads although the state store is encrypted.
                         x-kubernetes-preserve-unknown-fields: true
@@ -318,7 +324,7 @@ spec:
                         type: object
                         properties:
                           enabled:
-                            description: Whether the sweeper runs.
+                            description: Whether the sweeper runs. It does unless this is false.
                             x-kubernetes-preserve-unknown-fields: true
                             enum:
                             - true
@@ -330,18 +336,18 @@ spec:
                             x-kubernetes-int-or-string: true
                             maxLength: 64
                             x-kubernetes-validations:
-                            - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
-                                \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
-                              message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
+                            - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                              message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
                                 There is no unit for days: a day is 24h and a week 168h.'
                           gracePeriod:
                             description: How old a payload must be before a sweep may delete it.
                             x-kubernetes-int-or-string: true
                             maxLength: 64
                             x-kubernetes-validations:
-                            - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
-                                \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
-                              message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
+                            - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                              message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
                                 There is no unit for days: a day is 24h and a week 168h.'
                         x-kubernetes-preserve-unknown-fields: true
                         x-kubernetes-validations:
