@@ -21,6 +21,8 @@ _LEFTOVER_PATIENCE = 2.0
 _ECHO = 0.5
 """Seconds within which a second signal is the first again: wrappers such as `timeout` send two."""
 
+# -P keeps the app's own modules, in the working directory, from shadowing ours.
+_PERDURE = (sys.executable, "-P", "-m", "perdure_cli")
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # SDKs prefer these to the port variables.
@@ -32,12 +34,12 @@ _STALE_VARIABLES = (
 _GUARD = 'while read -r target; do set -- "$target" "$@"; done; kill -s TERM -- "$@" 2>/dev/null'
 
 
-def supervise(flags: Sequence[str], command: Sequence[str]) -> int:
-    """Returns the status to exit with."""
+def supervise(flags: Sequence[str], command: Sequence[str], dashboard_port: int | None) -> int:
+    """Returns the status to exit with. With no port, there is no dashboard."""
     if not shutil.which(command[0]) and not os.path.exists(command[0]):
         return _cannot_run(command[0], FileNotFoundError())
     with ExitStack() as stack:
-        return _Supervisor(stack).run(flags, command)
+        return _Supervisor(stack).run(flags, command, dashboard_port)
 
 
 class _Supervisor:
@@ -61,7 +63,7 @@ class _Supervisor:
         )
         stack.callback(self._guard.kill)
 
-    def run(self, flags: Sequence[str], command: Sequence[str]) -> int:
+    def run(self, flags: Sequence[str], command: Sequence[str], dashboard_port: int | None) -> int:
         sidecar, announcements = self._start_sidecar(flags)
         while announcements not in select.select([announcements, self._signals], [], [])[0]:
             if (number := self._next_signal()) in _STOP_SIGNALS:
@@ -70,11 +72,15 @@ class _Supervisor:
             announced = pipe.read()
         if not announced:  # It has said why.
             return _status(sidecar.wait()) or 1
+        variables = _environment(os.environ, json.loads(announced))
+        address = variables.get("DAPR_HTTP_ENDPOINT") or f"127.0.0.1:{variables['DAPR_HTTP_PORT']}"
+        if dashboard_port is None:
+            _say(f"To see workflows, add --dashboard or run: perdure dashboard --address {address}")
+        else:
+            self._start_dashboard(address, dashboard_port)
         try:
             app = subprocess.Popen(
-                command,
-                env=_environment(os.environ, json.loads(announced)),
-                process_group=None if self._on_terminal else 0,
+                command, env=variables, process_group=None if self._on_terminal else 0
             )
         except OSError as error:
             return _cannot_run(command[0], error)
@@ -87,10 +93,8 @@ class _Supervisor:
 
     def _start_sidecar(self, flags: Sequence[str]) -> tuple[subprocess.Popen[bytes], int]:
         reader, writer = os.pipe()
-        # -P keeps the app's own modules, in the working directory, from shadowing the sidecar's.
-        program = [sys.executable, "-P", "-m", "perdure_cli", "sidecar"]
         sidecar = subprocess.Popen(
-            [*program, f"--ready-fd={writer}", *flags],
+            [*_PERDURE, "sidecar", f"--ready-fd={writer}", *flags],
             stdin=subprocess.DEVNULL,
             pass_fds=[writer],
             start_new_session=True,  # Ctrl-C must not reach it before the app has stopped.
@@ -99,6 +103,18 @@ class _Supervisor:
         self._guard_against_orphaning(sidecar.pid)
         self._stack.callback(self._stop_sidecar, sidecar)
         return sidecar, reader
+
+    def _start_dashboard(self, address: str, port: int) -> None:
+        """It says where it is, or why it could not start. The app runs either way."""
+        dashboard = subprocess.Popen(
+            [*_PERDURE, "dashboard", f"--address={address}", f"--dashboard-port={port}"],
+            stdin=subprocess.DEVNULL,
+            stdout=sys.stderr,  # Standard output is the app's alone.
+            start_new_session=True,
+        )
+        self._guard_against_orphaning(dashboard.pid)
+        self._stack.callback(dashboard.wait)
+        self._stack.callback(dashboard.kill)  # It holds nothing worth waiting for.
 
     def _watch(
         self, app: subprocess.Popen[bytes], target: int, sidecar: subprocess.Popen[bytes]

@@ -21,7 +21,11 @@ def dashboard(
     port: Annotated[
         int,
         typer.Option(
-            "--port", "-p", min=0, max=65535, metavar="PORT", help="Its port. 0 picks a free one."
+            *("--dashboard-port", "--port", "-p"),
+            min=0,
+            max=65535,
+            metavar="PORT",
+            help="Its port. 0 picks a free one.",
         ),
     ] = 8080,
     listen_address: Annotated[
@@ -58,7 +62,7 @@ def dashboard(
             message = f"{name!r} is not a host name. Give one like ops.example.com, with no port."
             raise typer.BadParameter(message, param_hint="--allow-host")
     guard = Guard(frozenset(map(str.lower, allow_host or ())), any_ip=not ip.is_loopback)
-    endpoint = Endpoint(port, (str(ip),), "--port", "--listen-address")
+    endpoint = Endpoint(port, (str(ip),), "--dashboard-port", "--listen-address")
 
     def announce(url: str) -> None:
         if not ip.is_loopback:

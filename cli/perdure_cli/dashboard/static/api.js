@@ -1,0 +1,35 @@
+// Calls to the management API, through the dashboard's server.
+
+export class ApiError extends Error {
+  constructor(status, message, code) {
+    super(message);
+    Object.assign(this, { status, code });
+  }
+
+  /** The request was fine, and nothing was there to answer it. */
+  get outage() {
+    return this.status === 0 || this.status === 502;
+  }
+}
+
+export function queryOf(params) {
+  const given = Object.entries(params).filter(([, value]) => (value ?? "") !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+async function call(path, options) {
+  let response, body;
+  try {
+    const headers = { "X-Perdure-Dashboard": "1", "Content-Type": "application/json" };
+    response = await fetch(`/api/${path}`, { ...options, headers });
+    body = await response.json();
+  } catch {
+    if (response && !response.ok) throw new ApiError(response.status, response.statusText);
+    throw new ApiError(0, "The dashboard's server does not answer. Is “perdure dashboard” running?");
+  }
+  if (!response.ok) throw new ApiError(response.status, body.message, body.errorCode);
+  return body;
+}
+
+export const get = (route, params = {}) => call(route + queryOf(params));
+export const post = (route, body) => call(route, { method: "POST", body: JSON.stringify(body) });

@@ -1,0 +1,96 @@
+// The list's filters, which live in the URL: the counts by status, and the form under them.
+
+import { h } from "./dom.js";
+import { count, moment, words } from "./format.js";
+import { select } from "./parts.js";
+import { go, listUrl, params } from "./router.js";
+
+const NAMES = ["status", "name", "idPrefix", "parent", "stallReason", "createdAfter", "createdBefore", "age"];
+const STATUSES = ["RUNNING", "PENDING", "SUSPENDED", "STALLED", "FAILED", "COMPLETED", "TERMINATED", "CANCELED"];
+const AGES = {
+  "": "Any time",
+  "<15m": "Last 15 minutes",
+  "<1h": "Last hour",
+  "<1d": "Last 24 hours",
+  "<7d": "Last 7 days",
+  ">1h": "Over an hour ago",
+  ">1d": "Over a day ago",
+  ">7d": "Over 7 days ago",
+  ">30d": "Over 30 days ago",
+};
+const UNIT_MS = { m: 60e3, h: 3600e3, d: 86400e3 };
+const TYPING_PAUSE_MS = 250;
+
+export const currentFilters = () =>
+  Object.fromEntries(Object.entries(params()).filter(([name, value]) => NAMES.includes(name) && value));
+
+/** An age becomes an instant only now, so that a link to "the last hour" stays true. */
+export function apiFilters({ age, ...filters }) {
+  if (!age || !Object.hasOwn(AGES, age)) return filters;
+  const edge = new Date(Date.now() - age.slice(1, -1) * UNIT_MS[age.at(-1)]).toISOString();
+  return { ...filters, [age[0] === "<" ? "createdAfter" : "createdBefore"]: edge };
+}
+
+const urlWith = (changes) => listUrl({ ...currentFilters(), ...changes });
+
+export function countsView(counts) {
+  const { status, stallReason } = currentFilters();
+  const chosen = status?.split(",") ?? [];
+  const tile = (value, label, number, current) =>
+    h(
+      "a.tile",
+      { key: label, href: urlWith({ status: current ? null : value, stallReason: null }), "data-status": value, "aria-current": current, class: number ? "" : "zero" },
+      h("span.label", {}, label),
+      h("span.number", {}, counts ? count(number) : "–"),
+    );
+  const byStatus = counts?.byStatus ?? {};
+  const reasons = Object.entries(counts?.byStallReason ?? {}).filter(([, number]) => number);
+  return [
+    h(
+      "nav.tiles",
+      { "aria-label": "Counts by status" },
+      tile(null, "All", Object.values(byStatus).reduce((sum, number) => sum + number, 0), !status && !stallReason),
+      STATUSES.filter((each) => each !== "CANCELED" || byStatus[each]).map((each) => tile(each, words(each), byStatus[each], chosen.includes(each))),
+    ),
+    reasons.length > 0 &&
+      h(
+        "p.reasons",
+        {},
+        h("span.muted", {}, "Stalled because of"),
+        reasons.map(([reason, number]) =>
+          h("a.chip", { key: reason, href: urlWith({ status: "STALLED", stallReason: reason }), "aria-current": reason === stallReason }, words(reason), h("b", {}, count(number))),
+        ),
+      ),
+  ];
+}
+
+let typing;
+
+export function filterForm(names) {
+  const filters = currentFilters();
+  const apply = (form) => {
+    clearTimeout(typing);
+    if (form.isConnected) go(urlWith(Object.fromEntries(new FormData(form))), { replace: true });
+  };
+  const oninput = ({ currentTarget: form }) => {
+    clearTimeout(typing);
+    typing = setTimeout(() => apply(form), TYPING_PAUSE_MS);
+  };
+  const input = (name, label, more) =>
+    h("input", { key: name, type: "search", name, placeholder: label, "aria-label": label, value: filters[name], autocomplete: "off", spellcheck: "false", ...more });
+  const bound = (name, label) =>
+    Date.parse(filters[name]) > 0 &&
+    h("a.chip", { key: name, href: urlWith({ [name]: null }), title: "Remove" }, `${label} ${moment(Date.parse(filters[name]))} ×`);
+  return h(
+    "form.filters",
+    { role: "search", oninput, onsubmit: (event) => event.preventDefault() },
+    input("idPrefix", "ID begins with"),
+    input("name", "Workflow name", { list: "listed-names" }),
+    h("datalist", { id: "listed-names" }, names.map((value) => h("option", { value }))),
+    input("parent", "Parent ID"),
+    select({ name: "age", "aria-label": "Created", value: filters.age }, AGES),
+    bound("createdAfter", "After"),
+    bound("createdBefore", "Before"),
+    Object.keys(filters).length > 0 && h("a.clear", { href: "/" }, "Clear"),
+  );
+}

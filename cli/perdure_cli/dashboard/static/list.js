@@ -1,0 +1,128 @@
+// The front page: counts, limits, and one page of the workflows that match the filters.
+
+import { get } from "./api.js";
+import { bulk, statusesFor } from "./bulk.js";
+import { h, redraw } from "./dom.js";
+import { apiFilters, countsView, currentFilters, filterForm } from "./filters.js";
+import { duration, plural, words } from "./format.js";
+import { inline } from "./json.js";
+import { limitsView } from "./limits.js";
+import { FINISHED, ago, empty, statusPill } from "./parts.js";
+import { Poll } from "./poll.js";
+import { go, instanceUrl, listUrl, params } from "./router.js";
+
+const PAGE_ROWS = 50;
+const MOST_NAMES = 200;
+const COLUMNS = ["Status", "Instance ID", "Workflow", "Detail", "Created", "Duration"];
+
+function rowView(row) {
+  const end = FINISHED.includes(row.status) ? Date.parse(row.updatedAt) : Date.now();
+  const note = row.failureMessage ?? (row.customStatus && inline(row.customStatus));
+  return h(
+    "tr",
+    { key: row.id },
+    h("td", {}, statusPill(row.status)),
+    h("td", {}, h("a.id", { href: instanceUrl(row.id), title: row.id }, row.id)),
+    h(
+      "td",
+      {},
+      h("a.plain", { href: listUrl({ ...currentFilters(), name: row.name }), title: "Show only this workflow", tabindex: -1 }, row.name),
+      row.parentId && h("a.tag", { href: instanceUrl(row.parentId), title: `Child of ${row.parentId}`, tabindex: -1 }, "child"),
+    ),
+    h("td.muted", { title: note }, row.stallReason ? h("span.stall", {}, words(row.stallReason)) : note),
+    h("td", {}, ago(row.createdAt)),
+    h("td", {}, duration(end - Date.parse(row.createdAt))),
+  );
+}
+
+export class ListPage {
+  title = "Workflows";
+  names = [];
+  poll = new Poll(() => Promise.all([this.#loadPage(), this.#loadCounts()]));
+  #counts = null;
+  #page = null;
+  #rows = [];
+  #search = null;
+
+  arrive() {
+    this.poll.now();
+  }
+
+  async #loadCounts() {
+    this.#counts = await get("counts");
+  }
+
+  async #loadPage() {
+    const search = location.search;
+    const query = { ...apiFilters(currentFilters()), cursor: params().cursor, limit: PAGE_ROWS, payloadLimit: 200 };
+    const page = await get("instances", query);
+    if (search !== location.search) return;
+    // Rows must not move from under the pointer or the keyboard.
+    const held = search === this.#search && document.querySelector("tbody:hover, tbody:focus-within");
+    const latest = new Map(page.instances.map((row) => [row.id, row]));
+    this.#rows = held ? this.#rows.map((row) => latest.get(row.id) ?? row) : page.instances;
+    this.#page = page;
+    this.#search = search;
+    this.names = [...new Set([...page.instances.map((row) => row.name), ...this.names])].slice(0, MOST_NAMES).sort();
+    redraw();
+  }
+
+  view(overview) {
+    return [
+      h("h1.unseen", {}, "Workflows"),
+      overview?.workers === 0 &&
+        h("p.advice", {}, h("strong", {}, "No worker is connected to this sidecar. "), "Workflows wait until the app starts its workflow runtime."),
+      countsView(this.#counts),
+      limitsView(overview),
+      h("section.card.list", { "aria-label": "Workflows" }, h(".toolbar", {}, filterForm(this.names), this.#bulkButtons()), this.#table()),
+    ];
+  }
+
+  #bulkButtons() {
+    const filters = currentFilters();
+    const button = (action, label) =>
+      statusesFor(action, filters).length > 0 &&
+      h("button.risky", { key: action, onclick: () => bulk(action, apiFilters(filters), () => this.poll.now()) }, label);
+    const offered = Object.keys(filters).length > 0 && this.#rows.length > 0;
+    return offered && h(".actions", {}, button("terminate", "Terminate matching"), button("purge", "Purge matching"));
+  }
+
+  #table() {
+    const { error } = this.poll;
+    const current = this.#search === location.search;
+    if (error && !(error.outage && current)) return empty("Cannot list workflows", error.message);
+    if (!this.#page) return empty("Loading…");
+    if (!this.#rows.length) {
+      return location.search
+        ? empty("No workflow matches", "A name must match in full, and an ID from its first character. ", h("a", { href: "/" }, "Show all workflows"))
+        : empty("No workflows yet", "Schedule one from your app, or with Start workflow above. It appears here at once.");
+    }
+    return [
+      h(
+        ".scroll",
+        { "aria-busy": !current },
+        h("table", {}, h("thead", {}, h("tr", {}, COLUMNS.map((name) => h("th", { scope: "col" }, name)))), h("tbody", {}, this.#rows.map(rowView))),
+      ),
+      this.#pager(),
+    ];
+  }
+
+  #pager() {
+    const { cursor = "" } = params();
+    const trail = history.state?.trail ?? [];
+    const turn = (label, to, nextTrail, enabled) => {
+      const onclick = () => {
+        go(listUrl({ ...currentFilters(), cursor: to }), { state: { trail: nextTrail } });
+        scrollTo(0, 0);
+      };
+      return h("button", { onclick, disabled: !enabled || this.#search !== location.search }, label);
+    };
+    return h(
+      "nav.pager",
+      { "aria-label": "Pages" },
+      h("span.muted.grow", {}, `${plural(this.#rows.length, "workflow")}, newest first`),
+      turn(cursor && !trail.length ? "Newest" : "Newer", trail.at(-1), trail.slice(0, -1), cursor),
+      turn("Older", this.#page.next, [...trail, cursor], this.#page.next),
+    );
+  }
+}

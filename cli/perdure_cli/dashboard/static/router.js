@@ -1,0 +1,26 @@
+// The address bar holds what is shown, so that any view can be shared or reloaded.
+
+import { queryOf } from "./api.js";
+
+export const params = () => Object.fromEntries(new URLSearchParams(location.search));
+export const listUrl = (filters) => `/${queryOf(filters)}`;
+export const instanceUrl = (id, more) => `/instance${queryOf({ id, ...more })}`;
+
+let arrived = () => {};
+
+export function go(url, { replace = false, state = null } = {}) {
+  history[replace ? "replaceState" : "pushState"](state, "", url);
+  arrived();
+}
+
+export function route(onArrival) {
+  arrived = onArrival;
+  addEventListener("popstate", arrived);
+  addEventListener("click", (event) => {
+    const link = event.target.closest("a[href^='/']");
+    if (!link || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
+    event.preventDefault();
+    go(link.href);
+  });
+  arrived();
+}

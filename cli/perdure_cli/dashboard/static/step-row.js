@@ -1,0 +1,42 @@
+// One row of the timeline: a step's name, how it stands, and a bar for each attempt.
+
+import { h } from "./dom.js";
+import { clock, duration } from "./format.js";
+import { instanceUrl } from "./router.js";
+
+const OPEN = { activity: "running", child: "running", timer: "sleeping", event: "waiting" };
+
+export const stateOf = (step, state = step.state) => (state === "open" ? OPEN[step.kind] : state);
+
+/** Another app's children are not known to this sidecar. */
+export const childLink = (event, appId, props) =>
+  event.instanceId &&
+  (event.appId && event.appId !== appId
+    ? h("span.id.muted", {}, event.instanceId)
+    : h("a.id", { href: instanceUrl(event.instanceId), ...props }, event.instanceId));
+
+export const between = (axis, from, to) =>
+  `left:${(axis.place(from) * 100).toFixed(3)}%;width:${((axis.place(to) - axis.place(from)) * 100).toFixed(3)}%`;
+
+export function stepRow(step, { axis, now, appId }, props) {
+  const bar = (shape, span) => h(`span.${shape}`, { "data-state": span.state, style: between(axis, span.start, span.end ?? Math.max(now, span.start)) });
+  const { opened } = step.spans.at(-1);
+  const state = stateOf(step);
+  return h(
+    ".step",
+    { ...props, key: step.key, id: `step-${step.key}`, role: "option", "data-kind": step.kind, "data-state": step.state },
+    h(
+      ".what",
+      {},
+      step.raw && h("span.position", {}, step.key),
+      h("span.glyph", { role: "img", "aria-label": step.kind, title: step.kind }),
+      h("span.name", { title: step.name }, step.name),
+      step.spans.length > 1 && h("span.tag.attempts", {}, `${step.spans.length} attempts`),
+      opened.appId && opened.appId !== appId && h("span.tag", {}, opened.appId),
+      state !== "done" && step.kind !== "workflow" && !step.raw && h("span.tag.state", {}, state),
+      step.kind === "child" && childLink(opened, appId, { tabindex: -1 }),
+    ),
+    h(".took", {}, step.instant ? h("span.muted", {}, clock(step.start)) : duration((step.end ?? now) - step.start)),
+    h(".track", {}, step.pauses.map((span) => bar("pause", span)), step.spans.map((span) => bar(step.instant ? "mark" : "bar", span))),
+  );
+}
