@@ -540,6 +540,125 @@ spec:
                     description: Legal in Dapr. Perdure does not use it.
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
+              tracing:
+                description: Where traces go, and how many.
+                type: object
+                properties:
+                  samplingRate:
+                    description: The share of new traces to record, from "0" (tracing is off) to "1".
+                    x-kubernetes-preserve-unknown-fields: true
+                  stdout:
+                    description: Whether to print each span, as a line of JSON.
+                    x-kubernetes-preserve-unknown-fields: true
+                    enum:
+                    - true
+                    - false
+                    - 'true'
+                    - 'false'
+                  zipkin:
+                    description: A Zipkin collector.
+                    type: object
+                    properties:
+                      endpointAddress:
+                        description: A URL such as http://zipkin:9411/api/v2/spans.
+                        type: string
+                      samplingRate:
+                        description: 'Refused here: it belongs under spec.tracing.'
+                        x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: '!has(dyn(self).samplingRate)'
+                      message: samplingRate is in the wrong place. Put it under spec.tracing.
+                  otel:
+                    description: An OTLP collector.
+                    type: object
+                    properties:
+                      endpointAddress:
+                        description: HOST:PORT, or a URL. Empty means that the OTEL_EXPORTER_OTLP variables
+                          give it.
+                        type: string
+                      protocol:
+                        description: grpc or http. The default is grpc.
+                        type: string
+                        maxLength: 64
+                        x-kubernetes-validations:
+                        - rule: self.lowerAscii() in ['', 'grpc', 'http']
+                          message: is not a known choice. Write grpc or http.
+                      isSecure:
+                        description: Whether to use TLS. The default is true, unless the address begins
+                          with http://.
+                        x-kubernetes-preserve-unknown-fields: true
+                        enum:
+                        - true
+                        - false
+                        - 'true'
+                        - 'false'
+                      timeout:
+                        description: For one export, retries included. The default is 10s.
+                        x-kubernetes-int-or-string: true
+                        maxLength: 64
+                        x-kubernetes-validations:
+                        - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                            \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                          message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
+                            There is no unit for days: a day is 24h and a week 168h.'
+                      headers:
+                        description: Sent with each export.
+                        type: array
+                        maxItems: 1000
+                        items:
+                          type: object
+                          properties:
+                            name:
+                              description: The header's name.
+                              type: string
+                            value:
+                              description: Its value.
+                              x-kubernetes-preserve-unknown-fields: true
+                            envRef:
+                              description: Takes the value from this environment variable of the sidecar,
+                                if there is no value.
+                              type: string
+                            secretKeyRef:
+                              description: Refused. Use envRef, with the annotation dapr.io/env-from-secret.
+                              type: object
+                              properties:
+                                name:
+                                  description: The secret's name.
+                                  type: string
+                                key:
+                                  description: The key within the secret. The default is the secret's
+                                    name.
+                                  type: string
+                              required:
+                              - name
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).key)
+                                  ? 1 : 0)'
+                                message: has a key that is not known. Use only name, key.
+                          required:
+                          - name
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).value)
+                              ? 1 : 0) + (has(dyn(self).envRef) ? 1 : 0) + (has(dyn(self).secretKeyRef)
+                              ? 1 : 0)'
+                            message: has a key that is not known. Use only name, value, envRef, secretKeyRef.
+                      samplingRate:
+                        description: 'Refused here: it belongs under spec.tracing.'
+                        x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-preserve-unknown-fields: true
+                    x-kubernetes-validations:
+                    - rule: '!has(dyn(self).samplingRate)'
+                      message: samplingRate is in the wrong place. Put it under spec.tracing.
+                  endpointAddress:
+                    description: 'Refused here: it belongs under otel or zipkin.'
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-validations:
+                - rule: '!has(dyn(self).endpointAddress)'
+                  message: endpointAddress is in the wrong place. Put it under otel or zipkin.
               api:
                 description: Which of the Dapr APIs the app may call.
                 type: object
@@ -715,9 +834,6 @@ spec:
                           description: Legal in Dapr. Perdure does not use it.
                           x-kubernetes-preserve-unknown-fields: true
                       x-kubernetes-preserve-unknown-fields: true
-                x-kubernetes-preserve-unknown-fields: true
-              tracing:
-                description: Legal in Dapr. Perdure does not use it.
                 x-kubernetes-preserve-unknown-fields: true
               accessControl:
                 description: Legal in Dapr. Perdure does not use it.

@@ -10,6 +10,7 @@ from perdure.manifests.metrics import MetricsSettings, MetricsSpec, merged
 from perdure.manifests.model import Flag, Model, Resource, Text
 from perdure.manifests.problems import quoted
 from perdure.manifests.spelling import near_miss
+from perdure.manifests.tracing import TracingSpec
 from perdure.manifests.workflow import OffloadSettings, WorkflowSettings, WorkflowSpec
 
 FAST_PATH = "WorkflowsFastPath"
@@ -46,7 +47,7 @@ class ConfigurationSpec(Model):
     """The settings of a sidecar."""
 
     # accessControl and appHttpPipeline guard service invocation, which Perdure does not serve.
-    unused = ("tracing", "accessControl", "appHttpPipeline", "nameResolution", "logging", "wasm")
+    unused = ("accessControl", "appHttpPipeline", "nameResolution", "logging", "wasm")
     misplaced: ClassVar = {
         **dict.fromkeys(WorkflowSpec.written_fields(), "under spec.workflow"),
         **dict.fromkeys(("allowed", "denied"), "under spec.api"),
@@ -62,6 +63,8 @@ class ConfigurationSpec(Model):
     """What the metrics port publishes."""
     metric: MetricsSpec = Field(default_factory=MetricsSpec)
     """The older spelling of metrics, which wins field by field."""
+    tracing: TracingSpec = Field(default_factory=TracingSpec)
+    """Where traces go, and how many."""
     api: ApiSpec = Field(default_factory=ApiSpec)
     """Which of the Dapr APIs the app may call."""
     secrets: SecretsSpec = Field(default_factory=SecretsSpec)
