@@ -1,4 +1,4 @@
-"""Dapr's HTTP API: workflows, metadata and health."""
+"""Dapr's HTTP API: workflows, metadata and health. The management API shares its port."""
 
 import logging
 from collections.abc import Iterable
@@ -14,7 +14,9 @@ from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import BAD_TOKEN, NOT_ALLOWED, TOKEN_HEADER, Access
 from perdure_sidecar.api.backend import NOT_READY, Backend
 from perdure_sidecar.api.errors import INTERNAL_ERROR, ONLY_WORKFLOWS, ApiError
+from perdure_sidecar.api.management.routes import PREFIX, ManagementApi
 from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.trace_headers import trace_in
 from perdure_sidecar.api.workflows import WorkflowApi, not_found, text_of
 
 log = logging.getLogger(__name__)
@@ -57,6 +59,7 @@ class HttpApi:
                     ("POST", "{id}/purge", self._purge),
                 )
             ]
+        routes += self._management_routes()
         others = f"/{{version:v1[^/]*}}/{{block:{_OTHER_BUILDING_BLOCKS}}}{{rest:(/.*)?}}"
         return self._application([*routes, web.route("*", others, _other_building_block)])
 
@@ -84,6 +87,15 @@ class HttpApi:
             app.add_routes([self._route("GET", "v1.0", "metadata", self._get_metadata)])
         app.add_routes(routes)
         return app
+
+    def _management_routes(self) -> list[web.RouteDef]:
+        """They have no version of Dapr's, so a denial of any version of workflows covers them."""
+        rules = self._access.rules
+        denials = [rule for rule in rules.denied if rule.protocol == "http"]
+        denied = any(rule.covers("workflows", each) for rule in denials for each in VERSIONS)
+        if denied or not any(rules.allows("workflows", each, "http") for each in VERSIONS):
+            return [web.route("*", PREFIX + "{rest:.*}", _ruled_out)]
+        return ManagementApi(self._backend, self._body, has_token=bool(self._access.token)).routes()
 
     def _route(self, method: str, version: str, path: str, handler: Handler) -> web.RouteDef:
         if not self._access.rules.allows(path.partition("/")[0], version, "http"):
@@ -119,7 +131,7 @@ class HttpApi:
             app_id=request.query.get("appID"),
             input=await self._body(request),
         )
-        started = await self._workflows.start(start)
+        started = await self._workflows.start(start, trace_in(request.headers))
         return _json(202, {"instanceID": started.instance_id})
 
     async def _get(self, request: web.Request) -> web.Response:

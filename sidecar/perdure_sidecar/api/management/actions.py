@@ -1,0 +1,79 @@
+"""The routes that change something. Each answers once its change is durable."""
+
+from perdure.instants import to_timestamp
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.api.errors import ApiError
+from perdure_sidecar.api.management import requests
+from perdure_sidecar.api.management.reads import existing
+from perdure_sidecar.api.management.views import Json
+from perdure_sidecar.core.messages import text
+from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.runtime.engine import Engine
+
+_START_WAIT = 5.0
+"""Seconds that a start, already durable, waits for its first turn if a worker is there."""
+
+
+async def start(engine: Engine, asked: requests.Start) -> Json:
+    request = pb.CreateInstanceRequest(
+        instanceId=asked.id or engine.context.new_id(), name=asked.name, input=text(asked.input)
+    )
+    if asked.start_at is not None:
+        request.scheduledStartTimestamp.CopyFrom(to_timestamp(asked.start_at))
+    return {"id": await engine.workflows().start(request, _START_WAIT)}
+
+
+async def rerun(engine: Engine, asked: requests.Rerun) -> Json:
+    request = pb.RerunWorkflowFromEventRequest(
+        sourceInstanceID=asked.id,
+        eventID=asked.event_id,
+        newInstanceID=asked.new_id,
+        input=text(asked.input),
+        overwriteInput=asked.input is not None,
+    )
+    await existing(engine, asked.id)
+    return {"id": await engine.workflows().rerun(request)}
+
+
+async def raise_event(engine: Engine, asked: requests.RaiseEvent) -> Json:
+    await _check(engine, asked)
+    await engine.workflows().raise_event(asked.id, asked.name, asked.input)
+    return {}
+
+
+async def suspend(engine: Engine, asked: requests.WithReason) -> Json:
+    await _check(engine, asked)
+    await engine.workflows().suspend(asked.id, asked.reason)
+    return {}
+
+
+async def resume(engine: Engine, asked: requests.WithReason) -> Json:
+    await _check(engine, asked)
+    await engine.workflows().resume(asked.id, asked.reason)
+    return {}
+
+
+async def terminate(engine: Engine, asked: requests.Terminate) -> Json:
+    await _check(engine, asked)
+    await engine.workflows().terminate(asked.id, asked.output, asked.recursive)
+    return {}
+
+
+async def purge(engine: Engine, asked: requests.Purge) -> Json:
+    await _check(engine, asked, may_be_finished=True)
+    return {"purged": await engine.workflows().purge(asked.id, asked.recursive, asked.force)}
+
+
+async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> None:
+    """The engine passes over a command to a finished instance. A person wants to be told."""
+    summary = (await existing(engine, target.id)).summary
+    status = Status(summary.status).name
+    if target.created_at not in (None, summary.created_at):
+        message = f"{target.id!r} has been started again or continued as new. Look at it afresh."
+        raise ApiError(409, "ERR_INSTANCE_REPLACED", message)
+    if summary.status in TERMINAL and not may_be_finished:
+        message = f"{target.id!r} is already {status}, so nothing was done. It can be rerun."
+        raise ApiError(409, "ERR_INSTANCE_FINISHED", message)
+    if target.status and summary.status not in target.status:
+        message = f"{target.id!r} is {status} now. Look at it afresh."
+        raise ApiError(409, "ERR_INSTANCE_STATUS_CHANGED", message)

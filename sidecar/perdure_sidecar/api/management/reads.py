@@ -1,0 +1,122 @@
+"""The routes that change nothing. Any replica of an app gives the same answers, but for limits."""
+
+import asyncio
+from importlib.metadata import version
+
+from google.protobuf.message import DecodeError
+
+from perdure_sidecar.api.management import cursors, events, requests, views
+from perdure_sidecar.api.management.views import Json
+from perdure_sidecar.core.errors import NoSuchInstance, NotFound, WorkflowError
+from perdure_sidecar.core.history import parse_chunks
+from perdure_sidecar.core.records import Section, Snapshot, Summary
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.reading import read_snapshot
+
+_READS_AT_ONCE = 8
+"""A custom status is read along with the input and the output, which may be large."""
+_EVENTS_PER_PASS = 250
+"""The event loop runs workflows between two passes."""
+
+
+async def overview(engine: Engine, _: requests.Parameters) -> Json:
+    settings = engine.context.settings
+    return {
+        "appId": settings.policy.app_id,
+        "namespace": settings.policy.namespace,
+        "version": version("perdure"),
+        "workers": engine.connected_workers,
+        "fastPath": settings.fast_path,
+        "limits": [
+            {
+                "kind": use.kind,
+                "name": use.name,
+                "scope": use.scope,
+                "configured": use.configured,
+                "effective": use.effective,
+                "inFlight": use.in_flight,
+                "waiting": use.waiting,
+                "oldestWaitSeconds": use.oldest_wait_seconds,
+            }
+            for use in engine.permits.overview()
+        ],
+    }
+
+
+async def counts(engine: Engine, _: requests.Parameters) -> Json:
+    by_status, by_reason = dict.fromkeys(views.STATUSES, 0), dict[str, int]()
+    for (status, number), count in (await engine.context.store.counts()).items():
+        by_status[status.name] += count
+        if reason := views.reason_of(number):
+            by_reason[reason] = by_reason.get(reason, 0) + count
+    return {"byStatus": by_status, "byStallReason": by_reason}
+
+
+async def instances(engine: Engine, asked: requests.OfInstances) -> Json:
+    store = engine.context.store
+
+    async def row(summary: Summary) -> Json:
+        if asked.details:
+            now = await store.load(summary.instance_id, (Section.DETAILS,))
+            if now and now.summary.execution_id == summary.execution_id:
+                return views.row(summary, now.entries[Section.DETAILS], asked.payload_limit)
+        return views.row(summary, {}, asked.payload_limit)
+
+    after = cursors.instance_before(asked.cursor) if asked.cursor else None
+    # One more than is asked for tells whether there is another page.
+    found = await store.newest(asked.query(), after, asked.limit + 1)
+    page, rows = found[: asked.limit], list[Json]()
+    for start in range(0, len(page), _READS_AT_ONCE):
+        rows += await asyncio.gather(*map(row, page[start : start + _READS_AT_ONCE]))
+    cursor = None
+    if len(found) > len(page):
+        cursor = cursors.after_instance(page[-1].created_at, page[-1].instance_id)
+    return {"instances": rows, "next": cursor}
+
+
+async def instance(engine: Engine, asked: requests.OfInstance) -> Json:
+    summary, entries = await existing(engine, asked.id, Section.DETAILS)
+    return views.instance(summary, entries[Section.DETAILS], asked.payload_limit)
+
+
+async def history(engine: Engine, asked: requests.OfHistory) -> Json:
+    summary, entries = await existing(engine, asked.id, Section.HISTORY)
+    try:
+        whole = parse_chunks(entries[Section.HISTORY].values())
+    except DecodeError:
+        raise WorkflowError(
+            f"The stored history of {asked.id!r} is damaged. Restore the state store from a "
+            "backup, or terminate and purge this instance."
+        ) from None
+    page, app_id = [], engine.context.settings.policy.app_id
+    for event in events.described(whole, asked.start, asked.limit, asked.payload_limit, app_id):
+        page.append(event)
+        if len(page) % _EVENTS_PER_PASS == 0:
+            await asyncio.sleep(0)
+    return {"executionId": summary.execution_id, "total": len(whole), "events": page}
+
+
+async def explain(engine: Engine, asked: requests.OfInstance) -> Json:
+    try:
+        return views.explanation(await engine.workflows().explain(asked.id))
+    except NotFound:
+        raise NoSuchInstance.named(asked.id) from None
+
+
+async def reminders(engine: Engine, asked: requests.OfReminders) -> Json:
+    after = cursors.reminder_before(asked.cursor) if asked.cursor else None
+    if after and asked.id not in (None, after.instance_id):
+        raise requests.malformed("The cursor belongs to another list. List again without it.")
+    found = await engine.jobs.held(asked.id, after, asked.limit + 1)
+    page = found[: asked.limit]
+    return {
+        "reminders": [views.reminder(job) for job in page],
+        "next": cursors.after_reminder(page[-1].key) if len(found) > len(page) else None,
+    }
+
+
+async def existing(engine: Engine, instance_id: str, *sections: Section) -> Snapshot:
+    snapshot = await read_snapshot(engine.context.store, instance_id, sections)
+    if snapshot is None:
+        raise NoSuchInstance.named(instance_id)
+    return snapshot

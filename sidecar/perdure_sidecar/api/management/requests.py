@@ -1,0 +1,174 @@
+"""What each route takes. An unknown name is refused: a misspelt filter would match everything."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic.alias_generators import to_camel
+
+from perdure.instants import Instant
+from perdure_sidecar.api.errors import ApiError
+from perdure_sidecar.api.management.views import EPOCH, STALL_REASONS, STATUSES
+from perdure_sidecar.core.records import MAX_NAME_BYTES, Status
+from perdure_sidecar.stores.protocol import Query
+
+
+def malformed(message: str) -> ApiError:
+    return ApiError(400, "ERR_MALFORMED_REQUEST", message)
+
+
+def _instant(text: object) -> Instant:
+    try:
+        moment = datetime.fromisoformat(str(text))
+        if moment.tzinfo:
+            return (moment.astimezone(UTC) - EPOCH) // timedelta(microseconds=1)
+    except (ValueError, OverflowError):
+        pass
+    raise ValueError("it is not an RFC 3339 time. Write it as 2030-01-31T09:00:00Z")
+
+
+def _one_of(known: Mapping[str, int], text: object) -> int:
+    name = str(text).strip().upper()
+    if name not in known:
+        raise ValueError(f"{str(text)[:40]!r} is not known. Use one of {', '.join(known)}")
+    return known[name]
+
+
+def _statuses(text: object) -> frozenset[Status]:
+    return frozenset(Status(_one_of(STATUSES, name)) for name in str(text).split(","))
+
+
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
+Time = Annotated[Instant, PlainValidator(_instant)]
+Statuses = Annotated[frozenset[Status], PlainValidator(_statuses)]
+StallReason = Annotated[int, PlainValidator(lambda text: _one_of(STALL_REASONS, text))]
+
+
+class _Request(BaseModel):
+    # Built on first use, as most sidecars are never asked.
+    model_config = ConfigDict(alias_generator=to_camel, extra="forbid", defer_build=True)
+
+    @classmethod
+    @contextmanager
+    def _refusing(cls) -> Iterator[None]:
+        try:
+            yield
+        except ValidationError as error:
+            problems = error.errors(include_input=False)
+            problem = next((p for p in problems if p["type"] == "extra_forbidden"), problems[0])
+            if not problem["loc"]:
+                raise malformed("The body is not a JSON object. Send one, in UTF-8.") from None
+            name = str(problem["loc"][0])[:40]
+            if problem["type"] == "extra_forbidden":
+                known = ", ".join(str(field.alias) for field in cls.model_fields.values())
+                raise malformed(f"This route has no {name!r}. It takes {known}.") from None
+            if problem["type"] == "missing":
+                raise malformed(f"{name!r} is missing. Give it.") from None
+            cause = problem["msg"].removeprefix("Value error, ")
+            raise malformed(f"{name!r} is not valid: {cause[0].lower()}{cause[1:]}.") from None
+
+
+class Parameters(_Request):
+    payload_limit: int = Field(4096, ge=0)
+
+    @classmethod
+    def read(cls, query: Mapping[str, str]) -> Self:
+        """An empty parameter is an absent one, as a form with a blank field sends it."""
+        given: dict[str, str] = {}
+        for name, value in query.items():
+            if name in given:
+                raise malformed(f"{name[:40]!r} is given twice. Give it once.")
+            given[name] = value
+        with cls._refusing():
+            return cls.model_validate({name: value for name, value in given.items() if value})
+
+
+class OfInstance(Parameters):
+    id: Name
+
+
+class OfHistory(OfInstance):
+    start: int = Field(0, ge=0, alias="from")
+    limit: int = Field(1000, ge=1, le=20_000)
+
+
+class _Paged(Parameters):
+    limit: int = Field(50, ge=1, le=1000)
+    cursor: str | None = None
+
+
+class OfReminders(_Paged):
+    id: Name | None = None
+
+
+class OfInstances(_Paged):
+    status: Statuses | None = None
+    name: Name | None = None
+    id_prefix: Name | None = None
+    parent: Name | None = None
+    stall_reason: StallReason | None = None
+    created_after: Time | None = None
+    created_before: Time | None = None
+    details: bool = True
+    """False saves a read for each row, which then has no custom status or failure."""
+
+    def query(self) -> Query:
+        return Query(
+            statuses=self.status,
+            created_from=self.created_after,
+            created_to=self.created_before,
+            name=self.name,
+            id_prefix=self.id_prefix,
+            parent_id=self.parent,
+            stall_reason=self.stall_reason,
+        )
+
+
+class Body(_Request):
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        with cls._refusing():
+            return cls.model_validate_json(body, strict=True)
+
+
+class Start(Body):
+    name: Name
+    id: str | None = None
+    input: str | None = None
+    start_at: Time | None = None
+
+
+class Rerun(Body):
+    id: Name
+    event_id: int = Field(0, ge=0, lt=2**31)
+    new_id: str | None = None
+    input: str | None = None
+
+
+class Target(Body):
+    """With `createdAt` or `status`, an instance that no longer has them is spared."""
+
+    id: Name
+    created_at: Time | None = None
+    status: Statuses | None = None
+
+
+class RaiseEvent(Target):
+    name: Name
+    input: str | None = None
+
+
+class WithReason(Target):
+    reason: str | None = None
+
+
+class Terminate(Target):
+    output: str | None = None
+    recursive: bool = True
+
+
+class Purge(Target):
+    force: bool = False
+    recursive: bool = True

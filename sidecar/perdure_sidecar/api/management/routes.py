@@ -1,0 +1,88 @@
+"""The routes under /perdure/v1, and how refusals appear on them."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeAlias
+
+from aiohttp import web
+
+from perdure.jobs import SchedulerUnavailable
+from perdure_sidecar.api.backend import Backend
+from perdure_sidecar.api.errors import ApiError
+from perdure_sidecar.api.management import actions, reads, requests
+from perdure_sidecar.api.management.browsers import refuse_web_pages
+from perdure_sidecar.api.management.views import Json
+from perdure_sidecar.core import errors
+from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.stores.protocol import StoreUnavailable
+
+PREFIX = "/perdure/v1/"
+
+_Answer: TypeAlias = Callable[[Engine, Any], Awaitable[Json]]
+
+_READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
+    "overview": (requests.Parameters, reads.overview),
+    "counts": (requests.Parameters, reads.counts),
+    "instances": (requests.OfInstances, reads.instances),
+    "instance": (requests.OfInstance, reads.instance),
+    "history": (requests.OfHistory, reads.history),
+    "explain": (requests.OfInstance, reads.explain),
+    "reminders": (requests.OfReminders, reads.reminders),
+}
+_ACTIONS: Mapping[str, tuple[type[requests.Body], _Answer]] = {
+    "start": (requests.Start, actions.start),
+    "raise-event": (requests.RaiseEvent, actions.raise_event),
+    "suspend": (requests.WithReason, actions.suspend),
+    "resume": (requests.WithReason, actions.resume),
+    "terminate": (requests.Terminate, actions.terminate),
+    "purge": (requests.Purge, actions.purge),
+    "rerun": (requests.Rerun, actions.rerun),
+}
+_REFUSALS: Mapping[type[Exception], tuple[int, str]] = {
+    errors.InvalidRequest: (400, "ERR_MALFORMED_REQUEST"),
+    errors.NoSuchInstance: (404, "ERR_INSTANCE_ID_NOT_FOUND"),
+    errors.NotFound: (404, "ERR_EVENT_NOT_FOUND"),
+    errors.AlreadyExists: (409, "ERR_INSTANCE_EXISTS"),
+    errors.NotFinished: (409, "ERR_INSTANCE_NOT_FINISHED"),
+    errors.TooLarge: (413, "ERR_TOO_LARGE"),
+    errors.Unsupported: (501, "ERR_UNSUPPORTED"),
+    errors.Unavailable: (503, "ERR_UNAVAILABLE"),
+    StoreUnavailable: (503, "ERR_UNAVAILABLE"),
+    SchedulerUnavailable: (503, "ERR_UNAVAILABLE"),
+    errors.WorkflowError: (500, "ERR_WORKFLOW"),
+}
+_HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+class ManagementApi:
+    def __init__(
+        self,
+        backend: Backend,
+        read_body: Callable[[web.Request], Awaitable[bytes]],
+        *,
+        has_token: bool,
+    ) -> None:
+        self._backend = backend
+        self._read_body = read_body
+        self._has_token = has_token
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            *(web.get(PREFIX + name, self._serve, allow_head=False) for name in _READS),
+            *(web.post(PREFIX + name, self._serve) for name in _ACTIONS),
+        ]
+
+    async def _serve(self, request: web.Request) -> web.Response:
+        refuse_web_pages(request, has_token=self._has_token)
+        name = request.path.removeprefix(PREFIX)
+        asked: requests.Parameters | requests.Body
+        if name in _READS:
+            parameters, answer = _READS[name]
+            asked = parameters.read(request.query)
+        else:
+            body, answer = _ACTIONS[name]
+            asked = body.read(await self._read_body(request))
+        try:
+            return web.json_response(await answer(self._backend.engine, asked), headers=_HEADERS)
+        except tuple(_REFUSALS) as error:
+            status, code = next(_REFUSALS[k] for k in type(error).__mro__ if k in _REFUSALS)
+            raise ApiError(status, code, str(error)) from None

@@ -1,0 +1,148 @@
+"""Instances, explanations and reminders as JSON."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias
+
+from google.protobuf.wrappers_pb2 import StringValue
+
+from perdure.instants import Instant, from_timestamp
+from perdure.jobs import Job
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.view import view
+
+Json: TypeAlias = dict[str, Any]
+
+STATUSES: Mapping[str, Status] = {each.name: each for each in Status if each != Status.PURGED}
+STALL_REASONS: Mapping[str, int] = dict(pb.StalledReason.items())
+_REASON_NAMES = {number: name for name, number in STALL_REASONS.items()}
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_EARLIEST, _LATEST = -62_135_596_800_000_000, 253_402_300_799_999_999
+"""The years 1 to 9999. A worker can ask for a timer outside them."""
+
+
+def time_of(instant: Instant) -> str:
+    moment = EPOCH + timedelta(microseconds=min(max(instant, _EARLIEST), _LATEST))
+    return moment.isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def reason_of(number: int | None) -> str | None:
+    return None if number is None else _REASON_NAMES.get(number, str(number))
+
+
+def payload(value: StringValue, limit: int) -> Json:
+    """An offloaded payload is not fetched: its text is the reference that history holds."""
+    whole = value.value.encode()
+    truncated = 0 < limit < len(whole)
+    return {
+        "text": whole[:limit].decode(errors="ignore") if truncated else value.value,
+        "size": len(whole),
+        "truncated": truncated,
+        "offloaded": False,
+    }
+
+
+def failure(details: pb.TaskFailureDetails) -> Json:
+    return {
+        "type": details.errorType,
+        "message": details.errorMessage,
+        "stackTrace": details.stackTrace.value or None,
+    }
+
+
+def row(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
+    return _row(summary, view(summary, details), limit)
+
+
+def _row(summary: Summary, state: pb.WorkflowState, limit: int) -> Json:
+    custom = payload(state.customStatus, limit) if state.HasField("customStatus") else None
+    return {
+        "id": summary.instance_id,
+        "name": summary.name,
+        "status": Status(summary.status).name,
+        "createdAt": time_of(summary.created_at),
+        "updatedAt": time_of(summary.updated_at),
+        "parentId": summary.parent_id,
+        "stallReason": reason_of(summary.stall_reason),
+        "customStatus": custom,
+        "failureMessage": state.failureDetails.errorMessage[: limit or None] or None,
+    }
+
+
+def instance(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
+    state = view(summary, details)
+
+    def time_in(field: Any) -> str | None:
+        return time_of(from_timestamp(getattr(state, field))) if state.HasField(field) else None
+
+    return _row(summary, state, limit) | {
+        "executionId": summary.execution_id,
+        "startedAt": time_in("startedAt"),
+        "completedAt": time_in("completedTimestamp"),
+        "scheduledStartAt": time_in("scheduledStartTimestamp"),
+        "version": state.version.value or None,
+        "parentAppId": state.parentAppId.value or None,
+        "input": payload(state.input, limit) if state.HasField("input") else None,
+        "output": payload(state.output, limit) if state.HasField("output") else None,
+        "failure": failure(state.failureDetails) if state.HasField("failureDetails") else None,
+    }
+
+
+def explanation(explained: "st.Explanation") -> Json:
+    error, history = explained.last_error, explained.history
+    last_error = {
+        "source": error.source,
+        "type": error.type,
+        "message": error.message,
+        "at": _time_or_none(error.at),
+    }
+    return {
+        "headline": explained.headline,
+        "waits": [
+            {
+                "kind": wait.kind,
+                "name": wait.name,
+                "since": _time_or_none(wait.since),
+                "until": _time_or_none(wait.until),
+                "detail": wait.detail,
+                "remedy": wait.remedy,
+                "instanceId": wait.instance_id or None,
+                "appId": wait.app_id or None,
+            }
+            for wait in explained.waits
+        ],
+        "moreWaits": explained.more_waits,
+        "lastError": last_error if explained.HasField("last_error") else None,
+        "history": {
+            "events": history.events,
+            "storedBytes": history.stored_bytes,
+            "restoredBytes": history.restored_bytes,
+            "limitBytes": history.limit_bytes,
+            "ratio": history.ratio,
+            "suggestRatio": history.suggest_ratio,
+            "warnRatio": history.warn_ratio,
+            "stallRatio": history.stall_ratio,
+            "remedy": history.remedy,
+            "contributors": [
+                {"label": each.label, "bytes": each.bytes, "share": each.share, "count": each.count}
+                for each in history.contributors
+            ],
+        },
+    }
+
+
+def reminder(job: Job) -> Json:
+    return {
+        "instanceId": job.key.instance_id,
+        "name": job.key.name,
+        "executionId": job.execution_id,
+        "dueAt": time_of(job.due_at),
+        "periodSeconds": job.period,
+    }
+
+
+def _time_or_none(instant: Instant) -> str | None:
+    return time_of(instant) if instant else None
