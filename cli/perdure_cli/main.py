@@ -1,17 +1,37 @@
 """The `perdure` command. Each subcommand imports what it needs only when it runs."""
 
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from perdure_cli.daprd_flags import DaprdCommand
+from perdure_cli.dashboard.command import dashboard
 from perdure_cli.operator import operator
 from perdure_cli.run import RunCommand, run
 from perdure_cli.scheduler import scheduler
 from perdure_cli.sidecar import sidecar
 from perdure_cli.validate import validate
 
+_LOADED_ON_USE = {"workflow": "perdure_cli.workflow.commands", "reminders": "perdure_cli.reminders"}
+
+
+class _Commands(TyperGroup):
+    """A sidecar's start does not pay for building the commands that talk to one."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [*super().list_commands(ctx), *_LOADED_ON_USE]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        name = "workflow" if cmd_name == "wf" else cmd_name
+        if name in _LOADED_ON_USE:
+            return typer.main.get_command(getattr(import_module(_LOADED_ON_USE[name]), name))
+        return super().get_command(ctx, name)
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     # A decorated traceback could show local variables, and they hold secrets.
@@ -24,6 +44,7 @@ app.command(cls=DaprdCommand)(sidecar)
 app.command()(scheduler)
 app.command()(operator)
 app.command()(validate)
+app.command()(dashboard)
 
 
 def _print_version(asked: bool) -> None:

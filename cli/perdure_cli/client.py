@@ -1,0 +1,113 @@
+"""Calls to a sidecar's management API, for one command."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import aiohttp
+import typer
+
+from perdure_cli.connection import CannotConnect, connect
+from perdure_cli.terminal import note
+
+T = TypeVar("T")
+Json: TypeAlias = dict[str, Any]
+
+_PATIENCE = 120.0
+"""Seconds. The purge of a large tree is one call."""
+_PAGE = 1000
+_LONGEST_URL_PART = 8000
+
+
+class Refused(Exception):
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Target(NamedTuple):
+    """The flags that choose a sidecar."""
+
+    address: str | None
+    kubernetes: bool
+    namespace: str
+    app_id: str | None
+
+    def run(self, work: Callable[["Client"], Awaitable[T]]) -> T:
+        """Ends the command with status 1 if the sidecar is out of reach or refuses."""
+
+        async def connected() -> T:
+            async with self._client() as client:
+                return await work(client)
+
+        try:
+            return asyncio.run(connected())
+        except (CannotConnect, Refused) as error:
+            note(f"Error: {error}")
+            raise typer.Exit(1) from None
+
+    @asynccontextmanager
+    async def _client(self) -> AsyncIterator["Client"]:
+        async with (
+            connect(*self) as connection,
+            aiohttp.ClientSession(
+                f"{connection.base_url}/perdure/v1/",
+                headers=connection.headers,
+                timeout=aiohttp.ClientTimeout(total=_PATIENCE),
+            ) as session,
+        ):
+            yield Client(session)
+
+
+class Client:
+    """Every method raises `Refused`. Values of None are left out."""
+
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session = session
+
+    async def get(self, route: str, **parameters: object) -> Json:
+        query = {name: str(value) for name, value in _given(parameters).items()}
+        if sum(map(len, query.values())) > _LONGEST_URL_PART:
+            raise Refused("ERR_MALFORMED_REQUEST", "No ID or name is that long. Check it.")
+        return await self._call("GET", route, params=query)
+
+    async def post(self, route: str, **fields: object) -> Json:
+        return await self._call("POST", route, json=_given(fields))
+
+    async def pages(self, route: str, most: int, **parameters: object) -> AsyncIterator[Json]:
+        """Until there are `most` rows, or all of them if that is 0."""
+        cursor, seen = None, 0
+        while not most or seen < most:
+            limit = min(_PAGE, most - seen) if most else _PAGE
+            page = await self.get(route, limit=limit, cursor=cursor, **parameters)
+            yield page
+            cursor, seen = page["next"], seen + len(page[route])
+            if cursor is None:
+                return
+
+    async def _call(self, method: str, route: str, **options: Any) -> Json:
+        try:
+            async with self._session.request(
+                method, route, allow_redirects=False, **options
+            ) as response:
+                body: Json = await response.json()
+        except (aiohttp.ClientError, TimeoutError, ValueError):
+            doubt = ", so the change may or may not have been made" if method == "POST" else ""
+            message = f"The sidecar gave no answer{doubt}. Check that it is running, and try again."
+            raise Refused("ERR_NO_ANSWER", message) from None
+        if not response.ok:
+            raise Refused(body.get("errorCode", ""), body.get("message", f"HTTP {response.status}"))
+        return body
+
+
+def _given(values: Mapping[str, object]) -> Json:
+    given = {name: value for name, value in values.items() if value is not None}
+    try:
+        # A URL would drop the stray bytes, and so name another instance.
+        json.dumps(given, ensure_ascii=False).encode()
+    except UnicodeError:
+        message = "An argument is not UTF-8. Check it, and the terminal's encoding."
+        raise Refused("ERR_MALFORMED_REQUEST", message) from None
+    return given

@@ -1,0 +1,1 @@
+"""`perdure workflow`, a client of the management API."""

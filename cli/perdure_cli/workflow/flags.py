@@ -1,0 +1,133 @@
+"""The flags that several commands share, and how their values are read."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+import typer
+
+from perdure.units import parse_duration
+
+UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "STALLED")
+FINISHED = ("COMPLETED", "FAILED", "TERMINATED", "CANCELED")
+
+
+def not_empty(text: str) -> str:
+    """A shell variable that is unset must not turn a filter into no filter."""
+    if not text:
+        raise typer.BadParameter("it is empty. Give a value, or leave it out.")
+    return text
+
+
+def json_text(text: str) -> str:
+    def refuse(constant: str) -> None:
+        raise ValueError(constant)
+
+    try:
+        json.loads(text, parse_constant=refuse, parse_int=str)
+    except (ValueError, RecursionError):
+        raise typer.BadParameter(
+            """it is not JSON, and SDKs read nothing else. Write it like '{"sku": 7}', or """
+            """'"text"' for a string."""
+        ) from None
+    return text
+
+
+def past(text: str) -> str:
+    return _time(text, -1)
+
+
+def future(text: str) -> str:
+    return _time(text, 1)
+
+
+def _time(text: str, direction: int) -> str:
+    try:
+        if text[4:5] == "-":
+            moment = datetime.fromisoformat(text)
+            return _written(moment.replace(tzinfo=moment.tzinfo or UTC))
+        if (seconds := parse_duration(text)) < 0:
+            raise ValueError("a duration here has no sign. Write it like 30m.")
+    except (ValueError, OverflowError) as error:
+        advice = f"{str(error).rstrip('.')}. A time is written as 2030-01-31T09:00:00Z."
+        raise typer.BadParameter(advice) from None
+    return _written(datetime.now(UTC) + timedelta(seconds=direction * seconds))
+
+
+def _written(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
+
+
+def _statuses(text: str) -> str:
+    names = [name.strip().upper() for name in text.split(",")]
+    for name in names:
+        if name not in UNFINISHED + FINISHED:
+            known = ", ".join(UNFINISHED + FINISHED)
+            raise typer.BadParameter(f"{name!r} is not a status that a workflow has. Use {known}.")
+    return ",".join(names)
+
+
+def _no_database(_: str) -> str:
+    raise typer.BadParameter("Perdure asks the sidecar, never the database. Leave this flag out.")
+
+
+def option(names: str, metavar: str, purpose: str, parser: Any = not_empty) -> Any:
+    return typer.Option(*names.split(), metavar=metavar, parser=parser, help=purpose)
+
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="The instance ID.")]
+Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="In place of filters.")]
+Input = Annotated[str | None, option("--input -x", "JSON", "The payload.", json_text)]
+Reason = Annotated[str | None, option("--reason -r", "TEXT", "Why, for the history.", str)]
+All = Annotated[bool, typer.Option("--all", help="Every workflow that this can apply to.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workflows, and change nothing.")]
+Recursive = Annotated[bool, typer.Option(help="Include child workflows.")]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--connection-string", "-c", "--table-name", "-t", parser=_no_database, hidden=True
+    ),
+]
+
+Name = Annotated[str | None, option("--filter-name -w", "NAME", "Only this workflow.")]
+Status = Annotated[
+    str | None,
+    option("--filter-status --all-filter-status -s", "STATUS,...", "Only these.", _statuses),
+]
+MaxAge = Annotated[
+    str | None,
+    option("--filter-max-age -m", "AGE|TIME", "Only those created since, as in 2h.", past),
+]
+OlderThan = Annotated[
+    str | None,
+    option("--filter-min-age --all-older-than", "AGE|TIME", "Only those created before.", past),
+]
+IdPrefix = Annotated[str | None, option("--filter-id-prefix", "TEXT", "Only IDs that begin so.")]
+Parent = Annotated[str | None, option("--filter-parent", "ID", "Only this one's children.")]
+StallReason = Annotated[
+    str | None, option("--filter-stall-reason", "REASON", "Only those stalled for this reason.")
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Filters:
+    name: str | None
+    status: str | None
+    created_after: str | None
+    created_before: str | None
+    id_prefix: str | None
+    parent: str | None
+    stall_reason: str | None
+
+    def parameters(self) -> dict[str, str]:
+        named = {
+            "name": self.name,
+            "status": self.status,
+            "createdAfter": self.created_after,
+            "createdBefore": self.created_before,
+            "idPrefix": self.id_prefix,
+            "parent": self.parent,
+            "stallReason": self.stall_reason,
+        }
+        return {name: value for name, value in named.items() if value is not None}
