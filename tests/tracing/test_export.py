@@ -1,5 +1,6 @@
 """A real sidecar and the stock SDK. `make traces` sends the same trace to a real collector."""
 
+import asyncio
 import json
 import socket
 import subprocess
@@ -8,15 +9,19 @@ import sys
 from dapr.ext.workflow._durabletask.internal import protos as pb
 
 from perdure.wire import dapr_api_pb2 as api
+from perdure_sidecar.core.spans import SpanRef
+from perdure_sidecar.tracing.execution import Span
+from perdure_sidecar.tracing.export import Export
+from perdure_sidecar.tracing.settings import Tracing
 from tests.support import traced_order
 from tests.support.hub import Hub, payload
 from tests.support.raw_worker import RawWorker, finish, task
 from tests.support.server_certificates import Certificates
-from tests.support.servers import HOST
+from tests.support.servers import HOST, free_port
 from tests.support.sidecar import Sidecar, clean_environment
 from tests.support.trace_receiver import Receiver
 from tests.support.traced_order import CALLER_SPAN, CALLER_TRACE, CARD, TRACE_PARENT
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import PATIENCE, eventually
 
 HEADERS = [("traceparent", TRACE_PARENT), ("tracestate", "shop=7")]
 
@@ -90,6 +95,18 @@ def test_a_collector_that_never_answers_holds_up_neither_work_nor_a_stop(tmp_pat
     assert "the last spans were not exported in time" in sidecar.logs
     assert "sidecar has stopped" in sidecar.logs
     assert "exiting at once" not in sidecar.logs
+
+
+def test_an_outage_is_logged_once_and_without_the_address(caplog):
+    url = f"http://me:hush@{HOST}:{free_port()}/api/v2/spans"
+    export = Export(Tracing(1, None, url, False), app_id="orders", namespace="shop")
+    span = Span(SpanRef(CALLER_TRACE, CALLER_SPAN, True), None, "timer", "INTERNAL", 1, 2, {})
+    for _ in range(1100):  # Three batches.
+        export.add(span)
+    asyncio.run(export.close())
+    [record] = eventually(lambda: [r for r in caplog.records if "cannot be" in r.message])
+    assert (record.exporter, record.error) == ("zipkin", "ConnectionError")
+    assert "hush" not in caplog.text
 
 
 def test_opentelemetry_is_not_imported_while_tracing_is_off():

@@ -109,8 +109,8 @@ class OtelSpec(Model):
 
     @model_validator(mode="after")
     def _agrees_on_tls(self) -> Self:
-        opposite = {True: "http://", False: "https://", None: ()}[self.is_secure]
-        if self.endpoint_address.lower().startswith(opposite):
+        opposite = "http://" if self.is_secure else "https://"
+        if self.is_secure is not None and self.endpoint_address.lower().startswith(opposite):
             raise ValueError("isSecure contradicts the address's scheme. Remove one of them.")
         return self
 
