@@ -14,6 +14,7 @@ from perdure_sidecar.tracing.execution import Span
 from perdure_sidecar.tracing.export import Export
 from perdure_sidecar.tracing.settings import Tracing
 from tests.support import traced_order
+from tests.support.http import call
 from tests.support.hub import Hub, payload
 from tests.support.raw_worker import RawWorker, finish, task
 from tests.support.server_certificates import Certificates
@@ -82,9 +83,13 @@ def test_a_collector_that_never_answers_holds_up_neither_work_nor_a_stop(tmp_pat
             RawWorker(sidecar.grpc_address) as worker,
         ):
             start = worker.channel.unary_unary("/dapr.proto.runtime.v1.Dapr/StartWorkflowBeta1")
-            for name in "abc":
-                request = api.StartWorkflowRequest(instance_id=name, workflow_name="order")
-                start(request.SerializeToString(), PATIENCE, HEADERS)
+            for name in ("grpc", "http"):
+                if name == "grpc":
+                    request = api.StartWorkflowRequest(instance_id=name, workflow_name="order")
+                    start(request.SerializeToString(), PATIENCE, HEADERS)
+                else:
+                    path = f"/v1.0/workflows/dapr/order/start?instanceID={name}"
+                    call(sidecar.http_port, "POST", path, headers=dict(HEADERS))
                 worker.turn().answer(task(1))
                 activity = worker.activity()
                 assert CALLER_TRACE in activity.request.parentTraceContext.traceParent
