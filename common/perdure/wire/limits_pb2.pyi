@@ -184,12 +184,17 @@ class Allowance(_message.Message):
     EFFECTIVE_FIELD_NUMBER: _builtins.int
     PERMITS_FIELD_NUMBER: _builtins.int
     CONTENDED_FIELD_NUMBER: _builtins.int
+    ACCOUNTED_FIELD_NUMBER: _builtins.int
     lowest: _builtins.int
     """The lowest that any of the app's sidecars has configured."""
     effective: _builtins.int
     permits: _builtins.int
     contended: _builtins.bool
     """Somebody is short, so permits that fall idle should be reported at once."""
+    accounted: _builtins.bool
+    """The leader knows what every sidecar may be using. Until then `permits` only echoes what this
+    one declared, which an earlier leader may since have moved, so it can lower and never raise.
+    """
     @_builtins.property
     def gate(self) -> Global___Gate: ...
     def __init__(
@@ -200,10 +205,11 @@ class Allowance(_message.Message):
         effective: _builtins.int = ...,
         permits: _builtins.int = ...,
         contended: _builtins.bool = ...,
+        accounted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gate", b"gate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contended", b"contended", "effective", b"effective", "gate", b"gate", "lowest", b"lowest", "permits", b"permits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounted", b"accounted", "contended", b"contended", "effective", b"effective", "gate", b"gate", "lowest", b"lowest", "permits", b"permits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

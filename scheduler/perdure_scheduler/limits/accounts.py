@@ -73,6 +73,7 @@ class Treasurer:
         for gate, lowest in lowest_limits(accounts, remembered=not may_grant).items():
             limit = effective_limit(lowest, self._replicas)
             contended = any(min(a.use(gate).wanted, limit) > a.held(gate) for a in accounts)
+            accounted = may_grant and _uncharged(gate, limit, accounts) >= 0
             for account, permits in _divide(gate, limit, accounts, may_grant, now).items():
                 if account in offers:
                     allowance = wire.Allowance(
@@ -81,6 +82,7 @@ class Treasurer:
                         effective=limit,
                         permits=permits,
                         contended=contended,
+                        accounted=accounted,
                     )
                     offers[account].append(allowance)
         sent = [self._send(account, offer, binding, now) for account, offer in offers.items()]
@@ -115,12 +117,16 @@ def lowest_limits(accounts: Sequence[Account], *, remembered: bool = False) -> d
     return dict(sorted(limits.items()))
 
 
+def _uncharged(gate: Gate, limit: int, accounts: Sequence[Account]) -> float:
+    return limit - sum(account.charged.get(gate, inf) for account in accounts)
+
+
 def _divide(
     gate: Gate, limit: int, accounts: Sequence[Account], may_grant: bool, now: float
 ) -> dict[Account, int]:
     if sum(account.use(gate).in_flight for account in accounts) > limit:
         return dict.fromkeys(accounts, 0)  # The limit was lowered: let the excess end first.
-    free = limit - sum(account.charged.get(gate, inf) for account in accounts)
+    free = _uncharged(gate, limit, accounts)
     queue = _in_turn(gate, limit, accounts, now)
     claimants = [Claimant(a.held(gate), a.use(gate).wanted, a.use(gate).capacity) for a in queue]
     if not may_grant and sum(claimant.held for claimant in claimants) <= limit:

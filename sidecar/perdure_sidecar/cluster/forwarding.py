@@ -73,7 +73,8 @@ class Forwarding:
             relay.activity.CopyFrom(answer)
         if await self._try_relay(relay):
             return True
-        if member_id in self._roster.peers:  # It holds a slot for this until it hears.
+        # It holds a slot for this until it hears, even while it is cut off and in no table.
+        if member_id in self._roster.peers or member_id in self._roster.departed:
             self._engine.context.tasks.spawn(self._keep_relaying(relay), "relay")
         return False
 
@@ -91,7 +92,7 @@ class Forwarding:
         backoff = self._engine.context.backoff()
         for _ in range(RELAY_RETRIES):
             await asyncio.sleep(backoff.next())
-            if relay.member_id not in self._roster.peers or await self._try_relay(relay):
+            if await self._try_relay(relay):
                 return
 
     async def _take_command(self, raw: bytes, caller: Identity | None) -> bytes:

@@ -1,9 +1,12 @@
 """Who this sidecar's peers are, by the last placement table, and how to reach them."""
 
 import asyncio
+from collections import deque
 
 from perdure.placement import Member, Table, shard_of
 from perdure.transport import Identity, Refused, Transport, Unreachable
+
+MAX_DEPARTED = 64
 
 
 class Roster:
@@ -13,6 +16,8 @@ class Roster:
         self.member_id = member_id
         self.table: Table | None = None
         self.peers: dict[str, Member] = {}
+        self.departed = deque[str](maxlen=MAX_DEPARTED)
+        """One that only lost its lease comes back under the same id."""
         self._calls: dict[asyncio.Timeout, str] = {}
 
     def owner_of(self, instance_id: str) -> Member | None:
@@ -20,7 +25,9 @@ class Roster:
 
     def adopt(self, table: Table) -> None:
         self.table = table
+        before = self.peers
         self.peers = {member.id: member for member in table.members if member.id != self.member_id}
+        self.departed.extend(member_id for member_id in before if member_id not in self.peers)
         # A frozen peer answers nothing, and its successor is now known.
         for call, member_id in self._calls.items():
             if member_id not in self.peers and not call.expired():

@@ -66,6 +66,9 @@ class Dispatcher:
         most = (w.most_turns if lane is self.turns else w.most_activities for w in self.workers)
         return sum(most) if self.has_worker else 0
 
+    def out(self) -> list[Work]:
+        return list(self._out.values())
+
     def connect(self, profile: WorkerProfile) -> Worker:
         worker = Worker(profile, release=self.release, closed=self._disconnect)
         if self._is_first_js_stream(profile):

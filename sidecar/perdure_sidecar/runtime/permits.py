@@ -6,6 +6,7 @@ that the scheduler allows it, and only while its lease holds.
 
 import asyncio
 from collections.abc import Callable
+from copy import copy
 from math import inf
 
 from perdure.limits import ACTIVITY, WORKFLOW, Gate
@@ -55,12 +56,16 @@ class Permits:
         self._apply()
 
     def allow(self, allowances: wire.Allowances, until: float) -> None:
+        self._check_lease()
         self._valid_until = until
         if allowances == self._allowances and not self._lapsed:
             return
+        allowed = {Gate.of(each.gate): copy(each) for each in allowances.allowances}
+        for gate, allowance in allowed.items():
+            if not allowance.accounted:
+                allowance.permits = min(allowance.permits, self._permits(gate))
         before, self._lapsed = self._allowed, False
-        self._allowances = allowances
-        self._allowed = {Gate.of(allowance.gate): allowance for allowance in allowances.allowances}
+        self._allowances, self._allowed = allowances, allowed
         for gate in self._allowed:
             if gate not in before or not before[gate].permits:
                 self._started_before[gate] = self._lane(gate).started[gate.name]

@@ -18,7 +18,7 @@ class Periods:
     fold_wait_timeout: float = 120
     wake_retry_budget: float = 6
     turn_redelivery: float = 60
-    """A turn that stays unanswered this long is sent a second time."""
+    """A turn that stays unanswered this long is sent again."""
     reaper_idle_ttl: float = 60
     reaper_scan_interval: float = 5
     sweep_interval: float = 60

@@ -41,6 +41,7 @@ class TurnWork(Work):
         "_forced",
         "_residents",
         "outcome",
+        "resendings",
         "sent_at",
         "turn",
     )
@@ -66,6 +67,7 @@ class TurnWork(Work):
         self.turn: Turn | None = earlier.turn if earlier else None
         self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
         self.sent_at: float | None = None
+        self.resendings = 0
         self.outcome: asyncio.Future[pb.WorkflowResponse | st.Stall | Unanswered] = (
             asyncio.get_running_loop().create_future()
         )

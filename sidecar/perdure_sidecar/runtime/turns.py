@@ -27,6 +27,7 @@ from perdure_sidecar.runtime.workers import Worker
 
 log = logging.getLogger(__name__)
 
+RESEND_SLOWDOWN = 10
 MAX_STALE_ANSWERS = 3
 """In a row. After that it is the workflow's code that is wrong, and not the worker's cache."""
 
@@ -43,7 +44,6 @@ class _Drive:
     notified: bool = True
     triggers: list[Trigger] = field(default_factory=list)
     work: TurnWork | None = None
-    resent: bool = False
     forced: bool = False
     """The next turn runs even if there is nothing new for it."""
     stalled_on: list[Worker] = field(default_factory=list)
@@ -133,19 +133,26 @@ class Turns:
     def resend_overdue(self) -> None:
         """SDKs send an answer once, so it can be lost while the stream lives on.
 
-        Only once: each sending of a workflow that hangs takes one more of the worker's threads.
+        Ever more rarely: each sending of a workflow that hangs takes one of the worker's threads.
         """
-        overdue = self._context.clock.monotonic() - self._context.settings.periods.turn_redelivery
-        for drive in self._drives.values():
-            work = drive.work
-            if drive.resent or not work or work.sent_at is None or work.sent_at > overdue:
+        now, patience = (
+            self._context.clock.monotonic(),
+            self._context.settings.periods.turn_redelivery,
+        )
+        for work in self._dispatcher.out():
+            if not isinstance(work, TurnWork) or work.sent_at is None or work.worker is None:
                 continue
-            drive.resent = True
+            if now - work.sent_at < patience * RESEND_SLOWDOWN**work.resendings:
+                continue
+            if work.outcome.done():  # Nobody wants its answer, so only its slot is at stake.
+                self._dispatcher.release(work)
+                continue
+            work.resendings += 1
             log.warning(
                 "a worker has not answered a turn; check that the workflow's code does not block",
-                extra={"instance_id": drive.instance_id, "workflow": work.name},
+                extra={"instance_id": work.instance_id, "workflow": work.name},
             )
-            if work.worker and work.worker.echoes_tokens:
+            if work.worker.echoes_tokens:
                 work.worker.send(work)
 
     def _can_fold(self, instance: Instance) -> bool:
@@ -215,7 +222,7 @@ class Turns:
             avoided=drive.stalled_on,
             forced=drive.forced,
         )
-        drive.resent = drive.forced = False
+        drive.forced = False
         drive.notified |= lost is not None  # Sent again unchanged, it lacks what has come since.
         self._dispatcher.submit(work)
         try:

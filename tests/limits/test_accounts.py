@@ -1,0 +1,55 @@
+"""Two leaders overlap after a wipe of etcd, and each tells the same sidecars what they may run."""
+
+from math import inf
+
+from perdure.limits import ACTIVITY, Gate
+from perdure_scheduler.limits.accounts import Account, Treasurer
+from perdure_sidecar.runtime.settings import Limit
+from tests.recovery.lab import simulated
+
+
+class Leader:
+    def __init__(self, name, sidecars, binding_from):
+        self._treasurer = Treasurer(name, 1, binding_from)
+        self._accounts = {sidecar: Account() for sidecar in sidecars}
+
+    def hear(self):
+        for permits, account in self._accounts.items():
+            account.hear(permits.usage())
+
+    def speak(self, now, to=None):
+        self._treasurer.rebalance(list(self._accounts.values()), True, now)
+        for permits, account in self._accounts.items():
+            if to in (None, permits):
+                permits.allow(account.sent, inf)
+
+    def settle(self, now):
+        for _ in range(5):
+            self.hear()
+            self.speak(now)
+
+
+def held(*sidecars):
+    gate = Gate(ACTIVITY)
+    return [use.permits for s in sidecars for use in s.usage().uses if Gate.of(use.gate) == gate]
+
+
+@simulated()
+async def test_a_new_leader_does_not_give_back_permits_that_the_old_one_has_moved(lab):
+    sidecars = await lab.deploy(2, global_activity_limit=Limit(4))
+    first, second = both = [sidecar.engine.permits for sidecar in sidecars]
+    for permits in both:
+        permits._shared = True
+    Leader("old", [first], 0).settle(0)
+    assert held(*both) == [4, 0]
+
+    new = Leader("new", both, binding_from=5)
+    new.hear()
+    Leader("old", both, 0).settle(1)
+    assert held(*both) == [2, 2]
+
+    for now in (2, 5):
+        new.speak(now, to=first)
+        assert held(first, second) == [2, 2]
+    new.settle(6)
+    assert sum(held(*both)) == 4
