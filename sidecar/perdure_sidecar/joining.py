@@ -16,6 +16,7 @@ from perdure_sidecar.cluster.membership import RemoteMembership
 from perdure_sidecar.cluster.remote_jobs import RemoteJobs
 from perdure_sidecar.cluster.replica import Replica
 from perdure_sidecar.options import BadOption, ClusterOptions
+from perdure_sidecar.payloads.protocol import Shelves
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
 
@@ -31,6 +32,7 @@ async def join_cluster(
     *,
     grace: float,
     store: Store,
+    shelves: Shelves,
     clock: Clock,
     rng: Random,
     registry: Registry,
@@ -59,6 +61,7 @@ async def join_cluster(
     replica = Replica(
         settings,
         store=store,
+        shelves=shelves,
         jobs=jobs,
         transport=transport,
         join=membership,

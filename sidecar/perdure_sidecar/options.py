@@ -11,7 +11,7 @@ from perdure.manifests.configuration import FAST_PATH
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
-from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.policy import Offload, Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods, Settings
 
@@ -88,6 +88,7 @@ def settings_for(
             options.namespace,
             options.max_body_size,
             trace_sampling=tracing.sampling(configuration, environ),
+            offload=_offload(configuration),
         ),
         fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
@@ -105,7 +106,12 @@ def with_workflow_settings(settings: Settings, configuration: Configuration) -> 
     retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
     return replace(
         settings,
-        policy=replace(settings.policy, retention=retention),
+        policy=replace(
+            settings.policy,
+            retention=retention,
+            suggest_ratio=flow.suggest_ratio,
+            warn_ratio=flow.warn_ratio,
+        ),
         fast_path=configuration.fast_path,
         workflow_limit=Limit(flow.max_concurrent_workflows),
         activity_limit=Limit(flow.max_concurrent_activities),
@@ -122,6 +128,20 @@ def api_token(environ: Mapping[str, str]) -> str:
             "it. Use printable ASCII, with no space or line break at either end."
         )
     return token
+
+
+def _offload(configuration: Configuration) -> Offload | None:
+    if (asked := configuration.offload) is None:
+        return None
+    return Offload(
+        asked.component,
+        asked.threshold,
+        asked.key_prefix,
+        asked.crypto,
+        asked.max_dispatch_size if asked.max_dispatch_size_is_set else None,
+        asked.sweep_interval if asked.sweeper_enabled else None,
+        asked.grace_period,
+    )
 
 
 def _periods(environ: Mapping[str, str]) -> Periods:

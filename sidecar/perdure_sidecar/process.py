@@ -35,6 +35,8 @@ from perdure_sidecar.options import (
     settings_for,
     with_workflow_settings,
 )
+from perdure_sidecar.payloads.opening import ComponentShelves, protect
+from perdure_sidecar.payloads.protocol import Shelves
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.stores.opening import open_store
@@ -123,6 +125,8 @@ class Sidecar:
             if (store := await self._open_store(stop)) is None:
                 return
             stores.push_async_callback(store.close)
+            store = protect(store, self._app.state_store)
+            shelves = await self._open_shelves(stores)
             watcher = tracing.start(
                 self._app.configuration,
                 self._environ,
@@ -130,7 +134,7 @@ class Sidecar:
                 app_id=options.app_id,
                 namespace=options.namespace,
             )
-            engine, refusal = await self._start_engine(store, stack)
+            engine, refusal = await self._start_engine(store, shelves, stack)
             engine.residents.watcher = watcher
             self._backend.attach(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
@@ -150,7 +154,7 @@ class Sidecar:
         log.info("sidecar has stopped")
 
     async def _start_engine(
-        self, store: Store, stack: AsyncExitStack
+        self, store: Store, shelves: Shelves, stack: AsyncExitStack
     ) -> tuple[Engine, asyncio.Future[None]]:
         """Alone, or as one replica of a cluster. The future fails if the cluster refuses it."""
         options, clock, rng, registry = self._options, self._clock, self._rng, self._registry
@@ -164,6 +168,7 @@ class Sidecar:
                 stack,
                 grace=grace,
                 store=store,
+                shelves=shelves,
                 clock=clock,
                 rng=rng,
                 registry=registry,
@@ -173,6 +178,7 @@ class Sidecar:
         engine = Engine(
             self._settings,
             store=store,
+            shelves=shelves,
             jobs=self._embedded_jobs(clock),
             clock=clock,
             rng=rng,
@@ -183,11 +189,13 @@ class Sidecar:
         return engine, asyncio.get_running_loop().create_future()
 
     def _reconfigure(self, engine: Engine, changed: Configuration) -> None:
-        """Only `spec.workflow` is taken. Gates are read once, at the start."""
+        """Only `spec.workflow` is taken. Gates and offload are read once, at the start."""
         running = self._app.configuration
         spec = running.spec.model_copy(update={"workflow": changed.spec.workflow})
         if spec != changed.spec:
             log.warning("the Configuration changed outside spec.workflow: restart to apply that")
+        if spec.workflow.payload_offload != running.spec.workflow.payload_offload:
+            log.warning("payloadOffload changed: restart to apply that")
         configuration = running.model_copy(update={"spec": spec})
         self._settings = with_workflow_settings(self._settings, configuration)
         engine.reconfigure(self._settings)
@@ -208,8 +216,9 @@ class Sidecar:
             **TaskHub(backend, self._polls).handlers(),
             **dapr_handlers(workflows, metadata, access),
         }
-        grpc_server = create_server(handlers, access, options.max_body_size)
-        http = HttpApi(backend, workflows, metadata, access, options.max_body_size)
+        largest = self._settings.policy.max_request_size
+        grpc_server = create_server(handlers, access, largest)
+        http = HttpApi(backend, workflows, metadata, access, largest)
 
         ports = {
             "grpc_port": await listeners.serve_grpc(grpc_server, options.grpc),
@@ -223,6 +232,20 @@ class Sidecar:
             metrics = metrics_application(self._registry)
             ports["metrics_port"] = await listeners.serve_http(metrics, options.metrics)
         return ports
+
+    async def _open_shelves(self, stack: AsyncExitStack) -> Shelves:
+        options = self._options
+        shelves = ComponentShelves(
+            self._app,
+            data_dir=options.data_dir,
+            namespace=options.namespace,
+            app_id=options.app_id,
+            clock=self._clock,
+        )
+        stack.push_async_callback(shelves.close)
+        if offload := self._app.configuration.offload:
+            await shelves.check(offload)
+        return shelves
 
     async def _open_store(self, stop: asyncio.Future[None]) -> Store | None:
         """None if the sidecar is stopped first."""

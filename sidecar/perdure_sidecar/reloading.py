@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from perdure.manifests import Configuration, ManifestError, load_app
+from perdure.manifests import Configuration, ManifestError, load_configuration
 from perdure_sidecar.options import Options
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,8 @@ class ConfigurationWatch:
         return [_stamp(path) for path in self._options.config_files]
 
     def _read(self) -> Configuration | None:
-        options = self._options
         try:
-            configuration = load_app(
-                options.config_files,
-                (),
-                app_id=options.app_id,
-                namespace=options.namespace,
-                environ=self._environ,
-            ).configuration
+            configuration = load_configuration(self._options.config_files, self._environ)
         except ManifestError as error:
             log.error(
                 "the changed Configuration is refused, and the last Configuration stays: %s", error

@@ -16,6 +16,7 @@ from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.restore import restore
+from perdure_sidecar.core.sizes import PYTHON_REACH
 from perdure_sidecar.stores.memory import MemoryStore
 
 APP = "orders"
@@ -81,8 +82,8 @@ class Core:
         self.now = after(self.now, seconds)
         self.change(instance_id, commands.elapse)
 
-    def prepare(self, instance_id="w"):
-        return turn.prepare(self[instance_id], {}, self.now)
+    def prepare(self, instance_id="w", folded=None, reach=PYTHON_REACH):
+        return turn.prepare(self[instance_id], folded or {}, self.now, self.policy, reach)
 
     def answer(self, *actions, to=None, instance_id="w", **fields):
         prepared = to or self.prepare(instance_id)
@@ -94,7 +95,9 @@ class Core:
         registry, prepared = _Registry(), self.prepare(instance_id)
         for workflow in workflows:
             registry.add_orchestrator(workflow)
-        item = sdk.WorkItem.FromString(turn.work_item(self[instance_id], prepared, "", 0))
+        item = sdk.WorkItem.FromString(
+            turn.work_item(turn.request_parts(self[instance_id], prepared, 0), "")
+        )
         request = item.workflowRequest
         result = _OrchestrationExecutor(registry, _QUIET).execute(
             instance_id, request.pastEvents, request.newEvents

@@ -13,6 +13,7 @@ from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.owed import owed, takes_turns
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.rerun import history_to_rerun
+from perdure_sidecar.core.sizes import PYTHON_REACH
 from tests.core import driver as do
 
 IDS = ("a", "b", "c")
@@ -95,7 +96,9 @@ class Story:
                 for key, task in instance.ledger.activities.items()
                 if task.outbox_number is None and rng.random() < 0.3
             }
-            self._dispatched[draft.id] = turn.prepare(instance, folded, draft.now)
+            self._dispatched[draft.id] = turn.prepare(
+                instance, folded, draft.now, draft.policy, PYTHON_REACH
+            )
 
     def turn(self, draft, rng, name):
         if draft.id not in self._dispatched:

@@ -36,7 +36,9 @@ def held(*sidecars):
 
 @simulated()
 async def test_a_new_leader_does_not_give_back_permits_that_the_old_one_has_moved(lab):
-    sidecars = await lab.deploy(2, global_activity_limit=Limit(4))
+    app = lab.world.app()
+    sidecars = [app.add_sidecar(global_activity_limit=Limit(4)) for _ in range(2)]
+    await lab.world.ready()
     first, second = both = [sidecar.engine.permits for sidecar in sidecars]
     for permits in both:
         permits._shared = True

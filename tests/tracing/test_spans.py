@@ -7,7 +7,7 @@ from hypothesis import strategies as some
 from perdure.instants import SECOND
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import spans, turn
+from perdure_sidecar.core import spans
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.rerun import history_to_rerun
@@ -156,7 +156,7 @@ def test_continue_as_new_closes_its_spans_and_begins_a_linked_trace():
     core.resolve(1, failed=True)
     key = TaskKey(core["w"].execution_id, 2)
     held = outcome_event(core["w"].ledger.activities[key], pb.ActivityResponse(taskId=2), core.now)
-    last = turn.prepare(core["w"], {key: held.SerializeToString()}, core.now)
+    last = core.prepare(folded={key: held.SerializeToString()})
     core.answer(do.finish("CONTINUED_AS_NEW"), to=last)
     core.answer(do.finish())
 

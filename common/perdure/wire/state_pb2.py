@@ -26,7 +26,7 @@ from google.protobuf import wrappers_pb2 as google_dot_protobuf_dot_wrappers__pb
 from perdure.wire import taskhub_pb2 as perdure_dot_wire_dot_taskhub__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/state.proto\x12\rperdure.state\x1a\x1egoogle/protobuf/wrappers.proto\x1a\x1aperdure/wire/taskhub.proto\"\xad\x03\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05phase\x18\x02 \x01(\x11\x12\x11\n\tsuspended\x18\x03 \x01(\x08\x12#\n\x05stall\x18\x04 \x01(\x0b\x32\x14.perdure.state.Stall\x12\r\n\x05\x62\x65gun\x18\x05 \x01(\x08\x12\x13\n\x0b\x65vent_count\x18\x06 \x01(\x03\x12\x13\n\x0bnext_number\x18\x07 \x01(\x03\x12\x15\n\x08start_at\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rfirst_turn_at\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\n \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nexpires_at\x18\x0b \x01(\x03H\x03\x88\x01\x01\x12%\n\x06origin\x18\x0c \x01(\x0b\x32\x15.perdure.state.Origin\x12\x19\n\x0cversion_name\x18\r \x01(\tH\x04\x88\x01\x01\x12\x11\n\towes_turn\x18\x0e \x01(\x08\x12\x0f\n\x07guessed\x18\x0f \x01(\x08\x42\x0b\n\t_start_atB\x10\n\x0e_first_turn_atB\x0b\n\t_ended_atB\r\n\x0b_expires_atB\x0f\n\r_version_name\"L\n\x05Stall\x12.\n\x06reason\x18\x01 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReason\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"h\n\x06Origin\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x11\n\taction_id\x18\x04 \x01(\x05\x12\x10\n\x08\x64\x65tached\x18\x05 \x01(\x08\"\x17\n\x05\x43hunk\x12\x0e\n\x06\x65vents\x18\x03 \x03(\x0c\"c\n\x07Receipt\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\nkeep_until\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12#\n\x05reply\x18\x03 \x01(\x0b\x32\x14.perdure.state.ReplyB\r\n\x0b_keep_until\"o\n\x0bOutboxEntry\x12)\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x16.perdure.state.CommandH\x00\x12-\n\tstraggler\x18\x02 \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x42\x06\n\x04kind\"\x9b\x01\n\tStraggler\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x30\n\tscheduled\x18\x02 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x36\n\npropagated\x18\x03 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\"\xda\x05\n\x07\x43ommand\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07receipt\x18\x03 \x01(\t\x12\x12\n\nexpires_at\x18\x04 \x01(\x03\x12%\n\x05start\x18\x05 \x01(\x0b\x32\x14.perdure.state.StartH\x00\x12\x32\n\x05\x65vent\x18\x06 \x01(\x0b\x32!.perdure.taskhub.EventRaisedEventH\x00\x12-\n\tterminate\x18\x07 \x01(\x0b\x32\x18.perdure.state.TerminateH\x00\x12;\n\x07suspend\x18\x08 \x01(\x0b\x32(.perdure.taskhub.ExecutionSuspendedEventH\x00\x12\x38\n\x06resume\x18\t \x01(\x0b\x32&.perdure.taskhub.ExecutionResumedEventH\x00\x12%\n\x05purge\x18\n \x01(\x0b\x32\x14.perdure.state.PurgeH\x00\x12\'\n\x06notice\x18\x0b \x01(\x0b\x32\x15.perdure.state.NoticeH\x00\x12\'\n\x06result\x18\x0c \x01(\x0b\x32\x15.perdure.state.ResultH\x00\x12#\n\x04wait\x18\r \x01(\x0b\x32\x13.perdure.state.WaitH\x00\x12%\n\x05nudge\x18\x0e \x01(\x0b\x32\x14.perdure.state.NudgeH\x00\x12,\n\x08\x61\x63tivity\x18\x0f \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x12#\n\x04read\x18\x10 \x01(\x0b\x32\x13.perdure.state.ReadH\x00\x12#\n\x04tree\x18\x11 \x01(\x0b\x32\x13.perdure.state.TreeH\x00\x12?\n\x05rerun\x18\x12 \x01(\x0b\x32..perdure.taskhub.RerunWorkflowFromEventRequestH\x00\x42\x06\n\x04kind\"\xb3\x02\n\x05Start\x12\x35\n\x05\x65vent\x18\x01 \x01(\x0b\x32&.perdure.taskhub.ExecutionStartedEvent\x12\x36\n\npropagated\x18\x02 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12%\n\x06origin\x18\x03 \x01(\x0b\x32\x15.perdure.state.Origin\x12\x0e\n\x06unique\x18\x04 \x01(\x08\x12.\n\x07history\x18\x05 \x03(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\x41\n\x0ethen_terminate\x18\x07 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\"o\n\tTerminate\x12\x38\n\x05\x65vent\x18\x01 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\x12(\n\tonly_from\x18\x02 \x01(\x0b\x32\x15.perdure.state.Origin\"H\n\x05Purge\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x16\n\x0eonly_execution\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndon_children\x18\x03 \x01(\x08\"_\n\x06Notice\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x11\n\taction_id\x18\x02 \x01(\x05\x12,\n\x05\x65vent\x18\x03 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\"S\n\x06Result\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32!.perdure.taskhub.ActivityResponse\"\x8d\x01\n\x04Wait\x12(\n\x05until\x18\x01 \x01(\x0e\x32\x19.perdure.state.Wait.Until\x12\x10\n\x08payloads\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"8\n\x05Until\x12\x0b\n\x07STARTED\x10\x00\x12\t\n\x05\x45NDED\x10\x01\x12\x17\n\x13STARTED_IF_POSSIBLE\x10\x02\"\x07\n\x05Nudge\"\x18\n\x04Read\x12\x10\n\x08payloads\x18\x01 \x01(\x08\"=\n\x04Tree\x12\x1b\n\x13parent_execution_id\x18\x01 \x01(\t\x12\x18\n\x10skip_unreachable\x18\x02 \x01(\x08\"w\n\x08Relative\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\x12\x11\n\tsuspended\x18\x06 \x01(\x08\"\x8d\x01\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06purged\x18\x03 \x01(\x05\x12-\n\x05state\x18\x04 \x01(\x0b\x32\x1e.perdure.taskhub.WorkflowState\x12%\n\x04tree\x18\x05 \x03(\x0b\x32\x17.perdure.state.Relative\"\xdb\x01\n\x12RawWorkflowRequest\x12\x12\n\ninstanceId\x18\x01 \x01(\t\x12\x31\n\x0b\x65xecutionId\x18\x02 \x01(\x0b\x32\x1c.google.protobuf.StringValue\x12\x11\n\tnewEvents\x18\x04 \x03(\x0c\x12\x1e\n\x11propagatedHistory\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\rcachedHistory\x18\t \x01(\x0b\x32\x1e.perdure.taskhub.CachedHistoryB\x14\n\x12_propagatedHistory\"?\n\x0bRawWorkItem\x12\x17\n\x0fworkflowRequest\x18\x01 \x01(\x0c\x12\x17\n\x0f\x63ompletionToken\x18\n \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/state.proto\x12\rperdure.state\x1a\x1egoogle/protobuf/wrappers.proto\x1a\x1aperdure/wire/taskhub.proto\"\xbd\x03\n\x06Header\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\r\x12\r\n\x05phase\x18\x02 \x01(\x11\x12\x11\n\tsuspended\x18\x03 \x01(\x08\x12#\n\x05stall\x18\x04 \x01(\x0b\x32\x14.perdure.state.Stall\x12\r\n\x05\x62\x65gun\x18\x05 \x01(\x08\x12\x13\n\x0b\x65vent_count\x18\x06 \x01(\x03\x12\x13\n\x0bnext_number\x18\x07 \x01(\x03\x12\x15\n\x08start_at\x18\x08 \x01(\x03H\x00\x88\x01\x01\x12\x1a\n\rfirst_turn_at\x18\t \x01(\x03H\x01\x88\x01\x01\x12\x15\n\x08\x65nded_at\x18\n \x01(\x03H\x02\x88\x01\x01\x12\x17\n\nexpires_at\x18\x0b \x01(\x03H\x03\x88\x01\x01\x12%\n\x06origin\x18\x0c \x01(\x0b\x32\x15.perdure.state.Origin\x12\x19\n\x0cversion_name\x18\r \x01(\tH\x04\x88\x01\x01\x12\x11\n\towes_turn\x18\x0e \x01(\x08\x12\x0f\n\x07guessed\x18\x0f \x01(\x08\x12\x0e\n\x06warned\x18\x10 \x01(\x08\x42\x0b\n\t_start_atB\x10\n\x0e_first_turn_atB\x0b\n\t_ended_atB\r\n\x0b_expires_atB\x0f\n\r_version_name\"k\n\x05Stall\x12.\n\x06reason\x18\x01 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReason\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x03\x12\x0e\n\x06source\x18\x04 \x01(\t\"/\n\x0bMarkedValue\x12\r\n\x05value\x18\x01 \x01(\t\x12\x11\n\toffloaded\x18\x0f \x01(\x08\"h\n\x06Origin\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x11\n\taction_id\x18\x04 \x01(\x05\x12\x10\n\x08\x64\x65tached\x18\x05 \x01(\x08\"\x17\n\x05\x43hunk\x12\x0e\n\x06\x65vents\x18\x03 \x03(\x0c\"c\n\x07Receipt\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x17\n\nkeep_until\x18\x02 \x01(\x03H\x00\x88\x01\x01\x12#\n\x05reply\x18\x03 \x01(\x0b\x32\x14.perdure.state.ReplyB\r\n\x0b_keep_until\"o\n\x0bOutboxEntry\x12)\n\x07\x63ommand\x18\x01 \x01(\x0b\x32\x16.perdure.state.CommandH\x00\x12-\n\tstraggler\x18\x02 \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x42\x06\n\x04kind\"\x9b\x01\n\tStraggler\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x30\n\tscheduled\x18\x02 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x36\n\npropagated\x18\x03 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12\x0e\n\x06\x63\x61ller\x18\x04 \x01(\t\"\xdd\x06\n\x07\x43ommand\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x0f\n\x07receipt\x18\x03 \x01(\t\x12\x12\n\nexpires_at\x18\x04 \x01(\x03\x12%\n\x05start\x18\x05 \x01(\x0b\x32\x14.perdure.state.StartH\x00\x12\x32\n\x05\x65vent\x18\x06 \x01(\x0b\x32!.perdure.taskhub.EventRaisedEventH\x00\x12-\n\tterminate\x18\x07 \x01(\x0b\x32\x18.perdure.state.TerminateH\x00\x12;\n\x07suspend\x18\x08 \x01(\x0b\x32(.perdure.taskhub.ExecutionSuspendedEventH\x00\x12\x38\n\x06resume\x18\t \x01(\x0b\x32&.perdure.taskhub.ExecutionResumedEventH\x00\x12%\n\x05purge\x18\n \x01(\x0b\x32\x14.perdure.state.PurgeH\x00\x12\'\n\x06notice\x18\x0b \x01(\x0b\x32\x15.perdure.state.NoticeH\x00\x12\'\n\x06result\x18\x0c \x01(\x0b\x32\x15.perdure.state.ResultH\x00\x12#\n\x04wait\x18\r \x01(\x0b\x32\x13.perdure.state.WaitH\x00\x12%\n\x05nudge\x18\x0e \x01(\x0b\x32\x14.perdure.state.NudgeH\x00\x12,\n\x08\x61\x63tivity\x18\x0f \x01(\x0b\x32\x18.perdure.state.StragglerH\x00\x12#\n\x04read\x18\x10 \x01(\x0b\x32\x13.perdure.state.ReadH\x00\x12#\n\x04tree\x18\x11 \x01(\x0b\x32\x13.perdure.state.TreeH\x00\x12?\n\x05rerun\x18\x12 \x01(\x0b\x32..perdure.taskhub.RerunWorkflowFromEventRequestH\x00\x12+\n\x08obstacle\x18\x13 \x01(\x0b\x32\x17.perdure.state.ObstacleH\x00\x12)\n\x07\x64iscard\x18\x14 \x01(\x0b\x32\x16.perdure.state.DiscardH\x00\x12)\n\x07\x65xplain\x18\x15 \x01(\x0b\x32\x16.perdure.state.ExplainH\x00\x42\x06\n\x04kind\"\xb3\x02\n\x05Start\x12\x35\n\x05\x65vent\x18\x01 \x01(\x0b\x32&.perdure.taskhub.ExecutionStartedEvent\x12\x36\n\npropagated\x18\x02 \x01(\x0b\x32\".perdure.taskhub.PropagatedHistory\x12%\n\x06origin\x18\x03 \x01(\x0b\x32\x15.perdure.state.Origin\x12\x0e\n\x06unique\x18\x04 \x01(\x08\x12.\n\x07history\x18\x05 \x03(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\x12\x11\n\tnamespace\x18\x06 \x01(\t\x12\x41\n\x0ethen_terminate\x18\x07 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\"o\n\tTerminate\x12\x38\n\x05\x65vent\x18\x01 \x01(\x0b\x32).perdure.taskhub.ExecutionTerminatedEvent\x12(\n\tonly_from\x18\x02 \x01(\x0b\x32\x15.perdure.state.Origin\"H\n\x05Purge\x12\r\n\x05\x66orce\x18\x01 \x01(\x08\x12\x16\n\x0eonly_execution\x18\x02 \x01(\t\x12\x18\n\x10\x61\x62\x61ndon_children\x18\x03 \x01(\x08\"_\n\x06Notice\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x11\n\taction_id\x18\x02 \x01(\x05\x12,\n\x05\x65vent\x18\x03 \x01(\x0b\x32\x1d.perdure.taskhub.HistoryEvent\"S\n\x06Result\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x33\n\x08response\x18\x02 \x01(\x0b\x32!.perdure.taskhub.ActivityResponse\"\x8d\x01\n\x04Wait\x12(\n\x05until\x18\x01 \x01(\x0e\x32\x19.perdure.state.Wait.Until\x12\x10\n\x08payloads\x18\x02 \x01(\x08\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\"8\n\x05Until\x12\x0b\n\x07STARTED\x10\x00\x12\t\n\x05\x45NDED\x10\x01\x12\x17\n\x13STARTED_IF_POSSIBLE\x10\x02\"\x07\n\x05Nudge\"+\n\x04Read\x12\x10\n\x08payloads\x18\x01 \x01(\x08\x12\x11\n\tenvelopes\x18\x02 \x01(\x08\"u\n\x08Obstacle\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12%\n\x05stall\x18\x03 \x01(\x0b\x32\x14.perdure.state.StallH\x00\x12\x14\n\ncorruption\x18\x04 \x01(\tH\x00\x42\x06\n\x04kind\"]\n\x07\x44iscard\x12*\n\x05\x62lobs\x18\x01 \x03(\x0b\x32\x1b.perdure.state.Discard.Blob\x1a&\n\x04\x42lob\x12\x11\n\tcomponent\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\"\t\n\x07\x45xplain\"\xf7\x05\n\x0b\x45xplanation\x12\x10\n\x08headline\x18\x01 \x01(\t\x12\x31\n\x05waits\x18\x02 \x03(\x0b\x32\".perdure.state.Explanation.Waiting\x12\x12\n\nmore_waits\x18\x03 \x01(\x05\x12\x38\n\nlast_error\x18\x04 \x01(\x0b\x32$.perdure.state.Explanation.LastError\x12\x37\n\x07history\x18\x05 \x01(\x0b\x32&.perdure.state.Explanation.HistorySize\x1a\x88\x01\n\x07Waiting\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05since\x18\x03 \x01(\x03\x12\r\n\x05until\x18\x04 \x01(\x03\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12\x0e\n\x06remedy\x18\x06 \x01(\t\x12\x13\n\x0binstance_id\x18\x07 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x08 \x01(\t\x1a\x46\n\tLastError\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\n\n\x02\x61t\x18\x04 \x01(\x03\x1aI\n\x0b\x43ontributor\x12\r\n\x05label\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\r\n\x05share\x18\x03 \x01(\x01\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\x1a\xfd\x01\n\x0bHistorySize\x12\x0e\n\x06\x65vents\x18\x01 \x01(\x03\x12\x14\n\x0cstored_bytes\x18\x02 \x01(\x03\x12\x16\n\x0erestored_bytes\x18\x03 \x01(\x03\x12\x13\n\x0blimit_bytes\x18\x04 \x01(\x03\x12\r\n\x05ratio\x18\x05 \x01(\x01\x12\x15\n\rsuggest_ratio\x18\x06 \x01(\x01\x12\x12\n\nwarn_ratio\x18\x07 \x01(\x01\x12\x13\n\x0bstall_ratio\x18\x08 \x01(\x01\x12\x0e\n\x06remedy\x18\t \x01(\t\x12<\n\x0c\x63ontributors\x18\n \x03(\x0b\x32&.perdure.state.Explanation.Contributor\"=\n\x04Tree\x12\x1b\n\x13parent_execution_id\x18\x01 \x01(\t\x12\x18\n\x10skip_unreachable\x18\x02 \x01(\x08\"w\n\x08Relative\x12\x0e\n\x06\x61pp_id\x18\x01 \x01(\t\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x03 \x01(\t\x12\x0c\n\x04live\x18\x04 \x01(\x08\x12\x0f\n\x07stalled\x18\x05 \x01(\x08\x12\x11\n\tsuspended\x18\x06 \x01(\x08\"\xbe\x01\n\x05Reply\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06purged\x18\x03 \x01(\x05\x12-\n\x05state\x18\x04 \x01(\x0b\x32\x1e.perdure.taskhub.WorkflowState\x12%\n\x04tree\x18\x05 \x03(\x0b\x32\x17.perdure.state.Relative\x12/\n\x0b\x65xplanation\x18\x06 \x01(\x0b\x32\x1a.perdure.state.Explanation\"\xdb\x01\n\x12RawWorkflowRequest\x12\x12\n\ninstanceId\x18\x01 \x01(\t\x12\x31\n\x0b\x65xecutionId\x18\x02 \x01(\x0b\x32\x1c.google.protobuf.StringValue\x12\x11\n\tnewEvents\x18\x04 \x03(\x0c\x12\x1e\n\x11propagatedHistory\x18\x08 \x01(\x0cH\x00\x88\x01\x01\x12\x35\n\rcachedHistory\x18\t \x01(\x0b\x32\x1e.perdure.taskhub.CachedHistoryB\x14\n\x12_propagatedHistoryb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,47 +34,65 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.wire.state_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HEADER']._serialized_start=104
-  _globals['_HEADER']._serialized_end=533
-  _globals['_STALL']._serialized_start=535
-  _globals['_STALL']._serialized_end=611
-  _globals['_ORIGIN']._serialized_start=613
-  _globals['_ORIGIN']._serialized_end=717
-  _globals['_CHUNK']._serialized_start=719
-  _globals['_CHUNK']._serialized_end=742
-  _globals['_RECEIPT']._serialized_start=744
-  _globals['_RECEIPT']._serialized_end=843
-  _globals['_OUTBOXENTRY']._serialized_start=845
-  _globals['_OUTBOXENTRY']._serialized_end=956
-  _globals['_STRAGGLER']._serialized_start=959
-  _globals['_STRAGGLER']._serialized_end=1114
-  _globals['_COMMAND']._serialized_start=1117
-  _globals['_COMMAND']._serialized_end=1847
-  _globals['_START']._serialized_start=1850
-  _globals['_START']._serialized_end=2157
-  _globals['_TERMINATE']._serialized_start=2159
-  _globals['_TERMINATE']._serialized_end=2270
-  _globals['_PURGE']._serialized_start=2272
-  _globals['_PURGE']._serialized_end=2344
-  _globals['_NOTICE']._serialized_start=2346
-  _globals['_NOTICE']._serialized_end=2441
-  _globals['_RESULT']._serialized_start=2443
-  _globals['_RESULT']._serialized_end=2526
-  _globals['_WAIT']._serialized_start=2529
-  _globals['_WAIT']._serialized_end=2670
-  _globals['_WAIT_UNTIL']._serialized_start=2614
-  _globals['_WAIT_UNTIL']._serialized_end=2670
-  _globals['_NUDGE']._serialized_start=2672
-  _globals['_NUDGE']._serialized_end=2679
-  _globals['_READ']._serialized_start=2681
-  _globals['_READ']._serialized_end=2705
-  _globals['_TREE']._serialized_start=2707
-  _globals['_TREE']._serialized_end=2768
-  _globals['_RELATIVE']._serialized_start=2770
-  _globals['_RELATIVE']._serialized_end=2889
-  _globals['_REPLY']._serialized_start=2892
-  _globals['_REPLY']._serialized_end=3033
-  _globals['_RAWWORKFLOWREQUEST']._serialized_start=3036
-  _globals['_RAWWORKFLOWREQUEST']._serialized_end=3255
-  _globals['_RAWWORKITEM']._serialized_start=3257
-  _globals['_RAWWORKITEM']._serialized_end=3320
+  _globals['_HEADER']._serialized_end=549
+  _globals['_STALL']._serialized_start=551
+  _globals['_STALL']._serialized_end=658
+  _globals['_MARKEDVALUE']._serialized_start=660
+  _globals['_MARKEDVALUE']._serialized_end=707
+  _globals['_ORIGIN']._serialized_start=709
+  _globals['_ORIGIN']._serialized_end=813
+  _globals['_CHUNK']._serialized_start=815
+  _globals['_CHUNK']._serialized_end=838
+  _globals['_RECEIPT']._serialized_start=840
+  _globals['_RECEIPT']._serialized_end=939
+  _globals['_OUTBOXENTRY']._serialized_start=941
+  _globals['_OUTBOXENTRY']._serialized_end=1052
+  _globals['_STRAGGLER']._serialized_start=1055
+  _globals['_STRAGGLER']._serialized_end=1210
+  _globals['_COMMAND']._serialized_start=1213
+  _globals['_COMMAND']._serialized_end=2074
+  _globals['_START']._serialized_start=2077
+  _globals['_START']._serialized_end=2384
+  _globals['_TERMINATE']._serialized_start=2386
+  _globals['_TERMINATE']._serialized_end=2497
+  _globals['_PURGE']._serialized_start=2499
+  _globals['_PURGE']._serialized_end=2571
+  _globals['_NOTICE']._serialized_start=2573
+  _globals['_NOTICE']._serialized_end=2668
+  _globals['_RESULT']._serialized_start=2670
+  _globals['_RESULT']._serialized_end=2753
+  _globals['_WAIT']._serialized_start=2756
+  _globals['_WAIT']._serialized_end=2897
+  _globals['_WAIT_UNTIL']._serialized_start=2841
+  _globals['_WAIT_UNTIL']._serialized_end=2897
+  _globals['_NUDGE']._serialized_start=2899
+  _globals['_NUDGE']._serialized_end=2906
+  _globals['_READ']._serialized_start=2908
+  _globals['_READ']._serialized_end=2951
+  _globals['_OBSTACLE']._serialized_start=2953
+  _globals['_OBSTACLE']._serialized_end=3070
+  _globals['_DISCARD']._serialized_start=3072
+  _globals['_DISCARD']._serialized_end=3165
+  _globals['_DISCARD_BLOB']._serialized_start=3127
+  _globals['_DISCARD_BLOB']._serialized_end=3165
+  _globals['_EXPLAIN']._serialized_start=3167
+  _globals['_EXPLAIN']._serialized_end=3176
+  _globals['_EXPLANATION']._serialized_start=3179
+  _globals['_EXPLANATION']._serialized_end=3938
+  _globals['_EXPLANATION_WAITING']._serialized_start=3399
+  _globals['_EXPLANATION_WAITING']._serialized_end=3535
+  _globals['_EXPLANATION_LASTERROR']._serialized_start=3537
+  _globals['_EXPLANATION_LASTERROR']._serialized_end=3607
+  _globals['_EXPLANATION_CONTRIBUTOR']._serialized_start=3609
+  _globals['_EXPLANATION_CONTRIBUTOR']._serialized_end=3682
+  _globals['_EXPLANATION_HISTORYSIZE']._serialized_start=3685
+  _globals['_EXPLANATION_HISTORYSIZE']._serialized_end=3938
+  _globals['_TREE']._serialized_start=3940
+  _globals['_TREE']._serialized_end=4001
+  _globals['_RELATIVE']._serialized_start=4003
+  _globals['_RELATIVE']._serialized_end=4122
+  _globals['_REPLY']._serialized_start=4125
+  _globals['_REPLY']._serialized_end=4315
+  _globals['_RAWWORKFLOWREQUEST']._serialized_start=4318
+  _globals['_RAWWORKFLOWREQUEST']._serialized_end=4537
 # @@protoc_insertion_point(module_scope)

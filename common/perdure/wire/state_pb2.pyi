@@ -45,6 +45,7 @@ class Header(_message.Message):
     VERSION_NAME_FIELD_NUMBER: _builtins.int
     OWES_TURN_FIELD_NUMBER: _builtins.int
     GUESSED_FIELD_NUMBER: _builtins.int
+    WARNED_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -59,12 +60,14 @@ class Header(_message.Message):
     first_turn_at: _builtins.int
     ended_at: _builtins.int
     expires_at: _builtins.int
-    """When retention purges it."""
+    """When retention purges it: some time after it ended, or after it stalled."""
     version_name: _builtins.str
     owes_turn: _builtins.bool
     """Lets the sweep tell this from waiting for activities, without reading the inbox."""
     guessed: _builtins.bool
     """It replaces one that could not be decoded, so the instance can be ended and nothing else."""
+    warned: _builtins.bool
+    """The log has been told that this execution's history is nearly full."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -87,10 +90,11 @@ class Header(_message.Message):
         version_name: _builtins.str | None = ...,
         owes_turn: _builtins.bool = ...,
         guessed: _builtins.bool = ...,
+        warned: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -121,21 +125,52 @@ class Stall(_message.Message):
 
     REASON_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     reason: _taskhub_pb2.StalledReason.ValueType
     description: _builtins.str
+    since: _builtins.int
+    source: _builtins.str
+    """What met the obstacle, if that was not a turn. Its success ends the stall."""
     def __init__(
         self,
         *,
         reason: _taskhub_pb2.StalledReason.ValueType = ...,
         description: _builtins.str = ...,
+        since: _builtins.int = ...,
+        source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "since", b"since", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Stall: _TypeAlias = Stall  # noqa: Y015
+
+@_typing.final
+class MarkedValue(_message.Message):
+    """A `StringValue` whose text is the envelope of an offloaded payload. Only a sidecar sets the mark."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VALUE_FIELD_NUMBER: _builtins.int
+    OFFLOADED_FIELD_NUMBER: _builtins.int
+    value: _builtins.str
+    offloaded: _builtins.bool
+    def __init__(
+        self,
+        *,
+        value: _builtins.str = ...,
+        offloaded: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offloaded", b"offloaded", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MarkedValue: _TypeAlias = MarkedValue  # noqa: Y015
 
 @_typing.final
 class Origin(_message.Message):
@@ -310,6 +345,9 @@ class Command(_message.Message):
     READ_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     RERUN_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
+    DISCARD_FIELD_NUMBER: _builtins.int
+    EXPLAIN_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     receipt: _builtins.str
@@ -344,6 +382,12 @@ class Command(_message.Message):
     def tree(self) -> Global___Tree: ...
     @_builtins.property
     def rerun(self) -> _taskhub_pb2.RerunWorkflowFromEventRequest: ...
+    @_builtins.property
+    def obstacle(self) -> Global___Obstacle: ...
+    @_builtins.property
+    def discard(self) -> Global___Discard: ...
+    @_builtins.property
+    def explain(self) -> Global___Explain: ...
     def __init__(
         self,
         *,
@@ -365,12 +409,15 @@ class Command(_message.Message):
         read: Global___Read | None = ...,
         tree: Global___Tree | None = ...,
         rerun: _taskhub_pb2.RerunWorkflowFromEventRequest | None = ...,
+        obstacle: Global___Obstacle | None = ...,
+        discard: Global___Discard | None = ...,
+        explain: Global___Explain | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "event", b"event", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "read", b"read", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "obstacle", b"obstacle", "purge", b"purge", "read", b"read", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "event", b"event", "expires_at", b"expires_at", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "purge", b"purge", "read", b"read", "receipt", b"receipt", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "obstacle", b"obstacle", "purge", b"purge", "read", b"read", "receipt", b"receipt", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "nudge", "activity", "read", "tree", "rerun"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "nudge", "activity", "read", "tree", "rerun", "obstacle", "discard", "explain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -594,19 +641,283 @@ class Read(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PAYLOADS_FIELD_NUMBER: _builtins.int
+    ENVELOPES_FIELD_NUMBER: _builtins.int
     payloads: _builtins.bool
+    envelopes: _builtins.bool
+    """Leave offloaded ones as their envelopes."""
     def __init__(
         self,
         *,
         payloads: _builtins.bool = ...,
+        envelopes: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["payloads", b"payloads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["envelopes", b"envelopes", "payloads", b"payloads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Read: _TypeAlias = Read  # noqa: Y015
+
+@_typing.final
+class Obstacle(_message.Message):
+    """Tells an instance why one of its activities or messages cannot be sent, or that it now can."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    STALL_FIELD_NUMBER: _builtins.int
+    CORRUPTION_FIELD_NUMBER: _builtins.int
+    execution_id: _builtins.str
+    source: _builtins.str
+    corruption: _builtins.str
+    """Says which payload is corrupt."""
+    @_builtins.property
+    def stall(self) -> Global___Stall: ...
+    def __init__(
+        self,
+        *,
+        execution_id: _builtins.str = ...,
+        source: _builtins.str = ...,
+        stall: Global___Stall | None = ...,
+        corruption: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["corruption", b"corruption", "kind", b"kind", "stall", b"stall"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corruption", b"corruption", "execution_id", b"execution_id", "kind", b"kind", "source", b"source", "stall", b"stall"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["stall", "corruption"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Obstacle: _TypeAlias = Obstacle  # noqa: Y015
+
+@_typing.final
+class Discard(_message.Message):
+    """Blobs that nothing refers to any more. It is delivered to their targets, and not to an instance."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Blob(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        COMPONENT_FIELD_NUMBER: _builtins.int
+        KEY_FIELD_NUMBER: _builtins.int
+        component: _builtins.str
+        key: _builtins.str
+        def __init__(
+            self,
+            *,
+            component: _builtins.str = ...,
+            key: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["component", b"component", "key", b"key"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BLOBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def blobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Discard.Blob]: ...
+    def __init__(
+        self,
+        *,
+        blobs: _abc.Iterable[Global___Discard.Blob] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blobs", b"blobs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Discard: _TypeAlias = Discard  # noqa: Y015
+
+@_typing.final
+class Explain(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explain: _TypeAlias = Explain  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Waiting(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KIND_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        SINCE_FIELD_NUMBER: _builtins.int
+        UNTIL_FIELD_NUMBER: _builtins.int
+        DETAIL_FIELD_NUMBER: _builtins.int
+        REMEDY_FIELD_NUMBER: _builtins.int
+        INSTANCE_ID_FIELD_NUMBER: _builtins.int
+        APP_ID_FIELD_NUMBER: _builtins.int
+        kind: _builtins.str
+        name: _builtins.str
+        since: _builtins.int
+        until: _builtins.int
+        detail: _builtins.str
+        remedy: _builtins.str
+        instance_id: _builtins.str
+        app_id: _builtins.str
+        def __init__(
+            self,
+            *,
+            kind: _builtins.str = ...,
+            name: _builtins.str = ...,
+            since: _builtins.int = ...,
+            until: _builtins.int = ...,
+            detail: _builtins.str = ...,
+            remedy: _builtins.str = ...,
+            instance_id: _builtins.str = ...,
+            app_id: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "detail", b"detail", "instance_id", b"instance_id", "kind", b"kind", "name", b"name", "remedy", b"remedy", "since", b"since", "until", b"until"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LastError(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SOURCE_FIELD_NUMBER: _builtins.int
+        TYPE_FIELD_NUMBER: _builtins.int
+        MESSAGE_FIELD_NUMBER: _builtins.int
+        AT_FIELD_NUMBER: _builtins.int
+        source: _builtins.str
+        type: _builtins.str
+        message: _builtins.str
+        at: _builtins.int
+        def __init__(
+            self,
+            *,
+            source: _builtins.str = ...,
+            type: _builtins.str = ...,
+            message: _builtins.str = ...,
+            at: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "message", b"message", "source", b"source", "type", b"type"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Contributor(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        LABEL_FIELD_NUMBER: _builtins.int
+        BYTES_FIELD_NUMBER: _builtins.int
+        SHARE_FIELD_NUMBER: _builtins.int
+        COUNT_FIELD_NUMBER: _builtins.int
+        label: _builtins.str
+        bytes: _builtins.int
+        share: _builtins.float
+        count: _builtins.int
+        def __init__(
+            self,
+            *,
+            label: _builtins.str = ...,
+            bytes: _builtins.int = ...,
+            share: _builtins.float = ...,
+            count: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "count", b"count", "label", b"label", "share", b"share"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class HistorySize(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        EVENTS_FIELD_NUMBER: _builtins.int
+        STORED_BYTES_FIELD_NUMBER: _builtins.int
+        RESTORED_BYTES_FIELD_NUMBER: _builtins.int
+        LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+        RATIO_FIELD_NUMBER: _builtins.int
+        SUGGEST_RATIO_FIELD_NUMBER: _builtins.int
+        WARN_RATIO_FIELD_NUMBER: _builtins.int
+        STALL_RATIO_FIELD_NUMBER: _builtins.int
+        REMEDY_FIELD_NUMBER: _builtins.int
+        CONTRIBUTORS_FIELD_NUMBER: _builtins.int
+        events: _builtins.int
+        stored_bytes: _builtins.int
+        restored_bytes: _builtins.int
+        limit_bytes: _builtins.int
+        ratio: _builtins.float
+        suggest_ratio: _builtins.float
+        warn_ratio: _builtins.float
+        stall_ratio: _builtins.float
+        remedy: _builtins.str
+        @_builtins.property
+        def contributors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation.Contributor]: ...
+        def __init__(
+            self,
+            *,
+            events: _builtins.int = ...,
+            stored_bytes: _builtins.int = ...,
+            restored_bytes: _builtins.int = ...,
+            limit_bytes: _builtins.int = ...,
+            ratio: _builtins.float = ...,
+            suggest_ratio: _builtins.float = ...,
+            warn_ratio: _builtins.float = ...,
+            stall_ratio: _builtins.float = ...,
+            remedy: _builtins.str = ...,
+            contributors: _abc.Iterable[Global___Explanation.Contributor] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["contributors", b"contributors", "events", b"events", "limit_bytes", b"limit_bytes", "ratio", b"ratio", "remedy", b"remedy", "restored_bytes", b"restored_bytes", "stall_ratio", b"stall_ratio", "stored_bytes", b"stored_bytes", "suggest_ratio", b"suggest_ratio", "warn_ratio", b"warn_ratio"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HEADLINE_FIELD_NUMBER: _builtins.int
+    WAITS_FIELD_NUMBER: _builtins.int
+    MORE_WAITS_FIELD_NUMBER: _builtins.int
+    LAST_ERROR_FIELD_NUMBER: _builtins.int
+    HISTORY_FIELD_NUMBER: _builtins.int
+    headline: _builtins.str
+    more_waits: _builtins.int
+    @_builtins.property
+    def waits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation.Waiting]: ...
+    @_builtins.property
+    def last_error(self) -> Global___Explanation.LastError: ...
+    @_builtins.property
+    def history(self) -> Global___Explanation.HistorySize: ...
+    def __init__(
+        self,
+        *,
+        headline: _builtins.str = ...,
+        waits: _abc.Iterable[Global___Explanation.Waiting] | None = ...,
+        more_waits: _builtins.int = ...,
+        last_error: Global___Explanation.LastError | None = ...,
+        history: Global___Explanation.HistorySize | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "last_error", b"last_error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["headline", b"headline", "history", b"history", "last_error", b"last_error", "more_waits", b"more_waits", "waits", b"waits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
 
 @_typing.final
 class Tree(_message.Message):
@@ -678,6 +989,7 @@ class Reply(_message.Message):
     PURGED_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
+    EXPLANATION_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
@@ -686,6 +998,8 @@ class Reply(_message.Message):
     def state(self) -> _taskhub_pb2.WorkflowState: ...
     @_builtins.property
     def tree(self) -> _containers.RepeatedCompositeFieldContainer[Global___Relative]: ...
+    @_builtins.property
+    def explanation(self) -> Global___Explanation: ...
     def __init__(
         self,
         *,
@@ -694,10 +1008,11 @@ class Reply(_message.Message):
         purged: _builtins.int = ...,
         state: _taskhub_pb2.WorkflowState | None = ...,
         tree: _abc.Iterable[Global___Relative] | None = ...,
+        explanation: Global___Explanation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -740,25 +1055,3 @@ class RawWorkflowRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__propagatedHistory) -> _WhichOneofReturnType__propagatedHistory | None: ...
 
 Global___RawWorkflowRequest: _TypeAlias = RawWorkflowRequest  # noqa: Y015
-
-@_typing.final
-class RawWorkItem(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    WORKFLOWREQUEST_FIELD_NUMBER: _builtins.int
-    COMPLETIONTOKEN_FIELD_NUMBER: _builtins.int
-    workflowRequest: _builtins.bytes
-    completionToken: _builtins.str
-    def __init__(
-        self,
-        *,
-        workflowRequest: _builtins.bytes = ...,
-        completionToken: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["completionToken", b"completionToken", "workflowRequest", b"workflowRequest"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RawWorkItem: _TypeAlias = RawWorkItem  # noqa: Y015

@@ -96,6 +96,7 @@ def _guarded(
         except DecodeError:
             details = f"The request is not a valid {name}. Check that all of its text is UTF-8."
             await _abort(context, StatusCode.INVALID_ARGUMENT, details)
+        request.DiscardUnknownFields()  # One of them could be the mark of an envelope.
         try:
             reply = await serve(request, context)
             return b"" if reply is None else reply.SerializeToString()

@@ -9,6 +9,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.core.envelopes import refs_in
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
 from perdure_sidecar.runtime.engine import Engine
@@ -129,6 +130,8 @@ def _check_open_to(app_id: str, command: st.Command) -> None:
         command.terminate.only_from.app_id,
         command.activity.caller,
     )
-    internal = command.WhichOneof("kind") in ("result", "nudge") or command.start.history
+    internal = command.WhichOneof("kind") in ("result", "nudge", "obstacle", "discard")
+    # An envelope would make this app read, and later delete, the blob that it names.
+    internal = internal or bool(command.start.history or refs_in(command))
     if internal or any(name not in ("", app_id) for name in named):
         raise Refused(f"App {app_id!r} may not send this command to another app.")

@@ -19,6 +19,7 @@ from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
 from perdure_sidecar.cluster.offloading import Offloading
 from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.payloads.protocol import Shelves
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.runs import Run
 from perdure_sidecar.runtime.settings import Settings
@@ -44,9 +45,17 @@ class Replica:
         clock: Clock,
         rng: Random,
         registry: Registry,
+        shelves: Shelves | None = None,
     ) -> None:
         self.engine = engine = Engine(
-            settings, store=store, jobs=jobs, clock=clock, rng=rng, registry=registry, peers=self
+            settings,
+            store=store,
+            jobs=jobs,
+            clock=clock,
+            rng=rng,
+            registry=registry,
+            shelves=shelves,
+            peers=self,
         )
         identity = Identity(settings.policy.namespace, settings.policy.app_id)
         self._roster = roster = Roster(transport, identity, engine.context.member_id)

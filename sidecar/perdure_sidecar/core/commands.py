@@ -1,10 +1,11 @@
 """What each command does to an instance. None of them needs a worker."""
 
+from copy import copy
 from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions, receipts
+from perdure_sidecar.core import executions, receipts, restore, stalls
 from perdure_sidecar.core.actions import origin_of
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import (
@@ -78,6 +79,8 @@ def _decide(
             pass  # The rest succeed on a finished instance, and do nothing.
         case "event":
             _raise_event(draft, command.event)
+        case "obstacle":
+            stalls.meet(draft, command.obstacle)
         case "terminate":
             _terminate(draft, command.terminate)
         case "suspend" | "resume":
@@ -159,7 +162,7 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     draft.record(event)
     outcome = pb.ExecutionCompletedEvent(workflowStatus=pb.ORCHESTRATION_STATUS_TERMINATED)
     if terminate.event.HasField("input"):
-        outcome.result.CopyFrom(terminate.event.input)
+        outcome.result.CopyFrom(event.executionTerminated.input)
     executions.drop_activities(draft)
     executions.end(draft, outcome)
 
@@ -219,7 +222,7 @@ def _notice(draft: Draft, notice: st.Notice) -> None:
         notice.action_id in ledger.open_children or notice.action_id in ledger.remote_activities
     )
     if awaited and notice.execution_id == draft.execution_id and notice.HasField("event"):
-        draft.enqueue(notice.event)
+        draft.enqueue(copy(notice.event))
 
 
 def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply) -> None:
@@ -249,9 +252,10 @@ def elapse(draft: Draft) -> None:
     header, now = draft.header, draft.now
     if not draft.exists:
         draft.drop_expired_receipts()
-    elif header.HasField("expires_at"):
-        if header.expires_at <= now:
-            draft.wipe()
+    elif header.HasField("expires_at") and header.expires_at <= now:
+        if draft.damage == restore.UNDECRYPTABLE and not draft.live:
+            raise Unavailable(f"Instance {draft.id!r} may still owe its parent a result.")
+        _purge(draft, st.Purge())
     elif header.HasField("start_at"):
         if header.start_at <= now:
             header.ClearField("start_at")

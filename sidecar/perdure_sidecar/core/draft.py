@@ -2,9 +2,14 @@
 
 from collections.abc import Callable
 
+from google.protobuf.message import Message as ProtobufMessage
+
 from perdure.instants import Instant, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import blob_keys, blobs
+from perdure_sidecar.core.blobs import Upload
+from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.history import History
 from perdure_sidecar.core.instance import (
     FORMAT,
@@ -59,6 +64,9 @@ class Draft:
         self._appended: list[bytes] = []
         self._cleared: tuple[Section, ...] = ()
         self._entries: dict[tuple[Section, int], bytes | None] = {}
+        self.uploads: list[Upload] = []
+        """Once it is sealed, the blobs to store before its write."""
+        self._may_drop_blobs = False
 
     @property
     def exists(self) -> bool:
@@ -84,21 +92,38 @@ class Draft:
     def event(self, event_id: int = -1) -> pb.HistoryEvent:
         return pb.HistoryEvent(eventId=event_id, timestamp=to_timestamp(self.now))
 
+    def stored(self, message: ProtobufMessage, raw: bytes | None = None) -> bytes:
+        """Serializes it. Large payloads are first swapped for envelopes, in the message itself."""
+        raw, offload = raw or message.SerializeToString(), self.policy.offload
+        if offload is None or len(raw) < offload.threshold:
+            return raw
+        root = blob_keys.root(self.policy, offload.key_prefix)
+        self.uploads += blobs.displace(
+            message,
+            offload,
+            lambda: blob_keys.key(
+                root, self.id, self.execution_id, self.event_count, self.new_id()
+            ),
+        )
+        return message.SerializeToString()
+
     def record(self, event: pb.HistoryEvent, raw: bytes | None = None) -> None:
         """Appends to history."""
-        self.ledger.note(event, self.execution_id, self.event_count)
-        self._appended.append(raw or event.SerializeToString())
+        raw = self.stored(event, raw)
+        self.ledger.note(event, self.execution_id, self.event_count, raw)
+        self._appended.append(raw)
 
     def enqueue(self, event: pb.HistoryEvent) -> None:
         """Appends to the inbox."""
         self.ledger.resolve(event, self.execution_id)
-        number, raw = self._next_number(), event.SerializeToString()
+        number, raw = self._next_number(), self.stored(event)
         self.inbox[number] = self._entries[Section.INBOX, number] = raw
         self.inbox_size += len(raw)
 
     def dequeue(self, number: int) -> bytes:
         raw = self.inbox.pop(number)
         self.inbox_size -= len(raw)
+        self._may_drop_blobs |= may_hold_one(raw)
         self._entries[Section.INBOX, number] = None
         return raw
 
@@ -112,22 +137,23 @@ class Draft:
 
     def send(self, command: st.Command, *, in_place_of: int | None = None) -> None:
         number = self._next_number() if in_place_of is None else in_place_of
-        entry = st.OutboxEntry(command=command).SerializeToString()
+        entry = self.stored(st.OutboxEntry(command=command))
         self.outbox[number] = Message.of(command, entry)
         self._entries[Section.OUTBOX, number] = entry
 
     def drop_message(self, number: int) -> None:
-        del self.outbox[number]
+        self._may_drop_blobs |= may_hold_one(self.outbox.pop(number).entry)
         self._entries[Section.OUTBOX, number] = None
 
     def keep_straggler(self, straggler: st.Straggler) -> None:
         number, entry = self._next_number(), st.OutboxEntry(straggler=straggler)
-        self._entries[Section.OUTBOX, number] = entry.SerializeToString()
-        self.ledger.note_straggler(straggler, number)
+        self._entries[Section.OUTBOX, number] = self.stored(entry)
+        self.ledger.note_straggler(entry.straggler, number)
 
     def drop_activity(self, key: TaskKey) -> None:
         if (number := self.ledger.activities.pop(key).outbox_number) is not None:
             self._entries[Section.OUTBOX, number] = None
+            self._may_drop_blobs = True
 
     def keep_receipt(self, key: str, reply: st.Reply, until: Instant | None) -> None:
         known = self.receipts.pop(key, None)
@@ -163,10 +189,13 @@ class Draft:
         self.ledger = Ledger(activities=self.ledger.stragglers())
         self.inbox, self.inbox_size, self.details = {}, 0, {}
         self._history, self._appended = History(), []
+        self._may_drop_blobs = True
 
     def seal(self) -> tuple[Instance | None, Write]:
         """The new state, or None when nothing is left of it, and the write that stores it."""
         self.drop_expired_receipts()
+        if self.uploads or self._may_drop_blobs:
+            self._settle_blobs()
         expected = self.base.summary.fence if self.base else None
         if not (self.exists or self.outbox or self.receipts or self.ledger.activities):
             return None, Write(self.id, expected, None)
@@ -204,6 +233,16 @@ class Draft:
             remove=tuple(key for key, raw in entries if raw is None),
             put=tuple((*key, raw) for key, raw in entries if raw is not None),
         )
+
+    def _settle_blobs(self) -> None:
+        base, outside = self.base, blobs.outside_history
+        kept = {ref.key for ref in outside(self.ledger, self.inbox, self.outbox, self.details)}
+        kept.update(self.ledger.blobs)
+        self.uploads = [upload for upload in self.uploads if upload.ref.key in kept]
+        if base is None or base.damage:  # What could not be read may refer to anything.
+            return
+        if dropped := [ref for key, ref in blobs.of_instance(base).items() if key not in kept]:
+            self.send(blobs.discard(dropped))
 
     def _summary(self, version: int) -> Summary:
         """Without the fields that follow from what the new state owes."""

@@ -39,3 +39,11 @@ class NotFinished(WorkflowError):
 
 class Unavailable(WorkflowError):
     """A passing condition: the store is failing, or the sidecar is overloaded or stopping."""
+
+
+class PayloadUnavailable(Unavailable):
+    """An offloaded payload cannot be stored or fetched."""
+
+
+class PayloadCorrupt(WorkflowError):
+    """What was fetched is not what was stored, and fetching it again will not help."""

@@ -1,10 +1,12 @@
 """How an execution begins and ends."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.ledger import NEVER_SECONDS
@@ -26,7 +28,7 @@ def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.Histor
     event.executionStarted.workflowInstance.executionId.value = draft.execution_id
     event.router.sourceAppID = draft.policy.app_id  # Python and Java learn their app id from it.
     join_trace(event.executionStarted, draft.execution_id, draft.policy)
-    draft.set_detail(Detail.START, event.SerializeToString())
+    draft.set_detail(Detail.START, draft.stored(event))
     return event
 
 
@@ -35,7 +37,7 @@ def begin(draft: Draft, start: st.Start) -> None:
     if start.HasField("origin"):
         draft.header.origin.CopyFrom(start.origin)
     if start.HasField("propagated"):
-        draft.set_detail(Detail.PROPAGATED, start.propagated.SerializeToString())
+        draft.set_detail(Detail.PROPAGATED, draft.stored(copy(start.propagated)))
     start_at = from_timestamp(start.event.scheduledStartTimestamp)
     if start_at > draft.now:
         draft.header.start_at = min(start_at, after(0, NEVER_SECONDS))
@@ -53,7 +55,11 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
         started.input.CopyFrom(action.result)
     # Events raised during the last turn belong to the new execution; outcomes do not.
     late = map(pb.HistoryEvent.FromString, draft.inbox.values())
-    events = [event for event in (*action.carryoverEvents, *late) if event.HasField("eventRaised")]
+    events = [
+        copy(event)
+        for event in (*action.carryoverEvents, *late)
+        if event.HasField("eventRaised") and event.eventRaised.name != SUGGESTION_EVENT
+    ]
     old_header, old_details = draft.header, draft.details
 
     draft.enqueue(open_execution(draft, started))
@@ -69,7 +75,7 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
 def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -> None:
     event = draft.event(event_id)
     event.executionCompleted.CopyFrom(outcome)
-    raw = event.SerializeToString()
+    raw = draft.stored(event)
     draft.record(event, raw)
     draft.set_detail(Detail.END, raw)
     for number in list(draft.inbox):
@@ -77,12 +83,17 @@ def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -
 
     header, status = draft.header, Status(outcome.workflowStatus)
     header.phase, header.ended_at, header.suspended = status, draft.now, False
-    header.ClearField("stall")
+    clear_stall(draft)
     header.ClearField("start_at")
     if status in draft.policy.retention:
         header.expires_at = after(draft.now, max(0, draft.policy.retention[status]))
     if header.HasField("origin"):
-        notify_origin(draft, header.origin, outcome)
+        notify_origin(draft, header.origin, event.executionCompleted)
+
+
+def clear_stall(draft: Draft) -> None:
+    draft.header.ClearField("stall")
+    draft.header.ClearField("expires_at")
 
 
 def failed(error_type: str, message: str) -> pb.ExecutionCompletedEvent:

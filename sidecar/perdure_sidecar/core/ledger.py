@@ -3,12 +3,15 @@
 It is never stored. Each event updates it, both when committed and when history is read back.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.workflow import SUGGESTION_EVENT
+from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
 
 NEVER_SECONDS = 253402300799
 """The last second of year 9999: how SDKs spell the timeout of a wait that has none."""
@@ -72,6 +75,12 @@ class Ledger:
     open_children: dict[int, Child] = field(default_factory=dict)
     patches: tuple[str, ...] = ()
     highest_action_id: int = -1
+    suggested: bool = False
+    """History holds the suggestion to continue as new."""
+    blobs: Mapping[str, Ref] = field(default_factory=dict)
+    """Those that history refers to, by key. Copies share it, so it is replaced and not changed."""
+    offloaded_size: int = 0
+    """What restoring them would add to history."""
 
     def copy(self) -> "Ledger":
         return Ledger(
@@ -83,10 +92,19 @@ class Ledger:
             self.open_children.copy(),
             self.patches,
             self.highest_action_id,
+            self.suggested,
+            self.blobs,
+            self.offloaded_size,
         )
 
-    def note(self, event: pb.HistoryEvent, execution_id: str, position: int) -> None:
+    def note(
+        self, event: pb.HistoryEvent, execution_id: str, position: int, raw: bytes | None = None
+    ) -> None:
         """Accounts for an event that enters history."""
+        raw = raw or event.SerializeToString()
+        if may_hold_one(raw) and (refs := refs_in(event)):
+            self.blobs = {**self.blobs, **{ref.key: ref for ref in refs}}
+            self.offloaded_size += sum(ref.size for ref in refs)
         kind = event.WhichOneof("eventType")
         match kind:
             case "workflowStarted":
@@ -94,7 +112,7 @@ class Ledger:
             case "taskScheduled" if other_app(event):
                 self.remote_activities[event.eventId] = None
             case "taskScheduled":
-                task = Task(event.taskScheduled.name, event.SerializeToString(), position)
+                task = Task(event.taskScheduled.name, raw, position)
                 self.activities[TaskKey(execution_id, event.eventId)] = task
             case "timerCreated":
                 self._timer_created(event.eventId, event.timerCreated)
@@ -103,6 +121,7 @@ class Ledger:
                 child = Child(other_app(event), child_id)
                 self.children[event.eventId] = self.open_children[event.eventId] = child
             case "eventRaised":
+                self.suggested |= event.eventRaised.name == SUGGESTION_EVENT
                 self._event_raised(event.eventRaised.name.lower())
             case "timerFired":
                 self._wait_timed_out(event.timerFired.timerId)

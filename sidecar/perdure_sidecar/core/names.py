@@ -1,11 +1,11 @@
 """Which names a request may use."""
 
+from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import MAX_NAME_BYTES
 
 MAX_APP_ID_BYTES = 253
-RESERVED_EVENT = "perdure.continue-as-new-suggested"
 
 
 def check_instance(instance_id: str, name: str) -> None:
@@ -15,8 +15,8 @@ def check_instance(instance_id: str, name: str) -> None:
 
 def check_event(name: str) -> None:
     check_name("event name", name)
-    if name.casefold() == RESERVED_EVENT:
-        raise InvalidRequest(f"The event name {RESERVED_EVENT!r} is reserved. Choose another.")
+    if name.casefold() == SUGGESTION_EVENT:
+        raise InvalidRequest(f"The event name {SUGGESTION_EVENT!r} is reserved. Choose another.")
 
 
 def check_name(what: str, value: str) -> None:

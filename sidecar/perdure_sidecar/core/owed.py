@@ -70,10 +70,10 @@ def _alarm(instance: Instance) -> Alarm | None:
     if header.phase == Status.PURGED:
         expiries = (receipt.keep_until for receipt in instance.receipts.values())
         at = max((expiry for expiry in expiries if expiry is not None), default=None)
-    elif header.HasField("expires_at"):
-        at = header.expires_at
     elif header.HasField("start_at"):
         at = header.start_at
     elif instance.ledger.timers:
         at = min(instance.ledger.timers.values()).fire_at
+    if header.HasField("expires_at"):  # A stalled instance has both.
+        at = header.expires_at if at is None else min(at, header.expires_at)
     return None if at is None else Alarm(alarm_name(instance.summary.status), at)

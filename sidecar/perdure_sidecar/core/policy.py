@@ -5,14 +5,39 @@ from dataclasses import dataclass, field
 
 from perdure_sidecar.core.records import Status
 
+DEFAULT_MAX_DISPATCH_SIZE = 128 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Offload:
+    component: str
+    threshold: int = 256 << 10
+    key_prefix: str = "dapr-wf-payloads"
+    crypto: tuple[str, str] | None = None
+    max_dispatch_size: int | None = None
+    """None leaves it to what each worker's SDK receives."""
+    sweep_interval: float | None = 6 * 3600
+    grace_period: float = 24 * 3600
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
     app_id: str
     namespace: str = "default"
     max_body_size: int = 4 << 20
-    """Bytes. Zero or less turns the size stall off."""
+    """Bytes. Zero or less turns the size tiers off."""
     retention: Mapping[Status, float] = field(default_factory=dict)
-    """Seconds to keep an instance that ends in each status. One not listed is kept for ever."""
+    """Seconds to keep an instance in each status. One not listed is kept for ever."""
     trace_sampling: float = 0.0
     """The share of new traces to record. Zero means that tracing is off."""
+    suggest_ratio: float = 0.5
+    warn_ratio: float = 0.8
+    offload: Offload | None = None
+    store_id: str = ""
+
+    @property
+    def max_request_size(self) -> int:
+        """For what clients and workers send. Zero or less means no limit."""
+        if self.offload is None or self.max_body_size <= 0:
+            return self.max_body_size
+        return max(self.max_body_size, self.offload.max_dispatch_size or DEFAULT_MAX_DISPATCH_SIZE)

@@ -52,5 +52,6 @@ def refusal_reply(refusal: WorkflowError) -> st.Reply:
 
 def raise_refusal(reply: st.Reply) -> None:
     if reply.error:
-        kinds = {kind.__name__: kind for kind in WorkflowError.__subclasses__()}
+        known = (*WorkflowError.__subclasses__(), *Unavailable.__subclasses__())
+        kinds = {kind.__name__: kind for kind in known}
         raise kinds.get(reply.error, WorkflowError)(reply.message)

@@ -1,6 +1,7 @@
 """Rerun: a new instance that begins with part of a finished one's history."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.actions import default_child_id, issue
@@ -42,6 +43,7 @@ def history_to_rerun(
 
 def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
     """No turn runs until the work at the end of this history has an outcome."""
+    history = list(map(copy, history))
     started = pb.ExecutionStartedEvent()
     started.CopyFrom(next(e for e in history if e.HasField("executionStarted")).executionStarted)
     started.ClearField("workflowInstance")

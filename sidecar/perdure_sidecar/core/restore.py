@@ -13,6 +13,13 @@ from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Messag
 from perdure_sidecar.core.ledger import Ledger
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 
+UNDECRYPTABLE = "it is encrypted, and no key of the state store's Component decrypts it"
+
+
+def is_encrypted(entry: bytes) -> bool:
+    """Neither protobuf nor UTF-8 can begin with this byte."""
+    return entry.startswith(b"\xff")
+
 
 def read_header(summary: Summary) -> st.Header | None:
     """None when it cannot be decoded."""
@@ -32,6 +39,9 @@ def restore(snapshot: Snapshot) -> Instance:
     header = read_header(snapshot.summary)
     if header is None or header.guessed:
         return _damaged(snapshot, header or _guess_header(snapshot), "its header cannot be decoded")
+    sections = snapshot.entries.values()
+    if any(is_encrypted(raw) for entries in sections for raw in entries.values()):
+        return _damaged(snapshot, header, UNDECRYPTABLE)
     try:
         return _restore(snapshot, header)
     except DecodeError:

@@ -1,14 +1,21 @@
 """When a workflow cannot go on without help. A stall keeps everything and names the remedy."""
 
+from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import executions, sizes
 from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.messages import failure
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.turn import Turn, is_current
+from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.restore import UNDECRYPTABLE
+from perdure_sidecar.core.sizes import Fullness, Reach, Size
+from perdure_sidecar.core.turn import Turn, Verdict, is_current
 
-STALL_PERCENT = 95
-"""Of the message limit. The rest is room for framing and for the turn's own first event."""
+PAYLOAD_CORRUPT = "PAYLOAD_CORRUPT"
+"""The error type of a workflow that fails because a blob does not match its checksum."""
 
 DEPENDS_ON_WORKER = (pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE, pb.REPLAY_DIVERGED)
 """Another worker, running other code, may not stall."""
@@ -16,12 +23,55 @@ DEPENDS_ON_WORKER = (pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE, pb.REPLAY_DIVE
 
 def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall | None:
     if instance.damage:
-        return st.Stall(
-            reason=pb.STATE_UNREADABLE,
-            description=f"The stored state is damaged: {instance.damage}. Restore the state store "
-            "from a backup, or terminate and purge this instance.",
-        )
-    return _oversize("Workflow payload size", turn.size, policy)
+        return unreadable(instance.damage)
+    if turn.fullness and turn.fullness.stalls:
+        cause = sizes.attribution(instance, turn.folded.values(), turn.fullness, policy)
+        return _oversize("Workflow payload size", turn.fullness, cause)
+    return None
+
+
+def unreadable(damage: str) -> st.Stall:
+    remedy = "Restore the state store from a backup"
+    if damage == UNDECRYPTABLE:
+        remedy = "Give its key as secondaryEncryptionKey and restart the sidecar"
+    return st.Stall(
+        reason=pb.STATE_UNREADABLE,
+        description=f"The stored state is damaged: {damage}. {remedy}, or terminate and purge "
+        "this instance.",
+    )
+
+
+def oversize_activity(
+    instance_id: str, task_id: int, name: str, size: Size, policy: Policy, reach: Reach
+) -> st.Stall | None:
+    full = sizes.fullness(size, policy, reach)
+    if full is None or not full.stalls:
+        return None
+    cause = (
+        f"The cause is one large payload, the input of {name[:200]!r}: "
+        f"{sizes.avoid_large_payloads(policy)}."
+    )
+    return _oversize(f"activity '{instance_id}::{task_id}' payload", full, cause)
+
+
+def unreceivable(size: int, reach: Reach) -> st.Stall:
+    limit = "its gRPC receive limit"
+    if reach.size < size:
+        limit += f", which in {reach.sdk} is {reach.size} bytes by default"
+    return st.Stall(
+        reason=pb.PAYLOAD_SIZE_EXCEEDED,
+        description=f"A work item of {size} bytes cannot be sent: the worker drops its stream at "
+        f"items this large, as it does at those over {limit}. Raise that limit "
+        "(DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES in Python and Java) and restart the worker to "
+        "resume. To stay below it, keep --max-body-size and maxDispatchSize within it.",
+    )
+
+
+def unavailable(error: PayloadUnavailable) -> st.Stall:
+    return st.Stall(
+        reason=pb.PAYLOAD_UNAVAILABLE,
+        description=f"{error} The workflow is stalled, and resumes by itself once that is mended.",
+    )
 
 
 def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Stall | None:
@@ -55,17 +105,65 @@ def diverged() -> st.Stall:
 
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:
     """Returns whether this is news. Stalling again for the same reason adds nothing."""
-    header = draft.header
+    return is_current(draft, turn) and _enter(draft, stall)
+
+
+def fail_corrupt(draft: Draft, turn: Turn, error: PayloadCorrupt) -> Verdict:
     if not is_current(draft, turn):
-        return False
+        return Verdict.SUPERSEDED
+    _fail(draft, str(error))
+    return Verdict.COMMITTED
+
+
+def meet(draft: Draft, obstacle: st.Obstacle) -> None:
+    """For a live instance."""
+    if obstacle.execution_id != draft.execution_id:
+        return
+    if obstacle.HasField("corruption"):
+        _fail(draft, obstacle.corruption)
+    elif obstacle.HasField("stall"):
+        if not draft.header.HasField("stall") and _enter(draft, obstacle.stall):
+            draft.header.stall.source = obstacle.source
+    elif draft.header.stall.source == obstacle.source:
+        executions.clear_stall(draft)
+
+
+def _fail(draft: Draft, corruption: str) -> None:
+    executions.drop_activities(draft)
+    executions.end(draft, executions.failed(PAYLOAD_CORRUPT, corruption))
+
+
+def _enter(draft: Draft, stall: st.Stall) -> bool:
+    header = draft.header
     if header.HasField("stall") and header.stall.reason == stall.reason:
         return False
     header.stall.CopyFrom(stall)
+    header.stall.since = draft.now
+    if Status.STALLED in draft.policy.retention:
+        header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
     event = draft.event()
     event.executionStalled.reason = stall.reason
     event.executionStalled.description = stall.description
     draft.record(event)
     return True
+
+
+def without_payloads(command: st.Command, corruption: str) -> None:
+    """For a notice or a terminate whose payload is corrupt: its receiver must hear all the same."""
+    event = command.notice.event
+    for done, failed in (
+        ("taskCompleted", event.taskFailed),
+        ("childWorkflowInstanceCompleted", event.childWorkflowInstanceFailed),
+    ):
+        if event.WhichOneof("eventType") == done:
+            failed.taskScheduledId = command.notice.action_id
+            failed.failureDetails.CopyFrom(failure(PAYLOAD_CORRUPT, corruption))
+    if command.HasField("terminate"):
+        command.terminate.event.ClearField("input")
+
+
+def source_of_task(task_id: int) -> str:
+    return f"task {task_id}"
 
 
 def _lacks_version(action: pb.WorkflowAction) -> bool:
@@ -78,34 +176,35 @@ def _lacks_version(action: pb.WorkflowAction) -> bool:
 def _oversize_answer(
     instance_id: str, turn: Turn, response: pb.WorkflowResponse, policy: Policy
 ) -> st.Stall | None:
-    size = response.ByteSize()
-    if not _too_large(size + turn.size, policy):
+    size, past = response.ByteSize(), turn.size.restored
+    together = sizes.fullness(Size(size + past, size + past), policy, turn.reach)
+    if together is None or not together.stalls:
         return None
     earlier = 0
     for action in response.actions:
         own = action.ByteSize()
         earlier += own
         if action.HasField("scheduleTask"):
-            if action.scheduleTask.historyPropagationScope:
-                own += turn.size + earlier
-            what = f"activity '{instance_id}::{action.id}' payload"
-            if stall := _oversize(what, own, policy):
+            task = action.scheduleTask
+            if task.historyPropagationScope:
+                own += past + earlier
+            sent = Size(0 if policy.offload else own, own)
+            stall = oversize_activity(instance_id, action.id, task.name, sent, policy, turn.reach)
+            if stall:
                 return stall
-    if size > policy.max_body_size:
-        return _oversize("Workflow payload size", size, policy)
-    return None
-
-
-def _too_large(size: int, policy: Policy) -> bool:
-    return policy.max_body_size > 0 and size * 100 > policy.max_body_size * STALL_PERCENT
-
-
-def _oversize(what: str, size: int, policy: Policy) -> st.Stall | None:
-    if not _too_large(size, policy):
+    if size <= policy.max_request_size:
         return None
+    full = (
+        sizes.fullness(Size(0 if policy.offload else size, size), policy, sizes.PYTHON_REACH)
+        or together
+    )
+    cause = f"The cause is one large payload, from this turn: {sizes.avoid_large_payloads(policy)}."
+    return _oversize("Workflow payload size", full, cause)
+
+
+def _oversize(what: str, full: Fullness, cause: str) -> st.Stall:
     return st.Stall(
         reason=pb.PAYLOAD_SIZE_EXCEEDED,
-        description=f"{what} {size} bytes exceeds {STALL_PERCENT}% of max gRPC body size "
-        f"{policy.max_body_size} bytes. Raise --max-body-size and restart the sidecar to resume. "
-        "To stay below it, pass references to large data and continue as new in long loops.",
+        description=f"{what} {full.size} bytes exceeds {sizes.STALL_PERCENT}% of {full.bound.name} "
+        f"{full.bound.size} bytes. {cause} To resume this instance, {full.bound.how_to_raise}.",
     )

@@ -1,5 +1,6 @@
 """A turn: the events that a worker is shown, and what its answer does to the instance."""
 
+import json
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -7,13 +8,18 @@ from typing import NamedTuple
 from perdure.instants import Instant, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions
+from perdure.workflow import SUGGESTION_EVENT
+from perdure_sidecar.core import executions, sizes
 from perdure_sidecar.core.actions import EVENT_OF_ACTION, perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import copy_fields, text
+from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.core.sizes import Fullness, Reach, Size
+
+SUGGESTION_REASON = "HISTORY_SIZE_TOO_LARGE"
 
 
 class Turn(NamedTuple):
@@ -24,8 +30,12 @@ class Turn(NamedTuple):
     inbox: tuple[int, ...]
     folded: Mapping[TaskKey, bytes]
     """Activity outcomes that are stored nowhere until this turn commits."""
-    size: int
+    size: Size
     """Of everything that the worker has to hold, whether or not it is sent as a delta."""
+    reach: Reach
+    fullness: Fullness | None
+    suggestion: bytes | None
+    """The event that suggests continuing as new. Its place in history pins it for replay."""
 
 
 class Verdict(Enum):
@@ -36,17 +46,31 @@ class Verdict(Enum):
     """The answer asks again for something that history already has."""
 
 
-def prepare(instance: Instance, folded: Mapping[TaskKey, bytes], now: Instant) -> Turn:
-    size = instance.history.size + instance.inbox_size + sum(map(len, folded.values()))
-    size += len(instance.details.get(Detail.PROPAGATED, b""))
-    return Turn(
-        instance.execution_id, instance.history.length, now, tuple(instance.inbox), folded, size
-    )
+def prepare(
+    instance: Instance, folded: Mapping[TaskKey, bytes], now: Instant, policy: Policy, reach: Reach
+) -> Turn:
+    size = sizes.measure(instance, folded.values(), policy)
+    full, suggestion = sizes.fullness(size, policy, reach), None
+    # In a first turn it could only send the workflow round again with nothing done.
+    may_suggest = instance.header.begun and not instance.ledger.suggested
+    if may_suggest and full and full.ratio >= policy.suggest_ratio:
+        suggestion = _suggestion(full.ratio, now)
+    length, inbox = instance.history.length, tuple(instance.inbox)
+    return Turn(instance.execution_id, length, now, inbox, folded, size, reach, full, suggestion)
 
 
-def work_item(instance: Instance, turn: Turn, token: str, cached: int) -> bytes:
-    """`cached` is how many events of this execution the worker already has."""
+def is_nearly_full(turn: Turn, policy: Policy) -> bool:
+    return turn.fullness is not None and turn.fullness.ratio >= policy.warn_ratio
+
+
+def request_parts(instance: Instance, turn: Turn, cached: int) -> list[bytes]:
+    """Each is a `WorkflowRequest`, and joined they are the turn's.
+
+    `cached` is how many events of this execution the worker already has.
+    """
     news = [_started(turn).SerializeToString()]
+    if turn.suggestion:
+        news.append(turn.suggestion)
     news += (instance.inbox[number] for number in turn.inbox)
     news += turn.folded.values()
     request = st.RawWorkflowRequest(
@@ -56,8 +80,20 @@ def work_item(instance: Instance, turn: Turn, token: str, cached: int) -> bytes:
         propagatedHistory=instance.details.get(Detail.PROPAGATED),
         cachedHistory=pb.CachedHistory(eventCount=cached) if cached else None,
     )
-    body = b"".join((*instance.history.since(cached), request.SerializeToString()))
-    return st.RawWorkItem(workflowRequest=body, completionToken=token).SerializeToString()
+    return [*instance.history.since(cached), request.SerializeToString()]
+
+
+def work_item(parts: Sequence[bytes], token: str) -> bytes:
+    """Framed here, because protobuf would copy a large history three more times."""
+    head, length = (
+        bytearray([pb.WorkItem.WORKFLOWREQUEST_FIELD_NUMBER << 3 | 2]),
+        sum(map(len, parts)),
+    )
+    while length > 0x7F:
+        head.append(length & 0x7F | 0x80)
+        length >>= 7
+    head.append(length)
+    return b"".join((head, *parts, pb.WorkItem(completionToken=token).SerializeToString()))
 
 
 def is_current(state: Instance | Draft, turn: Turn) -> bool:
@@ -81,13 +117,15 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
         return Verdict.STALE
 
     draft.record(_started_with_version(draft, turn, response.version))
-    for raw in (*map(draft.dequeue, turn.inbox), *turn.folded.values()):
-        draft.record(pb.HistoryEvent.FromString(raw), raw)
+    for raw in (turn.suggestion, *map(draft.dequeue, turn.inbox), *turn.folded.values()):
+        if raw:
+            draft.record(pb.HistoryEvent.FromString(raw), raw)
     header = draft.header
+    header.warned |= is_nearly_full(turn, draft.policy)
     if not header.begun:
         header.begun, header.first_turn_at = True, turn.dispatched_at
     header.phase = Status.RUNNING
-    header.ClearField("stall")
+    executions.clear_stall(draft)
     has_status = response.HasField("customStatus")
     draft.set_detail(
         Detail.CUSTOM_STATUS, response.customStatus.value.encode() if has_status else None
@@ -118,6 +156,13 @@ def fail_if_unstartable(draft: Draft) -> bool:
     message = "The instance is stored without its start event. Start it again."
     executions.end(draft, executions.failed("DAPR_WORKFLOW_UNSTARTABLE_STATE", message))
     return True
+
+
+def _suggestion(ratio: float, now: Instant) -> bytes:
+    body = {"suggested": True, "reasons": [SUGGESTION_REASON], "historySizeRatio": round(ratio, 4)}
+    raised = pb.EventRaisedEvent(name=SUGGESTION_EVENT, input=text(json.dumps(body)))
+    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(now), eventRaised=raised)
+    return event.SerializeToString()
 
 
 def _started(turn: Turn) -> pb.HistoryEvent:

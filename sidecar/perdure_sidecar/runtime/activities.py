@@ -10,17 +10,21 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from perdure.jobs import Trigger
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.messages import failure
+from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT, source_of_task
 from perdure_sidecar.core.tasks import activity_request
 from perdure_sidecar.runtime.activity_work import ActivityHooks, ActivityWork
 from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.obstacles import Obstacles
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.reminders import Reminders, activity_reminder
 from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.runtime.retrying import retry_delay
 from perdure_sidecar.runtime.runs import Run, Stage
 
 MAX_LOCAL_ATTEMPTS = 3
@@ -41,15 +45,19 @@ class Activities:
         residents: Residents,
         dispatcher: Dispatcher,
         reminders: Reminders,
+        obstacles: Obstacles,
         peers: Peers,
     ) -> None:
+        self._obstacles = obstacles
         self._context = context
         self._residents = residents
         self._dispatcher = dispatcher
         self._reminders = reminders
         self._peers = peers
         self._runs: dict[str, dict[TaskKey, Run]] = {}
-        self._hooks = ActivityHooks(context, self.request, self.attempt_failed)
+        self._hooks = ActivityHooks(
+            context, self.request, self.attempt_failed, self._obstructed, self._sending
+        )
         self._complaints = Complaints(context.clock)
         self._deliveries = 0
         self._undelivered_size = 0
@@ -205,6 +213,30 @@ class Activities:
         else:
             run.stage = Stage.WAITING
             self._context.tasks.spawn(self._queue_after_backoff(run), "activity retry")
+
+    def _obstructed(self, run: Run, obstacle: st.Stall | PayloadCorrupt) -> None:
+        run.stage, run.work, run.request = Stage.WAITING, None, None
+        self._context.tasks.spawn(self._wait_out(run, obstacle), "activity obstacle")
+
+    def _sending(self, run: Run) -> None:
+        self._obstacles.passed(run.instance_id, source_of_task(run.key.task_id))
+
+    async def _wait_out(self, run: Run, obstacle: st.Stall | PayloadCorrupt) -> None:
+        now, (execution_id, task_id) = self._context.clock.monotonic(), run.key
+        run.obstructed_since = min(run.obstructed_since, now)
+        await self._obstacles.met(run.instance_id, execution_id, source_of_task(task_id), obstacle)
+        if isinstance(obstacle, PayloadCorrupt):  # For one that has no workflow here to fail.
+            failed = pb.ActivityResponse(instanceId=run.instance_id, taskId=task_id)
+            failed.failureDetails.CopyFrom(failure(PAYLOAD_CORRUPT, str(obstacle)))
+            self.answered(execution_id, failed)
+            return
+        what = "an activity cannot be sent"
+        self._complaints.note(what, obstacle.description, run.instance_id, run.obstructed_since)
+        await asyncio.sleep(retry_delay(now - run.obstructed_since))
+        if self._context.owns(run.instance_id):
+            self._queue_if_waiting(run)
+        elif self.is_current(run) and run.stage is Stage.WAITING:
+            self._end(run, resolved=False)
 
     def _register(self, instance_id: str, key: TaskKey, name: str) -> Run:
         run = Run(instance_id, key, name, Stage.ARMED)

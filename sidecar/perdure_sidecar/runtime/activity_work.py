@@ -1,18 +1,27 @@
 """One attempt to have a worker run an activity."""
 
 from collections.abc import Awaitable, Callable
+from copy import copy
+from functools import partial
 from typing import NamedTuple
 
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import stalls
+from perdure_sidecar.core.envelopes import refs_in_raw
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.sizes import Size
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.runs import Run, Stage
-from perdure_sidecar.runtime.workers import Work, Worker
+from perdure_sidecar.runtime.workers import Deferred, Work, Worker
 
 
 class ActivityHooks(NamedTuple):
     context: Context
     request: Callable[[Run], Awaitable[pb.ActivityRequest | None]]
     lost: Callable[[Run], None]
+    obstructed: Callable[[Run, st.Stall | PayloadCorrupt], None]
+    sending: Callable[[Run], None]
 
 
 class ActivityWork(Work):
@@ -28,12 +37,47 @@ class ActivityWork(Work):
     def token_suffix(self) -> str:
         return self.run.key.execution_id
 
-    async def render(self, worker: Worker) -> bytes | None:
+    async def render(self, worker: Worker) -> bytes | Deferred | None:
         run, context = self.run, self._hooks.context
         request = await self._hooks.request(run) if run.work is self else None
         if request is None or run.work is not self:
             return None
+        raw = request.SerializeToString()
+        offloaded = sum(ref.size for ref in refs_in_raw(pb.ActivityRequest, [raw]))
+        size, stall = len(raw) + offloaded, None
+        if offloaded:
+            stall = stalls.oversize_activity(
+                *(run.instance_id, run.key.task_id, run.name),
+                *(Size(0, size), context.settings.policy, worker.reach),
+            )
+        if context.breakages.would_break(worker.profile.user_agent, size):
+            stall = stalls.unreceivable(size, worker.reach)
+        if stall:
+            self._hooks.obstructed(run, stall)
+            return None
+        if offloaded:
+            return Deferred(size, partial(self._restored_item, worker, request))
+        return self._item(worker, request)
+
+    async def _restored_item(self, worker: Worker, request: pb.ActivityRequest) -> bytes | None:
+        obstacle: st.Stall | PayloadCorrupt | None = None
+        try:
+            await self._hooks.context.payloads.restore(request := copy(request))
+        except PayloadUnavailable as error:
+            obstacle = stalls.unavailable(error)
+        except PayloadCorrupt as error:
+            obstacle = error
+        if self.run.work is not self:
+            return None
+        if obstacle is None:
+            return self._item(worker, request)
+        self._hooks.obstructed(self.run, obstacle)
+        return None
+
+    def _item(self, worker: Worker, request: pb.ActivityRequest) -> bytes:
+        run, context = self.run, self._hooks.context
         run.stage, run.request = Stage.RUNNING, None
+        self._hooks.sending(run)
         self.task_id = request.taskId = worker.task_id_for(*run.key)
         context.telemetry.handovers.add(self.name, "success")
         context.telemetry.handover_latency.observe(

@@ -16,7 +16,7 @@ class Complaints:
         self._clock = clock
         self._made_at = -INTERVAL
 
-    def note(self, what: str, error: Exception, instance_id: str, failing_since: float) -> None:
+    def note(self, what: str, error: object, instance_id: str, failing_since: float) -> None:
         now = self._clock.monotonic()
         if now - failing_since >= PATIENCE and now - self._made_at >= INTERVAL:
             self._made_at = now

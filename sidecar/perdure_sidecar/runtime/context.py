@@ -7,6 +7,8 @@ from perdure.clock import Clock
 from perdure.placement import shard_of
 from perdure.randomness import Backoff, new_id
 from perdure.tasks import Tasks
+from perdure_sidecar.payloads.pipeline import Pipeline
+from perdure_sidecar.runtime.breakages import Breakages
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.telemetry import Telemetry
 from perdure_sidecar.stores.protocol import Store
@@ -19,6 +21,8 @@ class Context:
     clock: Clock
     rng: Random
     telemetry: Telemetry
+    payloads: Pipeline
+    breakages: Breakages
     member_id: str
     """This process. It is in every completion token."""
     tasks: Tasks = field(default_factory=Tasks)

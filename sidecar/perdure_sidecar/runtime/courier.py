@@ -11,13 +11,22 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import receipts
 from perdure_sidecar.core.commands import settle_message
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.envelopes import may_hold_one
+from perdure_sidecar.core.errors import (
+    PayloadCorrupt,
+    PayloadUnavailable,
+    Unavailable,
+    WorkflowError,
+)
 from perdure_sidecar.core.instance import Message
 from perdure_sidecar.core.names import check_target
+from perdure_sidecar.core.stalls import unavailable, without_payloads
 from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.obstacles import Obstacles
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.residents import Residents
+from perdure_sidecar.runtime.retrying import retry_delay
 from perdure_sidecar.runtime.routing import Router
 
 log = logging.getLogger(__name__)
@@ -33,13 +42,21 @@ class _Errand:
     has_news: bool = True
     failing_since: float = inf
     undelivered: Counter[str] = field(default_factory=Counter)
-    """By app, as of the last round."""
+    """By app, as of the last round. Those that wait for a blob target are under no name."""
+    blobs_failing_since: float = inf
+    retry_blobs_at: float = 0
 
 
 class Courier:
     def __init__(
-        self, context: Context, residents: Residents, router: Router, peers: Peers
+        self,
+        context: Context,
+        residents: Residents,
+        router: Router,
+        obstacles: Obstacles,
+        peers: Peers,
     ) -> None:
+        self._obstacles = obstacles
         self._context = context
         self._residents = residents
         self._router = router
@@ -65,7 +82,7 @@ class Courier:
                 if not errand.has_news:
                     await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
                 # Waiting for an app that is away costs no read of the store.
-                if errand.has_news or not all(map(self._peers.is_absent, errand.undelivered)):
+                if errand.has_news or self._is_worth_a_round(errand):
                     errand.has_news = False
                     try:
                         errand.undelivered = await self._round(instance_id)
@@ -73,6 +90,13 @@ class Courier:
                         errand.undelivered[self._context.settings.policy.app_id] = 1
         finally:
             del self._errands[instance_id]
+
+    def _is_worth_a_round(self, errand: _Errand) -> bool:
+        blobs_due = self._context.clock.monotonic() >= errand.retry_blobs_at
+        return any(
+            not self._peers.is_absent(app_id) if app_id else blobs_due
+            for app_id in errand.undelivered
+        )
 
     async def _round(self, instance_id: str) -> Counter[str]:
         confirmed_at, heads = await self._heads(instance_id)
@@ -84,8 +108,8 @@ class Courier:
             )
             answered = []
             for (number, sent), reply in zip(batch, replies, strict=True):
-                if reply is None:
-                    undelivered[sent.app_id] += 1
+                if isinstance(reply, str):
+                    undelivered[reply] += 1
                 else:
                     answered.append((number, sent, reply))
             if answered:
@@ -115,17 +139,54 @@ class Courier:
 
     async def _send(
         self, instance_id: str, stored: st.Command, confirmed_at: Instant
-    ) -> st.Reply | None:
+    ) -> st.Reply | str:
+        """The reply, or the name of the app that the message still waits for."""
         command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
         command.MergeFrom(stored)
+        try:
+            if command.HasField("discard"):
+                blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
+                await self._context.payloads.delete(blobs)
+                return st.Reply()
+            if may_hold_one(stored.SerializeToString()):
+                await self._restore(instance_id, command)
+        except PayloadUnavailable as error:
+            self._wait_for_blobs(instance_id, error)
+            return ""
+        except WorkflowError as refusal:
+            corrupt = isinstance(refusal, PayloadCorrupt)
+            return receipts.refusal_reply(refusal) if corrupt else command.app_id
         try:
             check_target(self._context.settings.policy, command.app_id, command.start.namespace)
             return await self._router.send(command, patience=0)
         except Unavailable as error:
             self._complain(instance_id, command.app_id, error)
-            return None
+            return command.app_id
         except WorkflowError as refusal:
-            return receipts.refusal_reply(refusal) if command.HasField("start") else None
+            return receipts.refusal_reply(refusal) if command.HasField("start") else command.app_id
+
+    async def _restore(self, instance_id: str, command: st.Command) -> None:
+        """Its receiver offloads the payloads again, and so depends on no blob of this instance."""
+        execution_id = command.start.origin.execution_id or command.activity.execution_id
+        source = f"message {command.receipt}"
+        try:
+            await self._context.payloads.restore(command)
+        except PayloadUnavailable as error:
+            if execution_id:
+                await self._obstacles.met(instance_id, execution_id, source, unavailable(error))
+            raise
+        except PayloadCorrupt as error:
+            if execution_id:
+                await self._obstacles.met(instance_id, execution_id, source, error)
+                raise
+            without_payloads(command, str(error))
+        self._obstacles.passed(instance_id, source)
+
+    def _wait_for_blobs(self, instance_id: str, error: PayloadUnavailable) -> None:
+        errand, now = self._errands[instance_id], self._context.clock.monotonic()
+        since = errand.blobs_failing_since = min(errand.blobs_failing_since, now)
+        errand.retry_blobs_at = now + retry_delay(now - since)
+        self._complaints.note("a message is waiting for a blob target", error, instance_id, since)
 
     def _complain(self, instance_id: str, app_id: str, error: Unavailable) -> None:
         errand = self._errands[instance_id]
@@ -138,7 +199,8 @@ class Courier:
         gauge.reset()
         for errand in self._errands.values():
             for app_id, count in errand.undelivered.items():
-                gauge.add(app_id, amount=count)
+                if app_id:
+                    gauge.add(app_id, amount=count)
 
     async def _settle(
         self, instance_id: str, answered: list[tuple[int, st.Command, st.Reply]]

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 COMFORTABLE_LOAD = 8
 """Activities a worker. Beyond it, another replica is asked first."""
 MAX_REMEMBERED_PEERS = 1024
+BREAKING_TIME = 15.0
+"""Seconds. An item that a worker has had for longer is not what broke its stream."""
 
 
 class Token(NamedTuple):
@@ -70,11 +72,14 @@ class Dispatcher:
         return list(self._out.values())
 
     def connect(self, profile: WorkerProfile) -> Worker:
-        worker = Worker(profile, release=self.release, closed=self._disconnect)
+        worker = Worker(
+            profile, tasks=self._context.tasks, release=self.release, closed=self._disconnect
+        )
         if self._is_first_js_stream(profile):
             worker.end()
             return worker
         self.workers.append(worker)
+        self._context.breakages.connected(profile.user_agent)
         log.info("a worker connected", extra={"peer": profile.peer, "sdk": profile.user_agent})
         self.pump()
         self.workers_changed(True)
@@ -113,7 +118,8 @@ class Dispatcher:
         else:
             sent = (w.sent_under(key) for w in self.workers if w.profile.peer == peer)
             work = next(filter(None, sent), None)
-        if work:
+        if work and work.worker:
+            self._context.breakages.answered(work.worker.profile.user_agent, work.sent)
             self.release(work)
         return work
 
@@ -180,7 +186,7 @@ class Dispatcher:
     def _assign(self, work: Work, worker: Worker) -> None:
         serial = str(next(self._serials))
         work.token = ".".join(Token(self._context.member_id, serial, work.token_suffix))
-        work.worker = worker
+        work.worker, work.assigned_at = worker, self._context.clock.monotonic()
         self._out[work.token] = work
         self._lane(work).occupy(work.name)
         worker.assign(work)
@@ -206,6 +212,9 @@ class Dispatcher:
         log.info(
             "a worker disconnected", extra={"peer": worker.profile.peer, "unanswered": len(orphans)}
         )
+        lately = self._context.clock.monotonic() - BREAKING_TIME
+        just_sent = (work.sent for work in orphans if work.assigned_at > lately)
+        self._context.breakages.broke(worker.profile.user_agent, just_sent)
         for work in orphans:
             self._free(work)
         self.workers_changed(False)

@@ -1,5 +1,6 @@
 """Commit, then act: after each commit, starts whatever the new state owes that the old did not."""
 
+import logging
 from collections.abc import Callable
 
 from perdure.instants import from_timestamp, seconds_between
@@ -15,6 +16,8 @@ from perdure_sidecar.runtime.janitors import Janitors
 from perdure_sidecar.runtime.reminders import NEW_EVENT, Reminders
 from perdure_sidecar.runtime.turns import Turns
 from perdure_sidecar.runtime.waits import Waits
+
+log = logging.getLogger(__name__)
 
 _ENDINGS = {Status.COMPLETED: "success", Status.TERMINATED: "terminated"}
 
@@ -46,6 +49,7 @@ class Effects:
         if after:
             self._waits.notify(after)
             self._measure(before, after)
+            _log_new_stall(before, after)
         if not self._context.owns(instance_id):
             self.doubted(instance_id)  # The shard moved during the commit: tell its owner.
             return
@@ -120,6 +124,12 @@ class Effects:
             took = seconds_between(header.first_turn_at or header.ended_at, header.ended_at)
             telemetry.executions.add(summary.name, status)
             telemetry.execution_latency.observe(max(0, took) * 1000, summary.name, status)
+
+
+def _log_new_stall(before: Instance | None, after: Instance) -> None:
+    if after.stalled and (before is None or before.header.stall != after.header.stall):
+        fields = {"instance_id": after.id, "workflow": after.summary.name}
+        log.warning("a workflow stalled: %s", after.header.stall.description, extra=fields)
 
 
 def _awaits_first_turn(instance: Instance | None, debt: Owed) -> bool:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from random import Random
 
 from perdure.clock import Clock
@@ -16,14 +17,21 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.names import check_target
 from perdure_sidecar.core.owed import START
+from perdure_sidecar.core.records import Status
+from perdure_sidecar.payloads.pipeline import NoShelves, Pipeline
+from perdure_sidecar.payloads.protocol import Shelves
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.activity_work import ActivityWork
+from perdure_sidecar.runtime.breakages import Breakages
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.courier import Courier
 from perdure_sidecar.runtime.dispatch import Dispatcher, Token
 from perdure_sidecar.runtime.effects import Effects
+from perdure_sidecar.runtime.explaining import Explaining
 from perdure_sidecar.runtime.folds import Folds
 from perdure_sidecar.runtime.janitors import Janitors
+from perdure_sidecar.runtime.obstacles import Obstacles
+from perdure_sidecar.runtime.orphans import Orphans
 from perdure_sidecar.runtime.peers import Alone, Peers
 from perdure_sidecar.runtime.permits import Permits
 from perdure_sidecar.runtime.recovery import Recovery
@@ -59,12 +67,20 @@ class Engine:
         clock: Clock,
         rng: Random,
         registry: Registry,
+        shelves: Shelves | None = None,
         peers: Peers | None = None,
     ) -> None:
         self.context = context = Context(
-            settings, store, clock, rng, Telemetry(registry, settings), member_id=new_id(rng)
+            _on_store(settings, store),
+            store,
+            clock,
+            rng,
+            Telemetry(registry, settings),
+            Pipeline(shelves or NoShelves(), clock, registry),
+            Breakages(clock),
+            member_id=new_id(rng),
         )
-        self._jobs = jobs
+        self.jobs = jobs
         shared = peers is not None
         self._peers = peers = peers or Alone(settings.policy.app_id)
         self._serving = False
@@ -78,9 +94,14 @@ class Engine:
         self.permits = Permits(context, dispatcher, shared=shared)
         self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
         self._turns = turns = Turns(context, residents, dispatcher, folds)
-        self.activities = activities = Activities(context, residents, dispatcher, reminders, peers)
-        self.router = router = Router(context, residents, turns, activities, waits, peers)
-        courier = Courier(context, residents, router, peers)
+        obstacles = Obstacles(context, residents)
+        self.activities = activities = Activities(
+            context, residents, dispatcher, reminders, obstacles, peers
+        )
+        self.router = router = Router(
+            context, residents, turns, activities, waits, obstacles, peers
+        )
+        courier = Courier(context, residents, router, obstacles, peers)
         effects = Effects(
             context, dispatcher, turns, activities, courier, reminders, janitors, waits
         )
@@ -102,7 +123,10 @@ class Engine:
 
         # The arrows that point back at parts built later.
         residents.observer = effects
-        activities.send = router.send
+        activities.send = obstacles.send = router.send
+        router.explain = Explaining(
+            context, dispatcher, self.permits, turns, activities, peers
+        ).explain
         effects.doubted = router.nudged = recovery.doubt
         dispatcher.workers_changed = self._workers_changed
         self._triggers.reconnected = self._scheduler_returned
@@ -123,10 +147,14 @@ class Engine:
 
     def begin(self) -> None:
         tasks, periods = self.context.tasks, self.context.settings.periods
-        tasks.spawn(self._jobs.run(self._triggers), "triggers")
+        tasks.spawn(self.jobs.run(self._triggers), "triggers")
         tasks.spawn(_every(periods.reaper_scan_interval, self._tidy), "reaper")
         tasks.spawn(_every(periods.health_ping_interval, self._ping), "health pings")
-        tasks.spawn(self._count_unloaded_backlog(), "backlog")
+        tasks.spawn(self._count_stored(), "gauges")
+        offload = self.context.settings.policy.offload
+        if offload and offload.sweep_interval:
+            orphans = Orphans(self.context, offload)
+            tasks.spawn(orphans.sweep_every(offload.sweep_interval), "blob sweeper")
         self._reminders.start()
         self.sweep.start()
         self._serving = True
@@ -160,13 +188,13 @@ class Engine:
 
     def reconfigure(self, settings: Settings) -> None:
         """Limits, retention and the choice of path take effect at once."""
-        self.context.settings = settings
+        self.context.settings = _on_store(settings, self.context.store)
         self.permits.configure()
 
     def drive(self, shards: frozenset[int]) -> None:
         """Makes these the shards that this sidecar drives."""
         before, self.context.shards = self.context.shards, shards
-        self._jobs.serve(shards)
+        self.jobs.serve(shards)
         if before - shards:
             self._turns.abandon_unowned()
             self.activities.drop_unowned()
@@ -239,11 +267,15 @@ class Engine:
             context.telemetry.wakes.add("pending_start_redriven")
             self._reminders.arm_now(instance_id, START, state.executionId.value, due)
 
-    async def _count_unloaded_backlog(self) -> None:
-        """An autoscaler has to see the work of an app that has no worker at all."""
+    async def _count_stored(self) -> None:
+        """Gauges have to show instances that are not in memory, as when there is no worker."""
+        context = self.context
         while True:
-            await asyncio.sleep(self.context.settings.periods.reaper_scan_interval)
+            await asyncio.sleep(context.settings.periods.reaper_scan_interval)
             with suppress(StoreUnavailable):
+                stalled = await context.store.counts(Status.STALLED)
+                for name, reason in pb.StalledReason.items():
+                    context.telemetry.stalled.set(stalled.get((Status.STALLED, reason), 0), name)
                 unloaded = 0 if self.activities.can_run else await self.sweep.count_needing_worker()
                 self.permits.unloaded_backlog = unloaded
 
@@ -255,6 +287,10 @@ class Engine:
     def _ping(self) -> None:
         for worker in self.dispatcher.workers:
             worker.ping()
+
+
+def _on_store(settings: Settings, store: Store) -> Settings:
+    return replace(settings, policy=replace(settings.policy, store_id=store.identity))
 
 
 async def _every(seconds: float, act: Callable[[], None]) -> None:

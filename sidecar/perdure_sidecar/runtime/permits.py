@@ -8,6 +8,7 @@ import asyncio
 from collections.abc import Callable
 from copy import copy
 from math import inf
+from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, Gate
 from perdure.wire import limits_pb2 as wire
@@ -19,6 +20,22 @@ from perdure_sidecar.runtime.settings import Limit
 REPORT_DELAY = 0.002
 """Seconds. Changes gather for this long before the scheduler is told of them."""
 _PLENTY = 2**31
+
+
+class LimitUse(NamedTuple):
+    kind: str
+    name: str
+    scope: str
+    configured: int
+    effective: int
+    in_flight: int
+    waiting: int
+    oldest_wait_seconds: float
+
+
+def _limit_use(gate: Gate, scope: str, effective: int, use: wire.Use) -> LimitUse:
+    figures = use.configured, effective, use.in_flight, use.waiting, use.oldest_wait_seconds
+    return LimitUse(gate.kind, gate.name, scope, *figures)
 
 
 class Permits:
@@ -82,6 +99,33 @@ class Permits:
             backlog=self._backlog(),
         )
 
+    def reached(self, work: Gate) -> str | None:
+        """The setting that holds back work of this kind and name, if any does."""
+        lane, kind = self._lane(work), work.kind
+        if lane.has_room(work.name):
+            return None
+        if lane.room() > 0:
+            return f"the {kind}ConcurrencyLimits entry for {work.name!r}"
+        own = self._own_limit(kind).total
+        scope = "max" if own is not None and lane.out >= own else "globalMax"
+        return f"{scope}Concurrent{kind.title()}Invocations"
+
+    def overview(self) -> list[LimitUse]:
+        """What is in flight and waiting is this sidecar's part."""
+        self._check_lease()
+        found = []
+        for gate, use in self._uses().items():
+            effective = self._allowed[gate].effective if gate in self._allowed else 0
+            found.append(
+                _limit_use(gate, "app", effective if self._shared else use.configured, use)
+            )
+        for gate in (Gate(WORKFLOW), Gate(ACTIVITY)):
+            if (own := self._own_limit(gate.kind).total) is not None:
+                use = self._use(gate)
+                use.configured = own
+                found.append(_limit_use(gate, "sidecar", own, use))
+        return found
+
     def _gates(self) -> list[Gate]:
         return list(self._configured | self._allowed)
 
@@ -94,7 +138,7 @@ class Permits:
 
     def _permits(self, gate: Gate) -> int:
         if not self._shared:
-            return self._configured[gate]
+            return self._configured.get(gate, 0)
         allowed = 0 if self._lapsed or gate not in self._allowed else self._allowed[gate].permits
         return min(allowed, self._configured.get(gate, allowed))
 
@@ -189,11 +233,11 @@ class Permits:
             telemetry.backlog.set(count, state)
         for gauge in telemetry.of_limits:
             gauge.clear()
-        for gate, use in self._uses().items():
-            effective = self._allowed[gate].effective if gate in self._allowed else 0
+        for use in (use for use in self.overview() if use.scope == "app"):
+            gate = Gate(use.kind, use.name)
             telemetry.limit_configured.set(use.configured, *gate)
-            telemetry.limit_effective.set(effective if self._shared else use.configured, *gate)
-            telemetry.limit_permits.set(use.permits, *gate)
+            telemetry.limit_effective.set(use.effective, *gate)
+            telemetry.limit_permits.set(self._permits(gate), *gate)
             telemetry.limit_in_flight.set(use.in_flight, *gate)
             telemetry.limit_waiting.set(use.waiting, *gate)
             telemetry.limit_oldest.set(use.oldest_wait_seconds, *gate)

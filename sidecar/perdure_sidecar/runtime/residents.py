@@ -11,8 +11,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from perdure.instants import seconds_between
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
@@ -169,9 +170,13 @@ class Residents:
                 policy=context.settings.policy,
                 new_id=context.new_id,
             )
-            outcomes = _decide(draft, batch)
+            outcomes, offloading = _decide(draft, batch)
             if draft.changed:
-                held = await self._commit(resident, draft)
+                try:
+                    held = await self._commit(resident, draft)
+                except PayloadUnavailable as error:
+                    _fail(offloading or batch, error)
+                    return 0  # The others are decided again, without these.
             else:
                 # "Already done" and "no such task" are acknowledgements too, and no write
                 # fences them. Given from a stale cache, they would lose the caller's message.
@@ -185,20 +190,39 @@ class Residents:
         raise Unavailable(f"Other sidecars keep writing to instance {instance_id!r}. Try again.")
 
     async def _commit(self, resident: _Resident, draft: Draft) -> bool:
+        context = self._context
         after, write = draft.seal()
+        if draft.uploads:
+            await self._upload(draft)
         try:
-            await self._context.store.commit(write)
+            await context.store.commit(write)
         except Conflict:
+            if draft.uploads:
+                context.tasks.spawn(context.payloads.abandon(draft.uploads), "unused blobs")
             return False
         except StoreUnavailable:
             self.observer.doubted(draft.id)
             raise
-        self._context.telemetry.commits.add()
+        context.telemetry.commits.add()
         self._install(resident, after)
         self.observer.committed(draft.id, draft.base, after)
         if self.watcher:
             self.watcher(draft.base, after)
         return True
+
+    async def _upload(self, draft: Draft) -> None:
+        context, offload = self._context, draft.policy.offload
+        try:
+            await context.payloads.store(draft.uploads)
+            took = seconds_between(draft.now, context.clock.now())
+            if offload and took > offload.grace_period / 2:  # The sweeper may be about to take it.
+                raise PayloadUnavailable(
+                    f"Offloading a payload took {took:.0f} s, over half of the sweeper's grace "
+                    "period. Raise payloadOffload.sweeper.gracePeriod."
+                )
+        except PayloadUnavailable:
+            context.tasks.spawn(context.payloads.abandon(draft.uploads), "unused blobs")
+            raise
 
     async def _load(self, instance_id: str) -> Instance | None:
         async with self._loads:
@@ -244,19 +268,25 @@ def _worth_keeping(instance: Instance | None) -> bool:
     return instance.live or bool(instance.outbox or instance.ledger.activities)
 
 
-def _decide(draft: Draft, batch: list[_Change]) -> list[Any]:
-    """Stops once the instance has ended, so that waiters see it before a purge or a new start."""
+def _decide(draft: Draft, batch: list[_Change]) -> tuple[list[Any], list[_Change]]:
+    """Stops once the instance has ended, so that waiters see it before a purge or a new start.
+
+    Returns the outcomes, and the changes that offloaded a payload.
+    """
     outcomes: list[Any] = []
+    offloading = []
     for change in batch:
-        was_live = draft.live
+        was_live, uploads = draft.live, len(draft.uploads)
         try:
-            abandoned = change.decide is None or change.done.cancelled()
+            abandoned = change.decide is None or change.done.done()
             outcomes.append(None if abandoned else change.decide(draft))  # type: ignore[misc]
         except Unavailable as refusal:
             outcomes.append(refusal)
+        if len(draft.uploads) > uploads:
+            offloading.append(change)
         if was_live and not draft.live:
             break
-    return outcomes
+    return outcomes, offloading
 
 
 def _resolve(batch: list[_Change], outcomes: list[Any], instance: Instance | None) -> None:

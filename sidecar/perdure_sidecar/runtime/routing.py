@@ -1,17 +1,23 @@
 """Carries a command to its instance's owner, and performs those that arrive here."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from perdure.instants import after
 from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import commands, receipts, tasks
 from perdure_sidecar.core.commands import Descendants
-from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.envelopes import ref_of
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, Unavailable
+from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.rerun import history_to_rerun
+from perdure_sidecar.core.stalls import unavailable
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.obstacles import Obstacles
 from perdure_sidecar.runtime.peers import AppAbsent, OwnerUnreachable, Peers
 from perdure_sidecar.runtime.reading import read_instance, read_state
 from perdure_sidecar.runtime.residents import Residents
@@ -24,11 +30,12 @@ PATIENCE = 20.0
 LONGEST_RETRY_DELAY = 0.25
 
 _READS = ("read", "tree")
-_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "nudge")
+_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "nudge", "obstacle", "explain")
 
 
 class Router:
     nudged: Callable[[str], None]
+    explain: Callable[[str], Awaitable[st.Explanation]]
 
     def __init__(
         self,
@@ -37,8 +44,10 @@ class Router:
         turns: Turns,
         activities: Activities,
         waits: Waits,
+        obstacles: Obstacles,
         peers: Peers,
     ) -> None:
+        self._obstacles = obstacles
         self._context = context
         self._residents = residents
         self._turns = turns
@@ -76,10 +85,14 @@ class Router:
         instance_id = command.instance_id
         match command.WhichOneof("kind"):
             case "wait":
-                return st.Reply(state=await self._waits.wait(instance_id, command.wait))
+                return await self._restored(await self._waits.wait(instance_id, command.wait))
             case "read":
-                store = self._context.store
-                return st.Reply(state=await read_state(store, instance_id, command.read.payloads))
+                state = await read_state(self._context.store, instance_id, command.read.payloads)
+                return (
+                    st.Reply(state=state) if command.read.envelopes else await self._restored(state)
+                )
+            case "explain":
+                return st.Reply(explanation=await self.explain(instance_id))
             case "tree":
                 return st.Reply(tree=await self._read_tree(command))
             case "rerun":
@@ -92,14 +105,31 @@ class Router:
                 return await self._apply(command)
         return st.Reply()
 
+    async def _restored(self, state: pb.WorkflowState | None) -> st.Reply:
+        """An input that cannot be restored stays an envelope, so that its stall can be read."""
+        reply = st.Reply(state=state)
+        if state is not None and (ref_of(state.input) or ref_of(state.output)):
+            for field in ("input", "output"):
+                holder = pb.WorkflowState()
+                copy_fields(state, holder, field)
+                excused = (PayloadUnavailable, PayloadCorrupt) if field == "input" else ()
+                with suppress(*excused):
+                    await self._context.payloads.restore(holder)
+                    copy_fields(holder, reply.state, field)
+        return reply
+
     async def _take_result(self, command: st.Command) -> None:
-        context, instance_id = self._context, command.instance_id
-        if context.settings.fast_path and context.owns(instance_id):
-            if not await self._turns.fold(instance_id, command.result):
-                await (self._apply if context.owns(instance_id) else self.send)(command)
-        else:
-            await self._apply(command)
-        self._activities.resolved(instance_id, tasks.key_of(command.result))
+        context, instance_id, result = self._context, command.instance_id, command.result
+        may_fold = context.settings.fast_path and context.owns(instance_id)
+        try:
+            if not (may_fold and await self._turns.fold(instance_id, result)):
+                moved = may_fold and not context.owns(instance_id)
+                await (self.send if moved else self._apply)(command)
+        except PayloadUnavailable as error:
+            source = f"result {result.response.taskId}"
+            await self._obstacles.met(instance_id, result.execution_id, source, unavailable(error))
+            raise
+        self._activities.resolved(instance_id, tasks.key_of(result))
 
     async def _apply(self, command: st.Command, below: Descendants | None = None) -> st.Reply:
         reply = await self._residents.change(
@@ -127,6 +157,7 @@ class Router:
         start = st.Command()
         start.CopyFrom(rerun)
         start.start.history.extend(history_to_rerun(source, rerun.rerun, rerun.instance_id))
+        await self._context.payloads.restore(start)  # It will outlive its source.
         return start
 
     def _make_repeatable(self, command: st.Command) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from math import inf
 
 from perdure.jobs import Trigger
 from perdure.wire import taskhub_pb2 as pb
@@ -33,6 +34,7 @@ class Run:
     place: tuple[int, float] = (0, 0.0)
     """Its order and time of arrival in the queue, which every later attempt keeps."""
     failures: int = 0
+    obstructed_since: float = inf
     escalated_by: str | None = None
     request: pb.ActivityRequest | None = None
     """Only for one that another sidecar sent here, and only until a worker has it."""

@@ -6,6 +6,7 @@ from perdure_sidecar.runtime.settings import Settings
 PREFIX = "dapr_runtime_workflow_"
 
 RATIO_BUCKETS = (0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.99, 1, 1.5, 2)
+EVENT_BUCKETS = (10, 30, 100, 300, 1000, 3000, 10_000, 30_000, 100_000)
 
 # Exported from the start, so that "never happened" differs from "not scraped".
 WAKE_RECOVERIES = (
@@ -83,6 +84,19 @@ class Telemetry:
             "activity_execution_latency", "From a worker's receipt to its answer.", activity, status
         )
         self.size_ratio = ratio("payload_size_ratio", "A turn over the message limit.", workflow)
+        self.history_ratio = registry.histogram(
+            PREFIX + "history_size_ratio",
+            "A history over the nearer of its limits.",
+            (*RATIO_BUCKETS, 0.2, 0.8),
+            workflow,
+        )
+        self.history_events = registry.histogram(
+            PREFIX + "history_event_count", "A history's events.", EVENT_BUCKETS, workflow
+        )
+        self.suggestions = counter(
+            "continue_as_new_suggested_total", "Executions that were told.", "reason"
+        )
+        self.stalled = gauge("stalled_instances", "Of the whole app.", "reason")
         self.activity_size_ratio = ratio(
             "activity_payload_size_ratio", "An activity over the message limit.", workflow, activity
         )

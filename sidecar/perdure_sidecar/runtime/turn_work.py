@@ -1,21 +1,36 @@
 """One sending of a turn to a worker."""
 
 import asyncio
+import logging
 from collections.abc import Collection
 from enum import Enum, auto
+from functools import partial
+from typing import TypeAlias
 
 from perdure.instants import seconds_between
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import stalls
-from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.envelopes import refs_in_raw
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import owed, takes_turns
-from perdure_sidecar.core.turn import Turn, is_current, prepare, work_item
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.sizes import STALL_PERCENT, Reach, attribution
+from perdure_sidecar.core.turn import (
+    Turn,
+    is_current,
+    is_nearly_full,
+    prepare,
+    request_parts,
+    work_item,
+)
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.folds import Folds
 from perdure_sidecar.runtime.residents import Residents
-from perdure_sidecar.runtime.workers import Work, Worker
+from perdure_sidecar.runtime.workers import Deferred, Work, Worker
+
+log = logging.getLogger(__name__)
 
 MAX_REUSE_SECONDS = 60
 """A turn is sent again unchanged only while the clock that it carries is about right."""
@@ -24,6 +39,9 @@ MAX_REUSE_SECONDS = 60
 class Unanswered(Enum):
     NOT_NEEDED = auto()
     LOST = auto()
+
+
+Outcome: TypeAlias = pb.WorkflowResponse | st.Stall | PayloadCorrupt
 
 
 def wants_turn(instance: Instance | None, folds: Folds, forced: bool) -> bool:
@@ -68,7 +86,7 @@ class TurnWork(Work):
         self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
         self.sent_at: float | None = None
         self.resendings = 0
-        self.outcome: asyncio.Future[pb.WorkflowResponse | st.Stall | Unanswered] = (
+        self.outcome: asyncio.Future[Outcome | Unanswered] = (
             asyncio.get_running_loop().create_future()
         )
 
@@ -84,7 +102,7 @@ class TurnWork(Work):
             and self._earlier[1] is self.turn
         )
 
-    def settle(self, outcome: pb.WorkflowResponse | st.Stall | Unanswered) -> None:
+    def settle(self, outcome: Outcome | Unanswered) -> None:
         if not self.outcome.done():
             self.outcome.set_result(outcome)
 
@@ -96,29 +114,66 @@ class TurnWork(Work):
     def lost(self) -> None:
         self.settle(Unanswered.LOST)
 
-    async def render(self, worker: Worker) -> bytes | None:
+    async def render(self, worker: Worker) -> bytes | Deferred | None:
         try:
             instance = await self._residents.read(self.instance_id)
         except WorkflowError:
             self.lost()
             return None
-        turn = None if self.outcome.done() or instance is None else self._choose_turn(instance)
+        wanted = instance is not None and not self.outcome.done()
+        turn = self._choose_turn(instance, worker.reach) if instance and wanted else None
         if instance is None or turn is None:
             self.settle(Unanswered.NOT_NEEDED)
             return None
 
         self.turn, policy = turn, self._context.settings.policy
-        if policy.max_body_size > 0:
-            self._context.telemetry.size_ratio.observe(turn.size / policy.max_body_size, self.name)
+        self._signal_growth(instance, turn, policy)
         if stall := stalls.before_dispatch(instance, turn, policy):
             self.settle(stall)
             return None
+        cached = worker.take_cursor(instance.id, turn.execution_id, turn.past_length)
+        parts = request_parts(instance, turn, cached)
+        size, offloaded = sum(map(len, parts)), 0
+        if turn.size.restored != turn.size.stored:
+            offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
+        if self._context.breakages.would_break(worker.profile.user_agent, size + offloaded):
+            self.settle(stalls.unreceivable(size + offloaded, worker.reach))
+            return None
+        if offloaded:
+            return Deferred(size + offloaded, partial(self._restored_item, worker, turn, parts))
+        return self._item(worker, turn, parts)
+
+    async def _restored_item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes | None:
+        try:
+            parts = await self._context.payloads.restore_all(pb.WorkflowRequest, parts)
+        except PayloadUnavailable as error:
+            self.settle(stalls.unavailable(error))
+        except PayloadCorrupt as error:
+            self.settle(error)
+        return None if self.outcome.done() else self._item(worker, turn, parts)
+
+    def _item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes:
         if self.sent_at is None:
             self.sent_at = self._context.clock.monotonic()
-        cached = worker.advance(instance.id, turn.execution_id, turn.past_length)
-        return work_item(instance, turn, self.token, cached)
+        worker.advance(self.instance_id, turn.execution_id, turn.past_length)
+        return work_item(parts, self.token)
 
-    def _choose_turn(self, instance: Instance) -> Turn | None:
+    def _signal_growth(self, instance: Instance, turn: Turn, policy: Policy) -> None:
+        telemetry, full = self._context.telemetry, turn.fullness
+        if full is None:
+            return
+        telemetry.size_ratio.observe(turn.size.stored / policy.max_body_size, self.name)
+        telemetry.history_ratio.observe(full.ratio, self.name)
+        telemetry.history_events.observe(turn.past_length, self.name)
+        if is_nearly_full(turn, policy) and not (instance.header.warned or full.stalls):
+            log.warning(
+                "a workflow's history is %d bytes, %.0f%% of %s %d bytes; it stalls at %d%%. %s",
+                *(full.size, full.ratio * 100, full.bound.name, full.bound.size, STALL_PERCENT),
+                attribution(instance, turn.folded.values(), full, policy),
+                extra={"instance_id": instance.id, "workflow": self.name},
+            )
+
+    def _choose_turn(self, instance: Instance, reach: Reach) -> Turn | None:
         earlier, now = self.turn, self._context.clock.now()
         if self.sent_at is not None:  # Under one token, only ever one turn.
             return earlier if earlier and is_current(instance, earlier) else None
@@ -127,6 +182,7 @@ class TurnWork(Work):
         if (
             earlier
             and is_current(instance, earlier)
+            and earlier.reach == reach
             and seconds_between(earlier.dispatched_at, now) < MAX_REUSE_SECONDS
         ):
             return earlier
@@ -134,4 +190,6 @@ class TurnWork(Work):
         if not folded:
             self._folds.dismiss(instance.id)
         needed = self._forced or folded or owed(instance).turn
-        return prepare(instance, folded, now) if needed else None
+        return (
+            prepare(instance, folded, now, self._context.settings.policy, reach) if needed else None
+        )

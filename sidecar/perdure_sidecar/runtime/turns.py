@@ -9,20 +9,35 @@ import logging
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from perdure.instants import seconds_between
 from perdure.jobs import Trigger
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import stalls, tasks
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import takes_turns
-from perdure_sidecar.core.turn import Turn, Verdict, fail_if_unstartable, finish, is_unstartable
+from perdure_sidecar.core.turn import (
+    SUGGESTION_REASON,
+    Turn,
+    Verdict,
+    fail_if_unstartable,
+    finish,
+    is_unstartable,
+)
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.folds import Folds, is_awaited
 from perdure_sidecar.runtime.residents import Residents
-from perdure_sidecar.runtime.turn_work import MAX_REUSE_SECONDS, TurnWork, Unanswered, wants_turn
+from perdure_sidecar.runtime.retrying import retry_delay
+from perdure_sidecar.runtime.turn_work import (
+    MAX_REUSE_SECONDS,
+    Outcome,
+    TurnWork,
+    Unanswered,
+    wants_turn,
+)
 from perdure_sidecar.runtime.workers import Worker
 
 log = logging.getLogger(__name__)
@@ -60,11 +75,16 @@ class Turns:
         self._folds = folds
         self._drives: dict[str, _Drive] = {}
         self._given_up: dict[str, None] = {}
+        self._awaiting_blobs: set[str] = set()
         self._lost: dict[str, tuple[TurnWork, float]] = {}
         """Sendings whose stream was lost, kept for a while so that the next can be the same."""
 
     def driving(self, instance_id: str) -> bool:
         return instance_id in self._drives
+
+    def is_queued(self, instance_id: str) -> bool:
+        drive = self._drives.get(instance_id)
+        return bool(drive and drive.work and drive.work.worker is None)
 
     def gave_up(self, instance_id: str) -> bool:
         """Whether its last turn kept failing, and nothing has woken it since."""
@@ -255,15 +275,22 @@ class Turns:
         return instance.summary.name
 
     async def _conclude(
-        self, drive: _Drive, work: TurnWork, turn: Turn, outcome: pb.WorkflowResponse | st.Stall
+        self, drive: _Drive, work: TurnWork, turn: Turn, outcome: Outcome
     ) -> _Attempt:
         def decide(draft: Draft) -> Verdict | st.Stall:
             if isinstance(outcome, st.Stall):
                 return outcome
+            if isinstance(outcome, PayloadCorrupt):
+                return stalls.fail_corrupt(draft, turn, outcome)
             return stalls.in_answer(draft, turn, outcome) or finish(draft, turn, outcome)
 
-        verdict = await self._residents.change(drive.instance_id, decide, "reminder")
+        try:
+            verdict = await self._residents.change(drive.instance_id, decide, "reminder")
+        except PayloadUnavailable as error:
+            verdict = stalls.unavailable(error)
         if verdict is Verdict.COMMITTED:
+            if turn.suggestion:
+                self._context.telemetry.suggestions.add(SUGGESTION_REASON)
             self._folds.acknowledge(drive.instance_id, turn.folded)
             drive.stalled_on.clear()
             drive.stale_answers = 0
@@ -291,18 +318,23 @@ class Turns:
             else:
                 drive.stalled_on.append(work.worker)
         if not (by_worker and self._has_untried_worker(drive)):
-            recorded = await self._residents.change(
+            await self._residents.change(
                 instance_id, lambda draft: stalls.record(draft, turn, stall), "reminder"
             )
-            if recorded:
-                log.warning(
-                    "a workflow stalled: %s",
-                    stall.description,
-                    extra={"instance_id": instance_id, "workflow": work.name},
-                )
             self._folds.refuse(instance_id)
+        if stall.reason == pb.PAYLOAD_UNAVAILABLE and instance_id not in self._awaiting_blobs:
+            self._awaiting_blobs.add(instance_id)
+            self._context.tasks.spawn(self._wake_later(instance_id), "blob retry")
         drive.notified |= by_worker and self._has_untried_worker(drive)
         return _Attempt.DONE
+
+    async def _wake_later(self, instance_id: str) -> None:
+        now, cached = self._context.clock.now(), self._residents.peek(instance_id)
+        since = (cached.header.stall.since or now) if cached else 0
+        del cached
+        await asyncio.sleep(retry_delay(seconds_between(since, now)))
+        self._awaiting_blobs.remove(instance_id)
+        self.wake(instance_id)
 
     def _has_untried_worker(self, drive: _Drive) -> bool:
         return any(worker not in drive.stalled_on for worker in self._dispatcher.workers)

@@ -5,12 +5,16 @@ import logging
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple, TypeVar
 
+from perdure.tasks import Tasks
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.sizes import reach_of
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 MAX_TURNS = 100
 MAX_ACTIVITIES = 10_000
@@ -19,6 +23,8 @@ MAX_JS_ITEMS = 32
 earlier streams gave it, so there has to be room for the leftovers of a few of those."""
 MAX_JS_ACTIVITIES = 24
 MAX_CURSORS = 50_000
+MAX_DEFERRED_BYTES = 32 << 20
+"""Being built or waiting for the stream. A larger item goes alone."""
 
 HEALTH_PING = pb.WorkItem(healthPing=pb.HealthPing()).SerializeToString()
 
@@ -29,6 +35,13 @@ class WorkerProfile(NamedTuple):
     capabilities: frozenset[int]
 
 
+class Deferred(NamedTuple):
+    """An item that needs blobs. It is built aside, so that a slow target holds up no other."""
+
+    size: int
+    build: Callable[[], Awaitable[bytes | None]]
+
+
 class Work(ABC):
     """One attempt to have a worker take a turn or run an activity.
 
@@ -36,10 +49,12 @@ class Work(ABC):
     """
 
     __slots__ = (
+        "assigned_at",
         "instance_id",
         "name",
         "order",
         "queued_at",
+        "sent",
         "task_id",
         "token",
         "withdrawn",
@@ -51,9 +66,11 @@ class Work(ABC):
         self.instance_id = instance_id
         self.task_id = task_id
         self.order = 0
-        self.queued_at = 0.0
+        self.queued_at = self.assigned_at = 0.0
         self.token = ""
         self.worker: Worker | None = None
+        self.sent = 0
+        """The bytes of its item, once the stream has that."""
         self.withdrawn = False
         """It has left its queue."""
 
@@ -71,7 +88,7 @@ class Work(ABC):
         return ()
 
     @abstractmethod
-    async def render(self, worker: "Worker") -> bytes | None:
+    async def render(self, worker: "Worker") -> bytes | Deferred | None:
         """The serialized work item, or None if it is no longer needed."""
 
     @abstractmethod
@@ -84,10 +101,13 @@ class Worker:
         self,
         profile: WorkerProfile,
         *,
+        tasks: Tasks,
         release: Callable[[Work], None],
         closed: Callable[["Worker"], None],
     ) -> None:
         self.profile = profile
+        self.reach = reach_of(profile.user_agent)
+        self._tasks = tasks
         self.assigned: dict[str, Work] = {}
         self.turns = 0
         self.activities = 0
@@ -101,6 +121,9 @@ class Worker:
         self._unsent_activities: deque[Work] = deque()
         self._sent: dict[tuple[str, int | None], Work] = {}
         self._blocked: list[Work] = []
+        self._deferred: deque[tuple[Work, Deferred]] = deque()
+        self._built: deque[tuple[Work, int, bytes | None]] = deque()
+        self._deferred_bytes = 0
         self._cursors: OrderedDict[str, tuple[str, int]] = OrderedDict()
         self._ping_due = False
         self._ended = False
@@ -109,7 +132,11 @@ class Worker:
     async def next_item(self) -> bytes | None:
         """None means that the stream should end, with status OK."""
         while not self._ended:
-            if unsent := self._unsent_turns or self._unsent_activities:
+            self._build_deferred()
+            if self._built:
+                if item := self._take_built():
+                    return item
+            elif unsent := self._unsent_turns or self._unsent_activities:
                 if item := await self._render(unsent.popleft()):
                     return item
             elif self._ping_due:
@@ -187,18 +214,20 @@ class Worker:
         """How many events of some execution of this instance it has been sent."""
         return self._cursors.get(instance_id, ("", -1))[1]
 
-    def advance(self, instance_id: str, execution_id: str, length: int) -> int:
-        """Notes that it is being brought up to `length` events, and returns how many it has.
+    def take_cursor(self, instance_id: str, execution_id: str, length: int) -> int:
+        """How many of these events it has. That is unknown from here until `advance`.
 
         The worker checks only the count, so a count from another execution must never be used.
         """
-        if not self._takes_deltas:
-            return 0
         known_execution, known = self._cursors.pop(instance_id, ("", 0))
-        self._cursors[instance_id] = execution_id, length
-        if len(self._cursors) > MAX_CURSORS:
-            self._cursors.popitem(last=False)
         return known if known_execution == execution_id and known <= length else 0
+
+    def advance(self, instance_id: str, execution_id: str, length: int) -> None:
+        """Notes that it is being brought up to `length` events."""
+        if self._takes_deltas:
+            self._cursors[instance_id] = execution_id, length
+            if len(self._cursors) > MAX_CURSORS:
+                self._cursors.popitem(last=False)
 
     def forget(self, instance_id: str) -> None:
         self._cursors.pop(instance_id, None)
@@ -210,22 +239,57 @@ class Worker:
             self.activities += change
 
     async def _render(self, work: Work) -> bytes | None:
+        if not self._may_send(work):
+            return None
+        item = await self._guarded(work, work.render(self))
+        if isinstance(item, Deferred):
+            self._deferred.append((work, item))
+            return None
+        return self._sending(work, item)
+
+    def _build_deferred(self) -> None:
+        async def build(work: Work, item: Deferred) -> None:
+            built = await self._guarded(work, item.build()) if work.token in self.assigned else None
+            self._built.append((work, item.size, built))
+            self._stirred.set()
+
+        while self._deferred:
+            size = self._deferred[0][1].size
+            if self._deferred_bytes and self._deferred_bytes + size > MAX_DEFERRED_BYTES:
+                return
+            self._deferred_bytes += size
+            self._tasks.spawn(build(*self._deferred.popleft()), "work item")
+
+    def _take_built(self) -> bytes | None:
+        work, size, item = self._built.popleft()
+        self._deferred_bytes -= size
+        if item is None or self._may_send(work):
+            return self._sending(work, item)
+        if work.task_id is None:
+            self.forget(work.instance_id)  # It was counted as sent.
+        return None
+
+    def _may_send(self, work: Work) -> bool:
         if work.token not in self.assigned:
-            return None
-        if self.would_confuse(work):
+            return False
+        if confusing := self.would_confuse(work):
             self._blocked.append(work)
-            return None
+        return not confusing
+
+    async def _guarded(self, work: Work, building: Awaitable[T]) -> T | None:
         try:
-            item = await work.render(self)
+            return await building
         except Exception:  # One instance's trouble must not close the stream on all the others.
             log.exception("cannot build a work item", extra={"instance_id": work.instance_id})
             self._release(work)
             work.lost()
             return None
+
+    def _sending(self, work: Work, item: bytes | None) -> bytes | None:
         if work.token not in self.assigned:
             return None
         if item is not None:
-            self._sent[work.key] = work
+            self._sent[work.key], work.sent = work, len(item)
         elif self._sent.get(work.key) is not work:  # Or an earlier sending is still to be answered.
             self._release(work)
         return item

@@ -13,6 +13,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import names
 from perdure_sidecar.core.commands import not_finished
+from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import (
     InvalidRequest,
     NoSuchInstance,
@@ -27,6 +28,8 @@ from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.messages import copy_fields, text
 from perdure_sidecar.core.receipts import raise_refusal
 from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
+from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted
+from perdure_sidecar.core.stalls import unreadable
 from perdure_sidecar.runtime import reading
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
@@ -79,9 +82,11 @@ class Workflows:
                 await self._poll(instance_id, started)
         return instance_id
 
-    async def get(self, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
+    async def get(
+        self, instance_id: str, payloads: bool, *, restored: bool = True
+    ) -> pb.WorkflowState | None:
         command = self._command(instance_id)
-        command.read.CopyFrom(st.Read(payloads=payloads))
+        command.read.CopyFrom(st.Read(payloads=payloads, envelopes=not restored))
         reply = await self._send(command)
         if self._is_local and reply.state.workflowStatus == pb.ORCHESTRATION_STATUS_PENDING:
             self.seen_pending(reply.state)
@@ -148,18 +153,32 @@ class Workflows:
             await self._send(command)
         return new_id
 
-    async def history(self, instance_id: str) -> pb.GetInstanceHistoryResponse:
+    async def history(
+        self, instance_id: str, *, restored: bool = True
+    ) -> pb.GetInstanceHistoryResponse:
         snapshot = await reading.read_snapshot(self._store, instance_id, (Section.HISTORY,))
         if snapshot is None:
             raise NotFound(f"workflow instance {instance_id!r} not found")
+        chunks = snapshot.entries[Section.HISTORY].values()
+        if any(map(is_encrypted, chunks)):
+            raise WorkflowError(unreadable(UNDECRYPTABLE).description)
         try:
-            events = parse_chunks(snapshot.entries[Section.HISTORY].values())
+            events = parse_chunks(chunks)
         except DecodeError:
             raise WorkflowError(
                 f"The stored history of {instance_id!r} is damaged. Restore the state store from a "
                 "backup, or terminate and purge this instance."
             ) from None
-        return pb.GetInstanceHistoryResponse(events=events)
+        history = pb.GetInstanceHistoryResponse(events=events)
+        if restored and any(map(may_hold_one, chunks)):
+            await self._context.payloads.restore(history)
+        return history
+
+    async def explain(self, instance_id: str) -> st.Explanation:
+        names.check_name("instance ID", instance_id)
+        command = self._command(instance_id)
+        command.explain.SetInParent()
+        return (await self._send(command)).explanation
 
     async def list_ids(
         self, page_size: int | None, token: str | None
@@ -257,11 +276,13 @@ class Workflows:
         return reply.purged
 
     def _check_size(self, request: Message) -> None:
-        limit, size = self._context.settings.policy.max_body_size, request.ByteSize()
+        policy = self._context.settings.policy
+        limit, size = policy.max_request_size, request.ByteSize()
         if 0 < limit < size:
+            setting = "payloadOffload.maxDispatchSize" if policy.offload else "--max-body-size"
             raise TooLarge(
                 f"The request has {size} bytes, and the limit is {limit}. Pass a reference to the "
-                "data, or raise --max-body-size."
+                f"data, or raise {setting}."
             )
 
     @contextmanager

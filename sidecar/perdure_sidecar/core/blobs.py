@@ -1,0 +1,69 @@
+"""The blobs that one commit adds and lets go of.
+
+A blob belongs to one instance. It is stored before the commit that first refers to it, and
+deleted after the commit that drops the last reference.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from google.protobuf.message import Message
+from google.protobuf.wrappers_pb2 import StringValue
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import envelopes
+from perdure_sidecar.core.envelopes import Ref, refs_in_raw
+from perdure_sidecar.core.instance import Detail, Instance
+from perdure_sidecar.core.instance import Message as OutboxMessage
+from perdure_sidecar.core.ledger import Ledger
+from perdure_sidecar.core.policy import Offload
+
+
+class Upload(NamedTuple):
+    ref: Ref
+    payload: bytes
+
+
+def displace(message: Message, offload: Offload, new_key: Callable[[], str]) -> list[Upload]:
+    """Swaps each large payload for an envelope."""
+    uploads = []
+
+    def swap(value: StringValue) -> bool:
+        payload = value.value.encode()
+        if len(payload) < offload.threshold or envelopes.ref_of(value):
+            return False
+        digest = hashlib.sha256(payload).hexdigest()
+        ref = Ref(offload.component, new_key(), len(payload), digest, offload.crypto)
+        envelopes.enclose(value, ref)
+        uploads.append(Upload(ref, payload))
+        return True
+
+    envelopes.rewrite(message, swap)
+    return uploads
+
+
+def outside_history(
+    ledger: Ledger,
+    inbox: Mapping[int, bytes],
+    outbox: Mapping[int, OutboxMessage],
+    details: Mapping[int, bytes],
+) -> Iterator[Ref]:
+    stragglers = ledger.stragglers().values()
+    events = (*inbox.values(), details.get(Detail.START, b""), details.get(Detail.END, b""))
+    yield from refs_in_raw(pb.HistoryEvent, (*events, *(task.scheduled for task in stragglers)))
+    histories = (details.get(Detail.PROPAGATED), *(task.propagated for task in stragglers))
+    yield from refs_in_raw(pb.PropagatedHistory, filter(None, histories))
+    yield from refs_in_raw(st.OutboxEntry, (message.entry for message in outbox.values()))
+
+
+def of_instance(instance: Instance) -> dict[str, Ref]:
+    """Every blob that it refers to, by key."""
+    outside = outside_history(instance.ledger, instance.inbox, instance.outbox, instance.details)
+    return {**instance.ledger.blobs, **{ref.key: ref for ref in outside}}
+
+
+def discard(refs: Iterable[Ref]) -> st.Command:
+    blobs = [st.Discard.Blob(component=ref.component, key=ref.key) for ref in refs]
+    return st.Command(discard=st.Discard(blobs=blobs))

@@ -1,0 +1,324 @@
+"""What an instance waits for, since when, and what to do about it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from perdure.instants import Instant, from_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import sizes, stalls
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import TaskKey, other_app
+from perdure_sidecar.core.owed import owed
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.sizes import Reach
+
+Waiting = st.Explanation.Waiting
+
+MAX_WAITS = 100
+MAX_CONTRIBUTORS = 8
+MAX_MESSAGE = 2000
+_MOST_PRESSING_FIRST = (
+    *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
+    *("start", "turn", "activity", "child", "event", "timer"),
+)
+
+
+class Surroundings(NamedTuple):
+    """What only the instance's owner knows."""
+
+    has_worker: bool
+    """For turns, which run at the owner."""
+    can_run_activities: bool
+    reach: Reach
+    is_absent: Callable[[str], bool]
+    turn_limit: str | None
+    """The setting that holds its turn back."""
+    activity_limit: Callable[[TaskKey], str | None]
+    is_running: Callable[[TaskKey], bool]
+
+
+def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Explanation:
+    news = [pb.HistoryEvent.FromString(raw) for raw in instance.inbox.values()]
+    events = instance.history.events()
+    actions = {
+        e.eventId: e for e in events if e.eventId >= 0 and not e.HasField("executionCompleted")
+    }
+    waits = list(_of_absent_apps(instance, actions, around))
+    if instance.live:
+        waits += chain(
+            _of_status(instance, events),
+            _of_turn(instance, news, around, policy),
+            _of_activities(instance, actions, around, policy),
+            _of_children(instance, actions, around),
+            _of_events_and_timers(instance, actions),
+        )
+        waits = waits or [_unnamed_event(instance)]
+    waits.sort(key=lambda wait: (_MOST_PRESSING_FIRST.index(wait.kind), wait.since))
+    return st.Explanation(
+        headline=_headline(instance, waits),
+        waits=islice(waits, MAX_WAITS),
+        more_waits=max(0, len(waits) - MAX_WAITS),
+        last_error=_last_error([*events, *news], actions),
+        history=_history_size(instance, around, policy),
+    )
+
+
+def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
+    if not instance.live:
+        ended = f"It has ended as {instance.summary.status.name}"
+        return f"{ended}, and still has work for app {waits[0].app_id!r}." if waits else f"{ended}."
+    first, name = waits[0], waits[0].name
+    headline = {
+        "blob": "Stalled: an offloaded payload is unavailable",
+        "stall": f"Stalled: {name}",
+        "suspended": "Suspended",
+        "absent_app": f"Waiting for app {first.app_id!r}, which is not running",
+        "worker": "Waiting for a worker to connect",
+        "limit": "Held back by a concurrency limit",
+        "start": "Waiting for its scheduled start",
+        "turn": "Waiting for a worker to run the workflow's code",
+        "activity": f"Waiting for activity {name!r}",
+        "child": f"Waiting for child workflow {name!r}",
+        "event": f"Waiting for event {name!r}" if name else "Waiting for an external event",
+        "timer": "Waiting for a timer",
+    }[first.kind]
+    return f"{headline}, and {len(waits) - 1:,} more." if len(waits) > 1 else f"{headline}."
+
+
+def _at(event: pb.HistoryEvent) -> Instant:
+    return from_timestamp(event.timestamp)
+
+
+def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterator[Waiting]:
+    header, summary = instance.header, instance.summary
+    if header.HasField("stall") or instance.damage:
+        stall = stalls.unreadable(instance.damage) if instance.damage else header.stall
+        is_blob = stall.reason == pb.PAYLOAD_UNAVAILABLE
+        yield Waiting(
+            kind="blob" if is_blob else "stall",
+            name=pb.StalledReason.Name(stall.reason),
+            since=header.stall.since or summary.updated_at,
+            until=header.expires_at,
+            detail=stall.description,
+            remedy="Restore the blob, or access to its target."
+            if is_blob
+            else "Nothing is lost while it is stalled. Remove the cause, or terminate it.",
+        )
+    if header.suspended:
+        suspensions = (e for e in reversed(events) if e.HasField("executionSuspended"))
+        yield Waiting(
+            kind="suspended",
+            since=next(map(_at, suspensions), summary.updated_at),
+            detail=f"Events and results are kept for it: {len(instance.inbox):,} so far.",
+            remedy="Resume it.",
+        )
+    if header.HasField("start_at"):
+        yield Waiting(
+            kind="start",
+            since=summary.created_at,
+            until=header.start_at,
+            detail="It was created with a start time that has not come.",
+        )
+
+
+def _of_turn(
+    instance: Instance, news: Sequence[pb.HistoryEvent], around: Surroundings, policy: Policy
+) -> Iterator[Waiting]:
+    if not owed(instance).turn or instance.stalled:
+        return
+    name, since = instance.summary.name, max(map(_at, news[:1]), default=0)
+    if not around.has_worker:
+        yield _no_worker(name, since, policy)
+    elif around.turn_limit:
+        yield _limited(name, since, around.turn_limit)
+    else:
+        yield Waiting(
+            kind="turn",
+            name=name,
+            since=since,
+            detail="A worker has the next turn, or is about to get it.",
+            remedy="If this lasts, check that the workflow's code does not block, and that the "
+            "worker is not overloaded.",
+        )
+
+
+def _no_worker(name: str, since: Instant, policy: Policy) -> Waiting:
+    return Waiting(
+        kind="worker",
+        name=name,
+        since=since,
+        detail=f"No worker of app {policy.app_id!r} is connected.",
+        remedy="Start the app, and check that it starts its workflow runtime.",
+    )
+
+
+def _limited(name: str, since: Instant, setting: str) -> Waiting:
+    return Waiting(
+        kind="limit",
+        name=name,
+        since=since,
+        detail=f"It is queued, because {setting} is reached.",
+        remedy="Wait for its place, or raise that limit: the change needs no restart.",
+    )
+
+
+def _of_activities(
+    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings, policy: Policy
+) -> Iterator[Waiting]:
+    for key, task in instance.ledger.activities.items():
+        if task.outbox_number is not None:
+            continue
+        since = _at(actions[key.task_id])
+        if not around.can_run_activities:
+            yield _no_worker(task.name, since, policy)
+        elif setting := around.activity_limit(key):
+            yield _limited(task.name, since, setting)
+        else:
+            yield Waiting(
+                kind="activity",
+                name=task.name,
+                since=since,
+                detail="A worker has it." if around.is_running(key) else "It is queued.",
+                remedy="Activities have no timeout. If it should be done by now, read the "
+                "worker's log; restarting the worker runs it again.",
+            )
+    for task_id in instance.ledger.remote_activities:
+        event = actions[task_id]
+        if not around.is_absent(app_id := other_app(event)):
+            yield Waiting(
+                kind="activity",
+                name=event.taskScheduled.name,
+                since=_at(event),
+                app_id=app_id,
+                detail=f"App {app_id!r} is to run it.",
+                remedy="If it should be done by now, check that app's workers and limits.",
+            )
+
+
+def _of_children(
+    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings
+) -> Iterator[Waiting]:
+    for action_id, child in instance.ledger.open_children.items():
+        if action_id in actions and not (child.app_id and around.is_absent(child.app_id)):
+            yield Waiting(
+                kind="child",
+                name=actions[action_id].childWorkflowInstanceCreated.name,
+                since=_at(actions[action_id]),
+                instance_id=child.instance_id,
+                app_id=child.app_id,
+                detail="Its result has not come.",
+                remedy="Ask what the child waits for.",
+            )
+
+
+def _of_absent_apps(
+    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings
+) -> Iterator[Waiting]:
+    ledger, since = instance.ledger, dict[str, Instant]()
+    for action_id in sorted((*ledger.remote_activities, *ledger.open_children)):
+        if action_id in actions:
+            since.setdefault(other_app(actions[action_id]), _at(actions[action_id]))
+    for message in instance.outbox.values():
+        since.setdefault(message.app_id, instance.summary.updated_at)
+    for app_id in filter(around.is_absent, filter(None, since)):
+        yield Waiting(
+            kind="absent_app",
+            name=app_id,
+            app_id=app_id,
+            since=since[app_id],
+            detail=f"No sidecar of app {app_id!r} is running. The work for it is kept.",
+            remedy="Start that app in this namespace, with the same schedulers, or correct the "
+            "app ID in the workflow's code.",
+        )
+
+
+def _of_events_and_timers(
+    instance: Instance, actions: dict[int, pb.HistoryEvent]
+) -> Iterator[Waiting]:
+    ledger = instance.ledger
+    for timer_id, wait in ledger.event_waits.items():
+        timer, created = ledger.timers.get(timer_id), actions[timer_id].timerCreated
+        name = created.externalEvent.name or created.name or wait.name
+        yield Waiting(
+            kind="event",
+            name=name,
+            since=_at(actions[timer_id]),
+            until=timer.fire_at if timer else 0,
+            detail="The wait has a timeout." if timer else "The wait has no timeout.",
+            remedy=f"Raise the event {name!r}.",
+        )
+    for timer_id, timer in ledger.timers.items():
+        if timer_id not in ledger.event_waits:
+            created = actions[timer_id].timerCreated
+            retries = created.WhichOneof("origin") in ("activityRetry", "childWorkflowRetry")
+            yield Waiting(
+                kind="timer",
+                name=created.name,
+                since=_at(actions[timer_id]),
+                until=timer.fire_at,
+                detail="It is the delay before a retry." if retries else "The workflow sleeps.",
+                remedy="The last error says what is being retried." if retries else "",
+            )
+
+
+def _unnamed_event(instance: Instance) -> Waiting:
+    return Waiting(
+        kind="event",
+        since=instance.summary.updated_at,
+        detail="Nothing else is pending. The JavaScript SDK does not say which event it awaits.",
+        remedy="Raise the event that the workflow's code waits for.",
+    )
+
+
+def _last_error(
+    events: Sequence[pb.HistoryEvent], actions: dict[int, pb.HistoryEvent]
+) -> st.Explanation.LastError | None:
+    for event in reversed(events):
+        kind = event.WhichOneof("eventType")
+        if kind not in ("taskFailed", "childWorkflowInstanceFailed", "executionCompleted"):
+            continue
+        body = getattr(event, kind)
+        if not body.HasField("failureDetails"):
+            continue
+        source = "the workflow"
+        if kind != "executionCompleted":
+            asked = actions.get(body.taskScheduledId, pb.HistoryEvent())
+            source = f"child workflow {asked.childWorkflowInstanceCreated.name!r}"
+            if kind == "taskFailed":
+                source = f"activity {asked.taskScheduled.name!r}"
+        failure = body.failureDetails
+        return st.Explanation.LastError(
+            source=source,
+            type=failure.errorType[:MAX_MESSAGE],
+            message=failure.errorMessage[:MAX_MESSAGE],
+            at=_at(event),
+        )
+    return None
+
+
+def _history_size(
+    instance: Instance, around: Surroundings, policy: Policy
+) -> st.Explanation.HistorySize:
+    size = sizes.measure(instance, (), policy)
+    full = sizes.fullness(size, policy, around.reach)
+    found = sizes.contributors(instance, (), full is None or full.bound.of_restored)
+    is_large = instance.live and found and full and full.ratio >= policy.suggest_ratio
+    return st.Explanation.HistorySize(
+        events=instance.history.length,
+        stored_bytes=size.stored,
+        restored_bytes=size.restored,
+        limit_bytes=full.bound.size if full else 0,
+        ratio=full.ratio if full else 0,
+        suggest_ratio=policy.suggest_ratio,
+        warn_ratio=policy.warn_ratio,
+        stall_ratio=sizes.STALL_PERCENT / 100,
+        remedy=sizes.remedy(found[0], full, policy) if full and is_large else "",
+        contributors=(
+            st.Explanation.Contributor(
+                label=each.label, bytes=each.size, share=each.share, count=each.occurrences
+            )
+            for each in found[:MAX_CONTRIBUTORS]
+        ),
+    )

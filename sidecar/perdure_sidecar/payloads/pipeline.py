@@ -1,0 +1,195 @@
+"""Carries payloads to their target and back, through the stages in order: encrypt, then offload."""
+
+import asyncio
+import hashlib
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Protocol, TypeVar
+
+from google.protobuf.message import Message
+from google.protobuf.wrappers_pb2 import StringValue
+
+from perdure.clock import Clock
+from perdure.metrics import Registry
+from perdure_sidecar.core import envelopes
+from perdure_sidecar.core.blobs import Upload
+from perdure_sidecar.core.envelopes import Ref
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.payloads.protocol import (
+    BlobCorrupt,
+    BlobMissing,
+    BlobUnavailable,
+    Cipher,
+    Shelves,
+    Target,
+)
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+AT_ONCE = 8
+_PREFIX = "dapr_runtime_workflow_payload_"
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
+
+
+class Stage(Protocol):
+    """Changes a payload's bytes before they are offloaded. Its envelope says if it applies."""
+
+    async def encode(self, ref: Ref, data: bytes) -> bytes: ...
+
+    async def decode(self, ref: Ref, data: bytes) -> bytes: ...
+
+
+class _Encryption:
+    def __init__(self, shelves: Shelves) -> None:
+        self._shelves = shelves
+
+    async def encode(self, ref: Ref, data: bytes) -> bytes:
+        if ref.crypto is None:
+            return data
+        return (await self._shelves.cipher(*ref.crypto)).encrypt(data, ref.key.encode())
+
+    async def decode(self, ref: Ref, data: bytes) -> bytes:
+        if ref.crypto is None:
+            return data
+        return (await self._shelves.cipher(*ref.crypto)).decrypt(data, ref.key.encode())
+
+
+class NoShelves:
+    async def target(self, component: str) -> Target:
+        raise BlobUnavailable("This sidecar has no such Component.")
+
+    async def cipher(self, component: str, key_name: str) -> Cipher:
+        raise BlobUnavailable("This sidecar has no such Component.")
+
+
+class Pipeline:
+    def __init__(self, shelves: Shelves, clock: Clock, registry: Registry) -> None:
+        self.shelves = shelves
+        self._clock = clock
+        self._stages: Sequence[Stage] = (_Encryption(shelves),)
+        labels = "component", "direction"
+        self._count = registry.counter(
+            _PREFIX + "offload_total", "Blobs stored, fetched and deleted.", *labels, "result"
+        )
+        self._bytes = registry.counter(_PREFIX + "offload_bytes", "Of their payloads.", *labels)
+        self._latency = registry.histogram(
+            _PREFIX + "offload_latency_seconds", "One blob's transfer.", _SECONDS, *labels
+        )
+        self.swept = registry.counter(
+            _PREFIX + "sweeper_deleted_total", "Orphaned blobs deleted.", "component"
+        )
+
+    async def store(self, uploads: Sequence[Upload]) -> None:
+        """Raises `PayloadUnavailable`, and some may then have been stored."""
+        await _each(self._put, uploads)
+
+    async def restore(self, message: Message) -> None:
+        """Swaps each envelope for its payload. Raises `PayloadUnavailable` or `PayloadCorrupt`."""
+        refs = list(dict.fromkeys(envelopes.refs_in(message)))
+        if not refs:
+            return
+        payloads = dict(zip(refs, await _each(self._get, refs), strict=True))
+
+        def swap(value: StringValue) -> bool:
+            if ref := envelopes.ref_of(value):
+                value.Clear()
+                value.value = payloads[ref]
+            return ref is not None
+
+        envelopes.rewrite(message, swap)
+
+    async def restore_all(self, kind: type[Message], raws: Sequence[bytes]) -> list[bytes]:
+        """A few at a time, so that a long history is in memory once and not three times."""
+
+        async def restored(raw: bytes) -> bytes:
+            if not envelopes.may_hold_one(raw):
+                return raw
+            await self.restore(message := kind.FromString(raw))
+            return message.SerializeToString()
+
+        return await _each(restored, raws)
+
+    async def delete(self, blobs: Sequence[tuple[str, str]]) -> None:
+        """By Component and key. Raises `PayloadUnavailable`."""
+        await _each(self._delete, blobs)
+
+    async def abandon(self, uploads: Sequence[Upload]) -> None:
+        """For those that no commit can refer to. What is left of them is the sweeper's."""
+        with suppress(PayloadUnavailable):
+            await self.delete([(upload.ref.component, upload.ref.key) for upload in uploads])
+
+    async def _put(self, upload: Upload) -> None:
+        ref, data = upload
+        try:
+            with self._measured(ref.component, "put", ref.size):
+                for stage in self._stages:
+                    data = await stage.encode(ref, data)
+                await (await self.shelves.target(ref.component)).put(ref.key, data)
+        except BlobUnavailable as error:
+            raise PayloadUnavailable(
+                f"A payload of {ref.size:,} bytes cannot be offloaded to component "
+                f"{ref.component!r}: {error}"
+            ) from None
+
+    async def _get(self, ref: Ref) -> str:
+        which = f"Offloaded payload {ref.key!r} ({ref.size:,} bytes)"
+        try:
+            with self._measured(ref.component, "get", ref.size):
+                data = await (await self.shelves.target(ref.component)).get(ref.key)
+                for stage in reversed(self._stages):
+                    data = await stage.decode(ref, data)
+                if hashlib.sha256(data).hexdigest() != ref.sha256:
+                    raise BlobCorrupt("its SHA-256 checksum does not match.")
+        except BlobUnavailable as error:
+            raise PayloadUnavailable(
+                f"{which} is not retrievable from component {ref.component!r}: {error}"
+            ) from None
+        except BlobCorrupt as error:
+            raise PayloadCorrupt(
+                f"{which} in component {ref.component!r} is corrupt: {error} Find out what else "
+                "writes there. Restore the blob to rerun the workflow."
+            ) from None
+        return data.decode()
+
+    async def _delete(self, blob: tuple[str, str]) -> None:
+        component, key = blob
+        try:
+            with self._measured(component, "delete", 0):
+                await (await self.shelves.target(component)).delete(key)
+        except BlobUnavailable as error:
+            raise PayloadUnavailable(
+                f"A blob cannot be deleted from component {component!r}: {error}"
+            ) from None
+
+    @contextmanager
+    def _measured(self, component: str, direction: str, size: int) -> Iterator[None]:
+        began = self._clock.monotonic()
+        try:
+            yield
+        except (BlobUnavailable, BlobCorrupt) as error:
+            results = {BlobMissing: "missing", BlobCorrupt: "corrupt"}
+            self._count.add(component, direction, results.get(type(error), "failed"))
+            raise
+        self._count.add(component, direction, "success")
+        self._bytes.add(component, direction, amount=size)
+        self._latency.observe(self._clock.monotonic() - began, component, direction)
+
+
+async def _each(act: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """A few at once, with the results in order. The first failure ends the rest."""
+    pending = list(enumerate(items))[::-1]
+    results: dict[int, R] = {}
+
+    async def work() -> None:
+        while pending:
+            index, item = pending.pop()
+            results[index] = await act(item)
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(AT_ONCE, len(pending))):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [results[index] for index in range(len(results))]

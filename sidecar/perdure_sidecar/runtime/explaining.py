@@ -1,0 +1,62 @@
+"""Gathers what only an instance's owner knows, for the core to explain it."""
+
+from perdure.limits import ACTIVITY, WORKFLOW, Gate
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.explain import Surroundings, explain
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.runtime.activities import Activities
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch import Dispatcher
+from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.permits import Permits
+from perdure_sidecar.runtime.reading import read_instance
+from perdure_sidecar.runtime.runs import Stage
+from perdure_sidecar.runtime.turns import Turns
+
+
+class Explaining:
+    def __init__(
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        permits: Permits,
+        turns: Turns,
+        activities: Activities,
+        peers: Peers,
+    ) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._permits = permits
+        self._turns = turns
+        self._activities = activities
+        self._peers = peers
+
+    async def explain(self, instance_id: str) -> st.Explanation:
+        instance = await read_instance(self._context.store, instance_id)
+        if instance is None:
+            raise NotFound(f"workflow instance {instance_id!r} not found")
+        runs, policy = self._activities.runs_of(instance_id), self._context.settings.policy
+
+        def is_running(key: TaskKey) -> bool:
+            return key in runs and runs[key].stage not in (Stage.ARMED, Stage.WAITING)
+
+        def activity_limit(key: TaskKey) -> str | None:
+            gate = Gate(ACTIVITY, instance.ledger.activities[key].name)
+            return None if is_running(key) else self._permits.reached(gate)
+
+        queued = self._turns.is_queued(instance_id)
+        reaches = (worker.reach for worker in self._dispatcher.workers)
+        around = Surroundings(
+            has_worker=self._dispatcher.has_worker,
+            can_run_activities=self._activities.can_run,
+            reach=min(reaches, key=lambda reach: reach.size, default=PYTHON_REACH),
+            is_absent=lambda app_id: app_id != policy.app_id and self._peers.is_absent(app_id),
+            turn_limit=self._permits.reached(Gate(WORKFLOW, instance.summary.name))
+            if queued
+            else None,
+            activity_limit=activity_limit,
+            is_running=is_running,
+        )
+        return explain(instance, around, policy)
