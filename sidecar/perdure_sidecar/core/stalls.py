@@ -33,7 +33,7 @@ def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall 
 def unreadable(damage: str) -> st.Stall:
     remedy = "Restore the state store from a backup"
     if damage == UNDECRYPTABLE:
-        remedy = "Give its key as secondaryEncryptionKey and restart the sidecar"
+        remedy = "Restart with its key as secondaryEncryptionKey, restore it from a backup"
     return st.Stall(
         reason=pb.STATE_UNREADABLE,
         description=f"The stored state is damaged: {damage}. {remedy}, or terminate and purge "
