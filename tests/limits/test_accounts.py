@@ -15,7 +15,10 @@ class Leader:
 
     def hear(self):
         for permits, account in self._accounts.items():
-            account.hear(permits.usage())
+            usage = permits.usage()
+            for use in usage.uses:
+                use.wanted = use.capacity = 4
+            account.hear(usage)
 
     def speak(self, now, to=None):
         self._treasurer.rebalance(list(self._accounts.values()), True, now)
