@@ -12,7 +12,7 @@ from benchmarks.usage import cpu_seconds, settled_cpu_seconds
 from tests.support.cluster import Cluster, await_even_placement
 from tests.support.server_install import program
 from tests.support.servers import HOST, _Server, free_port
-from tests.support.sidecar import clean_environment
+from tests.support.sidecar import clean_environment, sum_of
 
 PYTHON_SDK = (sys.executable, "-m", "benchmarks.drivers.dapr_app")
 UNREACHED_LIMITS = {
@@ -27,6 +27,8 @@ class Contender:
     def __init__(self, bench, command, servers=(), sidecar=None):
         """`servers` are what durability costs, and `sidecar` is the one of them that is ours."""
         self.sidecar = sidecar
+        self._scraped = sidecar and not bench.profiling  # Scrapes would clutter a profile.
+        self._commits = 0
         self._pids = [server.pid for server in servers]
         with (bench.directory() / "app.log").open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
@@ -38,7 +40,6 @@ class Contender:
         self._app.kill()
 
     def measure(self, shape, users, seconds):
-        commits = self._commits()
         servers, app = cpu_seconds(*self._pids), cpu_seconds(self._app.pid)
         batch = self._batch(shape, users, seconds)
         count = batch["workflows"]
@@ -50,10 +51,8 @@ class Contender:
         if self._pids:
             used = settled_cpu_seconds(*self._pids) - servers
             figures["server CPU ms each"] = used / count * 1000
-        if self.sidecar:
-            figures["commits each"] = (self._commits() - commits) / count
-            if bool(self.sidecar.metric("local_activity_count")) != self.sidecar.fast_path:
-                raise RuntimeError("The sidecar did not take the path that was to be measured.")
+        if self._scraped:
+            figures["commits each"] = self._new_commits() / count
         return figures
 
     def _batch(self, shape, users, seconds):
@@ -64,8 +63,12 @@ class Contender:
             raise RuntimeError(f"The app exited in a batch of {shape}.")
         return json.loads(line)
 
-    def _commits(self):
-        return (self.sidecar and self.sidecar.metric("state_commit_count")) or 0
+    def _new_commits(self):
+        samples = self.sidecar.samples()
+        if bool(sum_of(samples, "local_activity_count", {})) != self.sidecar.fast_path:
+            raise RuntimeError("The sidecar did not take the path that was to be measured.")
+        before, self._commits = self._commits, sum_of(samples, "state_commit_count", {})
+        return self._commits - before
 
 
 class _Listening(_Server):
