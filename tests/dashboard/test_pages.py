@@ -1,0 +1,379 @@
+"""The dashboard in Chromium, over one real sidecar and the stock SDK."""
+
+import http.client
+import json
+import re
+from contextlib import closing
+from datetime import timedelta
+from types import SimpleNamespace
+from urllib.parse import urlencode, urlsplit
+
+import pytest
+from dapr.ext.workflow import RetryPolicy, WorkflowRuntime
+from dapr.ext.workflow._durabletask.internal import protos as pb
+from playwright.sync_api import expect
+
+from tests.support.browser import browser, dashboard
+from tests.support.hub import new_id
+from tests.support.raw_worker import RawWorker, finish, task, timer
+from tests.support.sdk import Client, endpoint
+from tests.support.sidecar import Sidecar
+from tests.support.waiting import PATIENCE, eventually
+
+# The first of these tests may have to install Chromium.
+pytestmark = [pytest.mark.xdist_group("dashboard"), pytest.mark.timeout(900)]
+
+MARKUP = "<img src=x onerror=alert(1)><b>&amp;'</b>"
+BIG_NUMBER = 12345678901234567890123
+MARK = {"X-Perdure-Dashboard": "1"}
+TIMERS = 10_000
+
+
+def register(runtime):
+    declined = set()
+
+    def charge(ctx, value):
+        if ctx.workflow_id not in declined:
+            declined.add(ctx.workflow_id)
+            raise ConnectionError("the gateway is down")
+        return {"ledger": BIG_NUMBER, "terms": "x" * 500 + "the end"}
+
+    def order(ctx, value):
+        policy = RetryPolicy(
+            first_retry_interval=timedelta(milliseconds=10), max_number_of_attempts=2
+        )
+        yield ctx.call_activity("charge", input=value, retry_policy=policy)
+        yield ctx.call_child_workflow("echo", input="box", instance_id=f"box-{ctx.instance_id}")
+
+    def approval(ctx, value):
+        answer = yield ctx.wait_for_external_event("approve")
+        return (yield ctx.call_activity("repeat", input=answer))
+
+    def refuse(ctx, value):
+        raise ValueError(value)
+
+    def marked_up(ctx, value):
+        ctx.set_custom_status(value)
+        yield ctx.call_activity(MARKUP, input=value)
+
+    activities = {"charge": charge, "repeat": lambda ctx, value: value, MARKUP: refuse}
+    workflows = {"order": order, "approval": approval, "echo": lambda ctx, value: value}
+    for name, function in activities.items():
+        runtime.register_activity(function, name=name)
+    for name, function in (workflows | {MARKUP: marked_up}).items():
+        runtime.register_workflow(function, name=name)
+
+
+def write_long_history(sidecar):
+    with RawWorker(sidecar.grpc_address) as worker:
+        timers = [timer(n, 86400, name=f"nap-{n}") for n in range(TIMERS)]
+        timers[7000] = task(7000, name="needle")
+        worker.begin(instance_id="long").answer(*timers)
+        failure = pb.TaskFailureDetails(errorType="Lost", errorMessage="in the haystack")
+        failure.stackTrace.value = "at barn.py, line 7"
+        worker.activity().answer(failureDetails=failure)
+        worker.turn("long").answer(finish())
+        worker.finished("long")
+
+
+@pytest.fixture(scope="module")
+def app(tmp_path_factory):
+    limits = {"activityConcurrencyLimits": [{"name": "charge", "maxConcurrent": 3}]}
+    with Sidecar(tmp_path_factory.mktemp("dashboard"), workflow=limits) as sidecar:
+        write_long_history(sidecar)
+        runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
+        register(runtime)
+        runtime.start()
+        try:
+            with Client(sidecar.grpc_address) as client, dashboard(sidecar) as url:
+                yield SimpleNamespace(sidecar=sidecar, client=client, url=url)
+        finally:
+            runtime.shutdown()
+
+
+@pytest.fixture(scope="module")
+def tab(app):
+    expect.set_options(timeout=PATIENCE * 1000)
+    with browser() as chromium:
+        page = chromium.new_page(base_url=app.url)
+        page.set_default_timeout(PATIENCE * 1000)
+        troubles = []
+        page.on("pageerror", troubles.append)
+        page.on("dialog", lambda alert: (troubles.append(alert.message), alert.dismiss()))
+        page.on("console", lambda line: "Policy" in line.text and troubles.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(app.url) or troubles.append(sent.url))
+        yield page, troubles
+
+
+@pytest.fixture
+def page(tab):
+    """No test may see a script error, an alert, a breach of the CSP or an outside request."""
+    page, troubles = tab
+    troubles.clear()
+    page.mouse.move(0, 0)
+    yield page
+    assert troubles == []
+
+
+def open_instance(page, instance_id):
+    page.goto(f"/instance?{urlencode({'id': instance_id})}")
+
+
+def region(page, name):
+    return page.locator(f"[aria-label='{name}']")
+
+
+def step(page, text):
+    return region(page, "Steps").get_by_role("option").filter(has_text=text)
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def act(page, name, **fields):
+    press(region(page, "Actions"), name)
+    for field, text in fields.items():
+        page.locator(f"dialog [name={field}]").fill(text)
+    press(page.locator("dialog"), name)
+
+
+def test_markup_stays_text(app, page):
+    instance_id = f"{MARKUP}/../?id=#%41"
+    app.client.finished(app.client.start(MARKUP, MARKUP, instance_id=instance_id))
+
+    page.goto(f"/?{urlencode({'name': MARKUP})}")
+    expect(page.locator("tbody td").nth(2)).to_have_text(MARKUP)
+    assert page.locator("main img, main b").count() == 0
+    page.get_by_role("link", name=instance_id).click()
+    expect(page.locator("h1")).to_have_text(instance_id)
+    expect(region(page, "Input")).to_contain_text(MARKUP)
+    expect(region(page, "Explanation")).to_contain_text(MARKUP)
+    step(page, MARKUP).click()
+    expect(region(page, "Step").locator(".failure")).to_contain_text(MARKUP)
+    press(page, "Purge")
+    expect(page.locator("dialog")).to_contain_text(instance_id)
+    assert page.locator("main img, main b, dialog img, dialog b").count() == 0
+
+
+def test_the_timeline_joins_retries_links_children_and_reruns(app, page):
+    instance_id = app.client.start("order", {"amount": 5})
+    app.client.output(instance_id)
+    open_instance(page, instance_id)
+
+    expect(page.locator(".step .name")).to_have_text(["Started", "charge", "echo", "Completed"])
+    bars = step(page, "charge").locator(".bar")
+    assert [bar.get_attribute("data-state") for bar in bars.all()] == ["failed", "done"]
+    step(page, "charge").click()
+    output = region(page, "Step").locator("[aria-label=Output]")
+    expect(output).to_contain_text(f'"ledger": {BIG_NUMBER},')
+    expect(output).to_contain_text("the end")
+    page.get_by_text("Attempt 1").click()
+    expect(page.get_by_text("the gateway is down", exact=True)).to_be_visible()
+    expect(region(page, "Contributors")).to_contain_text("charge")
+
+    step(page, "echo").get_by_role("link").click()
+    expect(page.locator("h1")).to_have_text(f"box-{instance_id}")
+    page.go_back()
+    step(page, "echo").locator(".track").click()
+    press(page, "Rerun from here")
+    page.get_by_label("New instance ID").fill("again")
+    page.get_by_label("New input").fill('"crate"')
+    press(page.locator("dialog"), "Rerun")
+    expect(page.locator("h1")).to_have_text("again")
+    app.client.output("again")
+    [child] = rows(app, parent="again")
+    assert app.client.output(child["id"]) == "crate"
+
+
+def test_a_page_follows_its_workflow_and_keeps_the_readers_place(app, page):
+    instance_id = app.client.start("approval", "keep me selected")
+    open_instance(page, instance_id)
+    expect(region(page, "Explanation")).to_contain_text("approve")
+    expect(step(page, "approve")).to_contain_text("waiting")
+    region(page, "Steps").press("End")
+    page.evaluate("getSelection().selectAllChildren(document.querySelector('.columns pre'))")
+
+    with page.expect_request(re.compile(r"/api/history\?.*from=[1-9]")):
+        app.client.raise_workflow_event(instance_id, "APPROVE", data="yes")
+    expect(page.locator(".step .name")).to_have_text(["Started", "approve", "repeat", "Completed"])
+    expect(page.locator(".heading .pill")).to_have_text("Completed")
+    expect(region(page, "Step")).to_contain_text('"yes"')
+    expect(region(page, "Steps")).to_be_focused()
+    assert page.evaluate("getSelection().toString()") == '"keep me selected"'
+
+
+def test_actions_ask_first(app, page):
+    page.goto("/")
+    press(page, "Start workflow")
+    page.locator("dialog [name=name]").fill("approval")
+    page.locator("dialog [name=id]").fill("by-hand")
+    press(page.locator("dialog"), "Start")
+    press(page, "Terminate")
+    page.keyboard.press("Enter")  # The focus begins on Cancel.
+    expect(page.locator("dialog")).to_have_count(0)
+
+    act(page, "Suspend")
+    app.client.reaches("by-hand", "SUSPENDED")
+    act(page, "Resume")
+    app.client.reaches("by-hand", "RUNNING")
+    act(page, "Purge")
+    expect(page.locator("dialog [role=alert]")).to_be_visible()
+    press(page, "Cancel")
+    act(page, "Raise event", input="{not JSON")
+    expect(page.locator("dialog textarea:invalid")).to_be_visible()
+    page.locator("dialog textarea").fill(str(BIG_NUMBER))
+    press(page.locator("dialog"), "Raise event")
+    assert app.client.output("by-hand") == BIG_NUMBER
+
+    expect(page.locator(".heading .pill")).to_have_text("Completed")
+    act(page, "Purge")
+    app.client.reaches("by-hand", None)
+    open_instance(page, "by-hand")
+    expect(page.get_by_text("No such workflow")).to_be_visible()
+
+
+def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
+    done = [app.client.start("echo", instance_id=f"batch-{n:02}") for n in range(50)]
+    waiting = [app.client.start("approval", instance_id=f"batch-w{n}") for n in range(2)]
+    bystander = app.client.start("approval")
+    for instance_id in done:
+        app.client.finished(instance_id)
+    ids = page.locator("tbody a.id")
+
+    page.goto("/")
+    expect(region(page, "Concurrency limits")).to_contain_text("0 / 3")
+    expect(page.locator("header.top")).to_contain_text("1 worker")
+    page.get_by_label("ID begins with").fill("batch-")
+    expect(ids).to_have_text([*done, *waiting][:1:-1])
+    press(page, "Older")
+    expect(ids).to_have_text(["batch-01", "batch-00"])
+    page.locator(".tile", has_text="Running").click()
+    expect(page).to_have_url(f"{app.url}/?idPrefix=batch-&status=RUNNING")
+    page.reload()
+    expect(ids).to_have_text(waiting[::-1])
+
+    press(page, "Terminate matching")
+    page.get_by_label("Type 2 to confirm").fill("2")
+    latecomer = app.client.start("approval", instance_id="batch-late")
+    press(page.locator("dialog"), "Terminate")
+    expect(page.locator("dialog")).to_contain_text("Terminated 2 of 2.")
+    for instance_id in waiting:
+        app.client.reaches(instance_id, "TERMINATED")
+    assert [app.client.status(each) for each in (bystander, latecomer)] == ["RUNNING"] * 2
+
+    page.goto("/?status=TERMINATED&idPrefix=batch-")
+    press(page, "Purge matching")
+    page.get_by_label("Type 2 to confirm").fill("2")
+    press(page.locator("dialog"), "Purge")
+    expect(page.get_by_text("No workflow matches")).to_be_attached()
+    assert app.client.status(done[0]) == "COMPLETED"
+
+
+def test_ten_thousand_events(page):
+    open_instance(page, "long")
+    expect(region(page, "Timeline")).to_contain_text("10,002 steps")
+    assert page.locator(".step").count() < 50
+
+    region(page, "Steps").press("End")
+    region(page, "Steps").press("ArrowUp")
+    expect(page.locator(".step[aria-selected=true]")).to_contain_text(f"nap-{TIMERS - 1}")
+    expect(page.locator(".step[aria-selected=true]")).to_be_in_viewport()
+    region(page, "State").select_option("failed")
+    expect(page.locator(".step .name")).to_have_text(["needle"])
+    step(page, "needle").click()
+    expect(region(page, "Stack trace")).to_have_text("at barn.py, line 7")
+    region(page, "State").select_option("")
+    page.get_by_label("Filter by name").fill("NAP-999")
+    expect(region(page, "Timeline")).to_contain_text("11 of 10,002 steps")
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        (
+            '{"a":1.10,"a":[1e400,-0,{ }]}',
+            '{\n  "a": 1.10,\n  "a": [\n    1e400,\n    -0,\n    {}\n  ]\n}',
+        ),
+        (r'["a\\","{\":, \u0041"]', '[\n  "a\\\\",\n  "{\\":, \\u0041"\n]'),
+        ("{not JSON", None),
+    ],
+)
+def test_indenting_json_changes_only_white_space(page, text, shown):
+    if page.url == "about:blank":
+        page.goto("/")
+    indent = """async (text) => (await import("/static/json.js")).indented(text, false)
+        ?.map(([, piece]) => piece).join("")"""
+    assert page.evaluate(indent, text) == shown
+
+
+def request(app, method, path, headers, body=None):
+    with closing(http.client.HTTPConnection(urlsplit(app.url).netloc, timeout=PATIENCE)) as link:
+        link.request(method, path, body and json.dumps(body), headers)
+        response = link.getresponse()
+        return response.status, response.headers, response.read()
+
+
+def rows(app, **filters):
+    return json.loads(request(app, "GET", f"/api/instances?{urlencode(filters)}", MARK)[2])[
+        "instances"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "status"),
+    [
+        ({}, 200),
+        ({"Host": "localhost:9", "Origin": "http://localhost:9"}, 200),
+        ({"X-Perdure-Dashboard": None}, 403),
+        ({"Origin": "http://shop.example"}, 403),
+        ({"Origin": "http://127.0.0.1:9"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 403),
+        ({"Sec-Fetch-Site": "same-site"}, 403),
+        ({"Host": "shop.example", "Origin": "http://shop.example"}, 403),
+        ({"Host": "127.0.0.1.shop.example"}, 403),
+        ({"Content-Type": "text/plain"}, 415),
+    ],
+)
+def test_only_the_dashboards_own_pages_can_act(app, changes, status):
+    headers = MARK | {"Content-Type": "application/json"} | changes
+    body = {"name": "echo", "id": new_id()}
+    sent = {name: value for name, value in headers.items() if value}
+    assert request(app, "POST", "/api/start", sent, body)[0] == status
+    assert bool(app.client.status(body["id"])) == (status == 200)
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "headers", "status"),
+    [
+        ("GET", "/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
+        ("GET", "/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"}, 403),
+        ("GET", "/", {"Host": "shop.example"}, 403),
+        ("GET", "/api/instances", {}, 403),
+        ("GET", "/%61pi/instances", {}, 403),
+        ("OPTIONS", "/api/purge", {"Origin": "http://shop.example"}, 403),
+        ("GET", "/api/purge?id=long", MARK, 405),
+        ("GET", "/api/../v1.0/metadata", MARK, 404),
+        ("GET", "/static/../server.py", {}, 404),
+    ],
+)
+def test_what_is_served_and_with_which_headers(app, method, path, headers, status):
+    found, received, _ = request(app, method, path, headers)
+    assert found == status
+    assert "frame-ancestors 'none'" in received["Content-Security-Policy"]
+    assert "script-src 'self';" in received["Content-Security-Policy"]
+    assert "Access-Control-Allow-Origin" not in received
+
+
+def test_an_outage_is_announced_and_outlived(app, page):
+    page.goto("/?idPrefix=long")
+    expect(page.locator("tbody a.id")).to_have_text(["long"])
+    app.sidecar.kill()
+    try:
+        expect(page.locator(".outage")).to_contain_text(f"{app.sidecar.http_port} does not answer")
+        expect(page.locator("tbody a.id")).to_have_text(["long"])
+    finally:
+        app.sidecar.start()
+    expect(page.locator(".outage")).to_have_count(0)
+    eventually(lambda: app.client.status("long"))
