@@ -111,6 +111,8 @@ CREATE INDEX perdure_instances_needing_worker
     ON perdure_instances (app, created_at, instance_id) WHERE needs_worker;
 CREATE INDEX perdure_instances_runs
     ON perdure_instances (app, status, name, created_at, instance_id);
+CREATE INDEX perdure_instances_periods
+    ON perdure_instances (app, (created_at >> 34), instance_id);
 CREATE INDEX perdure_instances_children
     ON perdure_instances (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX perdure_instances_stalled

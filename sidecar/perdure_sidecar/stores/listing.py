@@ -4,30 +4,42 @@ One index, on (status, name, creation, id), serves most queries. Each pair of a 
 is a *run* that is already in order, so a page is a merge of the runs' heads, and it costs the same
 for a rare value as for a common one. A parent and a stall reason each have a partial index.
 
-No index has both an id prefix and the order of creation, so a prefix needs the plan made here.
+No index can give an id prefix in order of creation. The nearest is one that sorts the ids within
+each *period* of about five hours, and a prefix needs the plan made here.
 """
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from perdure_sidecar.core.records import Summary
 from perdure_sidecar.stores import rows
 from perdure_sidecar.stores.protocol import Position, Query
 
-FEW_IDS = 10_000
-"""A prefix with no more instances than this is served by reading and sorting them all."""
-SPANS = tuple(1_000_000 * 4**power for power in range(14))
-"""Microseconds, from a second to two years."""
+PERIOD_BITS = 34
+PERIOD = f"(created_at >> {PERIOD_BITS})"
+"""Stored indexes are built on this expression."""
+FEW_IDS = 2000
+"""So many instances can simply be read and sorted."""
+SPANS = tuple(1_000_000 * 8**power for power in range(10))
+"""Microseconds, from a second to four years."""
+
+Page: TypeAlias = Awaitable[Sequence[Summary]]
 
 
 class Indexes(Protocol):
-    async def has_more_ids(self, prefix: str, than: int) -> bool: ...
+    def has_more_ids(self, prefix: str, than: int) -> Awaitable[bool]: ...
 
-    async def by_id(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+    def by_id(self, query: Query, after: Position | None, limit: int) -> Page:
         """Reads every instance that has the query's prefix."""
 
-    async def by_time(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+    def crowded_period(self, query: Query, than: int) -> Awaitable[int | None]:
+        """Going back through the query's periods, the one where its prefix passes `than` ids."""
+
+    def by_period(self, query: Query, after: Position | None, limit: int) -> Page:
+        """Reads every instance that has the query's prefix and is in one of its periods."""
+
+    def by_time(self, query: Query, after: Position | None, limit: int) -> Page:
         """Reads each run backwards until it has `limit` matches."""
 
 
@@ -41,8 +53,35 @@ async def newest(
     if not await indexes.has_more_ids(query.id_prefix, FEW_IDS):
         return await indexes.by_id(query, after, limit)
 
-    # Prefixes tend to go with names, and a run with no match would be read to its end. So all
-    # the runs are read together, a widening span of time at once.
+    earliest, latest = rows.creation_bounds(query)[0], rows.ceiling(query, after)[0]
+    query = replace(query, created_to=latest)
+    period = await indexes.crowded_period(query, FEW_IDS)
+    if period is None:
+        return await indexes.by_period(query, after, limit)
+    page: list[Summary] = []
+    if (later := (period + 1) << PERIOD_BITS) <= latest:
+        page += await indexes.by_period(
+            replace(query, created_from=max(earliest, later)), after, limit
+        )
+        query = replace(query, created_to=later - 1)
+    if len(page) < limit:
+        page += await _by_spans(indexes, query, after, limit - len(page))
+    return page
+
+
+def periods(query: Query) -> tuple[int, int]:
+    """The first and the last."""
+    earliest, latest = rows.creation_bounds(query)
+    return earliest >> PERIOD_BITS, latest >> PERIOD_BITS
+
+
+async def _by_spans(
+    indexes: Indexes, query: Query, after: Position | None, limit: int
+) -> list[Summary]:
+    """Reads all the runs together, a widening span of time at once.
+
+    Prefixes tend to go with names, and a run with no match would otherwise be read to its end.
+    """
     head = await indexes.by_time(replace(query, id_prefix=None), after, 1)
     if not head:
         return []

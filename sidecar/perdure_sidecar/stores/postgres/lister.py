@@ -5,6 +5,7 @@ from typing import Any
 
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.stores import rows
+from perdure_sidecar.stores.listing import PERIOD, periods
 from perdure_sidecar.stores.pool import Pool
 from perdure_sidecar.stores.postgres.schema import LISTED, SUMMARY, summary_of
 from perdure_sidecar.stores.protocol import Counts, Position, Query
@@ -76,6 +77,18 @@ class Lister:
         )
         return await self._newest(source, values, query, after, limit)
 
+    async def crowded_period(self, query: Query, than: int) -> int | None:
+        values = _Values([self._app])
+        source = self._in_periods(query, values)
+        found = await self._fetch(f"SELECT period FROM {source} LIMIT 1 OFFSET {than:d}", values)
+        return found[0][0] if found else None
+
+    async def by_period(
+        self, query: Query, after: Position | None, limit: int
+    ) -> Sequence[Summary]:
+        values = _Values([self._app])
+        return await self._newest(self._in_periods(query, values), values, query, after, limit)
+
     async def by_time(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         table, values = self._table, _Values([self._app])
         if query.parent_id is not None or query.stall_reason is not None:
@@ -117,6 +130,18 @@ class Lister:
             f"AND status IN ({rows.listed(statuses)}) GROUP BY status, stall_reason"
         )
         return rows.counts(await self._fetch(" UNION ALL ".join((stalled, *totals)), [self._app]))
+
+    def _in_periods(self, query: Query, values: _Values) -> str:
+        table = self._table
+        first, last = (f"{values.bind(period)}::bigint" for period in periods(query))
+        return (
+            f"(WITH RECURSIVE periods (period) AS (SELECT {last} UNION ALL "
+            f"SELECT (SELECT {PERIOD} FROM {table} WHERE app = $1 AND {PERIOD} < period "
+            f"ORDER BY {PERIOD} DESC LIMIT 1) FROM periods WHERE period > {first}) "
+            f"SELECT period FROM periods WHERE period >= {first}) periods, "
+            f"LATERAL (SELECT app, {SUMMARY} FROM {table} WHERE app = $1 AND {PERIOD} = period "
+            f"AND {values.prefixed(query)} ORDER BY instance_id OFFSET 0) prefixed"
+        )
 
     async def _newest(
         self, source: str, values: _Values, query: Query, after: Position | None, limit: int

@@ -11,6 +11,7 @@ from typing import Any
 import asyncpg
 
 from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.stores.listing import PERIOD
 from perdure_sidecar.stores.postgres.settings import Settings
 from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.rows import check_format
@@ -20,7 +21,8 @@ OLDEST_SERVER = 12
 SUMMARY = ", ".join(Summary._fields)
 LISTED = "status >= 0"
 """Only a statement that says this can use the index of runs. While the table is small, that index
-would look as good as the primary key for finding an id, and the plan would be kept."""
+would look as good as the primary key for finding an id, and the plan would be kept. The
+index of periods has a condition that always holds, for the same reason."""
 
 _TABLES = """
 CREATE TABLE {format} (version integer PRIMARY KEY);
@@ -53,6 +55,7 @@ CREATE TABLE {instances} (
 CREATE INDEX ON {instances} (app, due_at, instance_id) WHERE due_at IS NOT NULL;
 CREATE INDEX ON {instances} (app, created_at, instance_id) WHERE needs_worker;
 CREATE INDEX ON {instances} (app, status, name, created_at, instance_id) WHERE {listed};
+CREATE INDEX ON {instances} (app, {period}, instance_id) WHERE {period} IS NOT NULL;
 CREATE INDEX ON {instances} (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX ON {instances} (app, stall_reason, created_at, instance_id)
     WHERE stall_reason IS NOT NULL;
@@ -237,7 +240,7 @@ async def register(
         ):
             await _create(connection, f"CREATE SCHEMA {schema}")
         definitions = _TABLES + _PROCEDURES
-        parts = {"version": FORMAT, "preamble": _PREAMBLE, "listed": LISTED}
+        parts = {"version": FORMAT, "preamble": _PREAMBLE, "listed": LISTED, "period": PERIOD}
         await _create(connection, definitions.format(**named, **parts))
     version = await connection.fetchval(f"SELECT max(version) FROM {named['format']}")
     check_format(version, FORMAT, where)

@@ -4,11 +4,13 @@ import sqlite3
 
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.stores import rows
+from perdure_sidecar.stores.listing import PERIOD, periods
 from perdure_sidecar.stores.protocol import Counts, Position, Query
 from perdure_sidecar.stores.sqlite.reader import SUMMARY, Reader
 
 _BY_ID = "perdure_instances INDEXED BY sqlite_autoindex_perdure_instances_1"
 _RUNS = "perdure_instances INDEXED BY perdure_instances_runs"
+_PERIODS = "perdure_instances INDEXED BY perdure_instances_periods"
 _CHILDREN = "perdure_instances INDEXED BY perdure_instances_children"
 _STALLED = "perdure_instances INDEXED BY perdure_instances_stalled"
 
@@ -26,6 +28,15 @@ _EVERY_RUN = f"""(
         ) FROM runs WHERE run_name IS NOT NULL
     ) SELECT * FROM runs
 )"""
+_EVERY_PERIOD = f"""(
+    WITH RECURSIVE periods (period) AS (
+        SELECT :last_period UNION ALL
+        SELECT (
+            SELECT {PERIOD} FROM {_PERIODS} WHERE app = :app AND {PERIOD} < period
+            ORDER BY {PERIOD} DESC LIMIT 1
+        ) FROM periods WHERE period > :first_period
+    ) SELECT period FROM periods WHERE period >= :first_period
+) CROSS JOIN {_PERIODS} ON {PERIOD} = period"""
 
 
 class Lister(Reader):
@@ -53,6 +64,18 @@ class Lister(Reader):
     def by_id(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
         return self._newest(_BY_ID, _statuses(query), query, after, limit)
 
+    def crowded_period(self, query: Query, than: int) -> int | None:
+        found = self._select(
+            f"SELECT period FROM {_EVERY_PERIOD} "
+            f"WHERE app = :app AND {_PREFIXED} LIMIT 1 OFFSET :than",
+            **_values(query),
+            than=than,
+        ).fetchall()
+        return found[0][0] if found else None
+
+    def by_period(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
+        return self._newest(_EVERY_PERIOD, _statuses(query), query, after, limit)
+
     def by_time(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
         source = _partial_index(query) or (None if query.name is None else _RUNS)
         if source:
@@ -79,7 +102,7 @@ class Lister(Reader):
         """SQLite leaves a run at its first match that is too old for the page."""
         conditions = [*_filters(query), condition, "(created_at, instance_id) < (:at, :id)"]
         if query.id_prefix:
-            conditions.append(_PREFIXED)
+            conditions.insert(0, _PREFIXED)
         at, instance_id = rows.ceiling(query, after)
         found = self._select(
             f"SELECT {SUMMARY} FROM perdure_instances WHERE instance IN ("
@@ -118,10 +141,13 @@ def _rows_of(numbers: list[int]) -> str:
 
 def _values(query: Query) -> dict[str, object]:
     earliest, latest = rows.creation_bounds(query)
+    first_period, last_period = periods(query)
     return {
         **rows.exact_filters(query),
         "earliest": earliest,
         "latest": latest,
+        "first_period": first_period,
+        "last_period": last_period,
         "first_id": query.id_prefix,
         "beyond_ids": rows.id_bounds(query)[1],
     }

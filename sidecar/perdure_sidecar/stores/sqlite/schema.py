@@ -4,6 +4,7 @@ import sqlite3
 import uuid
 from pathlib import Path
 
+from perdure_sidecar.stores.listing import PERIOD
 from perdure_sidecar.stores.rows import check_format
 
 FORMAT = 1
@@ -45,6 +46,8 @@ CREATE INDEX IF NOT EXISTS perdure_instances_needing_worker
     ON perdure_instances (app, created_at, instance_id) WHERE needs_worker;
 CREATE INDEX IF NOT EXISTS perdure_instances_runs
     ON perdure_instances (app, status, name, created_at, instance_id);
+CREATE INDEX IF NOT EXISTS perdure_instances_periods
+    ON perdure_instances (app, {PERIOD}, instance_id);
 CREATE INDEX IF NOT EXISTS perdure_instances_children
     ON perdure_instances (app, parent_id, created_at, instance_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX IF NOT EXISTS perdure_instances_stalled

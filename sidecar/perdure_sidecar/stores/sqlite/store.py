@@ -6,9 +6,10 @@ counts. So a load never waits for a sync, and no workflow waits for somebody's l
 
 import asyncio
 import sqlite3
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from contextlib import ExitStack
-from typing import Self, TypeVar
+from functools import partial
+from typing import Any, Self, TypeVar
 
 from perdure.instants import Instant
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
@@ -71,6 +72,7 @@ class SqliteStore:
         self._loading, self._loader = JobThread("sqlite-loader"), Reader(location, app)
         self._scanning, self._scanner = JobThread("sqlite-scanner"), Reader(location, app)
         self._listing, self._lister = JobThread("sqlite-lister"), Lister(location, app)
+        self._indexes = _Indexes(self._lister, partial(self._call, self._listing))
         self._commits = GroupCommit(encode, self._apply, timeout=location.timeout)
         self._closed = False
 
@@ -84,16 +86,7 @@ class SqliteStore:
         return await self._call(self._listing, lambda: self._lister.find(query, after, limit))
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
-        return await listing.newest(self, query, after, limit)
-
-    async def has_more_ids(self, prefix: str, than: int) -> bool:
-        return await self._call(self._listing, lambda: self._lister.has_more_ids(prefix, than))
-
-    async def by_id(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
-        return await self._call(self._listing, lambda: self._lister.by_id(query, after, limit))
-
-    async def by_time(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
-        return await self._call(self._listing, lambda: self._lister.by_time(query, after, limit))
+        return await listing.newest(self._indexes, query, after, limit)
 
     async def counts(self, only: Status | None = None) -> Counts:
         return await self._call(self._listing, lambda: self._lister.counts(only))
@@ -145,6 +138,29 @@ class SqliteStore:
             return await _bounded(self._location, thread.run(job))
         except StoreUnusable as error:
             raise StoreUnavailable(*error.args) from None
+
+
+class _Indexes:
+    """The steps of `listing.newest`, each a job for the lister's thread."""
+
+    def __init__(self, lister: Lister, call: Callable[[Callable[[], Any]], Awaitable[Any]]) -> None:
+        self._lister = lister
+        self._call = call
+
+    def has_more_ids(self, prefix: str, than: int) -> Awaitable[bool]:
+        return self._call(lambda: self._lister.has_more_ids(prefix, than))
+
+    def crowded_period(self, query: Query, than: int) -> Awaitable[int | None]:
+        return self._call(lambda: self._lister.crowded_period(query, than))
+
+    def by_id(self, query: Query, after: Position | None, limit: int) -> listing.Page:
+        return self._call(lambda: self._lister.by_id(query, after, limit))
+
+    def by_period(self, query: Query, after: Position | None, limit: int) -> listing.Page:
+        return self._call(lambda: self._lister.by_period(query, after, limit))
+
+    def by_time(self, query: Query, after: Position | None, limit: int) -> listing.Page:
+        return self._call(lambda: self._lister.by_time(query, after, limit))
 
 
 async def _bounded(location: files.Location, result: asyncio.Future[T]) -> T:
