@@ -1,14 +1,13 @@
 """The routes that change nothing. Any replica of an app gives the same answers, but for limits."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
-
-from google.protobuf.message import DecodeError
 
 from perdure_sidecar.api.management import cursors, events, requests, views
 from perdure_sidecar.api.management.views import Json
-from perdure_sidecar.core.errors import NoSuchInstance, NotFound, WorkflowError
-from perdure_sidecar.core.history import parse_chunks
+from perdure_sidecar.core.errors import NoSuchInstance, NotFound
 from perdure_sidecar.core.records import Section, Snapshot, Summary
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.reading import read_snapshot
@@ -80,27 +79,23 @@ async def instance(engine: Engine, asked: requests.OfInstance) -> Json:
 
 
 async def history(engine: Engine, asked: requests.OfHistory) -> Json:
-    summary, entries = await existing(engine, asked.id, Section.HISTORY)
-    try:
-        whole = parse_chunks(entries[Section.HISTORY].values())
-    except DecodeError:
-        raise WorkflowError(
-            f"The stored history of {asked.id!r} is damaged. Restore the state store from a "
-            "backup, or terminate and purge this instance."
-        ) from None
+    execution_id = (await existing(engine, asked.id)).summary.execution_id
+    with _of_instance(asked.id):
+        whole = (await engine.workflows().history(asked.id, restored=False)).events
+    # It may have continued as new between the two reads.
+    if start := next((e.executionStarted for e in whole if e.HasField("executionStarted")), None):
+        execution_id = start.workflowInstance.executionId.value
     page, app_id = [], engine.context.settings.policy.app_id
     for event in events.described(whole, asked.start, asked.limit, asked.payload_limit, app_id):
         page.append(event)
         if len(page) % _EVENTS_PER_PASS == 0:
             await asyncio.sleep(0)
-    return {"executionId": summary.execution_id, "total": len(whole), "events": page}
+    return {"executionId": execution_id, "total": len(whole), "events": page}
 
 
 async def explain(engine: Engine, asked: requests.OfInstance) -> Json:
-    try:
+    with _of_instance(asked.id):
         return views.explanation(await engine.workflows().explain(asked.id))
-    except NotFound:
-        raise NoSuchInstance.named(asked.id) from None
 
 
 async def reminders(engine: Engine, asked: requests.OfReminders) -> Json:
@@ -120,3 +115,11 @@ async def existing(engine: Engine, instance_id: str, *sections: Section) -> Snap
     if snapshot is None:
         raise NoSuchInstance.named(instance_id)
     return snapshot
+
+
+@contextmanager
+def _of_instance(instance_id: str) -> Iterator[None]:
+    try:
+        yield
+    except NotFound:
+        raise NoSuchInstance.named(instance_id) from None

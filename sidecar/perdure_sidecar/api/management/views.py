@@ -10,6 +10,7 @@ from perdure.instants import Instant, from_timestamp
 from perdure.jobs import Job
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.view import view
 
@@ -35,13 +36,13 @@ def reason_of(number: int | None) -> str | None:
 
 def payload(value: StringValue, limit: int) -> Json:
     """An offloaded payload is not fetched: its text is the reference that history holds."""
-    whole = value.value.encode()
+    whole, ref = value.value.encode(), ref_of(value)
     truncated = 0 < limit < len(whole)
     return {
         "text": whole[:limit].decode(errors="ignore") if truncated else value.value,
-        "size": len(whole),
+        "size": ref.size if ref else len(whole),
         "truncated": truncated,
-        "offloaded": False,
+        "offloaded": ref is not None,
     }
 
 
@@ -91,7 +92,7 @@ def instance(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json
     }
 
 
-def explanation(explained: "st.Explanation") -> Json:
+def explanation(explained: st.Explanation) -> Json:
     error, history = explained.last_error, explained.history
     last_error = {
         "source": error.source,

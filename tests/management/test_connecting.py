@@ -1,0 +1,126 @@
+"""How commands find a sidecar. e2e/test_cli.py has -k against a real cluster."""
+
+import base64
+import json
+import os
+import socket
+
+import pytest
+
+from perdure_cli import connection, discovery, pods
+from perdure_cli.discovery import LocalSidecar
+
+pytestmark = pytest.mark.xdist_group("management")
+
+LIST = ("wf", "list", "--limit=1")
+
+
+@pytest.fixture
+def closed():
+    """An address that is ours, where nothing listens."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{held.getsockname()[1]}"
+
+
+def test_the_app_id_chooses_among_local_sidecars(cli, sidecar, closed, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(sidecar.directory))
+    with discovery.announced(LocalSidecar("billing", "default", closed)):
+        assert f"billing at {closed}, orders at" in cli(*LIST, status=1).stderr
+        assert "No sidecar of 'other'" in cli(*LIST, "-a", "other", status=1).stderr
+        assert f"answers at {closed}" in cli(*LIST, "-a", "billing", status=1).stderr
+        cli("wf", "-a", "orders", "list")
+        cli(*LIST, env={"DAPR_HTTP_PORT": str(sidecar.http_port)})
+        cli(*LIST, "-a", "orders", env={"DAPR_HTTP_PORT": closed.partition(":")[2]})
+    cli(*LIST)
+
+
+def test_files_of_dead_sidecars_and_open_directories_are_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
+    for name in ("DAPR_HTTP_PORT", "DAPR_HTTP_ENDPOINT"):
+        monkeypatch.delenv(name, raising=False)
+    alive = LocalSidecar("orders", "default", "127.0.0.1:1")
+    with discovery.announced(alive):
+        [file] = tmp_path.glob("*/*")
+        file.with_name("dead" + file.name).write_text(file.read_text())
+        assert (discovery.running(), list(tmp_path.glob("*/*"))) == ([alive], [file])
+        file.parent.chmod(0o777)
+        assert connection._local_address("default", None) == "127.0.0.1:3500"
+
+
+def test_a_wrong_address_is_told_apart(cli, sidecar):
+    def complaint(address, *flags):
+        return cli(*LIST, "--address", address, *flags, status=1).stderr
+
+    assert "is a gRPC port" in complaint(sidecar.grpc_address)
+    assert "not the HTTP API" in complaint(f"127.0.0.1:{sidecar.metrics_port}")
+    assert "not 'billing'" in complaint(sidecar.http_url, "-a", "billing")
+    assert "-k for Kubernetes" in complaint(sidecar.http_url, "-n", "production")
+    assert "only one of them" in complaint(sidecar.http_url, "-k")
+    for address in ("", "127.0.0.1", "127.0.0.1:http", f"{sidecar.http_url}/v1.0"):
+        assert "not HOST:PORT" in complaint(address)
+
+
+def pod(name, app_id, *, serving=True, app_ready=True):
+    token = {"secretKeyRef": {"name": "api", "key": "token"}}
+    sidecar = {
+        "name": "daprd",
+        "args": ["sidecar", f"--app-id={app_id}"],
+        "ports": [{"name": "dapr-http", "containerPort": 3600}],
+        "env": [{"name": "DAPR_API_TOKEN", "valueFrom": token}],
+    }
+    return {
+        "metadata": {"name": name},
+        "spec": {"initContainers": [sidecar], "containers": [{"name": "app"}]},
+        "status": {
+            "initContainerStatuses": [{"name": "daprd", "ready": serving}],
+            "containerStatuses": [{"name": "app", "ready": app_ready}],
+        },
+    }
+
+
+@pytest.fixture
+def kubectl(tmp_path, sidecar, monkeypatch):
+    """A script in kubectl's place, whose every forward leads to the tests' sidecar."""
+    items = [
+        pod("starting", "orders", serving=False),
+        pod("crashing", "orders", app_ready=False),
+        pod("well", "orders"),
+        pod("down", "billing", serving=False),
+    ]
+    secret = {"data": {"token": base64.b64encode(b"sesame").decode()}}
+    (tmp_path / "kubectl").write_text(f"""#!/bin/sh
+case "$1 $2 $3" in
+"--namespace=default get pods") echo '{json.dumps({"items": items})}' ;;
+"--namespace=default get secret/api") echo '{json.dumps(secret)}' ;;
+*port-forward*)
+  echo "$$ $4 $5" > {tmp_path}/forward
+  echo "Forwarding from 127.0.0.1:{sidecar.http_port} -> 3600"
+  exec /bin/sleep 600 ;;
+*) echo "Error from server (Forbidden)" >&2; exit 1 ;;
+esac
+""")
+    (tmp_path / "kubectl").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    return {"PATH": str(tmp_path)}
+
+
+async def test_a_ready_pod_is_forwarded_to_with_its_token(kubectl, sidecar, tmp_path):
+    async with pods.forwarded("default", "orders") as reached:
+        assert reached == (f"127.0.0.1:{sidecar.http_port}", "sesame")
+
+    pid, *target = (tmp_path / "forward").read_text().split()
+    assert target == ["pod/well", ":3600"]
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(pid), 0)
+
+
+def test_what_stands_between_a_command_and_a_pod_is_named(cli, kubectl):
+    def complaint(*flags, env=kubectl):
+        return cli(*LIST, "-k", *flags, env=env, status=1).stderr
+
+    cli("wf", "-k", "-a", "orders", "list", env=kubectl)
+    assert "Give -a one of: billing, orders" in complaint()
+    assert "has a ready sidecar" in complaint("-a", "billing")
+    assert "Forbidden" in complaint("-n", "other")
+    assert "-k needs kubectl" in complaint(env={})
