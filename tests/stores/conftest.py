@@ -1,9 +1,18 @@
 import uuid
+from pathlib import Path
 
 import pytest
 
 from perdure_sidecar.stores.opening import open_store
 from tests.support.servers import Postgres, Redis
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One xdist worker runs this directory, so that the shared servers start only once."""
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            item.add_marker(pytest.mark.xdist_group("stores"))
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from perdure.placement import ALL_SHARDS, shard_of
 from perdure_sidecar.core.records import Fence, Section, Status, Summary, Write
+from perdure_sidecar.stores import listing
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query
@@ -31,24 +32,25 @@ def few(*parts):
     return st.lists(st.tuples(*parts), max_size=4).map(tuple)
 
 
-@st.composite
-def writes(draw):
+def write_of(row, expected, deletes, fenced, *changes):
     """A write, and whether to give it the fence that will match."""
-    instance_id = draw(ids)
-    fields = (texts, numbers, texts, statuses, st.none() | texts, reasons)
-    times = (numbers, numbers, st.booleans(), maybe_numbers, data)
-    row = Summary(instance_id, *draw(st.tuples(*fields, *times)))
-    write = Write(
-        instance_id,
-        draw(st.none() | st.builds(Fence, texts, numbers)),
-        None if draw(st.integers(0, 5)) == 5 else row,
-        tuple(draw(st.lists(sections, max_size=2))),
-        draw(few(sections, numbers)),
-        draw(few(sections, numbers, data)),
-    )
-    return write, draw(st.integers(0, 3)) < 3
+    return Write(row.instance_id, expected, None if deletes else row, *changes), fenced
 
 
+summaries = st.tuples(
+    *(ids, texts, numbers, texts, statuses, st.none() | texts, reasons),
+    *(numbers, numbers, st.booleans(), maybe_numbers, data),
+).map(Summary._make)
+writes = st.builds(
+    write_of,
+    summaries,
+    st.none() | st.builds(Fence, texts, numbers),
+    st.sampled_from([False] * 5 + [True]),
+    st.sampled_from([True] * 3 + [False]),
+    st.lists(sections, max_size=2).map(tuple),
+    few(sections, numbers),
+    few(sections, numbers, data),
+)
 FILTERS = {
     "statuses": st.frozensets(statuses),
     "created_from": numbers,
@@ -61,15 +63,17 @@ FILTERS = {
 
 
 def narrowed(filters):
-    """All of the filters together seldom match a row, so each is also tried alone."""
-    return [Query(), Query(**filters), *(Query(**{k: v}) for k, v in filters.items())]
+    """Several filters together seldom match a row, so each is also tried alone."""
+    return [Query(**filters), *(Query(**{k: v}) for k, v in filters.items())]
 
 
 rounds = st.tuples(
-    st.lists(writes(), min_size=1, max_size=4, unique_by=lambda pair: pair[0].instance_id),
+    st.lists(writes, min_size=1, max_size=4, unique_by=lambda pair: pair[0].instance_id),
     st.lists(st.builds(Claim, claim_keys, numbers, st.booleans()), max_size=2),
     st.lists(claim_keys, max_size=2),
-    st.fixed_dictionaries({}, optional=FILTERS).map(narrowed),
+    st.sets(st.sampled_from(list(FILTERS)), max_size=3)
+    .flatmap(lambda names: st.fixed_dictionaries({name: FILTERS[name] for name in sorted(names)}))
+    .map(narrowed),
     st.just(ALL_SHARDS) | st.frozensets(ids.map(shard_of)),
     numbers,
     st.integers(1, 4),
@@ -104,7 +108,28 @@ async def play(store, batch, put, remove, queries, shards, until, limit):
     return list(map(repr, seen))  # Unlike equality, this also compares types and order.
 
 
-@pytest.mark.parametrize("component", ["sqlite", "postgres", "redis"], indirect=True)
+async def empty(store):
+    snapshots = [await store.load(instance_id, ()) for instance_id in IDS]
+    deletions = (Write(i, s and s.summary.fence, None) for i, s in zip(IDS, snapshots, strict=True))
+    await asyncio.gather(*map(store.commit, deletions))
+
+
+@pytest.fixture
+def loop_and_stores(postgres, redis, tmp_path, monkeypatch):
+    monkeypatch.setattr(listing, "FEW_IDS", 1)
+    components = [
+        (None, {}),
+        ("state.postgresql", {"connectionstring": postgres.connection_string}),
+        ("state.redis", {"redishost": redis.address}),
+    ]
+    app = {"data_dir": tmp_path, "namespace": "n", "app_id": str(uuid.uuid4())}
+    with asyncio.Runner() as runner:
+        stores = [runner.run(open_store(*component, **app)) for component in components]
+        yield runner.run, stores
+        for store in stores:
+            runner.run(store.close())
+
+
 @settings(
     max_examples=30,
     derandomize=True,
@@ -113,15 +138,17 @@ async def play(store, batch, put, remove, queries, shards, until, limit):
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 @given(script=st.lists(rounds, min_size=3, max_size=8))
-def test_a_store_agrees_with_the_one_in_memory(component, tmp_path, script):
+def test_every_store_agrees_with_the_one_in_memory(loop_and_stores, script):
+    """One test for all of them, since drawing a script costs as much as playing it."""
+    run, stores = loop_and_stores
+
     async def compare():
         model = MemoryStore()
-        app_id = str(uuid.uuid4())
-        store = await open_store(*component, data_dir=tmp_path, namespace="n", app_id=app_id)
-        try:
-            for calls in script:
-                assert await play(store, *calls) == await play(model, *calls)
-        finally:
-            await store.close()
+        await asyncio.gather(*map(empty, stores))
+        for calls in script:
+            expected = await play(model, *calls)
+            answers = await asyncio.gather(*(play(store, *calls) for store in stores))
+            for store, seen in zip(stores, answers, strict=True):
+                assert seen == expected, type(store).__name__
 
-    asyncio.run(compare())
+    run(compare())

@@ -178,7 +178,7 @@ async def test_an_entry_larger_than_a_batch(store):
 
 @every_store
 async def test_hostile_ids_stay_distinct_and_sort_by_their_bytes(store):
-    for text in HOSTILE_IDS:
+    async def store_and_load(text):
         fields = {"name": text, "parent_id": text, "due_at": 1, "needs_worker": True}
         write = create(text, [(HISTORY, 0, text.encode())], execution_id=text[:40], **fields)
         await store.commit(write)
@@ -188,6 +188,8 @@ async def test_hostile_ids_stay_distinct_and_sort_by_their_bytes(store):
         )
         assert await store.load(text, [HISTORY]) == (write.summary, {HISTORY: {0: text.encode()}})
         assert await store.claims(text) == [claim]
+
+    await asyncio.gather(*map(store_and_load, HOSTILE_IDS))
     ordered = sorted(HOSTILE_IDS, key=str.encode)
     assert await all_pages(partial(store.find, Query()), 1, lambda r: r.instance_id) == ordered
     assert await all_pages(partial(store.due, ALL_SHARDS, 1), 1) == ordered
@@ -252,11 +254,9 @@ async def test_pages_are_full_however_rare_the_matches(store):
 
 
 @every_store
-@pytest.mark.parametrize("few_ids", [0, 100])
-async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeypatch, few_ids):
-    monkeypatch.setattr(listing, "FEW_IDS", few_ids)
-    # Some lie on the edges of the spans in which a common prefix is read.
-    times = [-(2**63), -(10**15), -4_000_001, -4_000_000, -1_000_001, -1_000_000, 0, 0, 0]
+async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeypatch):
+    # Some lie on the edges of the periods and spans in which a common prefix is read.
+    times = [-(2**63), -(2**34) - 1, -(2**34), -1_000_002, -1_000_001, -1, 0, 0, 2**63 - 1]
     statuses = [Status.RUNNING, Status.STALLED, Status.PURGED, Status.FAILED]
     writes = [
         create(
@@ -278,9 +278,10 @@ async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeyp
         {"name": "x", "statuses": frozenset({Status.FAILED})},
         {"parent_id": ""},
         {"stall_reason": 0},
-        {"created_from": -4_000_000, "created_to": -1_000_000},
+        {"created_from": -(2**34), "created_to": -1},
     ):
-        for prefix in (None, "a\0"):
+        for prefix, few_ids in ((None, 0), ("a\0", 0), ("a\0", 18), ("a\0", 100)):
+            monkeypatch.setattr(listing, "FEW_IDS", few_ids)
             matches = filter(Query(id_prefix=prefix, **filters).matches, reversed(ordered))
             expected = [row.instance_id for row in matches]
             assert expected

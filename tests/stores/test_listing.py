@@ -21,6 +21,7 @@ SELECTIVE = [
     Query(frozenset({Status.COMPLETED}), name="wf1", created_to=COUNT * 10**5),
     Query(id_prefix="0-0001"),
     Query(id_prefix="1-"),
+    Query(id_prefix="old"),
     Query(parent_id="p3"),
     Query(stall_reason=1),
 ]
@@ -38,6 +39,7 @@ async def fill(store):
         for n in range(COUNT)
     ]
     writes.append(create("stalled", name="rare", status=Status.STALLED, stall_reason=1))
+    writes += [create(f"old{n}", name="wf0", created_at=-(2**40) + n) for n in range(25)]
     await asyncio.gather(*map(store.commit, writes))
 
 

@@ -221,8 +221,11 @@ async def test_batches_that_overlap_in_opposite_orders_do_not_deadlock(opened, p
     assert sorted(type(r).__name__ for r in await racing) == ["Conflict"] * 3 + ["NoneType"] * 3
 
 
-async def test_a_client_cut_off_just_before_the_end_of_its_request_holds_no_lock(opened, postgres):
+async def test_a_client_cut_off_just_before_the_end_of_its_request_holds_no_lock(
+    opened, postgres, monkeypatch
+):
     """A statement's transaction would stay open until the Sync message, which is held back here."""
+    monkeypatch.setattr("perdure_sidecar.stores.group_commit.CLOSE_GRACE", 0.1)
     sync, withheld = b"S\0\0\0\4", asyncio.Event()
 
     async def relay(source, sink, armed):

@@ -149,7 +149,9 @@ async def test_daprs_tables_in_the_same_file_are_untouched(opened, tmp_path, dis
     assert sql(path, "SELECT * FROM pragma_user_version, pragma_journal_mode") == [(7, mode)]
 
 
-async def test_reads_and_close_do_not_wait_for_a_stuck_writer(opened, tmp_path):
+async def test_reads_and_close_do_not_wait_for_a_stuck_writer(opened, tmp_path, monkeypatch):
+    for module in ("group_commit", "sqlite.store"):
+        monkeypatch.setattr(f"perdure_sidecar.stores.{module}.CLOSE_GRACE", 0.1)
     store = await opened("state.sqlite", connectionString=tmp_path / "a.db", timeout="1h")
     await store.commit(first := create())
     with closing(sqlite3.connect(tmp_path / "a.db")) as other:

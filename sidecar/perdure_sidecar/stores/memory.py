@@ -72,7 +72,7 @@ class MemoryStore:
 
     async def counts(self, only: Status | None = None) -> Counts:
         await asyncio.sleep(0)
-        counted = Counter(
+        counted: Counter[tuple[Status, int | None]] = Counter(
             (row.status, row.stall_reason)
             for row in self._summaries.values()
             if row.status != Status.PURGED and only in (None, row.status)

@@ -164,7 +164,8 @@ class RedisStore:
         created, texts = rows.creation_bounds(sieve), _texts(sieve)
         page: list[Summary] = []
         while len(page) < limit and wanted[1]:
-            arguments = (*index, start, end, *wanted, *created, limit - len(page), *texts)
+            arguments: list[Argument] = [*index, start, end, *wanted, *created]
+            arguments += (limit - len(page), *texts)
             last, *flat = await self._run(scripts.SCAN, *arguments, aside=query is not None)
             # The script lets a few too many through: it compares instants as floats, for one.
             found = (_summary(summary, header) for summary, header in _pairs(flat))
