@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import aiohttp
 import typer
 
-from perdure_cli.connection import CannotConnect, connect
+from perdure_cli.connection import DEFAULT_NAMESPACE, CannotConnect, connect
 from perdure_cli.terminal import note
 
 T = TypeVar("T")
@@ -34,6 +34,14 @@ class Target(NamedTuple):
     kubernetes: bool
     namespace: str
     app_id: str | None
+
+    def flags(self) -> list[str]:
+        return [
+            *(["--address", self.address] if self.address else []),
+            *(["-k"] if self.kubernetes else []),
+            *(["-n", self.namespace] if self.namespace != DEFAULT_NAMESPACE else []),
+            *(["-a", self.app_id] if self.app_id else []),
+        ]
 
     def run(self, work: Callable[["Client"], Awaitable[T]]) -> T:
         """Ends the command with status 1 if the sidecar is out of reach or refuses."""

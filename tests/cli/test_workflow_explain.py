@@ -5,10 +5,12 @@ from datetime import UTC, datetime
 
 import pytest
 
+from perdure_cli.client import Target
 from perdure_cli.terminal import duration, size
 from perdure_cli.workflow.explanation import rendered
 
 NOW = datetime(2030, 1, 31, 12, tzinfo=UTC)
+IN_A_POD = Target(None, True, "shop", "orders")
 INSTANCE = {
     "id": "order-7",
     "name": "order",
@@ -37,13 +39,13 @@ def wait(kind, name, **fields):
 
 def text(waits, *, in_full=False, **fields):
     explained = {"headline": "It waits.", "waits": waits, "moreWaits": 0, "lastError": None}
-    page = rendered(INSTANCE, explained | {"history": HISTORY} | fields, NOW, 60, in_full)
+    page = rendered(INSTANCE, explained | {"history": HISTORY} | fields, IN_A_POD, NOW, 60, in_full)
     return re.sub(r"\x1b\[\d+m", "", page)
 
 
 def test_the_verdict_comes_first_and_the_remedy_last():
     charge = wait("activity", "charge", detail="No worker has it.", remedy="Start a worker.")
-    raising = "When the buyer agrees, run `perdure workflow raise-event order-7/approved`."
+    raising = "Raise the event when the buyer agrees, as `shop approve --all --now` does."
     approval = wait("event", "approved", until="2030-02-01T15:00:00.000000Z", remedy=raising)
     error = {
         "source": "charge",
@@ -79,8 +81,9 @@ History: 1,200 events, 3 MiB, 75% of the limit
 
 What to do:
   - Start a worker.
-  - When the buyer agrees, run
-    `perdure workflow raise-event order-7/approved`.
+  - Raise the event when the buyer agrees, as
+    `shop approve --all --now` does.
+      perdure workflow raise-event order-7 approved -k -n shop -a orders
   - Continue as new."""
     )
 
@@ -93,8 +96,18 @@ def test_many_waits_stay_short_unless_all_are_asked_for():
     waits = [wait("child", f"ship-{n}", instanceId=f"c{n}", remedy=f"See {n}.") for n in range(50)]
 
     assert "  child ship-4 (c4), for 3m\n  and 45 more\n" in text(waits)
-    assert text(waits).endswith("See 2.")
+    assert text(waits).endswith("See 2.\n      perdure workflow explain c2 -k -n shop -a orders")
     assert "ship-49 (c49)" in text(waits, in_full=True)
+
+
+def test_a_suggested_command_is_safe_to_paste():
+    def last_line(instance_id, **fields):
+        child = wait("child", "ship", instanceId=instance_id, remedy="Ask it.", **fields)
+        return text([child]).splitlines()[-1].strip()
+
+    assert last_line("a; b", appId="post") == "perdure workflow explain 'a; b' -k -n shop -a post"
+    assert last_line("--all").endswith("-a orders -- --all")
+    assert last_line("a\nb") == "Ask it."
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,9 @@ def test_a_workflow_from_start_to_purge(cli, api, p):
     header, row = table(cli("wf", "ls", "--filter-id-prefix", p))
     assert header == ["NAME", "ID", "STATUS", "CUSTOM STATUS", "AGE"]
     assert row[:4] == ["wait", name, "RUNNING", "at the gate"]
-    assert re.search(r"Waiting for:\n  event go, for \d", plain(cli("wf", "explain", name).stdout))
+    explained = plain(cli("wf", "explain", name).stdout)
+    assert re.search(r"Waiting for:\n  event go, for \d", explained)
+    assert explained.endswith(f"perdure workflow raise-event {name} go\n")
 
     cli("wf", "suspend", name, "-r", "audit")
     assert api.status(name) == "SUSPENDED"
@@ -51,6 +53,7 @@ def test_history_gives_the_event_id_that_rerun_takes(cli, api, p):
     assert header == ["TYPE", "NAME", "EVENTID", "ELAPSED", "STATUS", "DETAILS"]
     assert (rows[-1][0], rows[-1][4]) == ("ExecutionCompleted", "COMPLETED")
     [event_id] = [row[2] for row in rows if row[:2] == ["TaskScheduled", "double"]]
+    assert "count from 1" in cli("wf", "rerun", p, status=1).stderr
     new_id = cli("wf", "rerun", p, "-e", event_id, "-x", "50").stdout.strip()
 
     assert api.reaches(new_id, "COMPLETED")["output"]["text"] == "100"

@@ -115,9 +115,8 @@ def explain(
     app_id: AppId = None,
 ) -> None:
     """Say what a workflow waits for, and what to do about it."""
-    Target(address, kubernetes, namespace, app_id).run(
-        partial(explanation.show, instance_id=instance_id, form=output)
-    )
+    target = Target(address, kubernetes, namespace, app_id)
+    target.run(partial(explanation.show, target=target, instance_id=instance_id, form=output))
 
 
 @workflow.command()

@@ -1,6 +1,7 @@
 """`perdure workflow explain`: the verdict first, the evidence next, and the remedy last."""
 
 import re
+import shlex
 import shutil
 import textwrap
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,7 @@ import typer
 
 from perdure.logs import printable
 from perdure_cli import terminal
-from perdure_cli.client import Client, Json
+from perdure_cli.client import Client, Json, Target
 from perdure_cli.terminal import Format, counted, duration, relative, seconds_since
 
 _WIDEST = 100
@@ -19,17 +20,20 @@ _LONGEST_ERROR_LINE = 300
 _KINDS = {"absent_app": "app", "blob": "payload", "suspended": "resume"}
 
 
-async def show(client: Client, instance_id: str, form: Format) -> None:
+async def show(client: Client, target: Target, instance_id: str, form: Format) -> None:
     instance = await client.get("instance", id=instance_id)
     explained = await client.get("explain", id=instance_id)
     if form in (Format.JSON, Format.YAML):
         terminal.print_document({"instance": instance, **explained}, form)
         return
     width = min(max(shutil.get_terminal_size((_WIDEST, 0)).columns, 40), _WIDEST)
-    typer.echo(rendered(instance, explained, datetime.now(UTC), width, form == Format.WIDE))
+    now, in_full = datetime.now(UTC), form == Format.WIDE
+    typer.echo(rendered(instance, explained, target, now, width, in_full))
 
 
-def rendered(instance: Json, explained: Json, now: datetime, width: int, in_full: bool) -> str:
+def rendered(
+    instance: Json, explained: Json, target: Target, now: datetime, width: int, in_full: bool
+) -> str:
     page = _Page(now, width, in_full)
     sections = (
         page.title(instance),
@@ -37,7 +41,7 @@ def rendered(instance: Json, explained: Json, now: datetime, width: int, in_full
         page.waits(explained["waits"], explained["moreWaits"]),
         page.error(explained["lastError"]),
         page.history(explained["history"]),
-        page.remedies(explained),
+        page.remedies(explained, instance["id"], target),
     )
     return "\n\n".join(filter(None, map("\n".join, sections)))
 
@@ -119,14 +123,21 @@ class _Page:
                 amount = f"{terminal.size(each['bytes'])} in {counted(each['count'], 'event')}"
                 yield printable(f"  {each['share']:4.0%}  {each['label']}: {amount}")
 
-    def remedies(self, explained: Json) -> Iterator[str]:
-        of_waits = dict.fromkeys(wait["remedy"] for wait in explained["waits"] if wait["remedy"])
-        shown = [*list(of_waits)[: self._most(_SHOWN_REMEDIES)], explained["history"]["remedy"]]
-        if remedies := list(dict.fromkeys(filter(None, shown))):
+    def remedies(self, explained: Json, instance_id: str, target: Target) -> Iterator[str]:
+        commands: dict[str, str | None] = {}
+        for wait in explained["waits"]:
+            if wait["remedy"] and wait["remedy"] not in commands:
+                commands[wait["remedy"]] = _command(wait, instance_id, target)
+        remedies = dict(list(commands.items())[: self._most(_SHOWN_REMEDIES)])
+        if of_history := explained["history"]["remedy"]:
+            remedies.setdefault(of_history, None)
+        if remedies:
             yield _heading("What to do")
-        for remedy in remedies:
+        for remedy, command in remedies.items():
             first, rest = ("  - ", "    ") if len(remedies) > 1 else ("  ", "  ")
             yield from self.wrapped(remedy, first, rest)
+            if command:
+                yield f"{rest}  {command}"
 
     def wrapped(self, text: str, first: str = "", rest: str | None = None) -> Iterator[str]:
         """A command in backquotes stays on one line, to be copied."""
@@ -144,6 +155,25 @@ class _Page:
 
     def _most(self, count: int) -> int | None:
         return None if self._in_full else count
+
+
+def _command(wait: Json, instance_id: str, target: Target) -> str | None:
+    """What carries out the wait's remedy, ready to be pasted."""
+    match wait["kind"]:
+        case "event":
+            verb, names = "raise-event", [instance_id, wait["name"]]
+        case "suspended":
+            verb, names = "resume", [instance_id]
+        case "child" if wait["instanceId"]:
+            verb, names = "explain", [wait["instanceId"]]
+            if wait["appId"]:
+                target = target._replace(address=None, app_id=wait["appId"])
+        case _:
+            return None
+    like_flags = any(name.startswith("-") for name in names)
+    words = [*target.flags(), "--", *names] if like_flags else [*names, *target.flags()]
+    command = shlex.join(["perdure", "workflow", verb, *words])
+    return command if command.isprintable() else None  # Escaped, it would name something else.
 
 
 def _heading(title: str, facts: str = "") -> str:

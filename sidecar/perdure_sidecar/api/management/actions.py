@@ -6,6 +6,7 @@ from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management import requests
 from perdure_sidecar.api.management.reads import existing
 from perdure_sidecar.api.management.views import Json
+from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.engine import Engine
@@ -32,7 +33,11 @@ async def rerun(engine: Engine, asked: requests.Rerun) -> Json:
         overwriteInput=asked.input is not None,
     )
     await existing(engine, asked.id)
-    return {"id": await engine.workflows().rerun(request)}
+    try:
+        return {"id": await engine.workflows().rerun(request)}
+    except NotFound as error:
+        advice = "Its history gives the event IDs, which some SDKs count from 1."
+        raise NotFound(f"{str(error).rstrip('.')}. {advice}") from None
 
 
 async def raise_event(engine: Engine, asked: requests.RaiseEvent) -> Json:
