@@ -5,6 +5,7 @@ It shares no code with the runtime's own reading of an instance.
 
 import asyncio
 import json
+import re
 import zlib
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from perdure.instants import from_timestamp
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.records import TERMINAL, Section, Status
 from perdure_sidecar.stores.memory import MemoryStore
+from tests.simulation.blobs import AuditedTarget, keys_in
 
 _ASKS = {
     "taskScheduled": "task",
@@ -67,6 +69,7 @@ class AuditedStore(MemoryStore):
         self.events = {}
         """By instance id, the payload of every event that was ever stored."""
         self.commits = 0
+        self.target = AuditedTarget(audit, self.referenced_blobs)
 
     def last(self, instance_id):
         runs = self.runs.get(instance_id)
@@ -75,6 +78,10 @@ class AuditedStore(MemoryStore):
     def has_outcome(self, execution_id, task_id):
         execution = self.executions.get(execution_id)
         return execution is not None and ("task", task_id) in execution.stored_answers
+
+    def referenced_blobs(self):
+        sections = (section for entries in self._entries.values() for section in entries.values())
+        return set(keys_in(b"".join(data for section in sections for data in section.values())))
 
     def unsettled(self):
         """Rows that still owe something, other than their own expiry."""
@@ -92,6 +99,10 @@ class AuditedStore(MemoryStore):
         self._audit.note(write.instance_id, write.summary and write.summary.fence)
         before = self.rows.pop(write.instance_id, None)
         self._check((before and before.fence) == write.expected, write, "a write passed its fence")
+        for key in (key for _, _, data in write.put for key in keys_in(data)):
+            self._check(key in self.target.blobs, write, f"the blob {key} is missing at its commit")
+            owner = re.sub("_(..)", lambda escaped: chr(int(escaped[1], 16)), key.split("/")[-3])
+            self._check(owner == write.instance_id, write, f"it depends on another's blob, {key}")
         if write.summary:
             self.rows[write.instance_id] = write.summary
         if write.summary and write.summary.status != Status.PURGED:
@@ -113,12 +124,13 @@ class AuditedStore(MemoryStore):
     def _follow(self, execution, write):
         for section, number, data in write.put:
             if section == Section.INBOX:
-                self._stored(execution, pb.HistoryEvent.FromString(data), write, again=False)
+                event = self.target.restored(pb.HistoryEvent.FromString(data))
+                self._stored(execution, event, write, again=False)
             elif section == Section.HISTORY:
                 self._check(number == len(execution.history), write, "history has a gap or overlap")
                 self._check(execution.status not in TERMINAL, write, "history grew after its end")
                 for event in pb.WorkflowRequest.FromString(data).pastEvents:
-                    self._append(execution, event, write)
+                    self._append(execution, self.target.restored(event), write)
         execution.status = write.summary.status
 
     def _stored(self, execution, event, write, again):

@@ -112,6 +112,26 @@ class Faults:
         for node in nodes:
             node.link.down = False
 
+    async def flaky_blobs(self):
+        link = self._pick(self._world.sidecars).blob_link
+        link.error_rate = 0.2
+        await self._a_while()
+        link.error_rate = 0
+
+    async def blob_outage(self):
+        for sidecar in self._world.sidecars:
+            sidecar.blob_link.down = True
+        await self._a_while()
+        for sidecar in self._world.sidecars:
+            sidecar.blob_link.down = False
+
+    async def lose_blobs(self):
+        target = self._pick(self._world.sidecars).app.store.target
+        lost = list(target.blobs)[-self._rng.randint(1, 10) :]
+        target.hidden.update(lost)
+        await self._a_while()
+        target.hidden.difference_update(lost)
+
     async def skew_clock(self):
         node = self._pick(self._nodes())
         node.set_skew(self._rng.choice((-1, 1)) * self._rng.choice((0.01, 2, 30)))
@@ -167,6 +187,7 @@ OF_A_CLUSTER = (
     *("crash_scheduler", "crash_all_schedulers", "wipe_etcd", "compact_etcd"),
     *("partition", "isolate", "reset_connections", "garble_messages"),
 )
+OF_BLOBS = ("flaky_blobs", "blob_outage", "lose_blobs")
 CUT_OFF = ("pause", "partition", "isolate")
 """Only these can cost one sidecar its lease while the others keep theirs."""
 ROUTINE = ("roll_sidecar",)

@@ -8,7 +8,7 @@ from perdure_sidecar.stores.protocol import StoreUnavailable
 from tests.simulation.loop import outside
 
 
-class _Link:
+class Link:
     """A request that has been sent takes effect even if its sender dies or gives up."""
 
     failure: type
@@ -61,11 +61,11 @@ def _retrieve(task):
         task.exception()
 
 
-class StoreLink(_Link):
+class StoreLink(Link):
     failure = StoreUnavailable
 
 
-class EtcdLink(_Link):
+class EtcdLink(Link):
     failure = Unavailable
 
     async def watch(self, prefix, after):

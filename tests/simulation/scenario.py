@@ -8,7 +8,7 @@ from perdure.limits import ACTIVITY, WORKFLOW, Gate, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.settings import Limit
 from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
-from tests.simulation import faults, loop
+from tests.simulation import blobs, faults, loop
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET
 from tests.simulation.world import World
@@ -29,6 +29,8 @@ class Shape(NamedTuple):
     limit: int | None
     """On all activities. The others follow from it."""
     two_apps: bool
+    offload_from: int | None
+    """The threshold. At 1 every payload is a blob, and at 20 results and events are not."""
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -45,6 +47,7 @@ class Shape(NamedTuple):
             cache_bytes=rng.choice((64 << 20, 64 << 20, 0)),
             limit=rng.choice((None, None, 2, 7)),
             two_apps=bool(schedulers) and rng.random() < 0.4,
+            offload_from=rng.choice((None, None, None, 1, 1, 20)),
         )
 
 
@@ -80,7 +83,8 @@ def _deploy(world, shape):
     retention = {} if shape.retention is None else dict.fromkeys(TERMINAL, shape.retention)
     sizes = {"orders": shape.sidecars} | ({"mailer": 2} if shape.two_apps else {})
     for app_id, sidecars in sizes.items():
-        app = world.app(app_id, retention)
+        offload = shape.offload_from and blobs.offload(shape.offload_from)
+        app = world.app(app_id, retention, offload=offload)
         limits = _limits(world, app, shape) if shape.limit else {}
         for i in range(sidecars):
             fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
@@ -123,7 +127,10 @@ async def _storm_and_heal(world, shape):
             elif shape.weather == "storm":
                 kinds = faults.OF_A_CLUSTER if shape.schedulers else faults.OF_ONE_SIDECAR
                 # A few kinds at a time reach states that all of them together would trample.
-                kinds = shape.kinds or rng.sample(kinds, rng.randint(1, len(kinds)))
+                kinds = rng.sample(kinds, rng.randint(1, len(kinds)))
+                if shape.offload_from:
+                    kinds += rng.sample(faults.OF_BLOBS, rng.randint(0, len(faults.OF_BLOBS)))
+                kinds = shape.kinds or kinds
                 world.bodies.leases_can_lapse = any(kind in faults.CUT_OFF for kind in kinds)
                 await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
             deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)
@@ -131,6 +138,15 @@ async def _storm_and_heal(world, shape):
             for app, instance_id in world.abandoned:
                 await Client(app, instance_id).terminate_if_live()
             await asyncio.sleep(0.5)
+        if shape.offload_from:
+            await _outlast_orphans(world)
+
+
+async def _outlast_orphans(world):
+    for target in (app.store.target for app in world.apps.values()):
+        while target.blobs.keys() - target.referenced():
+            target.written_at.update(dict.fromkeys(target.blobs, 0))  # Quicker than waiting.
+            await asyncio.sleep(1)
 
 
 def _unfinished(store, shape):
@@ -156,6 +172,7 @@ def _check_afterwards(world, shape):
             excused = execution.status == Status.TERMINATED
             check(excused or not unrun, f"{execution.instance_id}: tasks {unrun} never ran")
         if shape.weather == "calm":
+            check(not app.metric("payload_sweeper_deleted_total"), "a blob was left to the sweeper")
             for name, statuses in (("wake", WAKE_RECOVERIES), ("activity", ACTIVITY_RECOVERIES)):
                 for status in statuses:
                     count = app.metric(f"local_{name}_count", status=status)

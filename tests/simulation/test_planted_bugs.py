@@ -1,14 +1,18 @@
 """A simulation that finds nothing proves nothing, so each of these bugs has to be found."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
 
 from perdure.wire import state_pb2 as st
 from perdure_scheduler.limits.accounts import Account
-from perdure_sidecar.core import executions, receipts, tasks
+from perdure_sidecar.core import blobs, executions, receipts, tasks
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.runtime.residents import Residents
 from perdure_sidecar.runtime.routing import Router
 from perdure_sidecar.runtime.sweep import Sweep
 from perdure_sidecar.stores.memory import MemoryStore
@@ -82,11 +86,34 @@ def forget_permits_in_use(patch):
     return "over its limit"
 
 
+def commit_before_blob(patch):
+    async def hasty(self, draft):
+        self._context.tasks.spawn(later(self._context.payloads.store(draft.uploads)), "blobs")
+
+    async def later(storing):
+        with suppress(WorkflowError):
+            await storing
+
+    patch(Residents, "_upload", hasty)
+    return "is missing at its commit"
+
+
+def delete_what_outlives_its_execution(patch):
+    def by_prefix(draft):
+        if draft.base and draft.execution_id != draft.base.execution_id:
+            draft.send(blobs.discard(blobs.of_instance(draft.base).values()))
+
+    patch(Draft, "_settle_blobs", by_prefix)
+    return "is missing: it was deleted"
+
+
 # Only to save time: each is also found with the faults left to the seed.
 WHERE = {
     no_receipts: {"kinds": ("garble_messages",)},
     no_fence: {"kinds": ("pause", "flaky_storage")},
     forget_permits_in_use: {"limit": 2},
+    commit_before_blob: {"offload_from": 1},
+    delete_what_outlives_its_execution: {"offload_from": 1},
 }
 
 
@@ -100,11 +127,14 @@ WHERE = {
         no_sweep,
         forget_unawaited_activities,
         forget_permits_in_use,
+        commit_before_blob,
+        delete_what_outlives_its_execution,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
-    conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm"} | WHERE.get(plant, {})
+    conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm", "offload_from": None}
+    conditions |= WHERE.get(plant, {})
     for seed in range(60):
         shape = Shape.of(seed)._replace(**conditions)
         found = simulate(seed, shape).violations

@@ -19,6 +19,7 @@ from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.telemetry import PREFIX
 from tests.simulation.audit import Audit, AuditedStore
+from tests.simulation.blobs import BlobLink
 from tests.simulation.bodies import Bodies
 from tests.simulation.links import EtcdLink, StoreLink
 from tests.simulation.loop import Gone, Process, until
@@ -48,8 +49,8 @@ class World:
     def fork(self):
         return Random(self.rng.getrandbits(64))
 
-    def app(self, app_id="orders", retention=None):
-        app = self.apps[app_id] = App(self, app_id, retention or {})
+    def app(self, app_id="orders", retention=None, **policy):
+        app = self.apps[app_id] = App(self, app_id, retention=retention or {}, **policy)
         return app
 
     @property
@@ -78,11 +79,11 @@ class World:
 
 
 class App:
-    def __init__(self, world, app_id, retention):
+    def __init__(self, world, app_id, **policy):
         self.world = world
         self.id = app_id
         self.store = AuditedStore(f"store of {app_id}", world.audit)
-        self.policy = Policy(app_id, NAMESPACE, retention=retention)
+        self.policy = Policy(app_id, NAMESPACE, **policy)
         self.sidecars = []
 
     def add_sidecar(self, *, with_worker=True, **settings):
@@ -129,6 +130,7 @@ class Sidecar(_Node):
         self.app = app
         self.settings = settings
         self.link = StoreLink(app.store, app.world.fork())
+        self.blob_link = BlobLink(app.store.target, app.world.fork())
         self.engine = None
         self.worker = None
         self.streams = []
@@ -193,6 +195,7 @@ class Sidecar(_Node):
 
     async def _run(self, rng):
         parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
+        parts["shelves"] = self.blob_link
         if not self.world.schedulers:
             self.jobs = EmbeddedJobs(self.process)
             self.engine = Engine(self.settings, store=self.link, jobs=self.jobs, **parts)
