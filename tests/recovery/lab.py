@@ -84,9 +84,9 @@ class Lab:
             logging.getLogger().addHandler(handler)
             yield
 
-    async def deploy(self, sidecars=1, retention=None, **settings):
+    async def deploy(self, sidecars=1, retention=None, offload=None, **settings):
         kept = {} if retention is None else dict.fromkeys(TERMINAL, retention)
-        self.app = self.world.app("orders", kept)
+        self.app = self.world.app("orders", kept, offload=offload)
         self.store, load = self.app.store, self.app.store.load
 
         async def noted_load(instance_id, sections):

@@ -159,7 +159,9 @@ class TaskHub:
     ) -> pb.ListInstanceIDsResponse:
         page_size = request.pageSize if request.HasField("pageSize") else None
         workflows = self._backend.engine.workflows()
-        ids, token = await workflows.list_ids(page_size, request.continuationToken or None)
+        ids, token = await workflows.list_ids(
+            page_size, request.continuationToken or None, request.instanceIdPrefix
+        )
         return pb.ListInstanceIDsResponse(instanceIds=ids, continuationToken=token)
 
 

@@ -3,6 +3,7 @@
 from copy import copy
 from typing import NamedTuple
 
+from perdure.instants import to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import executions, receipts, restore, stalls
@@ -123,9 +124,8 @@ def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
             f"Instance {draft.id!r} has {len(draft.inbox)} unread events ({draft.inbox_size} "
             "bytes). Check that it is not suspended or stalled and has a worker, then try again."
         )
-    event = draft.event()
-    event.eventRaised.CopyFrom(raised)
-    draft.enqueue(event)
+    at = draft.header.last_raised_at = max(draft.now, draft.header.last_raised_at + 1)
+    draft.enqueue(pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(at), eventRaised=raised))
 
 
 def _set_suspended(draft: Draft, command: st.Command) -> None:

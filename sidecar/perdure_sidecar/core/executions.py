@@ -55,9 +55,11 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
         started.input.CopyFrom(action.result)
     # Events raised during the last turn belong to the new execution; outcomes do not.
     late = map(pb.HistoryEvent.FromString, draft.inbox.values())
+    # Java returns them shuffled. Python and JavaScript keep the order, and drop the stamps.
+    carried = sorted(action.carryoverEvents, key=lambda event: from_timestamp(event.timestamp))
     events = [
         copy(event)
-        for event in (*action.carryoverEvents, *late)
+        for event in (*carried, *late)
         if event.HasField("eventRaised") and event.eventRaised.name != SUGGESTION_EVENT
     ]
     old_header, old_details = draft.header, draft.details
@@ -65,7 +67,7 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     draft.enqueue(open_execution(draft, started))
     for event in events:
         draft.enqueue(event)
-    draft.header.phase = Status.RUNNING
+    draft.header.phase, draft.header.last_raised_at = Status.RUNNING, old_header.last_raised_at
     if old_header.HasField("origin"):
         draft.header.origin.CopyFrom(old_header.origin)
     for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):

@@ -181,13 +181,15 @@ class Workflows:
         return (await self._send(command)).explanation
 
     async def list_ids(
-        self, page_size: int | None, token: str | None
+        self, page_size: int | None, token: str | None, prefix: str = ""
     ) -> tuple[list[str], str | None]:
         after, ids = _position(token), list[str]()
         # One more than is asked for tells whether there is another page.
         while not page_size or len(ids) <= page_size:
             limit = min(PAGE, page_size + 1 - len(ids)) if page_size else PAGE
-            page = await reading.read_page(self._store, Query(), after, limit)
+            page = await reading.read_page(
+                self._store, Query(id_prefix=prefix or None), after, limit
+            )
             ids += (row.instance_id for row in page)
             if len(page) < limit:
                 return ids, None
