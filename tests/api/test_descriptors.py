@@ -9,7 +9,7 @@ from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.taskhub import TaskHub
 
-OUR_OWN_VALUES = {"STATE_UNREADABLE", "REPLAY_DIVERGED"}
+OUR_OWN_VALUES = {"STATE_UNREADABLE", "REPLAY_DIVERGED", "PAYLOAD_UNAVAILABLE"}
 SIGNING = {"attestation", "signerCertificate", "rawSignatures", "signingCertChains"}
 
 
@@ -56,7 +56,10 @@ def assert_same_enum(ours, theirs):
 
 def assert_same_message(ours, theirs):
     for field in ours.fields:
-        assert shape(field) == shape(theirs.fields_by_name[field.name]), field.name
+        if field.name == "instanceIdPrefix":  # Only the Go SDK has it so far.
+            assert field.number not in theirs.fields_by_number
+        else:
+            assert shape(field) == shape(theirs.fields_by_name[field.name]), field.name
     for nested in ours.nested_types:
         assert_same_message(nested, theirs.nested_types_by_name[nested.name])
     for nested in ours.enum_types:

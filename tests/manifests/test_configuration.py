@@ -15,7 +15,7 @@ def test_the_file_that_dapr_init_writes_loads(files):
         workflow: {activityDispatchMode: pull}
     """).load()
     [note] = app.notes
-    for key in ("spec.tracing", "accessControl", "apiSpec", "PubSub.Routing", "DispatchMode"):
+    for key in ("accessControl", "apiSpec", "PubSub.Routing", "DispatchMode"):
         assert key in note
     assert (app.warnings, app.state_store, app.components) == ([], None, [])
 

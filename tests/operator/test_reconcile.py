@@ -180,7 +180,7 @@ async def test_broken_or_deleted_leaves_the_last_good_one_even_on_a_new_replica(
 
 async def test_a_resource_too_deep_for_python_to_read_hurts_only_itself(cluster, api_server):
     header = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
-    deep = header | {"metadata": {"name": "deep"}, "spec": {"tracing": "NESTED"}}
+    deep = header | {"metadata": {"name": "deep"}, "spec": {"wasm": "NESTED"}}
     text = json.dumps(deep).replace('"NESTED"', "[" * 2000 + json.dumps('"]') + "]" * 2000)
     api_server.kubectl("create", "-n", cluster.namespace, "-f", "-", input=text)
     try:

@@ -126,7 +126,7 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
 def _of_turn(
     instance: Instance, news: Sequence[pb.HistoryEvent], around: Surroundings, policy: Policy
 ) -> Iterator[Waiting]:
-    if not owed(instance).turn or instance.stalled:
+    if not owed(instance).turn or instance.stalled or instance.damage:
         return
     name, since = instance.summary.name, max(map(_at, news[:1]), default=0)
     if not around.has_worker:

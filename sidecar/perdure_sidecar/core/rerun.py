@@ -11,6 +11,7 @@ from perdure_sidecar.core.executions import open_execution
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import Ledger, TaskKey
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.spans import context_of_action
 
 _RERUNNABLE = ("taskScheduled", "timerCreated", "childWorkflowInstanceCreated")
 
@@ -58,6 +59,12 @@ def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
             header.version_name = event.workflowStarted.version.name
     for event in (*open_work, history[-1]):
         event.timestamp.CopyFrom(start.timestamp)
+        body = getattr(event, str(event.WhichOneof("eventType")))
+        trace = context_of_action(
+            start.executionStarted, draft.execution_id, event.eventId, draft.policy
+        )
+        if trace is not None and not event.HasField("timerCreated"):
+            body.parentTraceContext.CopyFrom(trace)
         issue(draft, event)
 
 
