@@ -74,12 +74,13 @@ class App:
 
     def await_connection(self):
         """The worker and the client each have a connection, and each reconnects in its own time."""
-        eventually(self._has_worker)
+        eventually(lambda: self.get("metadata").get("workflows", {}).get("connectedWorkers"))
         eventually(lambda: self.status("absent") is None)
 
-    def _has_worker(self):
-        with urllib.request.urlopen(f"{self.sidecar.http_url}/v1.0/metadata") as reply:
-            return json.load(reply).get("workflows", {}).get("connectedWorkers")
+    def get(self, route):
+        """Asks the sidecar's HTTP API, for what the SDK's client cannot tell."""
+        with urllib.request.urlopen(f"{self.sidecar.http_url}/v1.0/{route}") as reply:
+            return json.load(reply)
 
 
 @contextmanager

@@ -76,6 +76,13 @@ def test_purge(app):
     assert app.status(instance) is None
 
 
+@pytest.mark.sdks("go")
+def test_list_by_prefix(app):
+    for instance in ("eu-1", "eu-2", "us-1"):
+        app.start("collect", {"count": 1}, instance)
+    assert sorted(app.call("list", "eu-")) == ["eu-1", "eu-2"]
+
+
 def test_an_id_in_use_is_refused(app):
     instance = app.start("collect", {"count": 1})
     with pytest.raises(CallFailed, match="already exists"):

@@ -67,6 +67,12 @@ func call(client *workflow.Client, r request) (any, error) {
 		return nil, client.TerminateWorkflow(ctx, r.ID, workflow.WithOutput(r.Input))
 	case "purge":
 		return true, client.PurgeWorkflowState(ctx, r.ID)
+	case "list":
+		page, err := client.ListInstanceIDs(ctx, workflow.WithListInstanceIDsInstanceIDPrefix(r.ID))
+		if err != nil {
+			return nil, err
+		}
+		return page.InstanceIds, nil
 	}
 	return nil, fmt.Errorf("there is no call named %q", r.Call)
 }
