@@ -131,11 +131,14 @@ class Stall(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
     reason: _taskhub_pb2.StalledReason.ValueType
     description: _builtins.str
     since: _builtins.int
     source: _builtins.str
     """What met the obstacle, if that was not a turn. Its success ends the stall."""
+    remedy: _builtins.str
+    """The end of `description`."""
     def __init__(
         self,
         *,
@@ -143,10 +146,11 @@ class Stall(_message.Message):
         description: _builtins.str = ...,
         since: _builtins.int = ...,
         source: _builtins.str = ...,
+        remedy: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "since", b"since", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "remedy", b"remedy", "since", b"since", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

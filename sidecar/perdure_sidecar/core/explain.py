@@ -84,7 +84,8 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "event": f"Waiting for event {name!r}" if name else "Waiting for an external event",
         "timer": "Waiting for a timer",
     }[first.kind]
-    return f"{headline}, and {len(waits) - 1:,} more." if len(waits) > 1 else f"{headline}."
+    others = 0 if first.kind in ("blob", "stall", "suspended") else len(waits) - 1
+    return f"{headline}, and {others:,} more." if others else f"{headline}."
 
 
 def _at(event: pb.HistoryEvent) -> Instant:
@@ -101,10 +102,8 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
             name=pb.StalledReason.Name(stall.reason),
             since=header.stall.since or summary.updated_at,
             until=header.expires_at,
-            detail=stall.description,
-            remedy="Restore the blob, or access to its target."
-            if is_blob
-            else "Nothing is lost while it is stalled. Remove the cause, or terminate it.",
+            detail=stall.description.removesuffix(stall.remedy).rstrip(),
+            remedy=stall.remedy,
         )
     if header.suspended:
         suspensions = (e for e in reversed(events) if e.HasField("executionSuspended"))

@@ -131,10 +131,13 @@ def avoid_large_payloads(policy: Policy) -> str:
     return advice if policy.offload else f"{advice}, or enable WorkflowPayloadOffload"
 
 
-def attribution(instance: Instance, folded: Iterable[bytes], full: Fullness, policy: Policy) -> str:
+def attribution(
+    instance: Instance, folded: Iterable[bytes], full: Fullness, policy: Policy
+) -> tuple[str, str]:
+    """The largest contributors, and the remedy that fits them."""
     found = contributors(instance, folded, full.bound.of_restored)
     listed = "; ".join(map(_described, found[:NAMED_CONTRIBUTORS]))
-    return f"Largest contributors: {listed}. {remedy(found[0], full, policy)}"
+    return f"Largest contributors: {listed}.", remedy(found[0], full, policy)
 
 
 def _dispatch_bound(policy: Policy, reach: Reach) -> Bound:

@@ -25,8 +25,8 @@ def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall 
     if instance.damage:
         return unreadable(instance.damage)
     if turn.fullness and turn.fullness.stalls:
-        cause = sizes.attribution(instance, turn.folded.values(), turn.fullness, policy)
-        return _oversize("Workflow payload size", turn.fullness, cause)
+        listed, advice = sizes.attribution(instance, turn.folded.values(), turn.fullness, policy)
+        return _oversize("Workflow payload size", turn.fullness, advice, listed)
     return None
 
 
@@ -34,11 +34,8 @@ def unreadable(damage: str) -> st.Stall:
     remedy = "Restore the state store from a backup"
     if damage == UNDECRYPTABLE:
         remedy = "Restart with its key as secondaryEncryptionKey, restore it from a backup"
-    return st.Stall(
-        reason=pb.STATE_UNREADABLE,
-        description=f"The stored state is damaged: {damage}. {remedy}, or terminate and purge "
-        "this instance.",
-    )
+    cause = f"The stored state is damaged: {damage}."
+    return _stall(pb.STATE_UNREADABLE, cause, f"{remedy}, or terminate and purge this instance.")
 
 
 def oversize_activity(
@@ -58,20 +55,19 @@ def unreceivable(size: int, reach: Reach) -> st.Stall:
     limit = "its gRPC receive limit"
     if reach.size < size:
         limit += f", which in {reach.sdk} is {reach.size} bytes by default"
-    return st.Stall(
-        reason=pb.PAYLOAD_SIZE_EXCEEDED,
-        description=f"A work item of {size} bytes cannot be sent: the worker drops its stream at "
-        f"items this large, as it does at those over {limit}. Raise that limit "
-        "(DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES in Python and Java) and restart the worker to "
-        "resume. To stay below it, keep --max-body-size and maxDispatchSize within it.",
+    return _stall(
+        pb.PAYLOAD_SIZE_EXCEEDED,
+        f"A work item of {size} bytes cannot be sent: the worker drops its stream at items this "
+        f"large, as it does at those over {limit}.",
+        "To resume, raise that limit (DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES in Python and Java) "
+        "and restart the worker. To be warned in time, keep --max-body-size and maxDispatchSize "
+        "within it.",
     )
 
 
 def unavailable(error: PayloadUnavailable) -> st.Stall:
-    return st.Stall(
-        reason=pb.PAYLOAD_UNAVAILABLE,
-        description=f"{error} The workflow is stalled, and resumes by itself once that is mended.",
-    )
+    remedy = "The workflow resumes by itself once the payload's target and key can be used."
+    return _stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy)
 
 
 def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Stall | None:
@@ -79,27 +75,30 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
         return None
     if any(map(_lacks_version, response.actions)):
         version = draft.header.version_name
-        return st.Stall(
-            reason=pb.VERSION_NOT_AVAILABLE,
-            description=f"Version not available: no connected worker has version {version!r} of "
-            f"workflow {draft.name!r}. It resumes when one that does connects.",
+        return _stall(
+            pb.VERSION_NOT_AVAILABLE,
+            f"Version not available: no connected worker has version {version!r} of workflow "
+            f"{draft.name!r}.",
+            "It resumes when a worker with that version connects.",
         )
     recorded = draft.ledger.patches
     if recorded and tuple(response.version.patches[: len(recorded)]) != recorded:
-        return st.Stall(
-            reason=pb.PATCH_MISMATCH,
-            description=f"Patch mismatch: history has the patches {list(recorded[:20])}, and the "
-            f"code checked {response.version.patches[:20]}. It resumes when a worker connects "
-            "whose code checks the recorded patches, in that order.",
+        return _stall(
+            pb.PATCH_MISMATCH,
+            f"Patch mismatch: history has the patches {list(recorded[:20])}, and the code checked "
+            f"{response.version.patches[:20]}.",
+            "It resumes when a worker connects whose code checks the recorded patches, in that "
+            "order.",
         )
     return _oversize_answer(draft.id, turn, response, draft.policy)
 
 
 def diverged() -> st.Stall:
-    return st.Stall(
-        reason=pb.REPLAY_DIVERGED,
-        description="The workflow keeps asking for a step that its history already has: its code "
-        "changed or is not deterministic. It resumes when a worker has its original code.",
+    return _stall(
+        pb.REPLAY_DIVERGED,
+        "The workflow keeps asking for a step that its history already has: its code changed or "
+        "is not deterministic.",
+        "It resumes when a worker has its original code.",
     )
 
 
@@ -202,9 +201,14 @@ def _oversize_answer(
     return _oversize("Workflow payload size", full, cause)
 
 
-def _oversize(what: str, full: Fullness, cause: str) -> st.Stall:
-    return st.Stall(
-        reason=pb.PAYLOAD_SIZE_EXCEEDED,
-        description=f"{what} {full.size} bytes exceeds {sizes.STALL_PERCENT}% of {full.bound.name} "
-        f"{full.bound.size} bytes. {cause} To resume this instance, {full.bound.how_to_raise}.",
+def _oversize(what: str, full: Fullness, advice: str, contributors: str = "") -> st.Stall:
+    bound = f"{sizes.STALL_PERCENT}% of {full.bound.name} {full.bound.size} bytes"
+    return _stall(
+        pb.PAYLOAD_SIZE_EXCEEDED,
+        f"{what} {full.size} bytes exceeds {bound}. {contributors}".rstrip(),
+        f"{advice} To resume this instance, {full.bound.how_to_raise}.",
     )
+
+
+def _stall(reason: "pb.StalledReason.ValueType", cause: str, remedy: str) -> st.Stall:
+    return st.Stall(reason=reason, description=f"{cause} {remedy}", remedy=remedy)

@@ -169,7 +169,7 @@ class TurnWork(Work):
             log.warning(
                 "a workflow's history is %d bytes, %.0f%% of %s %d bytes; it stalls at %d%%. %s",
                 *(full.size, full.ratio * 100, full.bound.name, full.bound.size, STALL_PERCENT),
-                attribution(instance, turn.folded.values(), full, policy),
+                " ".join(attribution(instance, turn.folded.values(), full, policy)),
                 extra={"instance_id": instance.id, "workflow": self.name},
             )
 
