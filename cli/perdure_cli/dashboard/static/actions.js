@@ -14,8 +14,15 @@ export function start(names) {
     title: "Start a workflow",
     body: [
       textField("name", "Workflow name", { required: true, list: "known-names" }),
-      h("datalist", { id: "known-names" }, names.map((value) => h("option", { value }))),
-      textField("id", "Instance ID", { placeholder: "Generated if empty", hint: "A finished workflow with this ID is replaced." }),
+      h(
+        "datalist",
+        { id: "known-names" },
+        names.map((value) => h("option", { value })),
+      ),
+      textField("id", "Instance ID", {
+        placeholder: "Generated if empty",
+        hint: "A finished workflow with this ID is replaced.",
+      }),
       jsonField("input", "Input"),
     ],
     confirm: "Start",
@@ -43,7 +50,12 @@ function suspend(instance, done) {
   new Dialog({
     title: "Suspend this workflow?",
     body: [
-      h("p", {}, named(instance), " takes no further step until it is resumed. Running activities finish, and their results are kept."),
+      h(
+        "p",
+        {},
+        named(instance),
+        " takes no further step until it is resumed. Running activities finish, and their results are kept.",
+      ),
       textField("reason", "Reason", { placeholder: "Optional" }),
     ],
     confirm: "Suspend",
@@ -76,7 +88,12 @@ function terminate(instance, done) {
   new Dialog({
     title: "Terminate this workflow?",
     body: [
-      h("p", {}, named(instance), " ends for good, and none of its clean-up code runs. Activities that are running are not interrupted."),
+      h(
+        "p",
+        {},
+        named(instance),
+        " ends for good, and none of its clean-up code runs. Activities that are running are not interrupted.",
+      ),
       jsonField("output", "Output", "Optional."),
       checkField("recursive", "Terminate its children too", true),
     ],
@@ -95,14 +112,24 @@ function purge(instance) {
   new Dialog({
     title: "Purge this workflow?",
     body: [
-      h("p", {}, "This deletes ", named(instance), " with its history and payloads. It cannot be undone."),
+      h(
+        "p",
+        {},
+        "This deletes ",
+        named(instance),
+        " with its history and payloads. It cannot be undone.",
+      ),
       checkField("recursive", "Purge its children too", true),
       unfinished && checkField("force", "Force it, although it has not finished", false),
     ],
     confirm: "Purge",
     danger: true,
     submit: async ({ recursive, force }) => {
-      const { purged } = await post("purge", { ...target(instance), recursive: !!recursive, force: !!force });
+      const { purged } = await post("purge", {
+        ...target(instance),
+        recursive: !!recursive,
+        force: !!force,
+      });
       notify(`Purged ${plural(purged, "workflow")}.`);
       go("/", { replace: true });
     },
@@ -120,14 +147,22 @@ export function rerun(instance, event) {
         "p",
         {},
         ["A new workflow keeps the results that ", named(instance), " had before "],
-        [h("code", {}, event.name || "the timer"), ` (event ${event.eventId}), and runs everything from there again.`],
+        [
+          h("code", {}, event.name || "the timer"),
+          ` (event ${event.eventId}), and runs everything from there again.`,
+        ],
       ),
       textField("newId", "New instance ID", { placeholder: "Generated if empty" }),
-      event.type !== "timerCreated" && jsonField("input", "New input for this step", "Leave it empty to keep the input."),
+      event.type !== "timerCreated" &&
+        jsonField("input", "New input for this step", "Leave it empty to keep the input."),
     ],
     confirm: "Rerun",
     submit: async (values) => {
-      go(instanceUrl((await post("rerun", { id: instance.id, eventId: event.eventId, ...values })).id));
+      go(
+        instanceUrl(
+          (await post("rerun", { id: instance.id, eventId: event.eventId, ...values })).id,
+        ),
+      );
     },
   });
 }

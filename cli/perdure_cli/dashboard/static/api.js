@@ -23,13 +23,18 @@ async function call(path, options) {
     const headers = { "X-Perdure-Dashboard": "1", "Content-Type": "application/json" };
     response = await fetch(`/api/${path}`, { ...options, headers });
     body = await response.json();
-  } catch {
+  } catch (error) {
+    if (error.name === "TimeoutError")
+      throw new ApiError(0, "The sidecar is not answering in time.");
     if (response && !response.ok) throw new ApiError(response.status, response.statusText);
-    throw new ApiError(0, "The dashboard's server does not answer. Is “perdure dashboard” running?");
+    throw new ApiError(
+      0,
+      "The dashboard's server does not answer. Is “perdure dashboard” running?",
+    );
   }
   if (!response.ok) throw new ApiError(response.status, body.message, body.errorCode);
   return body;
 }
 
-export const get = (route, params = {}) => call(route + queryOf(params));
+export const get = (route, params = {}, signal = null) => call(route + queryOf(params), { signal });
 export const post = (route, body) => call(route, { method: "POST", body: JSON.stringify(body) });

@@ -12,8 +12,20 @@ const AT_ONCE = 4;
 const SAMPLE = 5;
 
 const KINDS = {
-  terminate: { verb: "Terminate", past: "Terminated", which: "unfinished", statuses: UNFINISHED, effect: "They end for good, and none of their clean-up code runs." },
-  purge: { verb: "Purge", past: "Purged", which: "finished", statuses: FINISHED, effect: "Their histories and payloads are deleted. It cannot be undone." },
+  terminate: {
+    verb: "Terminate",
+    past: "Terminated",
+    which: "unfinished",
+    statuses: UNFINISHED,
+    effect: "They end for good, and none of their clean-up code runs.",
+  },
+  purge: {
+    verb: "Purge",
+    past: "Purged",
+    which: "finished",
+    statuses: FINISHED,
+    effect: "Their histories and payloads are deleted. It cannot be undone.",
+  },
 };
 
 /** The filter's statuses that this action applies to. */
@@ -44,7 +56,12 @@ async function apply(action, rows, options, dialog) {
   let [next, done, gone, outage] = [0, 0, 0, false];
   const report = () => [
     h("progress", { max: rows.length, value: done + gone + refusals.length }),
-    h("p", {}, `${KINDS[action].past} ${count(done)} of ${count(rows.length)}.`, gone > 0 && ` ${count(gone)} no longer needed it.`),
+    h(
+      "p",
+      {},
+      `${KINDS[action].past} ${count(done)} of ${count(rows.length)}.`,
+      gone > 0 && ` ${count(gone)} no longer needed it.`,
+    ),
     refusals.length > 0 && h(".problem", {}, sample(refusals)),
   ];
   async function work() {
@@ -61,14 +78,23 @@ async function apply(action, rows, options, dialog) {
       dialog.update({ body: report() });
     }
   }
-  dialog.update({ title: `${KINDS[action].verb} ${plural(rows.length, "workflow")}`, body: report(), confirm: null, cancel: "Stop" });
+  dialog.update({
+    title: `${KINDS[action].verb} ${plural(rows.length, "workflow")}`,
+    body: report(),
+    confirm: null,
+    cancel: "Stop",
+  });
   await Promise.all(Array.from({ length: AT_ONCE }, work));
   dialog.update({ cancel: "Close" });
 }
 
 export async function bulk(action, filters, refresh) {
   const { verb, which, effect } = KINDS[action];
-  const dialog = new Dialog({ title: `${verb} matching workflows`, body: h("p", {}, "Finding them…"), danger: true });
+  const dialog = new Dialog({
+    title: `${verb} matching workflows`,
+    body: h("p", {}, "Finding them…"),
+    danger: true,
+  });
   const status = statusesFor(action, filters).join(",");
   let rows;
   try {
@@ -78,7 +104,10 @@ export async function bulk(action, filters, refresh) {
   }
   if (!rows.length || rows.length > MOST) {
     const tooMany = `More than ${count(MOST)} match. Narrow the filter, or use “perdure workflow ${action}”.`;
-    return dialog.update({ body: h("p", {}, rows.length ? tooMany : `No ${which} workflow matches.`), cancel: "Close" });
+    return dialog.update({
+      body: h("p", {}, rows.length ? tooMany : `No ${which} workflow matches.`),
+      cancel: "Close",
+    });
   }
   dialog.update({
     title: `${verb} ${plural(rows.length, `${which} workflow`)}?`,
@@ -86,7 +115,11 @@ export async function bulk(action, filters, refresh) {
       h("p", {}, effect),
       sample(rows.map((row) => [h("code", {}, row.id), " ", h("span.muted", {}, row.name)])),
       checkField("recursive", `${verb} their children too, even those that do not match`, true),
-      textField("count", `Type ${rows.length} to confirm`, { required: true, pattern: rows.length, inputmode: "numeric" }),
+      textField("count", `Type ${rows.length} to confirm`, {
+        required: true,
+        pattern: rows.length,
+        inputmode: "numeric",
+      }),
     ],
     confirm: verb,
     submit: async ({ recursive }) => {

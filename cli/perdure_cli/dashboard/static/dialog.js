@@ -11,7 +11,11 @@ export const textField = (name, label, { hint, ...props } = {}) =>
 
 export function jsonField(name, label, hint) {
   const oninput = ({ target }) => target.setCustomValidity(jsonProblem(target.value));
-  return labelled(label, hint, h("textarea", { name, rows: 5, spellcheck: "false", placeholder: "JSON", oninput }));
+  return labelled(
+    label,
+    hint,
+    h("textarea", { name, rows: 5, spellcheck: "false", placeholder: "JSON", oninput }),
+  );
 }
 
 export const checkField = (name, label, checked) =>
@@ -33,7 +37,15 @@ export class Dialog {
   }
 
   update(changes) {
-    const { title, body, confirm, cancel = "Cancel", danger, busy, error } = Object.assign(this, changes);
+    const {
+      title,
+      body,
+      confirm,
+      cancel = "Cancel",
+      danger,
+      busy,
+      error,
+    } = Object.assign(this, changes);
     const onsubmit = (event) => {
       event.preventDefault();
       if (!this.busy) this.#submit(new FormData(event.target));
@@ -49,8 +61,13 @@ export class Dialog {
         h(
           "footer",
           {},
-          h("button", { type: "button", autofocus: danger, onclick: () => this.#node.close() }, cancel),
-          confirm && h("button", { class: danger ? "danger" : "primary", "aria-disabled": !!busy }, confirm),
+          h(
+            "button",
+            { type: "button", autofocus: danger, onclick: () => this.#node.close() },
+            cancel,
+          ),
+          confirm &&
+            h("button", { class: danger ? "danger" : "primary", "aria-disabled": !!busy }, confirm),
         ),
       ),
     );
@@ -62,7 +79,9 @@ export class Dialog {
       const filled = [...form].filter(([, value]) => value.trim());
       if ((await this.submit(Object.fromEntries(filled))) !== false) this.#node.close();
     } catch (error) {
-      const doubt = error.outage ? " The action may still have happened: look before you repeat it." : "";
+      const doubt = error.outage
+        ? " The action may still have happened: look before you repeat it."
+        : "";
       this.update({ error: error.message + doubt });
     }
     this.update({ busy: false });

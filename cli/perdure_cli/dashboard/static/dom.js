@@ -9,7 +9,10 @@ class Tag {
 
 const shown = (child) => child !== null && child !== undefined && child !== false && child !== "";
 const normalize = (children) =>
-  children.flat(Infinity).filter(shown).map((child) => (child instanceof Tag ? child : String(child)));
+  children
+    .flat(Infinity)
+    .filter(shown)
+    .map((child) => (child instanceof Tag ? child : String(child)));
 
 /** `h("a.big", {href}, "text")`. `key` keeps a node's identity; `ref` gets the node once it is drawn. */
 export function h(selector, props, ...children) {
@@ -20,7 +23,9 @@ export function h(selector, props, ...children) {
 
 const drawn = new WeakMap();
 const identity = (child) =>
-  child instanceof Tag ? `${child.name} ${child.props.key ?? child.props.class?.split(" ")[0]}` : "#";
+  child instanceof Tag
+    ? `${child.name} ${child.props.key ?? child.props.class?.split(" ")[0]}`
+    : "#";
 
 export function render(parent, ...children) {
   const refs = [];

@@ -5,8 +5,26 @@ import { count, moment, words } from "./format.js";
 import { select } from "./parts.js";
 import { go, listUrl, params } from "./router.js";
 
-const NAMES = ["status", "name", "idPrefix", "parent", "stallReason", "createdAfter", "createdBefore", "age"];
-const STATUSES = ["RUNNING", "PENDING", "SUSPENDED", "STALLED", "FAILED", "COMPLETED", "TERMINATED", "CANCELED"];
+const NAMES = [
+  "status",
+  "name",
+  "idPrefix",
+  "parent",
+  "stallReason",
+  "createdAfter",
+  "createdBefore",
+  "age",
+];
+const STATUSES = [
+  "RUNNING",
+  "PENDING",
+  "SUSPENDED",
+  "STALLED",
+  "FAILED",
+  "COMPLETED",
+  "TERMINATED",
+  "CANCELED",
+];
 const AGES = {
   "": "Any time",
   "<15m": "Last 15 minutes",
@@ -22,7 +40,9 @@ const UNIT_MS = { m: 60e3, h: 3600e3, d: 86400e3 };
 const TYPING_PAUSE_MS = 250;
 
 export const currentFilters = () =>
-  Object.fromEntries(Object.entries(params()).filter(([name, value]) => NAMES.includes(name) && value));
+  Object.fromEntries(
+    Object.entries(params()).filter(([name, value]) => NAMES.includes(name) && value),
+  );
 
 /** An age becomes an instant only now, so that a link to "the last hour" stays true. */
 export function apiFilters({ age, ...filters }) {
@@ -39,7 +59,13 @@ export function countsView(counts) {
   const tile = (value, label, number, current) =>
     h(
       "a.tile",
-      { key: label, href: urlWith({ status: current ? null : value, stallReason: null }), "data-status": value, "aria-current": current, class: number ? "" : "zero" },
+      {
+        key: label,
+        href: urlWith({ status: current ? null : value, stallReason: null }),
+        "data-status": value,
+        "aria-current": current,
+        class: number ? "" : "zero",
+      },
       h("span.label", {}, label),
       h("span.number", {}, counts ? count(number) : "–"),
     );
@@ -49,8 +75,15 @@ export function countsView(counts) {
     h(
       "nav.tiles",
       { "aria-label": "Counts by status" },
-      tile(null, "All", Object.values(byStatus).reduce((sum, number) => sum + number, 0), !status && !stallReason),
-      STATUSES.filter((each) => each !== "CANCELED" || byStatus[each]).map((each) => tile(each, words(each), byStatus[each], chosen.includes(each))),
+      tile(
+        null,
+        "All",
+        Object.values(byStatus).reduce((sum, number) => sum + number, 0),
+        !status && !stallReason,
+      ),
+      STATUSES.filter((each) => each !== "CANCELED" || byStatus[each]).map((each) =>
+        tile(each, words(each), byStatus[each], chosen.includes(each)),
+      ),
     ),
     reasons.length > 0 &&
       h(
@@ -58,7 +91,16 @@ export function countsView(counts) {
         {},
         h("span.muted", {}, "Stalled because of"),
         reasons.map(([reason, number]) =>
-          h("a.chip", { key: reason, href: urlWith({ status: "STALLED", stallReason: reason }), "aria-current": reason === stallReason }, words(reason), h("b", {}, count(number))),
+          h(
+            "a.chip",
+            {
+              key: reason,
+              href: urlWith({ status: "STALLED", stallReason: reason }),
+              "aria-current": reason === stallReason,
+            },
+            words(reason),
+            h("b", {}, count(number)),
+          ),
         ),
       ),
   ];
@@ -77,16 +119,34 @@ export function filterForm(names) {
     typing = setTimeout(() => apply(form), TYPING_PAUSE_MS);
   };
   const input = (name, label, more) =>
-    h("input", { key: name, type: "search", name, placeholder: label, "aria-label": label, value: filters[name], autocomplete: "off", spellcheck: "false", ...more });
+    h("input", {
+      key: name,
+      type: "search",
+      name,
+      placeholder: label,
+      "aria-label": label,
+      value: filters[name],
+      autocomplete: "off",
+      spellcheck: "false",
+      ...more,
+    });
   const bound = (name, label) =>
     Date.parse(filters[name]) > 0 &&
-    h("a.chip", { key: name, href: urlWith({ [name]: null }), title: "Remove" }, `${label} ${moment(Date.parse(filters[name]))} ×`);
+    h(
+      "a.chip",
+      { key: name, href: urlWith({ [name]: null }), title: "Remove" },
+      `${label} ${moment(Date.parse(filters[name]))} ×`,
+    );
   return h(
     "form.filters",
     { role: "search", oninput, onsubmit: (event) => event.preventDefault() },
     input("idPrefix", "ID begins with"),
     input("name", "Workflow name", { list: "listed-names" }),
-    h("datalist", { id: "listed-names" }, names.map((value) => h("option", { value }))),
+    h(
+      "datalist",
+      { id: "listed-names" },
+      names.map((value) => h("option", { value })),
+    ),
     input("parent", "Parent ID"),
     select({ name: "age", "aria-label": "Created", value: filters.age }, AGES),
     bound("createdAfter", "After"),

@@ -5,9 +5,12 @@ const days = new Intl.DateTimeFormat("en-US", { month: "short", day: "numeric" }
 const pad = (number, width = 2) => String(number).padStart(width, "0");
 
 export const count = (number) => numbers.format(number);
-export const plural = (number, one, many = `${one}s`) => `${count(number)} ${number === 1 ? one : many}`;
-export const percent = (ratio) => (ratio > 0 && ratio < 0.01 ? "<1%" : `${Math.round(ratio * 100)}%`);
-export const words = (constant) => constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
+export const plural = (number, one, many = `${one}s`) =>
+  `${count(number)} ${number === 1 ? one : many}`;
+export const percent = (ratio) =>
+  ratio > 0 && ratio < 0.01 ? "<1%" : `${Math.round(ratio * 100)}%`;
+export const words = (constant) =>
+  constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
 
 export function bytes(size) {
   const power = Math.min(Math.floor(Math.log2(size || 1) / 10), 3);
@@ -20,7 +23,11 @@ export function duration(ms) {
   const seconds = Math.floor(ms / 1000);
   if (seconds < 60) return `${seconds} s`;
   const [big, bigName, small, smallName] =
-    seconds < 3600 ? [60, "min", 1, "s"] : seconds < 86400 ? [3600, "h", 60, "min"] : [86400, "d", 3600, "h"];
+    seconds < 3600
+      ? [60, "min", 1, "s"]
+      : seconds < 86400
+        ? [3600, "h", 60, "min"]
+        : [86400, "d", 3600, "h"];
   const rest = Math.floor((seconds % big) / small);
   return `${count(Math.floor(seconds / big))} ${bigName}${rest ? ` ${rest} ${smallName}` : ""}`;
 }

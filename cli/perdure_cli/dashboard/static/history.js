@@ -19,9 +19,17 @@ export class History {
     for (;;) {
       // One event overlaps, to show that what we hold is still how the history begins.
       const last = this.events.at(-1);
-      const page = await get("history", { id: this.id, from: last?.position ?? 0, limit: PAGE_EVENTS, payloadLimit: PREVIEW_BYTES });
+      const page = await get("history", {
+        id: this.id,
+        from: last?.position ?? 0,
+        limit: PAGE_EVENTS,
+        payloadLimit: PREVIEW_BYTES,
+      });
       const [first] = page.events;
-      if (last && (page.executionId !== this.executionId || first?.type !== last.type || first.at !== last.at)) {
+      if (
+        last &&
+        (page.executionId !== this.executionId || first?.type !== last.type || first.at !== last.at)
+      ) {
         this.events = [];
         continue;
       }
@@ -35,8 +43,14 @@ export class History {
 
   /** More of an event's payload than the preview has. A limit of 0 gives all of it. */
   async payloadOf(event, payloadLimit) {
-    const page = await get("history", { id: this.id, from: event.position, limit: 1, payloadLimit });
-    if (page.executionId !== this.executionId || page.events[0]?.at !== event.at) throw new Error("The history has been replaced.");
+    const page = await get("history", {
+      id: this.id,
+      from: event.position,
+      limit: 1,
+      payloadLimit,
+    });
+    if (page.executionId !== this.executionId || page.events[0]?.at !== event.at)
+      throw new Error("The history has been replaced.");
     return page.events[0].payload;
   }
 }

@@ -34,8 +34,6 @@ export class InstancePage {
     return this.#instance ? [this.#instance.name] : [];
   }
 
-  arrive() {}
-
   async #load() {
     const instance = await get("instance", { id: this.id, payloadLimit: SHOWN_BYTES });
     const version = JSON.stringify(instance);
@@ -47,7 +45,8 @@ export class InstancePage {
       this.#explanation = await get("explain", { id: this.id });
     } finally {
       redraw();
-      if (changed || this.#explanation?.history.events !== this.#history.events.length) await this.#history.catchUp(redraw);
+      if (changed || this.#explanation?.history.events !== this.#history.events.length)
+        await this.#history.catchUp(redraw);
     }
     this.#caughtUpWith = version;
   }
@@ -60,15 +59,27 @@ export class InstancePage {
   view(overview) {
     const [instance, explanation, { error }] = [this.#instance, this.#explanation, this.poll];
     const back = h("a", { href: "/" }, "Show all workflows");
-    if (error?.status === 404) return empty("No such workflow", h("code", {}, this.id), " was purged, belongs to another app, or has not been started. ", back);
-    if (!instance) return error ? empty("Cannot show this workflow", error.message, " ", back) : empty("Loading…");
+    if (error?.status === 404)
+      return empty(
+        "No such workflow",
+        h("code", {}, this.id),
+        " was purged, belongs to another app, or has not been started. ",
+        back,
+      );
+    if (!instance)
+      return error
+        ? empty("Cannot show this workflow", error.message, " ", back)
+        : empty("Loading…");
     const appId = overview?.appId;
     const steps = this.#timeline.steps(instance);
     return [
       this.#heading(instance, steps),
       this.#facts(instance, steps, appId),
       error && !error.outage && h("p.problem", { role: "alert" }, error.message),
-      explanation && explanationView(instance, explanation, appId, (name) => raiseEvent(instance, this.#done, name)),
+      explanation &&
+        explanationView(instance, explanation, appId, (name) =>
+          raiseEvent(instance, this.#done, name),
+        ),
       this.#timeline.view({ instance, appId, now: this.#now, loaded: this.#caughtUpWith !== null }),
       h(".columns", {}, this.#payloads(instance), explanation && sizeView(explanation.history)),
     ];
@@ -76,18 +87,36 @@ export class InstancePage {
 
   #heading(instance, steps) {
     const awaited = this.#explanation?.waits.find((wait) => wait.kind === "event")?.name;
-    const candidates = steps.filter((step) => canRerunFrom(step.spans[0].opened));
-    const failed = instance.status === "FAILED" ? candidates.findLast((step) => step.state === "failed") : null;
+    const fits = (step) => canRerunFrom(step.spans[0].opened);
+    const failed =
+      instance.status === "FAILED" &&
+      steps.findLast((step) => step.state === "failed" && fits(step));
     return h(
       ".heading",
       {},
       h(
         ".grow",
         {},
-        h("nav.crumbs", { "aria-label": "Breadcrumbs" }, h("a", { href: "/" }, "Workflows"), " / ", h("a", { href: listUrl({ name: instance.name }) }, instance.name)),
-        h(".line", {}, h("h1", {}, instance.id), statusPill(instance.status), copyButton("the ID", instance.id)),
+        h(
+          "nav.crumbs",
+          { "aria-label": "Breadcrumbs" },
+          h("a", { href: "/" }, "Workflows"),
+          " / ",
+          h("a", { href: listUrl({ name: instance.name }) }, instance.name),
+        ),
+        h(
+          ".line",
+          {},
+          h("h1", {}, instance.id),
+          statusPill(instance.status),
+          copyButton("the ID", instance.id),
+        ),
       ),
-      actionButtons(instance, { done: this.#done, awaited, rerunFrom: (failed ?? candidates[0])?.spans[0].opened }),
+      actionButtons(instance, {
+        done: this.#done,
+        awaited,
+        rerunFrom: (failed || steps.find(fits))?.spans[0].opened,
+      }),
     );
   }
 
@@ -99,23 +128,48 @@ export class InstancePage {
       {},
       fact("Created", when(createdAt)),
       instance.scheduledStartAt && fact("Scheduled for", when(instance.scheduledStartAt)),
-      completedAt ? fact("Finished", when(completedAt)) : fact("Last change", ago(instance.updatedAt)),
-      fact("Duration", duration((completedAt ? Date.parse(completedAt) : this.#now) - Date.parse(createdAt))),
+      completedAt
+        ? fact("Finished", when(completedAt))
+        : fact("Last change", ago(instance.updatedAt)),
+      fact(
+        "Duration",
+        duration((completedAt ? Date.parse(completedAt) : Date.now()) - Date.parse(createdAt)),
+      ),
       instance.version && fact("Version", instance.version),
-      parentId && fact("Parent", elsewhere ? `${parentId} in ${parentAppId}` : h("a.id", { href: instanceUrl(parentId) }, parentId)),
-      steps.some((step) => step.kind === "child") && fact("Children", h("a", { href: listUrl({ parent: instance.id }) }, "List them")),
+      parentId &&
+        fact(
+          "Parent",
+          elsewhere
+            ? `${parentId} in ${parentAppId}`
+            : h("a.id", { href: instanceUrl(parentId) }, parentId),
+        ),
+      steps.some((step) => step.kind === "child") &&
+        fact("Children", h("a", { href: listUrl({ parent: instance.id }) }, "List them")),
     );
   }
 
   #payloads(instance) {
     const shown = (label, field) =>
-      payloadView(label, instance[field], async () => (await get("instance", { id: this.id, payloadLimit: 0 }))[field]);
+      payloadView(
+        label,
+        instance[field],
+        async () => (await get("instance", { id: this.id, payloadLimit: 0 }))[field],
+      );
     const none = (text) => h("p.muted", {}, text);
     const finished = FINISHED.includes(instance.status);
     return [
-      h("section.card", { key: "input" }, shown("Input", "input") ?? [h("h2", {}, "Input"), none("It was started without one.")]),
+      h(
+        "section.card",
+        { key: "input" },
+        shown("Input", "input") ?? [h("h2", {}, "Input"), none("It was started without one.")],
+      ),
       instance.output || instance.customStatus
-        ? h("section.card", { key: "output" }, shown("Output", "output"), shown("Custom status", "customStatus"))
+        ? h(
+            "section.card",
+            { key: "output" },
+            shown("Output", "output"),
+            shown("Custom status", "customStatus"),
+          )
         : card("Output", {}, none(finished ? "It returned nothing." : "It has not finished.")),
     ];
   }

@@ -41,7 +41,9 @@ export function indented(text, cut) {
 
 /** Why a form's text cannot be sent as a payload, if it cannot. */
 export const jsonProblem = (text) =>
-  text.trim() && !isJson(text) ? 'This is not JSON. Plain text needs quotes, as in "approved".' : "";
+  text.trim() && !isJson(text)
+    ? 'This is not JSON. Plain text needs quotes, as in "approved".'
+    : "";
 
 /** For one line: a JSON string without its quotes, and anything else as it is. */
 export const inline = ({ text, truncated }) =>

@@ -26,10 +26,27 @@ function rowView(row) {
     h(
       "td",
       {},
-      h("a.plain", { href: listUrl({ ...currentFilters(), name: row.name }), title: "Show only this workflow", tabindex: -1 }, row.name),
-      row.parentId && h("a.tag", { href: instanceUrl(row.parentId), title: `Child of ${row.parentId}`, tabindex: -1 }, "child"),
+      h(
+        "a.plain",
+        {
+          href: listUrl({ ...currentFilters(), name: row.name }),
+          title: "Show only this workflow",
+          tabindex: -1,
+        },
+        row.name,
+      ),
+      row.parentId &&
+        h(
+          "a.tag",
+          { href: instanceUrl(row.parentId), title: `Child of ${row.parentId}`, tabindex: -1 },
+          "child",
+        ),
     ),
-    h("td.muted", { title: note }, row.stallReason ? h("span.stall", {}, words(row.stallReason)) : note),
+    h(
+      "td.muted",
+      { title: note },
+      row.stallReason ? h("span.stall", {}, words(row.stallReason)) : note,
+    ),
     h("td", {}, ago(row.createdAt)),
     h("td", {}, duration(end - Date.parse(row.createdAt))),
   );
@@ -38,14 +55,18 @@ function rowView(row) {
 export class ListPage {
   title = "Workflows";
   names = [];
-  poll = new Poll(() => Promise.all([this.#loadPage(), this.#loadCounts()]));
+  poll = null;
   #counts = null;
   #page = null;
   #rows = [];
   #search = null;
+  #justArrived = true;
 
+  /** The page outlives a visit, so that going back finds the same rows and scroll position. */
   arrive() {
-    this.poll.now();
+    this.#justArrived = true;
+    this.poll?.stop();
+    this.poll = new Poll(() => Promise.all([this.#loadPage(), this.#loadCounts()]));
   }
 
   async #loadCounts() {
@@ -54,16 +75,24 @@ export class ListPage {
 
   async #loadPage() {
     const search = location.search;
-    const query = { ...apiFilters(currentFilters()), cursor: params().cursor, limit: PAGE_ROWS, payloadLimit: 200 };
+    const query = {
+      ...apiFilters(currentFilters()),
+      cursor: params().cursor,
+      limit: PAGE_ROWS,
+      payloadLimit: 200,
+    };
     const page = await get("instances", query);
     if (search !== location.search) return;
     // Rows must not move from under the pointer or the keyboard.
-    const held = search === this.#search && document.querySelector("tbody:hover, tbody:focus-within");
+    const held = !this.#justArrived && document.querySelector("tbody:hover, tbody :focus-visible");
+    this.#justArrived = false;
     const latest = new Map(page.instances.map((row) => [row.id, row]));
     this.#rows = held ? this.#rows.map((row) => latest.get(row.id) ?? row) : page.instances;
     this.#page = page;
     this.#search = search;
-    this.names = [...new Set([...page.instances.map((row) => row.name), ...this.names])].slice(0, MOST_NAMES).sort();
+    this.names = [...new Set([...page.instances.map((row) => row.name), ...this.names])]
+      .slice(0, MOST_NAMES)
+      .sort();
     redraw();
   }
 
@@ -71,20 +100,48 @@ export class ListPage {
     return [
       h("h1.unseen", {}, "Workflows"),
       overview?.workers === 0 &&
-        h("p.advice", {}, h("strong", {}, "No worker is connected to this sidecar. "), "Workflows wait until the app starts its workflow runtime."),
+        h(
+          "p.advice",
+          {},
+          h("strong", {}, "No worker is connected to this sidecar. "),
+          "Unless another replica has one, workflows wait until the app starts its workflow runtime.",
+        ),
       countsView(this.#counts),
       limitsView(overview),
-      h("section.card.list", { "aria-label": "Workflows" }, h(".toolbar", {}, filterForm(this.names), this.#bulkButtons()), this.#table()),
+      h(
+        "section.card.list",
+        { "aria-label": "Workflows" },
+        h(".toolbar", {}, filterForm(this.names), this.#heldNote(), this.#bulkButtons()),
+        this.#table(),
+      ),
     ];
+  }
+
+  #heldNote() {
+    const ids = (rows) => JSON.stringify(rows.map((row) => row.id));
+    const behind = this.#page && ids(this.#rows) !== ids(this.#page.instances);
+    return behind && h("span.held.muted", {}, "Paused while you are on the rows");
   }
 
   #bulkButtons() {
     const filters = currentFilters();
     const button = (action, label) =>
       statusesFor(action, filters).length > 0 &&
-      h("button.risky", { key: action, onclick: () => bulk(action, apiFilters(filters), () => this.poll.now()) }, label);
+      h(
+        "button.risky",
+        { key: action, onclick: () => bulk(action, apiFilters(filters), () => this.poll.now()) },
+        label,
+      );
     const offered = Object.keys(filters).length > 0 && this.#rows.length > 0;
-    return offered && h(".actions", {}, button("terminate", "Terminate matching"), button("purge", "Purge matching"));
+    return (
+      offered &&
+      h(
+        ".actions",
+        {},
+        button("terminate", "Terminate matching"),
+        button("purge", "Purge matching"),
+      )
+    );
   }
 
   #table() {
@@ -94,14 +151,31 @@ export class ListPage {
     if (!this.#page) return empty("Loading…");
     if (!this.#rows.length) {
       return location.search
-        ? empty("No workflow matches", "A name must match in full, and an ID from its first character. ", h("a", { href: "/" }, "Show all workflows"))
-        : empty("No workflows yet", "Schedule one from your app, or with Start workflow above. It appears here at once.");
+        ? empty(
+            "No workflow matches",
+            "A name must match in full, and an ID from its first character. ",
+            h("a", { href: "/" }, "Show all workflows"),
+          )
+        : empty("No workflows yet", "Schedule one from your app, or with Start workflow above.");
     }
     return [
       h(
         ".scroll",
         { "aria-busy": !current },
-        h("table", {}, h("thead", {}, h("tr", {}, COLUMNS.map((name) => h("th", { scope: "col" }, name)))), h("tbody", {}, this.#rows.map(rowView))),
+        h(
+          "table",
+          {},
+          h(
+            "thead",
+            {},
+            h(
+              "tr",
+              {},
+              COLUMNS.map((name) => h("th", { scope: "col" }, name)),
+            ),
+          ),
+          h("tbody", {}, this.#rows.map(rowView)),
+        ),
       ),
       this.#pager(),
     ];
@@ -111,11 +185,10 @@ export class ListPage {
     const { cursor = "" } = params();
     const trail = history.state?.trail ?? [];
     const turn = (label, to, nextTrail, enabled) => {
-      const onclick = () => {
+      const onclick = () =>
+        this.#search === location.search &&
         go(listUrl({ ...currentFilters(), cursor: to }), { state: { trail: nextTrail } });
-        scrollTo(0, 0);
-      };
-      return h("button", { onclick, disabled: !enabled || this.#search !== location.search }, label);
+      return h("button", { onclick, disabled: !enabled }, label);
     };
     return h(
       "nav.pager",

@@ -10,24 +10,25 @@ import { noticeView } from "./parts.js";
 import { Poll } from "./poll.js";
 import { params, route } from "./router.js";
 
+/** A sidecar that hangs for this long is shown as offline. */
+const SILENCE_MS = 10000;
+
 let overview = null;
 let heardAt = null;
 let page = null;
 
 const poll = new Poll(async () => {
-  overview = await get("overview");
+  overview = await get("overview", {}, AbortSignal.timeout(SILENCE_MS));
   heardAt = Date.now();
 });
 
+const list = new ListPage();
+
 route(() => {
   const id = location.pathname === "/instance" ? params().id : undefined;
-  if (page && page.id === id) {
-    page.arrive();
-  } else {
-    page?.poll.stop();
-    page = id === undefined ? new ListPage() : new InstancePage(id);
-    scrollTo(0, 0);
-  }
+  page?.poll.stop();
+  page = id ? new InstancePage(id) : list;
+  if (page === list) list.arrive();
   redraw();
 });
 
@@ -36,10 +37,23 @@ const header = (outage) =>
     "header.top",
     {},
     h("a.brand", { href: "/" }, h("img", { src: "/static/icon.svg", alt: "" }), "Perdure"),
-    overview && h("span.app", { title: `Sidecar ${overview.version}` }, h("span.muted", {}, overview.namespace, " / "), overview.appId),
+    overview &&
+      h(
+        "span.app",
+        { title: `Sidecar ${overview.version}` },
+        h("span.muted", {}, overview.namespace, " / "),
+        overview.appId,
+      ),
     h("span.grow"),
-    overview && !outage && h("span.signal", { class: overview.workers ? "good" : "warn" }, overview.workers ? plural(overview.workers, "worker") : "No worker"),
-    (overview || outage) && h("span.signal", { class: outage ? "bad" : "good" }, outage ? "Offline" : "Live"),
+    overview &&
+      !outage &&
+      h(
+        "span.signal",
+        { class: overview.workers ? "good" : "warn" },
+        overview.workers ? plural(overview.workers, "worker") : "No worker",
+      ),
+    (overview || outage) &&
+      h("span.signal", { class: outage ? "bad" : "good" }, outage ? "Offline" : "Live"),
     h("button.primary", { onclick: () => start(page.names) }, "Start workflow"),
   );
 
@@ -48,7 +62,13 @@ mount(document.getElementById("app"), () => {
   document.title = [page.title, overview?.appId, "Perdure"].filter(Boolean).join(" · ");
   const age = heardAt ? ` What you see is from ${clock(heardAt)}.` : "";
   return [
-    h(".frame", {}, header(outage), outage && h(".outage", { role: "alert" }, h("strong", {}, outage.message), age, " Still trying.")),
+    h(
+      ".frame",
+      {},
+      header(outage),
+      outage &&
+        h(".outage", { role: "alert" }, h("strong", {}, outage.message), age, " Still trying."),
+    ),
     h("main", { key: page.id ?? "" }, page.view(overview)),
     noticeView(),
   ];

@@ -9,23 +9,34 @@ export const FINISHED = ["COMPLETED", "FAILED", "TERMINATED", "CANCELED"];
 export const statusPill = (status) => h("span.pill", { "data-status": status }, words(status));
 
 export const ago = (text) =>
-  h("time", { datetime: text, title: `${moment(Date.parse(text))}\n${text}` }, relative(Date.parse(text)));
+  h(
+    "time",
+    { datetime: text, title: `${moment(Date.parse(text))}\n${text}` },
+    relative(Date.parse(text)),
+  );
 
 export const when = (text, precise) =>
   h("time", { datetime: text, title: text }, moment(Date.parse(text), precise));
 
-export const fact = (label, ...value) => h("div", { key: label }, h("dt", {}, label), h("dd", {}, value));
+export const fact = (label, ...value) =>
+  h("div", { key: label }, h("dt", {}, label), h("dd", {}, value));
 
 export const card = (title, props, ...children) =>
   h("section.card", { key: title, "aria-label": title, ...props }, h("h2", {}, title), children);
 
-export const empty = (title, ...detail) => h(".empty", {}, h("strong", {}, title), h("p", {}, detail));
+export const empty = (title, ...detail) =>
+  h(".empty", {}, h("strong", {}, title), h("p", {}, detail));
 
 export const select = (props, choices) =>
-  h("select", props, Object.entries(choices).map(([value, label]) => h("option", { value }, label)));
+  h(
+    "select",
+    props,
+    Object.entries(choices).map(([value, label]) => h("option", { value }, label)),
+  );
 
 /** Text in which `backticks` mark commands and settings. */
-export const prose = (text) => text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", {}, part) : part));
+export const prose = (text) =>
+  text.split(/`([^`]+)`/).map((part, i) => (i % 2 ? h("code", {}, part) : part));
 
 let notice = null;
 let noticeTimer;
@@ -37,7 +48,8 @@ export function notify(text) {
   redraw();
 }
 
-export const noticeView = () => h(".notices", { role: "status" }, notice && h(".notice", {}, notice));
+export const noticeView = () =>
+  h(".notices", { role: "status" }, notice && h(".notice", {}, notice));
 
 /** Browsers offer the clipboard only on loopback and over TLS. */
 export const copyButton = (what, text) =>

@@ -14,15 +14,23 @@ function body(payload) {
   if (!bodies.has(payload)) {
     const pieces = indented(payload.text, payload.truncated) ?? [["", payload.text]];
     const text = pieces.map(([kind, piece]) => (kind ? h(`span.json-${kind}`, {}, piece) : piece));
-    bodies.set(payload, h("pre", { tabindex: 0 }, text, payload.truncated && h("span.muted", {}, " …")));
+    bodies.set(
+      payload,
+      h("pre", { tabindex: 0 }, text, payload.truncated && h("span.muted", {}, " …")),
+    );
   }
   return bodies.get(payload);
 }
 
 async function download(label, loadWhole) {
   try {
-    const url = URL.createObjectURL(new Blob([(await loadWhole()).text], { type: "application/octet-stream" }));
-    Object.assign(document.createElement("a"), { href: url, download: `${label.toLowerCase()}.json` }).click();
+    const url = URL.createObjectURL(
+      new Blob([(await loadWhole()).text], { type: "application/octet-stream" }),
+    );
+    Object.assign(document.createElement("a"), {
+      href: url,
+      download: `${label.toLowerCase()}.json`,
+    }).click();
     setTimeout(() => URL.revokeObjectURL(url), 60000);
   } catch (error) {
     notify(`Cannot download it: ${error.message}`);
@@ -31,7 +39,9 @@ async function download(label, loadWhole) {
 
 export function payloadView(label, payload, loadWhole) {
   if (!payload) return null;
-  const note = payload.offloaded ? ", offloaded; this is its reference" : payload.truncated && ", cut short here";
+  const note = payload.offloaded
+    ? ", offloaded; this is its reference"
+    : payload.truncated && ", cut short here";
   return h(
     "figure.payload",
     { key: label, "aria-label": label },
@@ -48,12 +58,16 @@ export function payloadView(label, payload, loadWhole) {
   );
 }
 
-export const failureView = (failure) =>
-  failure &&
-  h(
+export function failureView(failure, { folded = false } = {}) {
+  if (!failure) return null;
+  const trace =
+    failure.stackTrace &&
+    h("pre", { tabindex: 0, "aria-label": "Stack trace" }, failure.stackTrace);
+  return h(
     ".failure",
     {},
     h("strong", {}, failure.type || "Error"),
     h("p", {}, failure.message),
-    failure.stackTrace && h("pre", { tabindex: 0, "aria-label": "Stack trace" }, failure.stackTrace),
+    trace && folded ? h("details", {}, h("summary", {}, "Stack trace"), trace) : trace,
   );
+}

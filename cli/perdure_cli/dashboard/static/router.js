@@ -10,6 +10,7 @@ let arrived = () => {};
 
 export function go(url, { replace = false, state = null } = {}) {
   history[replace ? "replaceState" : "pushState"](state, "", url);
+  if (!replace) scrollTo(0, 0);
   arrived();
 }
 

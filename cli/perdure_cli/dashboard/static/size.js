@@ -7,13 +7,24 @@ import { card, prose } from "./parts.js";
 const SHOWN_CONTRIBUTORS = 6;
 
 function gauge({ ratio, suggestRatio, warnRatio, stallRatio }) {
-  const tiers = [["suggest", suggestRatio], ["warn", warnRatio], ["stall", stallRatio]].filter(([, at]) => at > 0);
+  const tiers = [
+    ["suggest", suggestRatio],
+    ["warn", warnRatio],
+    ["stall", stallRatio],
+  ].filter(([, at]) => at > 0);
   const reached = tiers.findLast(([, at]) => ratio >= at)?.[0] ?? "none";
   return h(
     ".gauge",
-    { role: "meter", "aria-label": "Share of the limit", "aria-valuenow": Math.round(ratio * 100), "data-tier": reached },
+    {
+      role: "meter",
+      "aria-label": "Share of the limit",
+      "aria-valuenow": Math.round(ratio * 100),
+      "data-tier": reached,
+    },
     h(".meter", {}, h("span", { style: `width:${Math.min(ratio, 1) * 100}%` })),
-    tiers.map(([name, at]) => h("span.tier", { style: `right:${(1 - at) * 100}%`, title: `At ${percent(at)}` }, name)),
+    tiers.map(([name, at]) =>
+      h("span.tier", { style: `right:${(1 - at) * 100}%`, title: `At ${percent(at)}` }, name),
+    ),
   );
 }
 
@@ -35,10 +46,24 @@ export const sizeView = (size) =>
       "p.line",
       {},
       h("strong", {}, bytes(size.storedBytes)),
-      h("span.muted.grow", {}, `in ${plural(size.events, "event")}`, size.restoredBytes > size.storedBytes && `, ${bytes(size.restoredBytes)} with offloaded payloads`),
-      h("span", {}, size.limitBytes ? `${percent(size.ratio)} of ${bytes(size.limitBytes)}` : "No limit"),
+      h(
+        "span.muted.grow",
+        {},
+        `in ${plural(size.events, "event")}`,
+        size.restoredBytes > size.storedBytes &&
+          `, ${bytes(size.restoredBytes)} with offloaded payloads`,
+      ),
+      h(
+        "span",
+        {},
+        size.limitBytes ? `${percent(size.ratio)} of ${bytes(size.limitBytes)}` : "No limit",
+      ),
     ),
     size.limitBytes > 0 && gauge(size),
     size.remedy && h("p.remedy", {}, prose(size.remedy)),
-    h("ul.contributors", { "aria-label": "Contributors" }, size.contributors.slice(0, SHOWN_CONTRIBUTORS).map(contributor)),
+    h(
+      "ul.contributors",
+      { "aria-label": "Contributors" },
+      size.contributors.slice(0, SHOWN_CONTRIBUTORS).map(contributor),
+    ),
   );

@@ -39,7 +39,9 @@ export class StepDetail {
         );
       }
     }
-    return payloadView(LABELS[event.type] ?? "Input", this.#fuller.get(event), () => this.#history.payloadOf(event, 0));
+    return payloadView(LABELS[event.type] ?? "Input", this.#fuller.get(event), () =>
+      this.#history.payloadOf(event, 0),
+    );
   }
 
   #attempts(step, now, appId) {
@@ -47,16 +49,28 @@ export class StepDetail {
     if (step.spans.length === 1) return outcome(step.spans[0]);
     const hidden = Math.max(step.spans.length - SHOWN_ATTEMPTS, 0);
     const telling = step.spans.findLast((span) => span.closed);
-    const attempts = step.spans.slice(hidden).map((span, index) =>
-      h(
-        "details.attempt",
-        { key: span.opened.position, open: span === telling, "data-state": span.state },
-        h("summary", {}, `Attempt ${hidden + index + 1} `, h("span.tag.state", {}, stateOf(step, span.state)), h("span.muted", {}, ` ${duration((span.end ?? now) - span.start)}`)),
-        childLink(span.opened, appId),
-        outcome(span),
-      ),
-    );
-    return [attempts.reverse(), hidden > 0 && h("p.muted", {}, `${plural(hidden, "earlier attempt")} can be found under Events.`)];
+    const attempts = step.spans
+      .slice(hidden)
+      .map((span, index) =>
+        h(
+          "details.attempt",
+          { key: span.opened.position, open: span === telling, "data-state": span.state },
+          h(
+            "summary",
+            {},
+            `Attempt ${hidden + index + 1} `,
+            h("span.tag.state", {}, stateOf(step, span.state)),
+            h("span.muted", {}, ` ${duration((span.end ?? now) - span.start)}`),
+          ),
+          childLink(span.opened, appId),
+          outcome(span),
+        ),
+      );
+    return [
+      attempts.reverse(),
+      hidden > 0 &&
+        h("p.muted", {}, `${plural(hidden, "earlier attempt")} can be found under Events.`),
+    ];
   }
 
   view(step, { instance, now, appId }, close) {
@@ -65,15 +79,24 @@ export class StepDetail {
     return h(
       "aside.detail",
       { key: step.key, "aria-label": "Step" },
-      h("header", { "data-kind": step.kind }, h("span.glyph"), h("h3.grow", {}, step.name), h("button.quiet", { onclick: close }, "Close")),
+      h(
+        "header",
+        { "data-kind": step.kind },
+        h("span.glyph"),
+        h("h3.grow", {}, step.name),
+        h("button.quiet", { onclick: close }, "Close"),
+      ),
       h(
         "dl.facts",
         {},
         fact(step.instant ? "At" : "Scheduled", when(opened.at, true)),
-        !step.instant && fact(step.end === null ? "So far" : "Took", duration((step.end ?? now) - step.start)),
+        !step.instant &&
+          fact(step.end === null ? "So far" : "Took", duration((step.end ?? now) - step.start)),
         opened.eventId !== null && fact("Event ID", opened.eventId),
         opened.fireAt && fact(step.kind === "event" ? "Timeout" : "Due", when(opened.fireAt)),
-        step.state === "retrying" && fact("Next attempt", when(pause.opened.fireAt)),
+        step.state === "retrying" &&
+          pause.opened.fireAt &&
+          fact("Next attempt", when(pause.opened.fireAt)),
         opened.appId && fact("App", opened.appId),
         last.opened.instanceId && fact("Instance", childLink(last.opened, appId)),
       ),
@@ -81,7 +104,9 @@ export class StepDetail {
       failureView(opened.failure),
       this.#attempts(step, now, appId),
       this.#payload(opened),
-      canRerun(instance) && canRerunFrom(opened) && h("button", { onclick: () => rerun(instance, opened) }, "Rerun from here"),
+      canRerun(instance) &&
+        canRerunFrom(opened) &&
+        h("button", { onclick: () => rerun(instance, opened) }, "Rerun from here"),
     );
   }
 }

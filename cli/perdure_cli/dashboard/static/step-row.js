@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { clock, duration } from "./format.js";
 import { instanceUrl } from "./router.js";
 
-const OPEN = { activity: "running", child: "running", timer: "sleeping", event: "waiting" };
+const OPEN = { activity: "pending", child: "pending", timer: "sleeping", event: "waiting" };
 
 export const stateOf = (step, state = step.state) => (state === "open" ? OPEN[step.kind] : state);
 
@@ -19,12 +19,27 @@ export const between = (axis, from, to) =>
   `left:${(axis.place(from) * 100).toFixed(3)}%;width:${((axis.place(to) - axis.place(from)) * 100).toFixed(3)}%`;
 
 export function stepRow(step, { axis, now, appId }, props) {
-  const bar = (shape, span) => h(`span.${shape}`, { "data-state": span.state, style: between(axis, span.start, span.end ?? Math.max(now, span.start)) });
+  const bar = (shape, span) =>
+    h(`span.${shape}`, {
+      "data-state": span.state,
+      style: between(axis, span.start, span.end ?? Math.max(now, span.start)),
+    });
   const { opened } = step.spans.at(-1);
   const state = stateOf(step);
+  const pauses = step.pauses.map((pause, index) => ({
+    start: step.spans[index].end,
+    end: step.spans[index + 1]?.start ?? pause.end,
+  }));
   return h(
     ".step",
-    { ...props, key: step.key, id: `step-${step.key}`, role: "option", "data-kind": step.kind, "data-state": step.state },
+    {
+      ...props,
+      key: step.key,
+      id: `step-${step.key}`,
+      role: "option",
+      "data-kind": step.kind,
+      "data-state": step.state,
+    },
     h(
       ".what",
       {},
@@ -36,7 +51,18 @@ export function stepRow(step, { axis, now, appId }, props) {
       state !== "done" && step.kind !== "workflow" && !step.raw && h("span.tag.state", {}, state),
       step.kind === "child" && childLink(opened, appId, { tabindex: -1 }),
     ),
-    h(".took", {}, step.instant ? h("span.muted", {}, clock(step.start)) : duration((step.end ?? now) - step.start)),
-    h(".track", {}, step.pauses.map((span) => bar("pause", span)), step.spans.map((span) => bar(step.instant ? "mark" : "bar", span))),
+    h(
+      ".took",
+      {},
+      step.instant
+        ? h("span.muted", {}, clock(step.start))
+        : duration((step.end ?? now) - step.start),
+    ),
+    h(
+      ".track",
+      {},
+      pauses.map((span) => bar("pause", span)),
+      step.spans.map((span) => bar(step.instant ? "mark" : "bar", span)),
+    ),
   );
 }

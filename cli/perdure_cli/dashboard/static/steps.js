@@ -3,7 +3,13 @@
 // A step is {key, kind, name, state, start, end, spans, pauses}. A span is one attempt:
 // {opened, closed, state, start, end}, the first two being events. `end` is null while it goes on.
 
-const OPENS = { taskScheduled: "activity", childWorkflowInstanceCreated: "child", timerCreated: "timer" };
+import { words } from "./format.js";
+
+const OPENS = {
+  taskScheduled: "activity",
+  childWorkflowInstanceCreated: "child",
+  timerCreated: "timer",
+};
 const CLOSES = {
   taskCompleted: ["activity", "done"],
   taskFailed: ["activity", "failed"],
@@ -21,10 +27,18 @@ const MOMENTS = {
   continueAsNew: "Continued as new",
 };
 
-const push = (queues, key, item) => (queues.has(key) ? queues.get(key).push(item) : queues.set(key, [item]));
-const spanOf = (event) => ({ opened: event, closed: null, state: "open", start: Date.parse(event.at), end: null });
+const push = (queues, key, item) =>
+  queues.has(key) ? queues.get(key).push(item) : queues.set(key, [item]);
+const spanOf = (event) => ({
+  opened: event,
+  closed: null,
+  state: "open",
+  start: Date.parse(event.at),
+  end: null,
+});
 /** The same for every attempt of a call. An offloaded input gets a new reference each time. */
-const callOf = ({ type, name, appId, payload }) => JSON.stringify([type, name, appId, payload?.size, payload?.offloaded || payload?.text]);
+const callOf = ({ type, name, appId, payload }) =>
+  JSON.stringify([type, name, appId, payload?.size, payload?.offloaded || payload?.text]);
 
 function close(span, event, state) {
   Object.assign(span, { closed: event, state, end: Math.max(Date.parse(event.at), span.start) });
@@ -46,8 +60,9 @@ class Folder {
     else if (type in CLOSES) this.#outcome(event, ...CLOSES[type]);
     else if (type === "eventRaised") this.#raised(event);
     else if (type === "eventSent") this.#moment(event, "event", event.name);
-    else if (type === "detachedWorkflowInstanceCreated") this.#moment(event, "child", event.name ?? "Detached workflow");
-    else if (type === "executionCompleted") this.#moment(event, "workflow", event.status[0] + event.status.slice(1).toLowerCase().replaceAll("_", " "));
+    else if (type === "detachedWorkflowInstanceCreated")
+      this.#moment(event, "child", event.name ?? "Detached workflow");
+    else if (type === "executionCompleted") this.#moment(event, "workflow", words(event.status));
     else if (type in MOMENTS) this.#moment(event, "workflow", MOMENTS[type]);
   }
 
@@ -68,14 +83,17 @@ class Folder {
   }
 
   #add(kind, name, span) {
-    const step = { key: span.opened.position, kind, name, spans: [span], pauses: [] };
+    const step = { key: span.opened.position, kind, name: name ?? "", spans: [span], pauses: [] };
     this.steps.push(step);
     return step;
   }
 
   #moment(event, kind, name) {
     const span = spanOf(event);
-    Object.assign(span, { end: span.start, state: event.failure || event.type === "executionStalled" ? "failed" : "done" });
+    Object.assign(span, {
+      end: span.start,
+      state: event.failure || event.type === "executionStalled" ? "failed" : "done",
+    });
     this.#add(kind, name, span).instant = true;
   }
 
@@ -101,11 +119,12 @@ class Folder {
     if (span?.state !== "open") return;
     close(span, event, span.opened.timerOrigin === "externalEvent" ? "timed out" : state);
     if (state === "failed") this.#failures.push(span.step);
-    if (kind === "timer" && span.step) push(this.#due, callOf(span.step.spans[0].opened), span.step);
+    if (kind === "timer" && span.step)
+      push(this.#due, callOf(span.step.spans[0].opened), span.step);
   }
 
   #raised(event) {
-    const waiting = this.#waits.get(event.name.toLowerCase()) ?? [];
+    const waiting = this.#waits.get(event.name?.toLowerCase()) ?? [];
     while (waiting.length && waiting[0].state !== "open") waiting.shift();
     if (waiting.length) close(waiting.shift(), event, "done");
     else this.#moment(event, "event", event.name);
@@ -119,7 +138,8 @@ export function stepsOf(events, finishedAt) {
   folder.endTurn();
   for (const step of folder.steps) {
     for (const span of [...step.spans, ...step.pauses]) {
-      if (span.state === "open" && finishedAt) Object.assign(span, { state: "abandoned", end: Math.max(finishedAt, span.start) });
+      if (span.state === "open" && finishedAt)
+        Object.assign(span, { state: "abandoned", end: Math.max(finishedAt, span.start) });
     }
     const retrying = step.pauses.at(-1)?.state === "open";
     step.state = retrying ? "retrying" : step.spans.at(-1).state;
@@ -134,9 +154,23 @@ export const eventsAsSteps = (events) =>
   events.map((event) => {
     const state = event.failure ? "failed" : "done";
     const span = { ...spanOf(event), state, end: Date.parse(event.at) };
-    const kind = OPENS[event.type] ?? CLOSES[event.type]?.[0] ?? (event.type.startsWith("event") ? "event" : "workflow");
+    const kind =
+      OPENS[event.type] ??
+      CLOSES[event.type]?.[0] ??
+      (event.type.startsWith("event") ? "event" : "workflow");
     const name = event.name ? `${event.type} ${event.name}` : event.type;
-    return { key: event.position, kind, name, state, start: span.start, end: span.end, spans: [span], pauses: [], instant: true, raw: true };
+    return {
+      key: event.position,
+      kind,
+      name,
+      state,
+      start: span.start,
+      end: span.end,
+      spans: [span],
+      pauses: [],
+      instant: true,
+      raw: true,
+    };
   });
 
 export const canRerunFrom = (event) => event.type in OPENS;

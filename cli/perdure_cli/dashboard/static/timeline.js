@@ -15,14 +15,29 @@ const SPARE_ROWS = 12;
 const TICK_PX = 100;
 /** With more steps than this, one axis for all of them leaves every bar a sliver. */
 const MANY_STEPS = 200;
-const KINDS = { "": "All kinds", activity: "Activities", timer: "Timers", event: "Events", child: "Children", workflow: "Lifecycle" };
+const KINDS = {
+  "": "All kinds",
+  activity: "Activities",
+  timer: "Timers",
+  event: "Events",
+  child: "Children",
+  workflow: "Lifecycle",
+};
 const STATES = { "": "Any state", failed: "Failed or retried", open: "Unfinished" };
 const AXES = { folded: "Fold idle time", linear: "True to scale", rows: "Fit rows in view" };
-const MOVES = { ArrowDown: 1, ArrowUp: -1, PageDown: VIEW_ROWS, PageUp: -VIEW_ROWS, End: Infinity, Home: -Infinity };
+const MOVES = {
+  ArrowDown: 1,
+  ArrowUp: -1,
+  PageDown: VIEW_ROWS,
+  PageUp: -VIEW_ROWS,
+  End: Infinity,
+  Home: -Infinity,
+};
 
 const IN_STATE = {
   "": () => true,
-  failed: (step) => step.spans.some((span) => span.state === "failed" || span.state === "timed out"),
+  failed: (step) =>
+    step.spans.some((span) => span.state === "failed" || span.state === "timed out"),
   open: (step) => step.end === null || step.state === "abandoned",
 };
 
@@ -30,7 +45,8 @@ const IN_STATE = {
 function remembered(compute) {
   let last, value;
   return (...given) => {
-    if (!last || given.some((each, index) => each !== last[index])) value = compute(...(last = given));
+    if (!last || given.some((each, index) => each !== last[index]))
+      value = compute(...(last = given));
     return value;
   };
 }
@@ -40,17 +56,24 @@ export class Timeline {
   #detail;
   #choices = { raw: "events" in params(), kind: "", state: "", text: "", axis: null };
   #selected = params().step ? Number(params().step) : null;
-  #revealed = this.#selected === null;
+  #opened = false;
   #scroller = null;
   #top = 0;
   #trackPx = 600;
   #track = null;
-  #resizes = new ResizeObserver(([{ contentRect }]) => ((this.#trackPx = contentRect.width || 600), redraw()));
+  #resizes = new ResizeObserver(
+    ([{ contentRect }]) => ((this.#trackPx = contentRect.width || 600), redraw()),
+  );
   #steps = remembered(stepsOf);
   #rawSteps = remembered(eventsAsSteps);
   #axis = remembered(axisOf);
   #matching = remembered((steps, kind, state, text) =>
-    steps.filter((step) => (!kind || step.kind === kind) && IN_STATE[state](step) && (!text || step.name.toLowerCase().includes(text))),
+    steps.filter(
+      (step) =>
+        (!kind || step.kind === kind) &&
+        IN_STATE[state](step) &&
+        (!text || step.name.toLowerCase().includes(text)),
+    ),
   );
 
   constructor(history) {
@@ -59,13 +82,20 @@ export class Timeline {
   }
 
   steps(instance) {
-    return this.#steps(this.#history.events, instance.completedAt && Date.parse(instance.completedAt));
+    return this.#steps(
+      this.#history.events,
+      instance.completedAt && Date.parse(instance.completedAt),
+    );
   }
 
   #select(key) {
     this.#selected = key;
     redraw();
-    history.replaceState(history.state, "", instanceUrl(this.#history.id, { events: this.#choices.raw ? 1 : null, step: key }));
+    history.replaceState(
+      history.state,
+      "",
+      instanceUrl(this.#history.id, { events: this.#choices.raw ? 1 : null, step: key }),
+    );
   }
 
   #choose(changes) {
@@ -104,7 +134,9 @@ export class Timeline {
     const selected = all.find((step) => step.key === this.#selected);
     const nothing = all.length
       ? empty("Nothing matches these filters")
-      : context.loaded ? empty("Nothing has happened yet", "Steps appear once a worker has taken the first turn.") : empty("Loading…");
+      : context.loaded
+        ? empty("Nothing has happened yet", "Steps appear once a worker has taken the first turn.")
+        : empty("Loading…");
     return h(
       "section.card.timeline",
       { "aria-label": "Timeline" },
@@ -113,7 +145,8 @@ export class Timeline {
         ".panes",
         { style: `--row:${ROW_PX}px;--rows:${VIEW_ROWS}` },
         rows.length ? this.#chart(rows, axis, context) : nothing,
-        selected && this.#detail.view(selected, context, () => (this.#select(null), this.#scroller?.focus())),
+        selected &&
+          this.#detail.view(selected, context, () => (this.#select(null), this.#scroller?.focus())),
       ),
     );
   }
@@ -121,15 +154,40 @@ export class Timeline {
   #toolbar(axis, shown, total) {
     const { raw, kind, state } = this.#choices;
     const tab = (label, value) =>
-      h("button", { "aria-pressed": raw === value, onclick: () => (this.#choose({ raw: value }), this.#select(null)) }, label);
+      h(
+        "button",
+        {
+          "aria-pressed": raw === value,
+          onclick: () => (this.#choose({ raw: value }), this.#select(null)),
+        },
+        label,
+      );
     const chooser = (name, label, value, choices) =>
-      select({ key: name, "aria-label": label, value, onchange: ({ target }) => this.#choose({ [name]: target.value }) }, choices);
+      select(
+        {
+          key: name,
+          "aria-label": label,
+          value,
+          onchange: ({ target }) => this.#choose({ [name]: target.value }),
+        },
+        choices,
+      );
     return h(
       ".toolbar",
       {},
       h(".tabs", {}, tab("Timeline", false), tab("Events", true)),
-      h("span.muted.grow", {}, shown < total && `${count(shown)} of `, plural(total, raw ? "event" : "step")),
-      h("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", oninput: ({ target }) => this.#choose({ text: target.value }) }),
+      h(
+        "span.muted.grow",
+        {},
+        shown < total && `${count(shown)} of `,
+        plural(total, raw ? "event" : "step"),
+      ),
+      h("input", {
+        type: "search",
+        placeholder: "Filter by name",
+        "aria-label": "Filter by name",
+        oninput: ({ target }) => this.#choose({ text: target.value }),
+      }),
       chooser("kind", "Kind", kind, KINDS),
       chooser("state", "State", state, STATES),
       chooser("axis", "Time axis", axis, AXES),
@@ -138,37 +196,57 @@ export class Timeline {
 
   #chart(rows, mode, context) {
     const first = Math.max(Math.min(Math.floor(this.#top / ROW_PX), rows.length - VIEW_ROWS), 0);
-    const axis = this.#axis(mode === "rows" ? rows.slice(first, first + VIEW_ROWS + 1) : rows, context.now, mode !== "linear");
+    const axis = this.#axis(
+      mode === "rows" ? rows.slice(Math.max(first - 1, 0), first + VIEW_ROWS + 2) : rows,
+      context.now,
+      mode !== "linear",
+    );
     const from = Math.max(first - SPARE_ROWS, 0);
     const drawn = rows.slice(from, first + VIEW_ROWS + SPARE_ROWS);
     const row = (step, index) =>
-      stepRow(step, { ...context, axis }, {
-        style: `top:${(from + index) * ROW_PX}px`,
-        "aria-selected": step.key === this.#selected,
-        "aria-posinset": from + index + 1,
-        "aria-setsize": rows.length,
-        onclick: ({ target }) => target.closest("a") || this.#select(step.key),
-      });
+      stepRow(
+        step,
+        { ...context, axis },
+        {
+          style: `top:${(from + index) * ROW_PX}px`,
+          "aria-selected": step.key === this.#selected,
+          "aria-posinset": from + index + 1,
+          "aria-setsize": rows.length,
+          onclick: ({ target }) => target.closest("a") || this.#select(step.key),
+        },
+      );
     const scroller = {
       role: "listbox",
       tabindex: 0,
       "aria-label": "Steps",
-      "aria-activedescendant": drawn.some((step) => step.key === this.#selected) ? `step-${this.#selected}` : null,
+      "aria-activedescendant": drawn.some((step) => step.key === this.#selected)
+        ? `step-${this.#selected}`
+        : null,
       onscroll: ({ target }) => ((this.#top = target.scrollTop), redraw()),
       onkeydown: (event) => this.#key(event, rows),
-      ref: (node) => this.#placed(node, rows),
+      ref: (node) => this.#placed(node, rows, context),
     };
-    return h(".chart", {}, this.#ruler(axis), h(".rows", scroller, h(".sheet", { style: `height:${rows.length * ROW_PX}px` }, drawn.map(row))));
+    return h(
+      ".chart",
+      {},
+      this.#ruler(axis),
+      h(
+        ".rows",
+        scroller,
+        h(".sheet", { style: `height:${rows.length * ROW_PX}px` }, drawn.map(row)),
+      ),
+    );
   }
 
-  #placed(scroller, rows) {
+  /** It opens at the step that a link names, or at the end, where a workflow waits or went wrong. */
+  #placed(scroller, rows, { loaded, instance }) {
     if (scroller !== this.#scroller) this.#top = 0;
     this.#scroller = scroller;
-    const linked = this.#revealed ? -1 : rows.findIndex((step) => step.key === this.#selected);
-    if (linked >= 0) {
-      this.#revealed = true;
-      this.#reveal(linked);
-    }
+    if (this.#opened || !loaded) return;
+    this.#opened = true;
+    const linked = rows.findIndex((step) => step.key === this.#selected);
+    if (linked >= 0) this.#reveal(linked);
+    else if (instance.status !== "COMPLETED" && this.#top === 0) this.#reveal(rows.length - 1);
   }
 
   #ruler(axis) {
@@ -185,8 +263,12 @@ export class Timeline {
       h(
         ".track",
         { ref },
-        axis.ticks(TICK_PX / this.#trackPx).map(({ x, label }) => h("span.tick", { style: `left:${x * 100}%` }, label)),
-        axis.folds.map(({ from, to }) => h("span.fold", { style: between(axis, from, to) }, duration(to - from))),
+        axis
+          .ticks(TICK_PX / this.#trackPx)
+          .map(({ x, label }) => h("span.tick", { style: `left:${x * 100}%` }, label)),
+        axis.folds.map(({ from, to }) =>
+          h("span.fold", { style: between(axis, from, to) }, duration(to - from)),
+        ),
       ),
     );
   }
