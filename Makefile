@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test e2e conformance traces bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test test-full pytest e2e conformance traces bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -16,7 +16,15 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	$(BIN)/perdure run --app-id orders --config examples/orders/config.yaml -- $(BIN)/python examples/orders/app.py
 
-test: lint
+test: lint pytest
+
+# Every combination of layout, path and client, and every load at full size.
+test-full: export PERDURE_TEST_FULL := 1
+test-full: test
+
+# The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile Perdure.
+pytest: $(READY)
+	$(BIN)/python -m compileall -q cli common operator scheduler sidecar tests/support
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 e2e: $(READY)

@@ -1,3 +1,4 @@
+import zlib
 from contextlib import closing
 
 import pytest
@@ -6,39 +7,57 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.deployment import CLUSTERED, EMBEDDED, SERVERS, Pool  # noqa: E402
+from tests.support.scale import FULL  # noqa: E402
 
 
 def layout_of(item):
     return item.callspec.params.get("layout") if hasattr(item, "callspec") else None
 
 
-def is_async(item):
-    return item.callspec.params.get("client") == "async"
+def variant_of(item):
+    client = item.callspec.params.get("client", "sync")
+    return item.parent, item.originalname, client, layout_of(item)
+
+
+def is_spare(item, variants):
+    """Usually both paths run on SQLite. The cluster gets one of them, and Redis the other."""
+    parent, name, client, layout = variant_of(item)
+    if client == "async" and layout not in EMBEDDED:
+        return True  # The two clients make the same calls.
+    if FULL or (client == "sync" and layout in EMBEDDED):
+        return False
+    # By name, so that a test keeps its paths when others are added.
+    heads = (zlib.crc32(name.encode()) + layout.startswith("redis")) % 2
+    kept = layout.replace("fast", "default") if heads else layout.replace("default", "fast")
+    return kept != layout and (parent, name, client, kept) in variants
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Tests on a cluster run last, a layout at a time, and all in one xdist worker."""
-    # The two clients make the same calls, so only the cheapest layouts run with both.
-    spare = {i for i in items if layout_of(i) not in (None, *EMBEDDED) and is_async(i)}
+    """The tests of a layout run together in one xdist worker, so its deployments start once."""
+    variants = {variant_of(item) for item in items if layout_of(item)}
+    spare = {item for item in items if layout_of(item) and is_spare(item, variants)}
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
-    items.sort(key=lambda item: layout_of(item) if layout_of(item) in CLUSTERED else "")
+    items.sort(key=lambda item: (layout_of(item) in CLUSTERED, layout_of(item) or ""))
     for item in items:
         if layout_of(item) in CLUSTERED or item.path.parent.name == "cluster":
             item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif layout_of(item):
+            item.add_marker(pytest.mark.xdist_group(layout_of(item)))
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item, nextitem):
-    """Even an idle cluster takes time from the tests that follow."""
+    """Even an idle deployment takes time from the tests that follow."""
     pool = item.funcargs and item.funcargs.get("pool")
     try:
         return (yield)
     finally:
-        if pool and layout_of(item) in CLUSTERED and layout_of(nextitem) not in CLUSTERED:
-            pool.retire(CLUSTERED)
-            SERVERS.end(Cluster)
+        if pool and layout_of(item) != layout_of(nextitem):
+            pool.retire([layout_of(item)])
+            if layout_of(nextitem) not in CLUSTERED:
+                SERVERS.end(Cluster)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from tests.support.app import probe
 from tests.support.cluster import Cluster
 from tests.support.deployment import ClusterDeployment
 from tests.support.hub import new_id
+from tests.support.scale import sized
 from tests.support.sdk import Client, workers
 from tests.support.waiting import eventually
 
@@ -96,7 +97,7 @@ def test_200_overall_with_5_for_one_name(deployment, client):
 
 def test_killing_schedulers_and_wiping_etcd_never_lifts_it(cluster, deployment, client):
     limit(deployment, [("", 6)], globalMaxConcurrentActivityInvocations=6)
-    with filled(deployment, client, "held", 500, 6):
+    with filled(deployment, client, "held", sized(usual=100, full=500), 6):
         for scheduler in cluster.schedulers:
             scheduler.kill()
         cluster.etcd.wipe()

@@ -13,6 +13,7 @@ from tests.simulation import loop
 from tests.simulation.clients import request
 from tests.simulation.loop import until
 from tests.simulation.world import World
+from tests.support.scale import sized
 
 ALL, MAIL = Gate(ACTIVITY), Gate(ACTIVITY, "mail")
 
@@ -148,8 +149,10 @@ async def test_workflow_limits_count_turns_of_every_cause(shop):
 async def test_losing_schedulers_and_etcd_never_lifts_it(shop):
     world = shop.world
     await shop.deploy(activities(mail=6), {MAIL: 6})
+    # Either way the backlog outlasts the faults, and bodies end during every outage.
+    steps, seconds = sized(usual=(56, 4.5), full=(167, 1.5))
     for sidecar in shop.app.sidecars:
-        await shop.fan(167, seconds=1.5, on=sidecar)
+        await shop.fan(steps, seconds, on=sidecar)
     for victims in ([leader], [leader], "all", "wipe", "all and wipe"):
         await until(lambda: shop.running() == 6, 30)
         killed = world.schedulers if "all" in victims else [leader(world)] * (victims != "wipe")
@@ -184,8 +187,9 @@ async def test_a_long_body_keeps_its_permit_through_an_outage_and_a_wipe(shop):
 async def test_slots_do_not_leak_when_workers_sidecars_and_schedulers_are_killed(shop):
     world, rng = shop.world, shop.world.fork()
     await shop.deploy(activities(mail=5), {MAIL: 3})
+    steps, seconds = sized(usual=(25, 1.6), full=(100, 0.4))
     for _ in range(5):
-        await shop.fan(100, seconds=0.4)
+        await shop.fan(steps, seconds)
     for _ in range(12):
         await asyncio.sleep(rng.uniform(0, 4))
         sidecar, scheduler = rng.choice(shop.app.sidecars), rng.choice(world.schedulers)

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.app import probe
+from tests.support.scale import sized
 from tests.support.waiting import eventually
 
 
@@ -35,7 +36,7 @@ def test_unread_events_are_carried_over_only_on_request(client, hub, keep, first
 
 def test_an_event_burst_is_handled_exactly_once_and_in_each_senders_order(sync_client):
     # Every execution is sent all the unread events, so the cost grows with the square of this.
-    senders, each = 10, 20
+    senders, each = 10, sized(usual=6, full=20)
     instance_id = sync_client.start("one_event_each", [senders * each, []])
 
     def send(sender):

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.app import probe
 from tests.support.hub import new_id, only, refused
+from tests.support.scale import sized
 from tests.support.waiting import eventually
 
 
@@ -87,11 +88,13 @@ def test_waiting_for_the_start_ends_with_the_first_turn(client):
 
 
 def test_a_chat_loop_times_out_only_where_nobody_answered(sync_client, hub):
-    instance_id = sync_client.start("chat", [3600] * 199 + [0.2])
-    for number in range(1, 200):
+    # Each turn replays all the earlier ones, so the cost grows with the square of this.
+    waits = sized(usual=40, full=200)
+    instance_id = sync_client.start("chat", [3600] * (waits - 1) + [0.2])
+    for number in range(1, waits):
         sync_client.raise_workflow_event(instance_id, "message", data=number)
         eventually(lambda n=number: int(hub.state(instance_id).customStatus.value or 0) >= n)
-    assert sync_client.output(instance_id) == [*range(1, 200), "timeout"]
+    assert sync_client.output(instance_id) == [*range(1, waits), "timeout"]
     history = hub.history(instance_id)
-    assert len(only(history, "timerCreated")) == 200
-    assert [fired.timerId for fired in only(history, "timerFired")] == [200]
+    assert len(only(history, "timerCreated")) == waits
+    assert [fired.timerId for fired in only(history, "timerFired")] == [waits]
