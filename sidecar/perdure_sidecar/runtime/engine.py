@@ -22,6 +22,7 @@ from perdure_sidecar.payloads.pipeline import NoShelves, Pipeline
 from perdure_sidecar.payloads.protocol import Shelves
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.activity_work import ActivityWork
+from perdure_sidecar.runtime.admission import Admission
 from perdure_sidecar.runtime.breakages import Breakages
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.courier import Courier
@@ -93,7 +94,8 @@ class Engine:
         self.dispatcher = dispatcher = Dispatcher(context)
         self.permits = Permits(context, dispatcher, shared=shared)
         self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
-        self._turns = turns = Turns(context, residents, dispatcher, folds)
+        self._admission = admission = Admission(clock, dispatcher.turns)
+        self._turns = turns = Turns(context, residents, dispatcher, folds, admission)
         obstacles = Obstacles(context, residents)
         self.activities = activities = Activities(
             context, residents, dispatcher, reminders, obstacles, peers
@@ -119,7 +121,7 @@ class Engine:
         )
         self.sweep = Sweep(context, residents, dispatcher, activities, reminders, recovery)
         self._triggers = Triggers(context, residents, turns, activities, janitors, recovery)
-        self._workflows = Workflows(context, router, dispatcher, settings.policy.app_id)
+        self._workflows = Workflows(context, router, admission, settings.policy.app_id)
 
         # The arrows that point back at parts built later.
         residents.observer = effects
@@ -208,7 +210,7 @@ class Engine:
         check_target(self.context.settings.policy, app_id, namespace)
         if app_id in ("", self._workflows.app_id):
             return self._workflows
-        return Workflows(self.context, self.router, self.dispatcher, app_id)
+        return Workflows(self.context, self.router, self._admission, app_id)
 
     def connect_worker(self, profile: WorkerProfile) -> Worker:
         if not self._serving:

@@ -42,6 +42,9 @@ class Lane:
     def has_room(self, name: str) -> bool:
         return self.room(name) > 0
 
+    def is_limited(self, name: str) -> bool:
+        return self.limit.total is not None or name in self.limit.by_name
+
     def rooms_by_name(self) -> Mapping[str, int]:
         return {name: max(0, n - self._out_by_name[name]) for name, n in self.limit.by_name.items()}
 

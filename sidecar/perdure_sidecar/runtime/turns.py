@@ -18,6 +18,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import takes_turns
+from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.turn import (
     SUGGESTION_REASON,
     Turn,
@@ -26,6 +27,7 @@ from perdure_sidecar.core.turn import (
     finish,
     is_unstartable,
 )
+from perdure_sidecar.runtime.admission import Admission
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.folds import Folds, is_awaited
@@ -67,8 +69,14 @@ class _Drive:
 
 class Turns:
     def __init__(
-        self, context: Context, residents: Residents, dispatcher: Dispatcher, folds: Folds
+        self,
+        context: Context,
+        residents: Residents,
+        dispatcher: Dispatcher,
+        folds: Folds,
+        admission: Admission,
     ) -> None:
+        self._admission = admission
         self._context = context
         self._residents = residents
         self._dispatcher = dispatcher
@@ -228,9 +236,10 @@ class Turns:
             await asyncio.sleep(backoff.next())
 
     async def _attempt(self, drive: _Drive) -> _Attempt:
-        name = await self._name_if_ready(drive.instance_id, drive.forced)
-        if name is None:
+        summary = await self._summary_if_ready(drive.instance_id, drive.forced)
+        if summary is None:
             return _Attempt.IDLE
+        name = summary.name
         lost, _ = self._lost.pop(drive.instance_id, (None, 0))
         work = drive.work = TurnWork(
             self._context,
@@ -245,6 +254,8 @@ class Turns:
         drive.forced = False
         drive.notified |= lost is not None  # Sent again unchanged, it lacks what has come since.
         self._dispatcher.submit(work)
+        if summary.status == Status.PENDING:
+            self._admission.awaits_first_turn(work)
         try:
             outcome = await work.outcome
             if outcome is Unanswered.NOT_NEEDED:
@@ -257,10 +268,11 @@ class Turns:
             return await self._conclude(drive, work, work.turn, outcome)
         finally:
             drive.work = None
+            self._admission.forget(work)
             if work.turn and drive.instance_id not in self._lost:
                 self._folds.refuse(drive.instance_id, work.turn.folded)
 
-    async def _name_if_ready(self, instance_id: str, forced: bool) -> str | None:
+    async def _summary_if_ready(self, instance_id: str, forced: bool) -> Summary | None:
         if not self._context.owns(instance_id) or not self._dispatcher.has_worker:
             self._folds.refuse(instance_id)
             return None
@@ -272,7 +284,7 @@ class Turns:
             if await self._residents.change(instance_id, fail_if_unstartable, "reminder"):
                 self._context.telemetry.wakes.add("unstartable_failed")
             return None
-        return instance.summary.name
+        return instance.summary
 
     async def _conclude(
         self, drive: _Drive, work: TurnWork, turn: Turn, outcome: Outcome

@@ -31,31 +31,27 @@ from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
 from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted
 from perdure_sidecar.core.stalls import unreadable
 from perdure_sidecar.runtime import reading
+from perdure_sidecar.runtime.admission import Admission
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.routing import Router
 from perdure_sidecar.runtime.waits import satisfies
 from perdure_sidecar.stores.protocol import Query
 
 PAGE = 1000
 PURGES_AT_ONCE = 64
-MAX_WAITING_TURNS = 100_000
-"""Past this, starts are refused until the workers catch up."""
 LONGEST_POLL_IN_RECHECKS = 6
 
 
 class Workflows:
     seen_pending: Callable[[pb.WorkflowState], None]
 
-    def __init__(
-        self, context: Context, router: Router, dispatcher: Dispatcher, app_id: str
-    ) -> None:
+    def __init__(self, context: Context, router: Router, admission: Admission, app_id: str) -> None:
         self.app_id = app_id
         self._is_local = app_id == context.settings.policy.app_id
         self._context = context
         self._store = context.store
         self._router = router
-        self._dispatcher = dispatcher
+        self._admission = admission
 
     async def start(self, request: pb.CreateInstanceRequest, wait: float = 0) -> str:
         """Then waits up to `wait` seconds for the first turn, if that can come."""
@@ -63,11 +59,8 @@ class Workflows:
         with self._measured("create_workflow"):
             names.check_instance(instance_id, request.name)
             self._check_size(request)
-            if self._is_local and self._dispatcher.turns.waiting >= MAX_WAITING_TURNS:
-                raise Unavailable(
-                    f"{MAX_WAITING_TURNS} workflows are already waiting for a worker. Try again "
-                    "later, or add workers."
-                )
+            if self._is_local:
+                self._admission.check()
             command = self._command(instance_id)
             command.start.unique = request.enforceUniqueInstanceId
             copy_fields(
