@@ -132,14 +132,21 @@ def encode(write: Write) -> Encoded:
         head: Step = (_DELETE, *expected, 0, 0, instance_id, *_NO_SUMMARY)
         return Encoded(instance_id, [(*head, *_NO_REMOVAL, *_NO_PUT)])
     cleared = section_mask(write.clear)
-    head = (_STORE, *expected, cleared, shard_of(instance_id), instance_id, *write.summary[1:])
+    # An enum or a bool takes ten times as long to bind as a plain int.
+    row = write.summary
+    fields = (*row[1:4], int(row.status), *row[5:9], int(row.needs_worker), *row[10:])
+    head = (_STORE, *expected, cleared, shard_of(instance_id), instance_id, *fields)
     removals = write.remove
     if len(removals) > 1:
         # Steps interleave removals and puts, and a put has to win.
         put = {entry[:2] for entry in write.put}
         removals = tuple(entry for entry in removals if entry not in put)
     steps: list[Step] = [
-        (*(step or _CONTINUATION), *(removal or _NO_REMOVAL), *(entry or _NO_PUT))
+        (
+            *(step or _CONTINUATION),
+            *((int(removal[0]), removal[1]) if removal else _NO_REMOVAL),
+            *((int(entry[0]), entry[1], entry[2]) if entry else _NO_PUT),
+        )
         for step, removal, entry in zip_longest((head,), removals, write.put)
     ]
     return Encoded(instance_id, steps)
