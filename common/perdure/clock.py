@@ -22,5 +22,4 @@ class SystemClock:
     def now(self) -> Instant:
         return time.time_ns() // 1000
 
-    def monotonic(self) -> float:
-        return time.monotonic()
+    monotonic = staticmethod(time.monotonic)

@@ -62,7 +62,7 @@ class _Family(ABC, Generic[V]):
 
 class _Scalar(_Family[float]):
     def add(self, *labels: str, amount: float = 1) -> None:
-        key = self._key(labels)
+        key = labels if labels in self._series and not self._relabel else self._key(labels)
         self._series[key] = self._series.get(key, 0) + amount
 
     def value(self, *labels: str) -> float:
@@ -96,11 +96,10 @@ class Histogram(_Family[list[float]]):
     bounds: Sequence[float]
 
     def observe(self, value: float, *labels: str) -> None:
-        key = self._key(labels)
-        cells = self._series.get(key)
+        cells = None if self._relabel else self._series.get(labels)
         if cells is None:
             # One cell a bound, one for everything above, and the sum.
-            cells = self._series[key] = [0.0] * (len(self.bounds) + 2)
+            cells = self._series.setdefault(self._key(labels), [0.0] * (len(self.bounds) + 2))
         cells[bisect_left(self.bounds, value)] += 1
         cells[-1] += value
 

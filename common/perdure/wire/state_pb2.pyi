@@ -132,6 +132,7 @@ class Stall(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
+    RETRIED_FIELD_NUMBER: _builtins.int
     reason: _taskhub_pb2.StalledReason.ValueType
     description: _builtins.str
     since: _builtins.int
@@ -139,6 +140,8 @@ class Stall(_message.Message):
     """What met the obstacle, if that was not a turn. Its success ends the stall."""
     remedy: _builtins.str
     """The end of `description`."""
+    retried: _builtins.bool
+    """Its cause can pass with nothing to tell the sidecar so, which therefore keeps trying."""
     def __init__(
         self,
         *,
@@ -147,10 +150,11 @@ class Stall(_message.Message):
         since: _builtins.int = ...,
         source: _builtins.str = ...,
         remedy: _builtins.str = ...,
+        retried: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "remedy", b"remedy", "since", b"since", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "remedy", b"remedy", "retried", b"retried", "since", b"since", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

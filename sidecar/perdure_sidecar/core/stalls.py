@@ -62,12 +62,13 @@ def unreceivable(size: int, reach: Reach) -> st.Stall:
         "To resume, raise that limit (DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES in Python and Java) "
         "and restart the worker. To be warned in time, keep --max-body-size and maxDispatchSize "
         "within it.",
+        retried=True,
     )
 
 
 def unavailable(error: PayloadUnavailable) -> st.Stall:
     remedy = "The workflow resumes by itself once the payload's target and key can be used."
-    return _stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy)
+    return _stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy, retried=True)
 
 
 def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Stall | None:
@@ -210,5 +211,7 @@ def _oversize(what: str, full: Fullness, advice: str, contributors: str = "") ->
     )
 
 
-def _stall(reason: "pb.StalledReason.ValueType", cause: str, remedy: str) -> st.Stall:
-    return st.Stall(reason=reason, description=f"{cause} {remedy}", remedy=remedy)
+def _stall(
+    reason: "pb.StalledReason.ValueType", cause: str, remedy: str, *, retried: bool = False
+) -> st.Stall:
+    return st.Stall(reason=reason, description=f"{cause} {remedy}", remedy=remedy, retried=retried)

@@ -4,27 +4,28 @@ A worker does not say what it can receive. It drops its stream at an item that i
 would drop the next one too, each time abandoning all of its other work.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass
-from math import inf
 
 from perdure.clock import Clock
 
 SMALLEST_SUSPECT = 256 << 10
 STRIKES = 2
 RECONNECTION = 30.0
-"""Seconds. A worker that comes later than this after a break may have a higher limit."""
+"""Seconds within which a worker whose stream broke is back."""
+FIRST_HOLD = 300.0
+"""Seconds. A worker may only have crashed, so it is tried again, four times later each time."""
 MAX_KINDS = 256
 _FRAMING = 200
 """An item is judged before its token is added."""
 
 
 @dataclass(slots=True)
-class _Kind:
-    answered: int = SMALLEST_SUSPECT
-    suspected: float = inf
+class _Suspicion:
+    size: int
     strikes: int = 0
-    struck_at: float = -inf
+    struck_at: float = 0
+    held_until: float = 0
+    reconnecting: int = 0
 
 
 class Breakages:
@@ -32,31 +33,36 @@ class Breakages:
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._kinds: dict[str, _Kind] = {}
+        self._suspicions: dict[str, _Suspicion] = {}
 
     def would_break(self, user_agent: str, size: int) -> bool:
-        kind = self._kinds.get(user_agent)
-        return kind is not None and kind.strikes >= STRIKES and size >= kind.suspected - _FRAMING
+        held = self._suspicions.get(user_agent)
+        if held is None or size < held.size - _FRAMING:
+            return False
+        return self._clock.monotonic() < held.held_until
 
     def connected(self, user_agent: str) -> None:
-        kind = self._kinds.get(user_agent)
-        if kind and self._clock.monotonic() - kind.struck_at > RECONNECTION:
-            kind.strikes = min(kind.strikes, STRIKES - 1)
+        """Any worker but one that has just dropped its stream may have a higher limit."""
+        if (held := self._suspicions.get(user_agent)) is None:
+            return
+        if held.reconnecting and self._clock.monotonic() - held.struck_at < RECONNECTION:
+            held.reconnecting -= 1
+        else:
+            held.reconnecting, held.held_until = 0, 0
 
     def answered(self, user_agent: str, size: int) -> None:
-        if size > SMALLEST_SUSPECT:
-            kind = self._kind(user_agent)
-            kind.answered = max(kind.answered, size)
-            if size >= kind.suspected:
-                kind.suspected, kind.strikes = inf, 0
+        if (held := self._suspicions.get(user_agent)) and size >= held.size:
+            del self._suspicions[user_agent]
 
-    def broke(self, user_agent: str, just_sent: Iterable[int]) -> None:
-        kind, largest = self._kind(user_agent), max(just_sent, default=0)
-        if largest > kind.answered:
-            kind.suspected = min(kind.suspected, largest)
-            kind.strikes, kind.struck_at = kind.strikes + 1, self._clock.monotonic()
-
-    def _kind(self, user_agent: str) -> _Kind:
-        if user_agent not in self._kinds and len(self._kinds) >= MAX_KINDS:
-            del self._kinds[next(iter(self._kinds))]
-        return self._kinds.setdefault(user_agent, _Kind())
+    def broke(self, user_agent: str, size: int) -> None:
+        """`size` is of an item just sent, and larger than any that the stream had answered."""
+        if size <= SMALLEST_SUSPECT:
+            return
+        if user_agent not in self._suspicions and len(self._suspicions) >= MAX_KINDS:
+            del self._suspicions[next(iter(self._suspicions))]
+        held = self._suspicions.setdefault(user_agent, _Suspicion(size))
+        held.size, held.struck_at = min(held.size, size), self._clock.monotonic()
+        held.strikes += 1
+        held.reconnecting += 1
+        if held.strikes >= STRIKES:
+            held.held_until = held.struck_at + FIRST_HOLD * 4 ** min(held.strikes - STRIKES, 4)

@@ -119,6 +119,7 @@ class Dispatcher:
             sent = (w.sent_under(key) for w in self.workers if w.profile.peer == peer)
             work = next(filter(None, sent), None)
         if work and work.worker:
+            work.worker.largest_answered = max(work.worker.largest_answered, work.sent)
             self._context.breakages.answered(work.worker.profile.user_agent, work.sent)
             self.release(work)
         return work
@@ -213,8 +214,9 @@ class Dispatcher:
             "a worker disconnected", extra={"peer": worker.profile.peer, "unanswered": len(orphans)}
         )
         lately = self._context.clock.monotonic() - BREAKING_TIME
-        just_sent = (work.sent for work in orphans if work.assigned_at > lately)
-        self._context.breakages.broke(worker.profile.user_agent, just_sent)
+        largest = max((work.sent for work in orphans if work.assigned_at > lately), default=0)
+        if largest > worker.largest_answered:
+            self._context.breakages.broke(worker.profile.user_agent, largest)
         for work in orphans:
             self._free(work)
         self.workers_changed(False)

@@ -83,7 +83,7 @@ class Turns:
         self._folds = folds
         self._drives: dict[str, _Drive] = {}
         self._given_up: dict[str, None] = {}
-        self._awaiting_blobs: set[str] = set()
+        self._to_retry: set[str] = set()
         self._lost: dict[str, tuple[TurnWork, float]] = {}
         """Sendings whose stream was lost, kept for a while so that the next can be the same."""
 
@@ -334,9 +334,9 @@ class Turns:
                 instance_id, lambda draft: stalls.record(draft, turn, stall), "reminder"
             )
             self._folds.refuse(instance_id)
-        if stall.reason == pb.PAYLOAD_UNAVAILABLE and instance_id not in self._awaiting_blobs:
-            self._awaiting_blobs.add(instance_id)
-            self._context.tasks.spawn(self._wake_later(instance_id), "blob retry")
+        if stall.retried and instance_id not in self._to_retry:
+            self._to_retry.add(instance_id)
+            self._context.tasks.spawn(self._wake_later(instance_id), "stall retry")
         drive.notified |= by_worker and self._has_untried_worker(drive)
         return _Attempt.DONE
 
@@ -345,7 +345,7 @@ class Turns:
         since = (cached.header.stall.since or now) if cached else 0
         del cached
         await asyncio.sleep(retry_delay(seconds_between(since, now)))
-        self._awaiting_blobs.remove(instance_id)
+        self._to_retry.remove(instance_id)
         self.wake(instance_id)
 
     def _has_untried_worker(self, drive: _Drive) -> bool:

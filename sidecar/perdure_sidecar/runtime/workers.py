@@ -109,6 +109,7 @@ class Worker:
         self.reach = reach_of(profile.user_agent)
         self._tasks = tasks
         self.assigned: dict[str, Work] = {}
+        self.largest_answered = 0
         self.turns = 0
         self.activities = 0
         self.echoes_tokens = bool(profile.capabilities)
