@@ -31,9 +31,30 @@ class CallFailed(AssertionError):
 
 
 class App:
-    def __init__(self, sidecar, process):
+    def __init__(self, sdk, sidecar):
         self.sidecar = sidecar
-        self._process = process
+        self._sdk = sdk
+        self._process = None
+
+    def launch(self, **env):
+        """Starts the app, in place of one that is running."""
+        self.kill()
+        with (self.sidecar.directory / "app.log").open("a") as log:
+            self._process = subprocess.Popen(
+                command(self._sdk),
+                env=clean_environment() | {"DAPR_GRPC_PORT": str(self.sidecar.grpc_port)} | env,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                encoding="utf-8",
+            )
+        self.await_connection()
+
+    def kill(self):
+        if self._process:
+            with self._process as process:
+                process.kill()
+            self._process = None
 
     def call(self, call, instance_id, name=None, value=None):
         request = {"call": call, "id": instance_id, "name": name, "input": value}
@@ -86,24 +107,13 @@ class App:
 @contextmanager
 def running(sdk, path, directory, **settings):
     """The app of `sdk` and its sidecar. Their logs are left in `directory`."""
-    with (
-        Sidecar(directory, fast_path=path == "fast", **settings) as sidecar,
-        (directory / "app.log").open("w") as log,
-        subprocess.Popen(
-            command(sdk),
-            env=clean_environment() | {"DAPR_GRPC_PORT": str(sidecar.grpc_port)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            encoding="utf-8",
-        ) as process,
-    ):
+    with Sidecar(directory, fast_path=path == "fast", **settings) as sidecar:
+        app = App(sdk, sidecar)
         try:
-            app = App(sidecar, process)
-            app.await_connection()
+            app.launch()
             yield app
         finally:
-            process.kill()
+            app.kill()
 
 
 class Gate:

@@ -50,7 +50,7 @@ def pytest_terminal_summary(terminalreporter):
         for report in terminalreporter.getreports(outcome):
             name, _, column = report.head_line.removesuffix("]").partition("[")
             if column in COLUMNS:
-                case = name.removeprefix("test_").replace("_", " ")
+                case = name.removeprefix("test_").replace("_", " ").replace("mib", "MiB")
                 rows.setdefault((*report.location[:2], case), {})[column] = word
     table = [["Case", *COLUMNS]] + [
         [row[-1], *(rows[row].get(column, "-") for column in COLUMNS)] for row in sorted(rows)

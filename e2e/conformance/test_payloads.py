@@ -1,7 +1,5 @@
 """Large histories and payloads. Each case has a sidecar of its own."""
 
-import re
-
 import pytest
 from dapr.ext.workflow import WorkflowRuntime
 
@@ -49,7 +47,7 @@ def test_python_sees_the_suggestion_at_the_same_steps(path, tmp_path):
             runtime.shutdown()
 
 
-def offloading(column, directory, **offload):
+def offloading(column, directory):
     target = {
         "apiVersion": "dapr.io/v1alpha1",
         "kind": "Component",
@@ -64,7 +62,7 @@ def offloading(column, directory, **offload):
         *column,
         directory,
         features=["WorkflowPayloadOffload"],
-        workflow={"payloadOffload": {"component": "blobs", **offload}},
+        workflow={"payloadOffload": {"component": "blobs"}},
         components=[target],
     )
 
@@ -93,7 +91,7 @@ def test_offloaded_payload_of_20_mib(column, tmp_path):
 
 
 def check_it_stalls_alone(app):
-    """Grows one history to 6 MiB beside another instance, and returns the stall's message."""
+    """Grows one history to 6 MiB beside another instance, and returns its id and its stall."""
     bystander = app.start("collect", {"count": 1})
     hoarder = app.start("hoard", {"count": 6, "size": MIB})
     stall = eventually(lambda: stall_of(app, hoarder), timeout=120)
@@ -106,10 +104,7 @@ def check_it_stalls_alone(app):
     assert app.run("chain", {"start": 0, "count": 20}) == 20
     assert app.sidecar.logs.count("a worker connected") == streams
     assert stall_of(app, hoarder)
-
-    app.call("terminate", hoarder, value="too large")
-    assert app.output(hoarder, "TERMINATED") == "too large"
-    return stall["dapr.workflow.failure.error_message"]
+    return hoarder, stall["dapr.workflow.failure.error_message"]
 
 
 def stall_of(app, instance):
@@ -118,16 +113,29 @@ def stall_of(app, instance):
     return state["runtimeStatus"] == "UNKNOWN" and state["properties"]
 
 
+# Java reads this. The Go worker needs nothing, as it receives far more than the sidecar assumes.
+LARGER_LIMIT = {"DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES": str(16 * MIB)}
+
+
 @pytest.mark.sdks("go", "java")
-def test_restored_history_past_4_mib_stalls_alone(column, tmp_path):
+def test_restored_history_past_4_mib_stalls_alone_and_resumes(column, tmp_path):
     with offloading(column, tmp_path) as app:
-        message = check_it_stalls_alone(app)
-        assert re.search(r"4 MiB|4,?194,?304", message)
-        assert "SDK" in message
+        hoarder, message = check_it_stalls_alone(app)
+        assert f"the {column[0].title()} SDK, {4 * MIB} bytes" in message
         assert "a worker disconnected" not in app.sidecar.logs
+
+        app.kill()
+        app.sidecar.workflow["payloadOffload"]["maxDispatchSize"] = "16Mi"
+        app.sidecar.restart()
+        app.launch(**LARGER_LIMIT)
+        assert app.output(hoarder) == 6 * MIB
 
 
 @pytest.mark.sdks("java")
-def test_history_past_what_the_worker_takes_stalls_alone(column, tmp_path):
+def test_history_that_breaks_the_stream_stalls_alone_and_resumes(column, tmp_path):
     with running(*column, tmp_path, flags=["--max-body-size", "16Mi"]) as app:
-        check_it_stalls_alone(app)
+        hoarder, message = check_it_stalls_alone(app)
+        assert all(name in message for name in LARGER_LIMIT)
+
+        app.launch(**LARGER_LIMIT)
+        assert app.output(hoarder) == 6 * MIB
