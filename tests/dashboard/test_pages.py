@@ -95,13 +95,14 @@ def app(tmp_path_factory):
 def tab(app):
     expect.set_options(timeout=PATIENCE * 1000)
     with browser() as chromium:
-        page = chromium.new_page(base_url=app.url)
+        page = chromium.new_page(base_url=app.url, viewport={"width": 960, "height": 600})
         page.set_default_timeout(PATIENCE * 1000)
         troubles = []
         page.on("pageerror", troubles.append)
         page.on("dialog", lambda alert: (troubles.append(alert.message), alert.dismiss()))
         page.on("console", lambda line: "Policy" in line.text and troubles.append(line.text))
         page.on("request", lambda sent: sent.url.startswith(app.url) or troubles.append(sent.url))
+        page.goto("/")
         yield page, troubles
 
 
@@ -115,8 +116,13 @@ def page(tab):
     assert troubles == []
 
 
+def visit(page, path):
+    """As a link would, since loading the scripts afresh is most of what a test costs."""
+    page.evaluate("async (path) => (await import('/static/router.js')).go(path)", path)
+
+
 def open_instance(page, instance_id):
-    page.goto(f"/instance?{urlencode({'id': instance_id})}")
+    visit(page, f"/instance?{urlencode({'id': instance_id})}")
 
 
 def region(page, name):
@@ -131,10 +137,8 @@ def press(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
 
 
-def act(page, name, **fields):
+def act(page, name):
     press(region(page, "Actions"), name)
-    for field, text in fields.items():
-        page.locator(f"dialog [name={field}]").fill(text)
     press(page.locator("dialog"), name)
 
 
@@ -142,7 +146,7 @@ def test_markup_stays_text(app, page):
     instance_id = f"{MARKUP}/../?id=#%41"
     app.client.finished(app.client.start(MARKUP, MARKUP, instance_id=instance_id))
 
-    page.goto(f"/?{urlencode({'name': MARKUP})}")
+    visit(page, f"/?{urlencode({'name': MARKUP})}")
     expect(page.locator("tbody td").nth(2)).to_have_text(MARKUP)
     assert page.locator("main img, main b").count() == 0
     page.get_by_role("link", name=instance_id).click()
@@ -202,9 +206,12 @@ def test_a_page_follows_its_workflow_and_keeps_the_readers_place(app, page):
     expect(region(page, "Steps")).to_be_focused()
     assert page.evaluate("getSelection().toString()") == '"keep me selected"'
 
+    app.client.run("echo", instance_id=instance_id)
+    expect(page.locator(".step .name")).to_have_text(["Started", "Completed"])
+
 
 def test_actions_ask_first(app, page):
-    page.goto("/")
+    visit(page, "/")
     press(page, "Start workflow")
     page.locator("dialog [name=name]").fill("approval")
     page.locator("dialog [name=id]").fill("by-hand")
@@ -220,7 +227,9 @@ def test_actions_ask_first(app, page):
     act(page, "Purge")
     expect(page.locator("dialog [role=alert]")).to_be_visible()
     press(page, "Cancel")
-    act(page, "Raise event", input="{not JSON")
+    press(page, "Raise approve")
+    page.locator("dialog textarea").fill("{not JSON")
+    press(page.locator("dialog"), "Raise event")
     expect(page.locator("dialog textarea:invalid")).to_be_visible()
     page.locator("dialog textarea").fill(str(BIG_NUMBER))
     press(page.locator("dialog"), "Raise event")
@@ -241,7 +250,7 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
         app.client.finished(instance_id)
     ids = page.locator("tbody a.id")
 
-    page.goto("/")
+    visit(page, "/")
     expect(region(page, "Concurrency limits")).to_contain_text("0 / 3")
     expect(page.locator("header.top")).to_contain_text("1 worker")
     page.get_by_label("ID begins with").fill("batch-")
@@ -262,7 +271,7 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
         app.client.reaches(instance_id, "TERMINATED")
     assert [app.client.status(each) for each in (bystander, latecomer)] == ["RUNNING"] * 2
 
-    page.goto("/?status=TERMINATED&idPrefix=batch-")
+    visit(page, "/?status=TERMINATED&idPrefix=batch-")
     press(page, "Purge matching")
     page.get_by_label("Type 2 to confirm").fill("2")
     press(page.locator("dialog"), "Purge")
@@ -300,11 +309,20 @@ def test_ten_thousand_events(page):
     ],
 )
 def test_indenting_json_changes_only_white_space(page, text, shown):
-    if page.url == "about:blank":
-        page.goto("/")
     indent = """async (text) => (await import("/static/json.js")).indented(text, false)
         ?.map(([, piece]) => piece).join("")"""
     assert page.evaluate(indent, text) == shown
+
+
+def test_a_long_wait_is_folded_and_a_slow_activity_is_not(page):
+    folds = """async (type) => {
+        const step = (type, start, end) => ({spans: [{opened: {type}, start, end}], pauses: []});
+        const steps = [step("taskScheduled", 0, 50), step(type, 50, 86400050)];
+        const axis = (await import("/static/axis.js")).axisOf(steps, 0, true);
+        return [axis.folds.length, axis.place(50) > 0.5, Math.round(axis.place(86400050) * 1000)];
+    }"""
+    assert page.evaluate(folds, "timerCreated") == [1, True, 1000]
+    assert page.evaluate(folds, "taskScheduled") == [0, False, 1000]
 
 
 def request(app, method, path, headers, body=None):
@@ -367,7 +385,7 @@ def test_what_is_served_and_with_which_headers(app, method, path, headers, statu
 
 
 def test_an_outage_is_announced_and_outlived(app, page):
-    page.goto("/?idPrefix=long")
+    visit(page, "/?idPrefix=long")
     expect(page.locator("tbody a.id")).to_have_text(["long"])
     app.sidecar.kill()
     try:

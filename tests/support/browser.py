@@ -17,6 +17,7 @@ _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync"),
 )
+_THRIFTY = ("--in-process-gpu", "--disable-software-rasterizer", "--disable-smooth-scrolling")
 
 
 def chromium():
@@ -43,7 +44,7 @@ def browser():
     path = chromium()
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=path, args=_QUIET) as launched,
+        playwright.chromium.launch(executable_path=path, args=_QUIET + _THRIFTY) as launched,
     ):
         yield launched
 

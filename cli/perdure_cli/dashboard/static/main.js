@@ -27,6 +27,7 @@ const list = new ListPage();
 route(() => {
   const id = location.pathname === "/instance" ? params().id : undefined;
   page?.poll.stop();
+  document.querySelector("dialog")?.close(); // It was about the page that was left.
   page = id ? new InstancePage(id) : list;
   if (page === list) list.arrive();
   redraw();
