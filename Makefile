@@ -7,10 +7,12 @@ READY := $(VENV)/.ready
 
 setup: $(READY)
 
+# pip would compile on one core, and spend a quarter of that on a client that nothing imports.
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Perdure needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e '.[dev]'
+	-$(BIN)/python -m compileall -qq -j0 -x /kubernetes/aio/ $(VENV)/lib
 	@touch $@
 
 demo: $(READY)
