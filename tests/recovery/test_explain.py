@@ -166,7 +166,7 @@ async def test_the_last_error_of_one_that_has_ended(lab):
     await lab.begin("w", "parent", {"child_id": "child"})
     await lab.reaches("w", Status.FAILED, within=2)
     explanation = await lab.call("explain", "w")
-    assert (list(explanation.waits), explanation.headline) == ([], "It has ended as FAILED.")
+    assert (list(explanation.waits), explanation.headline) == ([], "It failed.")
     assert "'steps'" in explanation.last_error.message
     with pytest.raises(NotFound):
         await lab.call("explain", "nobody")

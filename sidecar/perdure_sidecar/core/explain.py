@@ -12,6 +12,7 @@ from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.sizes import Reach
 
 Waiting = st.Explanation.Waiting
@@ -23,6 +24,14 @@ _MOST_PRESSING_FIRST = (
     *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
     *("start", "turn", "activity", "child", "event", "timer"),
 )
+_ENDINGS = {Status.COMPLETED: "It completed", Status.FAILED: "It failed"}
+_STALLS = {
+    "PATCH_MISMATCH": "the code lacks a patch that its history has",
+    "VERSION_NOT_AVAILABLE": "no worker has its version",
+    "PAYLOAD_SIZE_EXCEEDED": "it has outgrown a size limit",
+    "STATE_UNREADABLE": "its stored state cannot be read",
+    "REPLAY_DIVERGED": "the code no longer matches its history",
+}
 
 
 class Surroundings(NamedTuple):
@@ -67,12 +76,13 @@ def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Expl
 
 def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
     if not instance.live:
-        ended = f"It has ended as {instance.summary.status.name}"
+        status = instance.summary.status
+        ended = _ENDINGS.get(status, f"It was {status.name.lower()}")
         return f"{ended}, and still has work for app {waits[0].app_id!r}." if waits else f"{ended}."
     first, name = waits[0], waits[0].name
     headline = {
         "blob": "Stalled: an offloaded payload is unavailable",
-        "stall": f"Stalled: {name}",
+        "stall": f"Stalled: {_STALLS.get(name, name)}",
         "suspended": "Suspended",
         "absent_app": f"Waiting for app {first.app_id!r}, which is not running",
         "worker": "Waiting for a worker to connect",
@@ -85,7 +95,8 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "timer": "Waiting for a timer",
     }[first.kind]
     others = 0 if first.kind in ("blob", "stall", "suspended") else len(waits) - 1
-    return f"{headline}, and {others:,} more." if others else f"{headline}."
+    also = f" ({others:,} other {'wait' if others == 1 else 'waits'})" if others else ""
+    return f"{headline}{also}."
 
 
 def _at(event: pb.HistoryEvent) -> Instant:

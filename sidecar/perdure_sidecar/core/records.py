@@ -10,6 +10,9 @@ from perdure.instants import Instant
 MAX_NAME_BYTES = 1024
 """For instance ids and workflow names, in UTF-8. Stores index both, and they hold any character."""
 
+ENCRYPTED = b"\xff"
+"""Begins an encrypted entry. Neither protobuf nor UTF-8 can begin with this byte."""
+
 
 class Status(IntEnum):
     """The wire's `OrchestrationStatus` values, and one of our own."""

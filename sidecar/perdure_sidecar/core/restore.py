@@ -11,14 +11,13 @@ from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
 from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
 from perdure_sidecar.core.ledger import Ledger
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Status, Summary
 
 UNDECRYPTABLE = "it is encrypted, and no key of the state store's Component decrypts it"
 
 
 def is_encrypted(entry: bytes) -> bool:
-    """Neither protobuf nor UTF-8 can begin with this byte."""
-    return entry.startswith(b"\xff")
+    return entry.startswith(ENCRYPTED)
 
 
 def read_header(summary: Summary) -> st.Header | None:

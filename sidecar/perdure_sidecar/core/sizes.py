@@ -173,7 +173,8 @@ def _label(event: pb.HistoryEvent, names: dict[int, str]) -> str:
         case "executionStarted":
             return "workflow input"
         case "executionCompleted":
-            return "workflow output"
+            failed = event.executionCompleted.HasField("failureDetails")
+            return "workflow failure" if failed else "workflow output"
         case "timerCreated" | "timerFired":
             return "timers"
     return "turns and other bookkeeping"

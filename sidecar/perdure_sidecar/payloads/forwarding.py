@@ -6,9 +6,6 @@ from perdure.instants import Instant
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query, Store
 
-ENCRYPTED = b"\xff"
-"""Begins every encrypted entry, and no plaintext one."""
-
 
 class ForwardingStore:
     def __init__(self, store: Store) -> None:

@@ -16,8 +16,8 @@ from perdure.manifests.component import PRIMARY_KEY, SECONDARY_KEY, parse_key
 from perdure.manifests.offload import exposure
 from perdure.manifests.problems import quoted
 from perdure.manifests.shelves import KEY_DIRECTORY, TARGETS
-from perdure_sidecar.core.records import Section, Snapshot, Write
-from perdure_sidecar.payloads.forwarding import ENCRYPTED, ForwardingStore
+from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
+from perdure_sidecar.payloads.forwarding import ForwardingStore
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher, Target
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
