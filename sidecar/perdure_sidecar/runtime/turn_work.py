@@ -133,9 +133,8 @@ class TurnWork(Work):
             return None
         cached = worker.take_cursor(instance.id, turn.execution_id, turn.past_length)
         parts = request_parts(instance, turn, cached)
-        size, offloaded = sum(map(len, parts)), 0
-        if turn.size.restored != turn.size.stored:
-            offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
+        size = sum(map(len, parts))
+        offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
         if self._context.breakages.would_break(worker.profile.user_agent, size + offloaded):
             self.settle(stalls.unreceivable(size + offloaded, worker.reach))
             return None
