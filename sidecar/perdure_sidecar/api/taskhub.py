@@ -1,8 +1,7 @@
 """`TaskHubSidecarService`: what the workflow SDKs' workers and clients call."""
 
-import asyncio
 import logging
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
@@ -12,6 +11,7 @@ from perdure_sidecar.api.backend import NOT_READY, Backend
 from perdure_sidecar.api.grpc_server import Context, Handler, streaming, unary
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.trace_headers import trace_of_call
+from perdure_sidecar.api.watchdog import watchdog
 from perdure_sidecar.core.errors import InvalidRequest, Unavailable
 from perdure_sidecar.runtime.workers import WorkerProfile
 from perdure_sidecar.runtime.workflows import Workflows
@@ -64,9 +64,20 @@ class TaskHub:
         profile = WorkerProfile(context.peer(), user_agent, frozenset(request.capabilities))
         worker = self._backend.engine.connect_worker(profile)
         try:
-            await _send(context.send_initial_metadata(()), profile)
-            while (item := await worker.next_item()) is not None:
-                await _send(context.write(item), profile)
+            async with watchdog(SEND_TIMEOUT) as sending:
+                with sending:
+                    await context.send_initial_metadata(())
+                while (item := await worker.next_item()) is not None:
+                    with sending:
+                        await context.write(item)
+                    del item  # It may be large, and the next may be long in coming.
+        except TimeoutError:
+            log.warning("dropping a worker that stopped reading", extra={"peer": profile.peer})
+            raise Unavailable(
+                f"The worker read nothing from its stream for {SEND_TIMEOUT:g} s. Connect again."
+            ) from None
+        except grpc.aio.BaseError:
+            raise Unavailable("The worker's stream is closed.") from None
         finally:
             worker.close()
 
@@ -169,16 +180,3 @@ def _start_wait(context: Context) -> float:
     """Leaves time to reply: a caller whose deadline passes cannot tell that its start is stored."""
     remaining: float | None = context.time_remaining()
     return MAX_START_WAIT if remaining is None else min(MAX_START_WAIT, 0.8 * remaining)
-
-
-async def _send(sending: Awaitable[None], profile: WorkerProfile) -> None:
-    try:
-        async with asyncio.timeout(SEND_TIMEOUT):
-            await sending
-    except TimeoutError:
-        log.warning("dropping a worker that stopped reading", extra={"peer": profile.peer})
-        raise Unavailable(
-            f"The worker read nothing from its stream for {SEND_TIMEOUT:g} s. Connect again."
-        ) from None
-    except grpc.aio.BaseError:
-        raise Unavailable("The worker's stream is closed.") from None

@@ -3,7 +3,6 @@
 from copy import copy
 from typing import NamedTuple
 
-from perdure.instants import to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import executions, receipts, restore, stalls
@@ -17,6 +16,7 @@ from perdure_sidecar.core.errors import (
     WorkflowError,
 )
 from perdure_sidecar.core.instance import Detail, origin_key
+from perdure_sidecar.core.messages import new_event
 from perdure_sidecar.core.names import check_instance
 from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
@@ -125,7 +125,9 @@ def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
             "bytes). Check that it is not suspended or stalled and has a worker, then try again."
         )
     at = draft.header.last_raised_at = max(draft.now, draft.header.last_raised_at + 1)
-    draft.enqueue(pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(at), eventRaised=raised))
+    event = new_event(at)
+    event.eventRaised.CopyFrom(raised)
+    draft.enqueue(event)
 
 
 def _set_suspended(draft: Draft, command: st.Command) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from google.protobuf.message import Message as ProtobufMessage
 
-from perdure.instants import Instant, to_timestamp
+from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import blob_keys, blobs
@@ -21,6 +21,7 @@ from perdure_sidecar.core.instance import (
     status_of,
 )
 from perdure_sidecar.core.ledger import Ledger, TaskKey
+from perdure_sidecar.core.messages import new_event
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Section, Status, Summary, Write
@@ -90,7 +91,7 @@ class Draft:
         return self._history.raw_events() + self._appended
 
     def event(self, event_id: int = -1) -> pb.HistoryEvent:
-        return pb.HistoryEvent(eventId=event_id, timestamp=to_timestamp(self.now))
+        return new_event(self.now, event_id)
 
     def stored(self, message: ProtobufMessage, raw: bytes | None = None) -> bytes:
         """Serializes it. Large payloads are first swapped for envelopes, in the message itself."""

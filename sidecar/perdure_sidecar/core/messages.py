@@ -3,6 +3,7 @@
 from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
+from perdure.instants import SECOND, Instant
 from perdure.wire import taskhub_pb2 as pb
 
 
@@ -18,6 +19,16 @@ def copy_fields(source: Message, target: Message, *names: str) -> None:
             getattr(target, descriptor.name).CopyFrom(value)
         else:
             getattr(target, descriptor.name).MergeFrom(value)
+
+
+def new_event(at: Instant, event_id: int = -1) -> pb.HistoryEvent:
+    """Assigned field by field, which is several times cheaper than keyword arguments."""
+    event = pb.HistoryEvent()
+    event.eventId = event_id
+    stamp = event.timestamp
+    stamp.seconds, micros = divmod(at, SECOND)
+    stamp.nanos = micros * 1000
+    return event
 
 
 def text(value: str | None) -> StringValue | None:

@@ -1,12 +1,12 @@
 """An activity as a worker receives it, and its outcome as history records it."""
 
-from perdure.instants import Instant, to_timestamp
+from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import Task, TaskKey
-from perdure_sidecar.core.messages import copy_fields
+from perdure_sidecar.core.messages import copy_fields, new_event
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.propagation import propagated_history
 
@@ -42,11 +42,18 @@ def key_of(result: st.Result) -> TaskKey:
 
 def outcome_event(task: Task, response: pb.ActivityResponse, now: Instant) -> pb.HistoryEvent:
     scheduled = pb.HistoryEvent.FromString(task.scheduled)
-    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(now), router=scheduled.router)
-    body = event.taskFailed if response.HasField("failureDetails") else event.taskCompleted
+    event = new_event(now)
+    event.router.CopyFrom(scheduled.router)
+    body: pb.TaskFailedEvent | pb.TaskCompletedEvent
+    if response.HasField("failureDetails"):
+        body = event.taskFailed
+        body.failureDetails.CopyFrom(response.failureDetails)
+    else:
+        body = event.taskCompleted
+        if response.HasField("result"):
+            body.result.CopyFrom(response.result)
     body.taskScheduledId = response.taskId
     body.taskExecutionId = scheduled.taskScheduled.taskExecutionId
-    copy_fields(response, body, "failureDetails" if event.HasField("taskFailed") else "result")
     return event
 
 

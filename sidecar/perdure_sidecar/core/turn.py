@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from perdure.instants import Instant, to_timestamp
+from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
@@ -14,7 +14,7 @@ from perdure_sidecar.core.actions import EVENT_OF_ACTION, perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.messages import copy_fields, text
+from perdure_sidecar.core.messages import copy_fields, new_event, text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.core.sizes import Fullness, Reach, Size
@@ -161,12 +161,13 @@ def fail_if_unstartable(draft: Draft) -> bool:
 def _suggestion(ratio: float, now: Instant) -> bytes:
     body = {"suggested": True, "reasons": [SUGGESTION_REASON], "historySizeRatio": round(ratio, 4)}
     raised = pb.EventRaisedEvent(name=SUGGESTION_EVENT, input=text(json.dumps(body)))
-    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(now), eventRaised=raised)
+    event = new_event(now)
+    event.eventRaised.CopyFrom(raised)
     return event.SerializeToString()
 
 
 def _started(turn: Turn) -> pb.HistoryEvent:
-    event = pb.HistoryEvent(eventId=-1, timestamp=to_timestamp(turn.dispatched_at))
+    event = new_event(turn.dispatched_at)
     event.workflowStarted.SetInParent()
     return event
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import stalls
-from perdure_sidecar.core.envelopes import refs_in_raw
+from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.sizes import Size
 from perdure_sidecar.runtime.context import Context
@@ -43,7 +43,7 @@ class ActivityWork(Work):
         if request is None or run.work is not self:
             return None
         raw = request.SerializeToString()
-        offloaded = sum(ref.size for ref in refs_in_raw(pb.ActivityRequest, [raw]))
+        offloaded = sum(ref.size for ref in refs_in(request)) if may_hold_one(raw) else 0
         size, stall = len(raw) + offloaded, None
         if offloaded:
             stall = stalls.oversize_activity(

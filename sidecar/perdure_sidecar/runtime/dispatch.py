@@ -129,8 +129,7 @@ class Dispatcher:
             self.pump()
 
     def pump(self) -> None:
-        self._pump(self.turns)
-        self._pump(self.activities)
+        self._pump(self.turns, self.activities)
 
     def pause(self) -> None:
         self._paused = True
@@ -150,10 +149,12 @@ class Dispatcher:
     def _lane(self, work: Work) -> Lane:
         return self.turns if work.task_id is None else self.activities
 
-    def _pump(self, lane: Lane) -> None:
-        self.before_assigning()
-        while lane.waiting and any(self._place(lane, work) for work in lane.heads()):
-            pass
+    def _pump(self, *lanes: Lane) -> None:
+        for lane in lanes:
+            if lane.waiting:
+                self.before_assigning()
+            while lane.waiting and any(self._place(lane, work) for work in lane.heads()):
+                pass
         self.demand_changed()
 
     def _place(self, lane: Lane, work: Work) -> bool:
@@ -185,8 +186,7 @@ class Dispatcher:
         )
 
     def _assign(self, work: Work, worker: Worker) -> None:
-        serial = str(next(self._serials))
-        work.token = ".".join(Token(self._context.member_id, serial, work.token_suffix))
+        work.token = f"{self._context.member_id}.{next(self._serials)}.{work.token_suffix}"
         work.worker, work.assigned_at = worker, self._context.clock.monotonic()
         self._out[work.token] = work
         self._lane(work).occupy(work.name)

@@ -18,13 +18,14 @@ MAX_HELD = 8 * MAX_PER_TURN
 """For one instance. A turn takes its whole inbox, so a wider fan-in is quicker that way."""
 MAX_HELD_BYTES = 32 << 20
 """For all instances."""
+_SLACK = 0.01
+"""Seconds. A timer may fire a little early."""
 
 
 class _Held(NamedTuple):
     event: bytes
     since: float
     senders: list[asyncio.Future[bool]]
-    cap: asyncio.TimerHandle
 
 
 class Folds:
@@ -32,6 +33,8 @@ class Folds:
         self._context = context
         self._held: dict[str, dict[TaskKey, _Held]] = {}
         self._size = 0
+        self._cap: asyncio.TimerHandle | None = None
+        """One for all, as nearly every outcome is let go long before its time is up."""
 
     def holds(self, instance_id: str, task: TaskKey | None = None) -> bool:
         held = self._held.get(instance_id, ())
@@ -45,9 +48,11 @@ class Folds:
         loop, context = asyncio.get_running_loop(), self._context
         held = self._held.setdefault(instance_id, {})
         if task not in held:
-            longest = context.settings.periods.fold_wait_timeout
-            cap = loop.call_later(longest, self.refuse, instance_id, [task])
-            held[task] = _Held(event, context.clock.monotonic(), [], cap)
+            if self._cap is None:
+                self._cap = loop.call_later(
+                    context.settings.periods.fold_wait_timeout, self._expire
+                )
+            held[task] = _Held(event, context.clock.monotonic(), [])
             self._size += len(event)
         held[task].senders.append(sender := loop.create_future())
         return sender
@@ -73,6 +78,17 @@ class Folds:
         """Lets go of outcomes that no turn will want, which is no failure of folding."""
         self._let_go(instance_id, self._held.get(instance_id, ()), False, None)
 
+    def _expire(self) -> None:
+        context = self._context
+        too_old = context.clock.monotonic() - context.settings.periods.fold_wait_timeout
+        for instance_id, held in list(self._held.items()):
+            self.refuse(
+                instance_id, [key for key, e in held.items() if e.since <= too_old + _SLACK]
+            )
+        waits = [e.since - too_old for held in self._held.values() for e in held.values()]
+        loop = asyncio.get_running_loop()
+        self._cap = loop.call_later(min(waits), self._expire) if waits else None
+
     def _let_go(
         self, instance_id: str, tasks: Iterable[TaskKey], committed: bool, status: str | None
     ) -> None:
@@ -80,7 +96,6 @@ class Folds:
         if held is None:
             return
         for entry in [held.pop(task) for task in list(tasks) if task in held]:
-            entry.cap.cancel()
             self._size -= len(entry.event)
             if status:
                 telemetry.folds.add(status)

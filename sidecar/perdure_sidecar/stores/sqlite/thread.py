@@ -29,6 +29,7 @@ class JobThread:
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._unanswered = 0
+        self._progressed = False
         self._giving_way: asyncio.TimerHandle | None = None
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
@@ -52,16 +53,16 @@ class JobThread:
         A loop that never idles drops the GIL at each poll and has it back before the thread has
         woken. Each drop also restarts the thread's 5 ms wait to demand it, so it would starve.
         """
-        time.sleep(GIVE_WAY_FOR)
-        self._giving_way = self._loop.call_later(GIVE_WAY_EVERY, self._give_way)
-
-    def _deliver(self, results: list[_Result]) -> None:
-        self._unanswered -= len(results)
-        if self._giving_way:
-            self._giving_way.cancel()
+        if self._unanswered and not self._progressed:
+            time.sleep(GIVE_WAY_FOR)
+        self._progressed = False
         self._giving_way = (
             self._loop.call_later(GIVE_WAY_EVERY, self._give_way) if self._unanswered else None
         )
+
+    def _deliver(self, results: list[_Result]) -> None:
+        self._unanswered -= len(results)
+        self._progressed = True
         for future, value, error in results:
             if future.done():
                 continue
