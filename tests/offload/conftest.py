@@ -14,5 +14,6 @@ def plain(pool):
 @pytest.fixture
 def offloader(pool):
     """Its sweeper has the default grace of a day, so it hides no blob that was left behind."""
-    with pool.borrow("fast", "offload", **offloading()) as deployment:
+    periods = {"reaper_scan_interval": "200ms"}  # The gauge of stalled instances follows it.
+    with pool.borrow("fast", "offload", periods=periods, **offloading()) as deployment:
         yield deployment.sidecars[0]

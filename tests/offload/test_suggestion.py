@@ -136,14 +136,13 @@ def test_an_endless_workflow_outlives_kills_and_keeps_only_its_current_blobs(tmp
             [start] = only(hub.history(instance_id), "executionStarted")
 
         # A kill leaves an orphan only now and then, so here is one for certain.
-        blobs(sidecar)[0].with_name("00000099-orphan").write_text("{}")
+        execution_id = start.workflowInstance.executionId.value
+        blobs(sidecar, execution_id)[0].with_name("00000099-orphan").write_text("{}")
         eventually(lambda: len(blobs(sidecar)) == 4)
         kept = [carried, json.loads(start.input.value), *(text(512 * KIB, f"20-{n}") for n in "01")]
         found = [json.loads(path.read_text()) for path in blobs(sidecar)]
         assert all(value in found for value in kept)
-        assert {path.parent.name for path in blobs(sidecar)} == {
-            start.workflowInstance.executionId.value
-        }
+        assert {path.parent.name for path in blobs(sidecar)} == {execution_id}
         eventually(lambda: sidecar.metric("payload_sweeper_deleted_total", component="blobs"))
 
         client.raise_workflow_event(instance_id, "stop")
