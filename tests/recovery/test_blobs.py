@@ -2,8 +2,11 @@
 
 import asyncio
 
+import pytest
+
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.records import Section, Status
+from perdure_sidecar.runtime import courier
 from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import refuse_commits
 from tests.simulation.blobs import GRACE, offload
@@ -196,3 +199,55 @@ async def test_a_parent_hears_of_a_child_whose_output_is_corrupt(lab):
     await lab.start("w", "parent", {"steps": 1, "child_id": "child"})
     await lab.reaches("w", Status.FAILED, within=2)
     assert "checksum" in lab.store.last("w").output
+
+
+@pytest.mark.parametrize(
+    ("method", "owner", "child_is"),
+    [
+        ("put", "child", Status.PURGED),
+        ("get", "child", Status.COMPLETED),
+        ("put", "w", Status.COMPLETED),
+    ],
+    ids=["its input cannot be stored", "its output is missing", "its result cannot be stored"],
+)
+@simulated()
+async def test_a_parent_stalls_over_its_childs_payload(lab, method, owner, child_is):
+    [sidecar] = await lab.deploy(offload=EVERYTHING)
+    sidecar.blob_link.refuses = lambda called, key="", *_: (
+        called == method and f"/{owner}/" in key and lab.status("child") == child_is
+    )
+    await lab.start("w", "parent", {"steps": 1, "child_id": "child"})
+    assert (await stall_of(lab, "w")).errorType == "PAYLOAD_UNAVAILABLE"
+    sidecar.blob_link.refuses = lambda *_: False
+    assert await lab.output("w", within=5) == ["0"]
+
+
+@simulated(schedulers=1)
+async def test_a_caller_stalls_over_the_blobs_of_the_app_that_runs_its_activity(lab):
+    await lab.deploy()
+    mailer = lab.world.app("mailer", offload=EVERYTHING).add_sidecar()
+    await lab.world.ready()
+    for failing in ("put", "get"):
+        mailer.blob_link.refuses = lambda method, *_, failing=failing: method == failing
+        await lab.start(failing, "chain", {"steps": 1, "app": "mailer"})
+        assert (await stall_of(lab, failing, within=10)).errorType == "PAYLOAD_UNAVAILABLE"
+        mailer.blob_link.refuses = lambda *_: False
+        assert await lab.output(failing, within=5) == ["0"]
+
+
+@simulated()
+async def test_children_with_large_inputs_are_sent_a_few_at_a_time(lab, monkeypatch):
+    monkeypatch.setattr(courier, "MAX_RESTORED_BYTES", 3)
+    [sidecar] = await lab.deploy(offload=EVERYTHING)
+    fetched, most = [], 0
+
+    def watch(method, key="", *_):
+        nonlocal most
+        if method == "get" and "/w/" in key and lab.status("w") == Status.RUNNING:
+            fetched.append(key)
+            most = max(most, len(fetched) - (len(lab.store.rows) - 1))
+
+    sidecar.blob_link.refuses = watch
+    await lab.begin("w", "tree", {"children": 20})
+    await until(lambda: len(lab.store.rows) == 21, 5)
+    assert most == 3

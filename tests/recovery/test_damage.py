@@ -1,6 +1,7 @@
 """Stored state that this release cannot read hurts only its own instance."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +12,7 @@ from perdure_sidecar.core.records import Section, Status
 from tests.recovery.lab import approve, both_paths, simulated
 from tests.simulation.clients import request
 
-JUNK = b"\xff\xff\xff"
+JUNK = b"\x0f\xff\xff"
 
 DAMAGE = {
     "header": {"header": JUNK},
@@ -171,3 +172,23 @@ async def test_a_child_with_no_readable_header_still_tells_its_parent(lab):
     await lab.balanced()
     await lab.call("terminate", "p:0001", None, True)
     await lab.reaches("p", Status.FAILED, within=1)
+
+
+@pytest.mark.parametrize("with_worker", [True, False])
+@simulated()
+async def test_once_it_is_repaired_retention_for_stalls_spares_it(lab, with_worker):
+    [sidecar] = await lab.deploy()
+    sidecar.reconfigure(policy=replace(lab.app.policy, retention={Status.STALLED: 100}))
+    await lab.begin("w", "chain", {"steps": 1, "seconds": 1000})
+    intact = (await lab.snapshot("w")).entries[Section.HISTORY][0]
+    await lab.corrupt("w", **DAMAGE["history"])
+    await restart(lab, sidecar)
+    await lab.reaches("w", Status.STALLED, within=1)
+    await lab.corrupt("w", put=((Section.HISTORY, 0, intact),))
+    if not with_worker:
+        sidecar.worker.kill()
+    sidecar.kill()
+    sidecar.start()
+    await lab.reaches("w", Status.RUNNING, within=5 if with_worker else 105)
+    await asyncio.sleep(200)
+    assert lab.status("w") == Status.RUNNING

@@ -130,14 +130,14 @@ class Stall(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     SINCE_FIELD_NUMBER: _builtins.int
-    SOURCE_FIELD_NUMBER: _builtins.int
+    ACTION_ID_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     RETRIED_FIELD_NUMBER: _builtins.int
     reason: _taskhub_pb2.StalledReason.ValueType
     description: _builtins.str
     since: _builtins.int
-    source: _builtins.str
-    """What met the obstacle, if that was not a turn. Its success ends the stall."""
+    action_id: _builtins.int
+    """The activity or child that met the obstacle, if it was not a turn. Its success ends the stall."""
     remedy: _builtins.str
     """The end of `description`."""
     retried: _builtins.bool
@@ -148,15 +148,17 @@ class Stall(_message.Message):
         reason: _taskhub_pb2.StalledReason.ValueType = ...,
         description: _builtins.str = ...,
         since: _builtins.int = ...,
-        source: _builtins.str = ...,
+        action_id: _builtins.int | None = ...,
         remedy: _builtins.str = ...,
         retried: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_action_id", b"_action_id", "action_id", b"action_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "reason", b"reason", "remedy", b"remedy", "retried", b"retried", "since", b"since", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_action_id", b"_action_id", "action_id", b"action_id", "description", b"description", "reason", b"reason", "remedy", b"remedy", "retried", b"retried", "since", b"since"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__action_id: _TypeAlias = _typing.Literal["action_id"]  # noqa: Y015
+    _WhichOneofArgType__action_id: _TypeAlias = _typing.Literal["_action_id", b"_action_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__action_id) -> _WhichOneofReturnType__action_id | None: ...
 
 Global___Stall: _TypeAlias = Stall  # noqa: Y015
 
@@ -673,16 +675,16 @@ Global___Read: _TypeAlias = Read  # noqa: Y015
 
 @_typing.final
 class Obstacle(_message.Message):
-    """Tells an instance why one of its activities or messages cannot be sent, or that it now can."""
+    """Tells an instance why an activity or a child, or its result, is held up, or that it no longer is."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
-    SOURCE_FIELD_NUMBER: _builtins.int
+    ACTION_ID_FIELD_NUMBER: _builtins.int
     STALL_FIELD_NUMBER: _builtins.int
     CORRUPTION_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
-    source: _builtins.str
+    action_id: _builtins.int
     corruption: _builtins.str
     """Says which payload is corrupt."""
     @_builtins.property
@@ -691,13 +693,13 @@ class Obstacle(_message.Message):
         self,
         *,
         execution_id: _builtins.str = ...,
-        source: _builtins.str = ...,
+        action_id: _builtins.int = ...,
         stall: Global___Stall | None = ...,
         corruption: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["corruption", b"corruption", "kind", b"kind", "stall", b"stall"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["corruption", b"corruption", "execution_id", b"execution_id", "kind", b"kind", "source", b"source", "stall", b"stall"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "corruption", b"corruption", "execution_id", b"execution_id", "kind", b"kind", "stall", b"stall"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["stall", "corruption"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -967,6 +969,7 @@ class Relative(_message.Message):
     LIVE_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
+    DAMAGED_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     execution_id: _builtins.str
@@ -974,6 +977,7 @@ class Relative(_message.Message):
     live: _builtins.bool
     stalled: _builtins.bool
     suspended: _builtins.bool
+    damaged: _builtins.bool
     def __init__(
         self,
         *,
@@ -983,10 +987,11 @@ class Relative(_message.Message):
         live: _builtins.bool = ...,
         stalled: _builtins.bool = ...,
         suspended: _builtins.bool = ...,
+        damaged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "damaged", b"damaged", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

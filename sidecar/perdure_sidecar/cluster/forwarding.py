@@ -130,7 +130,7 @@ def _check_open_to(app_id: str, command: st.Command) -> None:
         command.terminate.only_from.app_id,
         command.activity.caller,
     )
-    internal = command.WhichOneof("kind") in ("result", "nudge", "obstacle", "discard")
+    internal = command.WhichOneof("kind") in ("result", "nudge", "discard")
     # An envelope would make this app read, and later delete, the blob that it names.
     internal = internal or bool(command.start.history or refs_in(command))
     if internal or any(name not in ("", app_id) for name in named):

@@ -78,6 +78,8 @@ def _decide(
             reply.purged = _purge(draft, command.purge)
         case _ if not draft.live:
             pass  # The rest succeed on a finished instance, and do nothing.
+        case "event" | "suspend" | "resume" if draft.damage == restore.UNDECRYPTABLE:
+            raise Unavailable(stalls.unreadable(draft.damage).description)
         case "event":
             _raise_event(draft, command.event)
         case "obstacle":
@@ -104,6 +106,7 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
         raise AlreadyExists(
             f"a workflow with ID '{draft.id}' already exists. Purge it, or use another ID."
         )
+    _check_owes_nothing_unseen(draft)
     if draft.ledger.children:
         if descendants is None or descendants.execution_id != draft.execution_id:
             raise _DescendantsUnknown
@@ -186,7 +189,9 @@ def _purge(draft: Draft, purge: st.Purge) -> int:
         terminates = [n for n, message in draft.outbox.items() if message.kind == "terminate"]
         for number in terminates + [number for number, _ in _unsent_children(draft)]:
             draft.drop_message(number)
-    if not draft.live:
+    if not purge.force:
+        _check_owes_nothing_unseen(draft)
+    if not (draft.live or _may_owe_unseen(draft)):
         draft.wipe()
         return 1
     if not purge.force and not draft.header.HasField("stall"):
@@ -198,6 +203,20 @@ def _purge(draft: Draft, purge: st.Purge) -> int:
         message = f"Child workflow {draft.id!r} was purged before it finished."
         executions.notify_origin(draft, origin, executions.failed("WorkflowPurged", message))
     return 1
+
+
+def _may_owe_unseen(draft: Draft) -> bool:
+    """A finished child's outbox, which cannot be read, may hold the result for its parent."""
+    is_locked = draft.damage == restore.UNDECRYPTABLE
+    return is_locked and not draft.live and draft.header.HasField("origin")
+
+
+def _check_owes_nothing_unseen(draft: Draft) -> None:
+    if _may_owe_unseen(draft):
+        raise Unavailable(
+            f"Instance {draft.id!r} cannot be decrypted, and may still owe its parent a result. "
+            "Restart the sidecar with its key, or force a purge."
+        )
 
 
 def not_finished(instance_id: str) -> NotFinished:
@@ -255,9 +274,10 @@ def elapse(draft: Draft) -> None:
     if not draft.exists:
         draft.drop_expired_receipts()
     elif header.HasField("expires_at") and header.expires_at <= now:
-        if draft.damage == restore.UNDECRYPTABLE and not draft.live:
-            raise Unavailable(f"Instance {draft.id!r} may still owe its parent a result.")
-        _purge(draft, st.Purge())
+        if header.stall.reason == pb.STATE_UNREADABLE and not draft.damage:
+            executions.clear_stall(draft)  # It has been repaired, and no worker has come yet.
+        else:
+            _purge(draft, st.Purge())
     elif header.HasField("start_at"):
         if header.start_at <= now:
             header.ClearField("start_at")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from perdure.instants import Instant
+from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.instance import OVER, Instance, Message
 from perdure_sidecar.core.ledger import Task, TaskKey
 from perdure_sidecar.core.records import Status
@@ -48,6 +49,7 @@ def owed(instance: Instance | None) -> Owed:
         return NOTHING
     header = instance.header
     has_news = bool(instance.inbox) or not header.begun or instance.damage is not None
+    has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
     turn = has_news and takes_turns(instance)
     return Owed(turn, instance.ledger.activities, instance.outbox, _alarm(instance))
 

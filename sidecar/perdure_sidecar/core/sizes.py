@@ -12,6 +12,7 @@ from perdure_sidecar.core.policy import DEFAULT_MAX_DISPATCH_SIZE, Policy
 STALL_PERCENT = 95
 """Of a limit. The rest is room for framing and for the turn's own first event."""
 NAMED_CONTRIBUTORS = 3
+_BACKLOG = 10
 _LARGE_SHARE = 1 / 16
 """Of a limit. A payload of this size is a problem by itself."""
 
@@ -26,10 +27,10 @@ class Reach(NamedTuple):
 PYTHON_REACH = Reach("the Python SDK", 2**31)
 UNKNOWN_REACH = Reach("this worker's SDK", 4 << 20)
 _REACH_BY_USER_AGENT = {
-    "grpc-python": PYTHON_REACH,
     "grpc-node-js": Reach("the JavaScript SDK", 128 << 20),
     "grpc-go": Reach("the Go SDK", 4 << 20),
     "grpc-java": Reach("the Java SDK", 4 << 20),
+    "grpc-python": PYTHON_REACH,
 }
 
 
@@ -137,7 +138,10 @@ def attribution(
     """The largest contributors, and the remedy that fits them."""
     found = contributors(instance, folded, full.bound.of_restored)
     listed = "; ".join(map(_described, found[:NAMED_CONTRIBUTORS]))
-    return f"Largest contributors: {listed}.", remedy(found[0], full, policy)
+    advice = remedy(found[0], full, policy)
+    if len(instance.inbox) > _BACKLOG and instance.inbox_size > instance.history.size:
+        advice += f" Most of it came at once, as {len(instance.inbox):,} unread events and results."
+    return f"Largest contributors: {listed}.", advice
 
 
 def _dispatch_bound(policy: Policy, reach: Reach) -> Bound:

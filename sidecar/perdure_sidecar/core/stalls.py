@@ -7,6 +7,7 @@ from perdure_sidecar.core import executions, sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import failure
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
@@ -117,14 +118,20 @@ def fail_corrupt(draft: Draft, turn: Turn, error: PayloadCorrupt) -> Verdict:
 
 def meet(draft: Draft, obstacle: st.Obstacle) -> None:
     """For a live instance."""
-    if obstacle.execution_id != draft.execution_id:
+    ledger, action_id, stall = draft.ledger, obstacle.action_id, draft.header.stall
+    awaited = TaskKey(obstacle.execution_id, action_id) in ledger.activities or (
+        action_id in ledger.open_children or action_id in ledger.remote_activities
+    )
+    if obstacle.execution_id != draft.execution_id or not awaited:
         return
     if obstacle.HasField("corruption"):
         _fail(draft, obstacle.corruption)
     elif obstacle.HasField("stall"):
         if not draft.header.HasField("stall") and _enter(draft, obstacle.stall):
-            draft.header.stall.source = obstacle.source
-    elif draft.header.stall.source == obstacle.source:
+            draft.header.stall.action_id = action_id
+            # Another host may get past it unheard, and retention would then take a running step.
+            draft.header.ClearField("expires_at")
+    elif stall.HasField("action_id") and stall.action_id == action_id:
         executions.clear_stall(draft)
 
 
@@ -141,6 +148,8 @@ def _enter(draft: Draft, stall: st.Stall) -> bool:
     header.stall.since = draft.now
     if Status.STALLED in draft.policy.retention:
         header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
+    if draft.damage == UNDECRYPTABLE:
+        return True  # An entry written now would need this key as well as the right one.
     event = draft.event()
     event.executionStalled.reason = stall.reason
     event.executionStalled.description = stall.description
@@ -160,10 +169,6 @@ def without_payloads(command: st.Command, corruption: str) -> None:
             failed.failureDetails.CopyFrom(failure(PAYLOAD_CORRUPT, corruption))
     if command.HasField("terminate"):
         command.terminate.event.ClearField("input")
-
-
-def source_of_task(task_id: int) -> str:
-    return f"task {task_id}"
 
 
 def _lacks_version(action: pb.WorkflowAction) -> bool:

@@ -9,8 +9,10 @@ from google.protobuf.message import DecodeError
 from perdure.instants import to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.instance import Detail
-from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.messages import copy_fields
+from perdure_sidecar.core.records import TERMINAL, Status, Summary
 from perdure_sidecar.core.restore import read_header
 
 
@@ -39,21 +41,36 @@ def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowSt
     if summary.status == Status.STALLED:
         state.failureDetails.errorType = pb.StalledReason.Name(header.stall.reason)
         state.failureDetails.errorMessage = header.stall.description
-    if details is not None:
-        with suppress(DecodeError, UnicodeDecodeError):  # A damaged instance stays readable.
-            _add_payloads(state, details)
+    if details is not None:  # A damaged instance stays readable, as far as it can be.
+        with suppress(DecodeError):
+            _add_start(state, details)
+        with suppress(UnicodeDecodeError):
+            if Detail.CUSTOM_STATUS in details:
+                state.customStatus.value = details[Detail.CUSTOM_STATUS].decode()
+        if (end := _end(details)) is not None:
+            copy_fields(end, state, "failureDetails")
+            if end.HasField("result"):
+                state.output.CopyFrom(end.result)
     return state
 
 
-def _add_payloads(state: pb.WorkflowState, details: Mapping[int, bytes]) -> None:
+def view_for_client(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
+    """An outcome that cannot be read is refused: a client would take it for an empty one."""
+    if details is not None and summary.status in TERMINAL and _end(details) is None:
+        raise WorkflowError(
+            f"The outcome of {summary.instance_id!r} cannot be read. Restart the sidecar with the "
+            "encryption key that it was stored with, or restore the state store from a backup."
+        )
+    return view(summary, details)
+
+
+def _add_start(state: pb.WorkflowState, details: Mapping[int, bytes]) -> None:
     start = pb.HistoryEvent.FromString(details.get(Detail.START, b"")).executionStarted
     state.tags.update(start.tags)
-    if start.HasField("input"):
-        state.input.CopyFrom(start.input)
-    if Detail.CUSTOM_STATUS in details:
-        state.customStatus.value = details[Detail.CUSTOM_STATUS].decode()
-    end = pb.HistoryEvent.FromString(details.get(Detail.END, b"")).executionCompleted
-    if end.HasField("result"):
-        state.output.CopyFrom(end.result)
-    if end.HasField("failureDetails"):
-        state.failureDetails.CopyFrom(end.failureDetails)
+    copy_fields(start, state, "input")
+
+
+def _end(details: Mapping[int, bytes]) -> pb.ExecutionCompletedEvent | None:
+    with suppress(DecodeError, KeyError):
+        return pb.HistoryEvent.FromString(details[Detail.END]).executionCompleted
+    return None

@@ -14,13 +14,13 @@ from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import failure
-from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT, source_of_task
+from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT
 from perdure_sidecar.core.tasks import activity_request
 from perdure_sidecar.runtime.activity_work import ActivityHooks, ActivityWork
 from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
-from perdure_sidecar.runtime.obstacles import Obstacles
+from perdure_sidecar.runtime.obstacles import Obstacles, Step
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.reminders import Reminders, activity_reminder
 from perdure_sidecar.runtime.residents import Residents
@@ -219,12 +219,14 @@ class Activities:
         self._context.tasks.spawn(self._wait_out(run, obstacle), "activity obstacle")
 
     def _sending(self, run: Run) -> None:
-        self._obstacles.passed(run.instance_id, source_of_task(run.key.task_id))
+        self._obstacles.passed(
+            Step(self._context.settings.policy.app_id, run.instance_id, *run.key)
+        )
 
     async def _wait_out(self, run: Run, obstacle: st.Stall | PayloadCorrupt) -> None:
         now, (execution_id, task_id) = self._context.clock.monotonic(), run.key
         run.obstructed_since = min(run.obstructed_since, now)
-        await self._obstacles.met(run.instance_id, execution_id, source_of_task(task_id), obstacle)
+        await self._obstacles.met(self._obstacles.step_of(run.instance_id, run.key), obstacle)
         if isinstance(obstacle, PayloadCorrupt):  # For one that has no workflow here to fail.
             failed = pb.ActivityResponse(instanceId=run.instance_id, taskId=task_id)
             failed.failureDetails.CopyFrom(failure(PAYLOAD_CORRUPT, str(obstacle)))

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass, field
 from math import inf
 
@@ -11,7 +12,7 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import receipts
 from perdure_sidecar.core.commands import settle_message
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.envelopes import may_hold_one
+from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import (
     PayloadCorrupt,
     PayloadUnavailable,
@@ -21,9 +22,10 @@ from perdure_sidecar.core.errors import (
 from perdure_sidecar.core.instance import Message
 from perdure_sidecar.core.names import check_target
 from perdure_sidecar.core.stalls import unavailable, without_payloads
+from perdure_sidecar.runtime.budget import Budget
 from perdure_sidecar.runtime.complaints import Complaints
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.obstacles import Obstacles
+from perdure_sidecar.runtime.obstacles import Obstacles, Step
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.residents import Residents
 from perdure_sidecar.runtime.retrying import retry_delay
@@ -32,6 +34,7 @@ from perdure_sidecar.runtime.routing import Router
 log = logging.getLogger(__name__)
 
 MAX_AT_ONCE = 128
+MAX_RESTORED_BYTES = 32 << 20
 LONGEST_RETRY_DELAY = 1.0
 FRESH_SECONDS = 10
 """For this long after a commit, its outbox is sent without asking the store again."""
@@ -62,6 +65,7 @@ class Courier:
         self._router = router
         self._peers = peers
         self._errands: dict[str, _Errand] = {}
+        self._restoring = Budget(MAX_RESTORED_BYTES)
         self._complaints = Complaints(context.clock)
         context.telemetry.before_scrape(self._measure)
 
@@ -143,44 +147,44 @@ class Courier:
         """The reply, or the name of the app that the message still waits for."""
         command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
         command.MergeFrom(stored)
+        step = Step.served_by(command, instance_id)
         try:
-            if command.HasField("discard"):
-                blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
-                await self._context.payloads.delete(blobs)
-                return st.Reply()
-            if may_hold_one(stored.SerializeToString()):
-                await self._restore(instance_id, command)
-        except PayloadUnavailable as error:
+            reply = await self._deliver(command, step)
+        except PayloadUnavailable as error:  # Here, or where it is to be stored.
+            await self._obstacles.met(step, unavailable(error))
             self._wait_for_blobs(instance_id, error)
             return ""
-        except WorkflowError as refusal:
-            corrupt = isinstance(refusal, PayloadCorrupt)
-            return receipts.refusal_reply(refusal) if corrupt else command.app_id
-        try:
-            check_target(self._context.settings.policy, command.app_id, command.start.namespace)
-            return await self._router.send(command, patience=0)
         except Unavailable as error:
             self._complain(instance_id, command.app_id, error)
             return command.app_id
         except WorkflowError as refusal:
-            return receipts.refusal_reply(refusal) if command.HasField("start") else command.app_id
+            is_final = command.HasField("start") or isinstance(refusal, PayloadCorrupt)
+            return receipts.refusal_reply(refusal) if is_final else command.app_id
+        self._obstacles.passed(step)
+        return reply
 
-    async def _restore(self, instance_id: str, command: st.Command) -> None:
+    async def _deliver(self, command: st.Command, step: Step) -> st.Reply:
+        if command.HasField("discard"):
+            blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
+            await self._context.payloads.delete(blobs)
+            return st.Reply()
+        check_target(self._context.settings.policy, command.app_id, command.start.namespace)
+        if not may_hold_one(command.SerializeToString()):
+            return await self._router.send(command, patience=0)
+        async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
+            return await self._router.send(await self._restored(command, step), patience=0)
+
+    async def _restored(self, command: st.Command, step: Step) -> st.Command:
         """Its receiver offloads the payloads again, and so depends on no blob of this instance."""
-        execution_id = command.start.origin.execution_id or command.activity.execution_id
-        source = f"message {command.receipt}"
+        command = copy(command)  # Which takes the payloads with it when it goes.
         try:
             await self._context.payloads.restore(command)
-        except PayloadUnavailable as error:
-            if execution_id:
-                await self._obstacles.met(instance_id, execution_id, source, unavailable(error))
-            raise
         except PayloadCorrupt as error:
-            if execution_id:
-                await self._obstacles.met(instance_id, execution_id, source, error)
+            if command.HasField("start") or command.HasField("activity"):
+                await self._obstacles.met(step, error)
                 raise
             without_payloads(command, str(error))
-        self._obstacles.passed(instance_id, source)
+        return command
 
     def _wait_for_blobs(self, instance_id: str, error: PayloadUnavailable) -> None:
         errand, now = self._errands[instance_id], self._context.clock.monotonic()

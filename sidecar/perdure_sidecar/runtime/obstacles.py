@@ -1,42 +1,72 @@
-"""Shows on an instance why one of its activities or messages cannot be sent or stored."""
+"""Shows on a workflow why one of its activities or children, or its result, is held up."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.residents import Residents
+
+
+class Step(NamedTuple):
+    """An action whose outcome a workflow waits for."""
+
+    app_id: str
+    instance_id: str
+    execution_id: str
+    action_id: int
+
+    @classmethod
+    def served_by(cls, message: st.Command, sender_id: str) -> "Step":
+        """A terminate serves none, and gives a step of no execution."""
+        if message.HasField("notice"):
+            notice = message.notice
+            return cls(message.app_id, message.instance_id, notice.execution_id, notice.action_id)
+        if message.HasField("activity"):
+            asked = message.activity
+            return cls(asked.caller, sender_id, asked.execution_id, asked.scheduled.eventId)
+        origin = message.start.origin
+        return cls(origin.app_id, sender_id, origin.execution_id, origin.action_id)
 
 
 class Obstacles:
     """Whoever meets one keeps trying, and so reports it again if a report is lost."""
 
-    send: Callable[[st.Command], Awaitable[st.Reply]]
+    send: Callable[[st.Command, float], Awaitable[st.Reply]]
 
     def __init__(self, context: Context, residents: Residents) -> None:
         self._context = context
         self._residents = residents
 
-    async def met(
-        self, instance_id: str, execution_id: str, source: str, what: st.Stall | PayloadCorrupt
-    ) -> None:
-        obstacle = st.Obstacle(execution_id=execution_id, source=source)
-        if isinstance(what, PayloadCorrupt):
-            obstacle.corruption = str(what)
-        elif (cached := self._residents.peek(instance_id)) and cached.stalled:
-            return
-        else:
-            obstacle.stall.CopyFrom(what)
-        await self._report(instance_id, obstacle)
-
-    def passed(self, instance_id: str, source: str) -> None:
+    def step_of(self, instance_id: str, key: TaskKey) -> Step:
         cached = self._residents.peek(instance_id)
-        if cached and cached.stalled and cached.header.stall.source == source:
-            obstacle = st.Obstacle(execution_id=cached.execution_id, source=source)
-            self._context.tasks.spawn(self._report(instance_id, obstacle), "stall ended")
+        task = cached.ledger.activities.get(key) if cached else None
+        app_id = task.caller if task and task.caller else self._context.settings.policy.app_id
+        return Step(app_id, instance_id, *key)
 
-    async def _report(self, instance_id: str, obstacle: st.Obstacle) -> None:
-        app_id = self._context.settings.policy.app_id
+    async def met(self, step: Step, what: st.Stall | PayloadCorrupt) -> None:
+        if isinstance(what, PayloadCorrupt):
+            await self._report(step, st.Obstacle(corruption=str(what)))
+        elif self._known_stall(step) is None:
+            await self._report(step, st.Obstacle(stall=what))
+
+    def passed(self, step: Step) -> None:
+        """Where the stall is not known, the step's outcome will end it."""
+        stall = self._known_stall(step)
+        if stall is not None and stall.HasField("action_id") and stall.action_id == step.action_id:
+            self._context.tasks.spawn(self._report(step, st.Obstacle()), "stall ended")
+
+    def _known_stall(self, step: Step) -> st.Stall | None:
+        is_here = step.app_id == self._context.settings.policy.app_id
+        cached = self._residents.peek(step.instance_id) if is_here else None
+        return cached.header.stall if cached and cached.stalled else None
+
+    async def _report(self, step: Step, obstacle: st.Obstacle) -> None:
+        obstacle.execution_id, obstacle.action_id = step.execution_id, step.action_id
+        command = st.Command(app_id=step.app_id, instance_id=step.instance_id, obstacle=obstacle)
         with suppress(WorkflowError):
-            await self.send(st.Command(app_id=app_id, instance_id=instance_id, obstacle=obstacle))
+            if step.execution_id:
+                await self.send(command, 0)

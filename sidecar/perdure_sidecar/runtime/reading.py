@@ -7,7 +7,7 @@ from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 from perdure_sidecar.core.restore import restore
-from perdure_sidecar.core.view import view
+from perdure_sidecar.core.view import view_for_client
 from perdure_sidecar.stores.protocol import Query, Store, StoreUnavailable
 
 
@@ -30,7 +30,9 @@ async def read_page(store: Store, query: Query, after: str | None, limit: int) -
 
 async def read_state(store: Store, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
     snapshot = await read_snapshot(store, instance_id, (Section.DETAILS,) if payloads else ())
-    return view(snapshot.summary, snapshot.entries.get(Section.DETAILS)) if snapshot else None
+    if snapshot is None:
+        return None
+    return view_for_client(snapshot.summary, snapshot.entries.get(Section.DETAILS))
 
 
 async def read_instance(store: Store, instance_id: str) -> Instance | None:

@@ -126,8 +126,8 @@ class Router:
                 moved = may_fold and not context.owns(instance_id)
                 await (self.send if moved else self._apply)(command)
         except PayloadUnavailable as error:
-            source = f"result {result.response.taskId}"
-            await self._obstacles.met(instance_id, result.execution_id, source, unavailable(error))
+            step = self._obstacles.step_of(instance_id, tasks.key_of(result))
+            await self._obstacles.met(step, unavailable(error))
             raise
         self._activities.resolved(instance_id, tasks.key_of(result))
 

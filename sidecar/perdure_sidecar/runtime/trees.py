@@ -56,6 +56,7 @@ def _relative(instance: Instance, app_id: str) -> st.Relative:
         execution_id=instance.execution_id,
         live=instance.live,
         stalled=instance.stalled,
+        damaged=instance.damage is not None,
         suspended=instance.header.suspended,
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.core.view import view
 from perdure_sidecar.runtime.context import Context
@@ -49,6 +49,8 @@ class Waits:
                 del self._waiters[instance_id]
 
     def notify(self, instance: Instance) -> None:
+        if instance.damage and not instance.live and Detail.END not in instance.details:
+            return  # Its waiters will look at the store, and be refused.
         for waiter, wait in self._waiters.get(instance.id, {}).items():
             if not waiter.done() and (state := _state_if_satisfied(instance, wait)):
                 waiter.set_result(state)

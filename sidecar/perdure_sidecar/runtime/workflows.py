@@ -235,7 +235,7 @@ class Workflows:
         tree = await self._tree(instance_id, force)
         if not tree or execution_id not in ("", tree[0].execution_id):
             return await self._purge_one(self.app_id, instance_id, purge)
-        if not (force and tree[0].live and not tree[0].suspended):
+        if not (force and tree[0].live) or tree[0].suspended or tree[0].damaged:
             return await self._purge_tree(tree, purge)
         await self.suspend(instance_id, None)  # Or it would answer a child's purge with a retry.
         try:
