@@ -59,7 +59,7 @@ def unreceivable(size: int, reach: Reach) -> st.Stall:
     return _stall(
         pb.PAYLOAD_SIZE_EXCEEDED,
         f"A work item of {size} bytes cannot be sent: the worker drops its stream at items this "
-        f"large, as it does at those over {limit}.",
+        f"large. Either they crash it, or they are over {limit}.",
         "To resume, raise that limit (DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES in Python and Java) "
         "and restart the worker. To be warned in time, keep --max-body-size and maxDispatchSize "
         "within it.",

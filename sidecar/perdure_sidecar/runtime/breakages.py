@@ -7,8 +7,13 @@ would drop the next one too, each time abandoning all of its other work.
 from dataclasses import dataclass
 
 from perdure.clock import Clock
+from perdure_sidecar.core.sizes import UNKNOWN_REACH
 
 SMALLEST_SUSPECT = 256 << 10
+BREAKING_TIME = 5.0
+BREAKING_TIME_IF_SMALL = 0.5
+"""Seconds. A worker that had an item for longer did receive it. Every SDK takes 4 MiB by default,
+so a smaller item takes clearer evidence."""
 STRIKES = 2
 RECONNECTION = 30.0
 """Seconds within which a worker whose stream broke is back."""
@@ -54,9 +59,10 @@ class Breakages:
         if (held := self._suspicions.get(user_agent)) and size >= held.size:
             del self._suspicions[user_agent]
 
-    def broke(self, user_agent: str, size: int) -> None:
-        """`size` is of an item just sent, and larger than any that the stream had answered."""
-        if size <= SMALLEST_SUSPECT:
+    def broke(self, user_agent: str, size: int, held_for: float) -> None:
+        """For an unanswered item that is larger than any that the stream had answered."""
+        breaking_time = BREAKING_TIME if size > UNKNOWN_REACH.size else BREAKING_TIME_IF_SMALL
+        if size <= SMALLEST_SUSPECT or held_for > breaking_time:
             return
         if user_agent not in self._suspicions and len(self._suspicions) >= MAX_KINDS:
             del self._suspicions[next(iter(self._suspicions))]

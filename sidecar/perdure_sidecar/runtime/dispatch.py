@@ -16,8 +16,6 @@ log = logging.getLogger(__name__)
 COMFORTABLE_LOAD = 8
 """Activities a worker. Beyond it, another replica is asked first."""
 MAX_REMEMBERED_PEERS = 1024
-BREAKING_TIME = 15.0
-"""Seconds. An item that a worker has had for longer is not what broke its stream."""
 
 
 class Token(NamedTuple):
@@ -73,7 +71,7 @@ class Dispatcher:
 
     def connect(self, profile: WorkerProfile) -> Worker:
         worker = Worker(
-            profile, tasks=self._context.tasks, release=self.release, closed=self._disconnect
+            profile, context=self._context, release=self.release, closed=self._disconnect
         )
         if self._is_first_js_stream(profile):
             worker.end()
@@ -187,7 +185,7 @@ class Dispatcher:
 
     def _assign(self, work: Work, worker: Worker) -> None:
         work.token = f"{self._context.member_id}.{next(self._serials)}.{work.token_suffix}"
-        work.worker, work.assigned_at = worker, self._context.clock.monotonic()
+        work.worker = worker
         self._out[work.token] = work
         self._lane(work).occupy(work.name)
         worker.assign(work)
@@ -213,10 +211,10 @@ class Dispatcher:
         log.info(
             "a worker disconnected", extra={"peer": worker.profile.peer, "unanswered": len(orphans)}
         )
-        lately = self._context.clock.monotonic() - BREAKING_TIME
-        largest = max((work.sent for work in orphans if work.assigned_at > lately), default=0)
-        if largest > worker.largest_answered:
-            self._context.breakages.broke(worker.profile.user_agent, largest)
+        if largest := max(orphans, key=lambda work: work.sent, default=None):
+            held_for = self._context.clock.monotonic() - largest.written_at
+            if largest.sent > worker.largest_answered:
+                self._context.breakages.broke(worker.profile.user_agent, largest.sent, held_for)
         for work in orphans:
             self._free(work)
         self.workers_changed(False)

@@ -8,9 +8,9 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, TypeVar
 
-from perdure.tasks import Tasks
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.sizes import reach_of
+from perdure_sidecar.runtime.context import Context
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,6 @@ class Work(ABC):
     """
 
     __slots__ = (
-        "assigned_at",
         "instance_id",
         "name",
         "order",
@@ -59,6 +58,7 @@ class Work(ABC):
         "token",
         "withdrawn",
         "worker",
+        "written_at",
     )
 
     def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
@@ -66,7 +66,7 @@ class Work(ABC):
         self.instance_id = instance_id
         self.task_id = task_id
         self.order = 0
-        self.queued_at = self.assigned_at = 0.0
+        self.queued_at = self.written_at = 0.0
         self.token = ""
         self.worker: Worker | None = None
         self.sent = 0
@@ -101,13 +101,13 @@ class Worker:
         self,
         profile: WorkerProfile,
         *,
-        tasks: Tasks,
+        context: Context,
         release: Callable[[Work], None],
         closed: Callable[["Worker"], None],
     ) -> None:
         self.profile = profile
         self.reach = reach_of(profile.user_agent)
-        self._tasks = tasks
+        self._context = context
         self.assigned: dict[str, Work] = {}
         self.largest_answered = 0
         self.turns = 0
@@ -259,7 +259,7 @@ class Worker:
             if self._deferred_bytes and self._deferred_bytes + size > MAX_DEFERRED_BYTES:
                 return
             self._deferred_bytes += size
-            self._tasks.spawn(build(*self._deferred.popleft()), "work item")
+            self._context.tasks.spawn(build(*self._deferred.popleft()), "work item")
 
     def _take_built(self) -> bytes | None:
         work, size, item = self._built.popleft()
@@ -291,6 +291,7 @@ class Worker:
             return None
         if item is not None:
             self._sent[work.key], work.sent = work, len(item)
+            work.written_at = self._context.clock.monotonic()
         elif self._sent.get(work.key) is not work:  # Or an earlier sending is still to be answered.
             self._release(work)
         return item
