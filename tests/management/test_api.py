@@ -21,6 +21,20 @@ def test_pages_hold_each_instance_once_newest_first_whatever_its_id(api, p):
     assert api.get("reminders", cursor=pages[0]["next"]).status == 400
 
 
+def test_a_page_of_large_custom_statuses_ends_early_and_loses_none(api, p):
+    ids = [f"{p}{n}" for n in range(90)]
+    for each in ids:
+        api.post("start", name="wait", id=each, input=json.dumps("x" * 110_000))
+    eventually(lambda: len(api.ids(idPrefix=p, status="RUNNING", limit=100)) == len(ids))
+    asked = {"idPrefix": p, "limit": 1000, "payloadLimit": 0}
+
+    first = api.get("instances", **asked).body
+
+    assert len(first["instances"]) == 80
+    rest = api.ids(cursor=first["next"], **asked)
+    assert [row["id"] for row in first["instances"]] + rest == ids[::-1]
+
+
 def test_filters_and_counts(api, p):
     before = api.get("counts").body
     done = api.start("order", p + "done", 1, until="COMPLETED")
@@ -143,6 +157,7 @@ def test_every_route_says_the_same_of_an_unknown_id(api, p):
         ("instances", {"limit": "few"}, "integer"),
         ("instances", {"createdAfter": "2030-01-31T09:00:00"}, "2030-01-31T09:00:00Z"),
         ("instances", {"createdBefore": "0001-01-01T00:00:00+01:00"}, "RFC 3339"),
+        ("instances", {"name": "\ud800".encode(errors="surrogatepass")}, "not UTF-8"),
         ("instances", {"cursor": "é"}, "List again"),
         ("reminders", {"cursor": "AAAA"}, "List again"),
         ("history", {"id": "a", "from": "-1"}, "'from' is not valid"),

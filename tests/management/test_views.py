@@ -37,6 +37,20 @@ def test_every_kind_of_event_can_be_shown():
     assert len({tuple(event) for event in shown}) == 1
 
 
+def test_an_attempt_its_outcome_and_its_back_off_name_their_call():
+    call = {"taskExecutionId": "call"}
+    history = [
+        pb.HistoryEvent(eventId=1, taskScheduled=call),
+        pb.HistoryEvent(eventId=-1, taskFailed={"taskScheduledId": 1}),
+        pb.HistoryEvent(eventId=2, timerCreated={"activityRetry": call}),
+        pb.HistoryEvent(eventId=3, timerCreated={}),
+    ]
+
+    shown = events.described(history, 0, 4, 0, "orders")
+
+    assert [event["taskExecutionId"] for event in shown] == ["call", "call", "call", None]
+
+
 def test_an_offloaded_payload_has_its_true_size_and_a_lookalike_does_not():
     event = pb.HistoryEvent()
     enclose(event.taskCompleted.result, Ref("bucket", "key", 5_000_000, "00"))

@@ -57,11 +57,13 @@ def _identity(event: pb.HistoryEvent, app_id: str) -> Json:
         name = body.externalEvent.name or name
     if kind in ("timerCreated", "timerFired") and body.fireAt.seconds < NEVER_SECONDS:
         fire_at = time_of(from_timestamp(body.fireAt))
+    call = body.activityRetry if kind == "timerCreated" else body
     target = event.router.targetAppID
     return {
         "name": name or None,
         "fireAt": fire_at,
         "timerOrigin": origin,
+        "taskExecutionId": getattr(call, "taskExecutionId", "") or None,
         "instanceId": getattr(body, "instanceId", None),
         "appId": None if target in ("", app_id) else target,
     }

@@ -14,6 +14,8 @@ from perdure_sidecar.runtime.reading import read_snapshot
 
 _READS_AT_ONCE = 8
 """A custom status is read along with the input and the output, which may be large."""
+_PAGE_TEXT = 8 << 20
+"""Characters of custom statuses and failures, past which a page ends early."""
 _EVENTS_PER_PASS = 250
 """The event loop runs workflows between two passes."""
 
@@ -64,13 +66,21 @@ async def instances(engine: Engine, asked: requests.OfInstances) -> Json:
     after = cursors.instance_before(asked.cursor) if asked.cursor else None
     # One more than is asked for tells whether there is another page.
     found = await store.newest(asked.query(), after, asked.limit + 1)
-    page, rows = found[: asked.limit], list[Json]()
-    for start in range(0, len(page), _READS_AT_ONCE):
-        rows += await asyncio.gather(*map(row, page[start : start + _READS_AT_ONCE]))
+    page, rows, text = found[: asked.limit], list[Json](), 0
+    while len(rows) < len(page) and text <= _PAGE_TEXT:
+        more = await asyncio.gather(*map(row, page[len(rows) : len(rows) + _READS_AT_ONCE]))
+        rows += more
+        text += sum(map(_text_in, more))
     cursor = None
-    if len(found) > len(page):
-        cursor = cursors.after_instance(page[-1].created_at, page[-1].instance_id)
+    if len(found) > len(rows):
+        last = page[len(rows) - 1]
+        cursor = cursors.after_instance(last.created_at, last.instance_id)
     return {"instances": rows, "next": cursor}
+
+
+def _text_in(row: Json) -> int:
+    custom = row["customStatus"]
+    return len(row["failureMessage"] or "") + (len(custom["text"]) if custom else 0)
 
 
 async def instance(engine: Engine, asked: requests.OfInstance) -> Json:

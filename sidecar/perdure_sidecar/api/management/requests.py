@@ -26,7 +26,9 @@ def _instant(text: object) -> Instant:
             return (moment.astimezone(UTC) - EPOCH) // timedelta(microseconds=1)
     except (ValueError, OverflowError):
         pass
-    raise ValueError("it is not an RFC 3339 time. Write it as 2030-01-31T09:00:00Z")
+    raise ValueError(
+        "it is not an RFC 3339 time. Write it as 2030-01-31T09:00:00Z; in a URL, + is %2B"
+    )
 
 
 def _one_of(known: Mapping[str, int], text: object) -> int:
