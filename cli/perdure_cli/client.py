@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import aiohttp
 import typer
 
-from perdure_cli.connection import DEFAULT_NAMESPACE, CannotConnect, connect
+from perdure_cli.connection import CannotConnect, connect
 from perdure_cli.terminal import note
 
 T = TypeVar("T")
@@ -32,14 +32,14 @@ class Target(NamedTuple):
 
     address: str | None
     kubernetes: bool
-    namespace: str
+    namespace: str | None
     app_id: str | None
 
     def flags(self) -> list[str]:
         return [
             *(["--address", self.address] if self.address else []),
             *(["-k"] if self.kubernetes else []),
-            *(["-n", self.namespace] if self.namespace != DEFAULT_NAMESPACE else []),
+            *(["-n", self.namespace] if self.namespace else []),
             *(["-a", self.app_id] if self.app_id else []),
         ]
 

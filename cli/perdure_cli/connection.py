@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import typer
 
-DEFAULT_NAMESPACE = "default"
+_DEFAULT_NAMESPACE = "default"
 _DEFAULT_ADDRESS = "127.0.0.1:3500"
 
 Address = Annotated[
@@ -24,7 +24,10 @@ Kubernetes = Annotated[
     bool, typer.Option("--kubernetes", "-k", help="Reach a pod of the app through kubectl.")
 ]
 Namespace = Annotated[
-    str, typer.Option("--namespace", "-n", metavar="NAME", help="The app's namespace.")
+    str | None,
+    typer.Option(
+        "--namespace", "-n", metavar="NAME", help="The app's namespace.  [default with -k: default]"
+    ),
 ]
 AppId = Annotated[
     str | None,
@@ -45,7 +48,7 @@ class Connection:
 
 @asynccontextmanager
 async def connect(
-    address: str | None, kubernetes: bool, namespace: str, app_id: str | None
+    address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
 ) -> AsyncIterator[Connection]:
     """The sidecar has answered, and is the app's, by the time this yields."""
     from perdure_cli.greeting import greet
@@ -55,8 +58,11 @@ async def connect(
     async with AsyncExitStack() as stack:
         if kubernetes and address is not None:
             raise CannotConnect("--address and -k each choose a sidecar. Give only one of them.")
+        if "" in (namespace, app_id):  # As from a shell variable that is unset.
+            raise CannotConnect("-a or -n is empty. Give a value, or leave it out.")
         if kubernetes:
-            address, pods_token = await stack.enter_async_context(forwarded(namespace, app_id))
+            pod = forwarded(namespace or _DEFAULT_NAMESPACE, app_id)
+            address, pods_token = await stack.enter_async_context(pod)
             token = pods_token or token
         elif address is None:
             address = _local_address(namespace, app_id)
@@ -67,7 +73,7 @@ async def connect(
         connection = Connection(_base_url(address), {"dapr-api-token": token} if token else {})
         found = await greet(connection)
         # Without this, a forgotten -k would turn a command on whatever runs on this machine.
-        asked = app_id or found[0], found[1] if namespace == DEFAULT_NAMESPACE else namespace
+        asked = app_id or found[0], namespace or found[1]
         if found != asked:
             raise CannotConnect(
                 f"The sidecar at {address} serves {found[0]!r} in namespace {found[1]!r}, not "
@@ -76,7 +82,7 @@ async def connect(
         yield connection
 
 
-def _local_address(namespace: str, app_id: str | None) -> str:
+def _local_address(namespace: str | None, app_id: str | None) -> str:
     from perdure_cli.discovery import running
 
     port = os.environ.get("DAPR_HTTP_PORT")
@@ -84,7 +90,8 @@ def _local_address(namespace: str, app_id: str | None) -> str:
     everyone = running()
     matching = [each for each in everyone if app_id in (None, each.app_id)]
     if app_id:
-        matching = [each for each in matching if each.namespace == namespace] or matching
+        preferred = namespace or _DEFAULT_NAMESPACE
+        matching = [each for each in matching if each.namespace == preferred] or matching
     if inherited and not (app_id and len(matching) == 1):
         return inherited
     if len(matching) == 1:

@@ -6,7 +6,7 @@ import typer
 
 from perdure_cli import terminal
 from perdure_cli.client import Client, Json, Target
-from perdure_cli.connection import DEFAULT_NAMESPACE, Address, AppId, Kubernetes, Namespace
+from perdure_cli.connection import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format
 
@@ -35,7 +35,7 @@ def list_(
     ] = Format.SHORT,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """List reminders, the soonest first. Also: ls."""

@@ -242,7 +242,8 @@ def _serve(
             log.info("`perdure workflow` will need --address to find this sidecar: %s", error)
         if ready_fd is not None:
             with suppress(BrokenPipeError), open(ready_fd, "w") as pipe:
-                json.dump({"app_id": options.app_id, "hosts": options.grpc.hosts, **ports}, pipe)
+                about = {"app_id": options.app_id, "namespace": options.namespace}
+                json.dump({**about, "hosts": options.grpc.hosts, "as_json": as_json, **ports}, pipe)
 
     async def main() -> None:
         await serve(options, os.environ, EmbeddedJobs, asyncio.wrap_future(stop), announce)

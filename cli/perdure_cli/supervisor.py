@@ -1,6 +1,7 @@
 """Runs an app beside its sidecar. The sidecar is the first to start and the last to stop."""
 
 import json
+import logging
 import os
 import select
 import shutil
@@ -8,11 +9,13 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from perdure.logs import printable
+from perdure import logs
+
+log = logging.getLogger(__name__)
 
 APP_PATIENCE = 20.0
 """Seconds from asking the app to stop to killing it."""
@@ -37,7 +40,7 @@ _GUARD = 'while read -r target; do set -- "$target" "$@"; done; kill -s TERM -- 
 def supervise(flags: Sequence[str], command: Sequence[str], dashboard_port: int | None) -> int:
     """Returns the status to exit with. With no port, there is no dashboard."""
     if not shutil.which(command[0]) and not os.path.exists(command[0]):
-        return _cannot_run(command[0], FileNotFoundError())
+        return _cannot_run(command[0], FileNotFoundError(), _say)
     with ExitStack() as stack:
         return _Supervisor(stack).run(flags, command, dashboard_port)
 
@@ -46,6 +49,8 @@ class _Supervisor:
     def __init__(self, stack: ExitStack) -> None:
         self._stack = stack
         self._echoes_until = 0.0
+        self._inform: Callable[[str], None] = _say
+        self._complain: Callable[[str], None] = _say
         # Each signal, a child's exit included, arrives as a byte in a pipe.
         self._signals, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -72,18 +77,24 @@ class _Supervisor:
             announced = pipe.read()
         if not announced:  # It has said why.
             return _status(sidecar.wait()) or 1
-        variables = _environment(os.environ, json.loads(announced))
+        about = json.loads(announced)
+        variables = _environment(os.environ, about)
+        if about["as_json"]:  # These lines share the sidecar's stream, and so its format.
+            logs.configure("info", True, app_id=about["app_id"], namespace=about["namespace"])
+            self._inform, self._complain = log.info, log.error
         address = variables.get("DAPR_HTTP_ENDPOINT") or f"127.0.0.1:{variables['DAPR_HTTP_PORT']}"
         if dashboard_port is None:
-            _say(f"To see workflows, add --dashboard or run: perdure dashboard --address {address}")
+            self._inform(
+                f"To see workflows, add --dashboard or run: perdure dashboard --address {address}"
+            )
         else:
-            self._start_dashboard(address, dashboard_port)
+            self._start_dashboard(address, dashboard_port, about["as_json"])
         try:
             app = subprocess.Popen(
                 command, env=variables, process_group=None if self._on_terminal else 0
             )
         except OSError as error:
-            return _cannot_run(command[0], error)
+            return _cannot_run(command[0], error, self._complain)
         # A negative id names a process group, which also holds what the app starts.
         target = app.pid if self._on_terminal else -app.pid
         self._guard_against_orphaning(target)
@@ -104,10 +115,11 @@ class _Supervisor:
         self._stack.callback(self._stop_sidecar, sidecar)
         return sidecar, reader
 
-    def _start_dashboard(self, address: str, port: int) -> None:
+    def _start_dashboard(self, address: str, port: int, as_json: bool) -> None:
         """It says where it is, or why it could not start. The app runs either way."""
+        flags = [f"--address={address}", f"--dashboard-port={port}"]
         dashboard = subprocess.Popen(
-            [*_PERDURE, "dashboard", f"--address={address}", f"--dashboard-port={port}"],
+            [*_PERDURE, "dashboard", *flags, *(["--log-as-json"] if as_json else [])],
             stdin=subprocess.DEVNULL,
             stdout=sys.stderr,  # Standard output is the app's alone.
             start_new_session=True,
@@ -124,7 +136,8 @@ class _Supervisor:
         while app.poll() is None:
             if not sidecar_died and sidecar.poll() is not None:
                 sidecar_died = True
-                _say(f"The sidecar ended with status {_status(sidecar.wait())}. Stopping the app.")
+                status = _status(sidecar.wait())
+                self._complain(f"The sidecar ended with status {status}. Stopping the app.")
                 _send(target, signal.SIGTERM)
                 kill_at = kill_at or time.monotonic() + APP_PATIENCE
             number = self._next_signal(kill_at)
@@ -135,7 +148,7 @@ class _Supervisor:
                     _send(target, number)
                 kill_at = time.monotonic() + APP_PATIENCE
             elif number != signal.SIGCHLD:  # A second signal, or the end of our patience.
-                _say("The app has not stopped. Killing it.")
+                self._complain("The app has not stopped. Killing it.")
                 _send(target, signal.SIGKILL)
                 app.wait()
         return 1 if sidecar_died else _status(app.wait())
@@ -207,14 +220,14 @@ def _status(returncode: int) -> int:
     return 128 - returncode if returncode < 0 else returncode
 
 
-def _cannot_run(program: str, error: OSError) -> int:
+def _cannot_run(program: str, error: OSError, say: Callable[[str], None]) -> int:
     if isinstance(error, FileNotFoundError):
-        _say(f"Cannot run {program!r}: command not found. Check its spelling and PATH.")
+        say(f"Cannot run {program!r}: command not found. Check its spelling and PATH.")
         return 127
-    _say(f"Cannot run {program!r}: {error.strerror}. Make it executable, or name its interpreter.")
+    say(f"Cannot run {program!r}: {error.strerror}. Make it executable, or name its interpreter.")
     return 126
 
 
 def _say(message: str) -> None:
     with suppress(OSError):  # The terminal may be gone, and the children still need stopping.
-        print(f"perdure run: {printable(message)}", file=sys.stderr, flush=True)
+        print(f"perdure run: {logs.printable(message)}", file=sys.stderr, flush=True)

@@ -1,5 +1,6 @@
 """Where the dashboard listens, and how `perdure run` starts it."""
 
+import json
 import subprocess
 import sys
 
@@ -32,7 +33,7 @@ print(get(f"http://127.0.0.1:{os.environ['DAPR_HTTP_PORT']}/perdure/v1/overview"
 
 def test_run_serves_a_dashboard_that_holds_the_token(tmp_path):
     port = str(free_port())
-    flags = ["--dashboard-port", port, "--app-id", "shop"]
+    flags = ["--dashboard-port", port, "--app-id", "shop", "--log-as-json"]
     python = sys.executable
     # It returns only when all that hold its output have ended, the dashboard among them.
     done = subprocess.run(
@@ -45,7 +46,22 @@ def test_run_serves_a_dashboard_that_holds_the_token(tmp_path):
         timeout=PATIENCE,
     )
     assert (done.returncode, done.stdout) == (0, "shop\n401\n"), done.stderr
-    assert f"The dashboard is at http://127.0.0.1:{port}/" in done.stderr
+    said = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
+    assert f"The dashboard is at http://127.0.0.1:{port}/" in said
+
+
+def test_run_offers_the_dashboard_in_the_format_of_the_log(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-m", "perdure_cli", "run", "-log-as-json=true", "--", "true"],
+        cwd=tmp_path,
+        env=clean_environment(),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE,
+    )
+    said = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
+    assert any("perdure dashboard --address 127.0.0.1:" in line for line in said)
 
 
 @pytest.mark.parametrize(

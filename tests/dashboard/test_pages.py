@@ -49,6 +49,9 @@ def register(runtime):
         answer = yield ctx.wait_for_external_event("approve")
         return (yield ctx.call_activity("repeat", input=answer))
 
+    def delegate(ctx, value):
+        yield ctx.call_child_workflow("approval", instance_id=f"{ctx.instance_id}/child")
+
     def refuse(ctx, value):
         raise ValueError(value)
 
@@ -60,7 +63,7 @@ def register(runtime):
     workflows = {"order": order, "approval": approval, "echo": lambda ctx, value: value}
     for name, function in activities.items():
         runtime.register_activity(function, name=name)
-    for name, function in (workflows | {MARKUP: marked_up}).items():
+    for name, function in (workflows | {MARKUP: marked_up, "delegate": delegate}).items():
         runtime.register_workflow(function, name=name)
 
 
@@ -279,6 +282,74 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
     assert app.client.status(done[0]) == "COMPLETED"
 
 
+def test_terminating_a_family_begins_with_the_parent(app, page):
+    app.client.start("delegate", instance_id="family")
+    app.client.reaches("family/child", "RUNNING")
+    visit(page, "/?idPrefix=family&status=running")
+    press(page, "Terminate matching")
+    page.get_by_label("Type 2 to confirm").fill("2")
+
+    with page.expect_request("**/api/terminate") as first:
+        press(page.locator("dialog"), "Terminate")
+
+    assert first.value.post_data_json["id"] == "family"
+    expect(page.locator("dialog")).to_contain_text("Terminated 2 of 2.")
+
+
+@pytest.mark.parametrize(
+    ("query", "advice"),
+    [("age=>2d", ">7d"), ("age=>1h&createdBefore=2020-01-31T09:00:00Z", "Remove one")],
+)
+def test_an_age_that_cannot_be_applied_selects_nothing(page, query, advice):
+    visit(page, f"/?{query}")
+    expect(page.locator("section.list")).to_contain_text(advice)
+    expect(page.get_by_role("button", name="Purge matching")).to_have_count(0)
+
+
+def test_slow_counts_are_asked_for_seldom(page):
+    calls = """async () => {
+        const list = new (await import("/static/list.js")).ListPage();
+        const [realFetch, realNow] = [window.fetch, performance.now];
+        let [now, counted] = [0, []];
+        try {
+            performance.now = () => now;
+            window.fetch = async (url) => {
+                if (url.includes("counts")) counted.push(now), (now += 150);
+                return { ok: true, json: async () => ({ instances: [] }) };
+            };
+            for (now of [0, 2000, 7000, 8000]) {
+                list.arrive();
+                await new Promise((resolve) => setTimeout(resolve));
+            }
+        } finally {
+            list.poll.stop();
+            [window.fetch, performance.now] = [realFetch, realNow];
+        }
+        return counted;
+    }"""
+    page.goto("/static/list.css")  # Nothing else polls here.
+    try:
+        assert page.evaluate(calls) == [0, 8000]
+    finally:
+        page.goto("/")
+
+
+def test_alike_calls_keep_their_own_attempts(page):
+    attempts = """async () => {
+        const events = [
+            ["taskScheduled", "a", 1], ["taskScheduled", "b", 2],
+            ["taskFailed", "a", 1], ["taskFailed", "b", 2], ["timerCreated", "b", 3],
+            ["timerFired", "b", 3], ["taskScheduled", "b", 4], ["taskCompleted", "b", 4],
+        ].map(([type, taskExecutionId, id], position) => ({
+            type, taskExecutionId, position, eventId: id, scheduledId: id, name: "charge",
+            at: "2030-01-31T09:00:00Z", timerOrigin: type.includes("timer") && "activityRetry",
+        }));
+        return (await import("/static/steps.js")).stepsOf(events, null)
+            .map((step) => [step.state, step.spans.length, step.pauses.length]);
+    }"""
+    assert page.evaluate(attempts) == [["failed", 1, 0], ["done", 2, 1]]
+
+
 def test_ten_thousand_events(page):
     open_instance(page, "long")
     expect(region(page, "Timeline")).to_contain_text("10,002 steps")
@@ -369,6 +440,7 @@ def test_only_the_dashboards_own_pages_can_act(app, changes, status):
         ("GET", "/", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "iframe"}, 403),
         ("GET", "/", {"Host": "shop.example"}, 403),
         ("GET", "/api/instances", {}, 403),
+        ("GET", "/api/instances?name=%ED%A0%80", MARK, 400),
         ("GET", "/%61pi/instances", {}, 403),
         ("OPTIONS", "/api/purge", {"Origin": "http://shop.example"}, 403),
         ("GET", "/api/purge?id=long", MARK, 405),

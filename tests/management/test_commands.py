@@ -132,6 +132,26 @@ def test_terminate_and_purge_by_filter(cli, api, p):
     assert api.ids(idPrefix=p) == [p + "live"]
 
 
+def test_a_parent_is_dealt_with_before_it_can_hear_of_its_childs_end(cli, api, p, monkeypatch):
+    api.start("family", p)
+    api.reaches(p + "/c", "RUNNING")
+    post, order = Client.post, []
+
+    async def noted(client, route, **fields):
+        order.append(fields["id"])
+        try:
+            return await post(client, route, **fields)
+        finally:
+            order.append(fields["id"])
+
+    monkeypatch.setattr(Client, "post", noted)
+
+    assert cli("wf", "terminate", "--filter-id-prefix", p).stdout == "Terminated 2 workflows.\n"
+    assert api.ids(idPrefix=p, status="TERMINATED") == [p + "/c", p]
+    assert cli("wf", "purge", "--filter-id-prefix", p).stdout == "Purged 2 workflows.\n"
+    assert order == [p, p, p + "/c", p + "/c"] * 2
+
+
 def test_a_bulk_action_spares_an_id_that_is_reused_after_the_listing(cli, api, p, monkeypatch):
     api.start("wait", p)
     post = Client.post
@@ -190,6 +210,9 @@ def test_users_text_stays_text(cli, api, p):
         (["purge", "a", "--all"], "either IDs"),
         (["terminate", "--filter-id-prefix", ""], "it is empty"),
         (["terminate", "--all", "-s", ""], "not a status"),
+        (["purge", "--all-older-than", "720h", "--filter-min-age", "1000h"], "given twice"),
+        (["terminate", "-w", "one", "-w", "other"], "given twice"),
+        (["list", "-s", "FAILED", "-sRUNNING"], "given twice"),
         (["purge", "--all-older-than", "7d"], "168h"),
         (["purge", "--all-older-than=-1h"], "no sign"),
         (["list", "-m", "2030-13-01"], "2030-01-31T09:00:00Z"),

@@ -56,9 +56,20 @@ def test_a_wrong_address_is_told_apart(cli, sidecar):
     assert "not the HTTP API" in complaint(f"127.0.0.1:{sidecar.metrics_port}")
     assert "not 'billing'" in complaint(sidecar.http_url, "-a", "billing")
     assert "-k for Kubernetes" in complaint(sidecar.http_url, "-n", "production")
+    assert "is empty" in complaint(sidecar.http_url, "-a", "")
     assert "only one of them" in complaint(sidecar.http_url, "-k")
     for address in ("", "127.0.0.1", "127.0.0.1:http", f"{sidecar.http_url}/v1.0"):
         assert "not HOST:PORT" in complaint(address)
+
+
+def test_the_default_namespace_is_checked_like_any_other_if_it_is_named(cli, monkeypatch):
+    async def in_production(_):
+        return "orders", "production"
+
+    monkeypatch.setattr("perdure_cli.greeting.greet", in_production)
+
+    cli(*LIST)
+    assert "not 'orders' in 'default'" in cli(*LIST, "-n", "default", status=1).stderr
 
 
 def pod(name, app_id, *, serving=True, app_ready=True):

@@ -1,11 +1,14 @@
 """`perdure dashboard`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
-from perdure.logs import printable
+from perdure import logs
 from perdure_cli.connection import Address, AppId, CannotConnect, Kubernetes, Namespace, connect
+
+log = logging.getLogger(__name__)
 
 _EXPOSURE = (
     "The dashboard has no login and no TLS. Anyone who can reach it can read every payload, and "
@@ -16,7 +19,7 @@ _EXPOSURE = (
 def dashboard(
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = "default",
+    namespace: Namespace = None,
     app_id: AppId = None,
     port: Annotated[
         int,
@@ -38,6 +41,9 @@ def dashboard(
         list[str] | None,
         typer.Option(metavar="NAME", help="A host name that browsers may use. May be repeated."),
     ] = None,
+    log_as_json: Annotated[
+        bool, typer.Option("--log-as-json", help="Log JSON, one object a line.")
+    ] = False,
 ) -> None:
     """See and operate an app's workflows in a browser.
 
@@ -64,10 +70,19 @@ def dashboard(
     guard = Guard(frozenset(map(str.lower, allow_host or ())), any_ip=not ip.is_loopback)
     endpoint = Endpoint(port, (str(ip),), "--dashboard-port", "--listen-address")
 
+    if log_as_json:
+        logs.configure("info", as_json=True)
+
+    def say(level: int, line: str) -> None:
+        if log_as_json:
+            log.log(level, "%s", line)
+        else:
+            typer.echo(logs.printable(line), err=level > logging.INFO)
+
     def announce(url: str) -> None:
         if not ip.is_loopback:
-            typer.echo(f"Warning: listening on {ip}. {_EXPOSURE}", err=True)
-        typer.echo(f"The dashboard is at {url}")
+            say(logging.WARNING, f"Warning: listening on {ip}. {_EXPOSURE}")
+        say(logging.INFO, f"The dashboard is at {url}")
 
     async def main() -> None:
         async with connect(address, kubernetes, namespace, app_id) as connection:
@@ -76,5 +91,5 @@ def dashboard(
     try:
         asyncio.run(main())
     except (CannotConnect, CannotListen) as error:
-        typer.echo(f"Error: {printable(str(error))}", err=True)
+        say(logging.ERROR, f"Error: {error}")
         raise typer.Exit(1) from None

@@ -40,7 +40,9 @@ class Proxy:
                 return problem(413, "ERR_BODY_TOO_LARGE", message)
             headers["Content-Type"] = "application/json"
         sidecar = URL(self._connection.base_url)
-        url = sidecar.with_path(f"/perdure/v1/{request.rel_url.name}").with_query(request.query)
+        # Decoding the query would mend bytes that are not UTF-8, and the sidecar refuses those.
+        route, query = request.rel_url.name, request.rel_url.raw_query_string
+        url = URL(f"{self._connection.base_url}/perdure/v1/{route}?{query}", encoded=True)
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False

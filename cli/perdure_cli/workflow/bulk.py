@@ -5,7 +5,7 @@ workflows start meanwhile. Each call names what was listed, so an ID that was re
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _UNANSWERED_IN_A_ROW = 32
 """After this many, the sidecar is taken for gone and the rest are not tried."""
 _SHOWN_IDS, _SHOWN_FAILURES = 3, 20
 _OUTAGES = ("ERR_NO_ANSWER", "ERR_UNAVAILABLE")
+_ALREADY_DONE = ("ERR_INSTANCE_FINISHED", "ERR_INSTANCE_ID_NOT_FOUND")
 _FINISHED = {"ERR_INSTANCE_FINISHED": "already finished"}
 _REASONS_TO_SKIP = _FINISHED | {
     "ERR_INSTANCE_ID_NOT_FOUND": "already gone",
@@ -43,11 +44,12 @@ class Action(NamedTuple):
 class _Chosen(NamedTuple):
     id: str
     created_at: str | None = None
+    parent_id: str | None = None
 
 
 @dataclass(slots=True)
 class _Tally:
-    done: int = 0
+    done: set[str] = field(default_factory=set)
     children: int = 0
     skipped: dict[str, list[str]] = field(default_factory=dict)
     failed: list[tuple[str, Refused]] = field(default_factory=list)
@@ -64,7 +66,7 @@ async def apply(
         rows = (row async for page in pages for row in page["instances"])
         if dry_run:
             return await _preview(client, action, [row async for row in rows][::-1])
-        chosen = [_Chosen(row["id"], row["createdAt"]) async for row in rows]
+        chosen = [_Chosen(row["id"], row["createdAt"], row["parentId"]) async for row in rows]
         fields, excuses = {**action.fields, "status": asked["status"]}, _REASONS_TO_SKIP
     elif dry_run:
         named = [await client.get("instance", id=each) for each in selection]
@@ -91,10 +93,14 @@ async def apply(
                 reply = await client.post(
                     action.route, id=each.id, createdAt=each.created_at, **fields
                 )
-                tally.done += 1
+                tally.done.add(each.id)
                 tally.children += max(reply.get("purged", 1) - 1, 0)
             except Refused as refusal:
-                if (code := refusal.code) in excuses:
+                code = refusal.code
+                if code in _ALREADY_DONE and fields["recursive"] and each.parent_id in tally.done:
+                    tally.done.add(each.id)  # It went with its parent.
+                    tally.children = max(tally.children - 1, 0)
+                elif code in excuses:
                     tally.skipped.setdefault(excuses[code], []).append(each.id)
                 else:
                     tally.failed.append((each.id, refusal))
@@ -103,13 +109,22 @@ async def apply(
 
     try:
         with progress:
-            queue = iter(chosen)
-            await asyncio.gather(*(work_through(queue) for _ in range(_AT_ONCE)))
+            for queue in map(iter, _parents_first(chosen)):
+                await asyncio.gather(*(work_through(queue) for _ in range(_AT_ONCE)))
     finally:  # After Ctrl-C too, the user needs to know how far it got.
         _summarize(action, chosen, tally)
     if tally.failed:
         raise typer.Exit(1)
     return None
+
+
+def _parents_first(chosen: list[_Chosen]) -> Iterator[list[_Chosen]]:
+    """A parent that outlived its child would retry it, or run its code for a failure."""
+    while chosen:
+        ids = {each.id for each in chosen}
+        eldest = [each for each in chosen if each.parent_id not in ids]
+        yield eldest or chosen  # Reused IDs can make a circle.
+        chosen = [each for each in chosen if each.parent_id in ids] if eldest else []
 
 
 async def _preview(client: Client, action: Action, rows: Sequence[Json]) -> None:
@@ -120,7 +135,8 @@ async def _preview(client: Client, action: Action, rows: Sequence[Json]) -> None
 
 
 def _summarize(action: Action, chosen: Sequence[_Chosen], tally: _Tally) -> None:
-    what = chosen[0].id if len(chosen) == tally.done == 1 else counted(tally.done, "workflow")
+    done = len(tally.done)
+    what = chosen[0].id if len(chosen) == done == 1 else counted(done, "workflow")
     children = f" and {counted(tally.children, 'child workflow')}" if tally.children else ""
     if tally.done or not tally.failed:
         say(f"{action.done} {what}{children}.")
@@ -131,6 +147,6 @@ def _summarize(action: Action, chosen: Sequence[_Chosen], tally: _Tally) -> None
         note(f"Error: could not {action.route} {instance_id}: {refusal}")
     if len(tally.failed) > _SHOWN_FAILURES:
         note(f"Error: {len(tally.failed) - _SHOWN_FAILURES:,} more failed.")
-    settled = tally.done + len(tally.failed) + sum(map(len, tally.skipped.values()))
+    settled = done + len(tally.failed) + sum(map(len, tally.skipped.values()))
     if left := len(chosen) - settled:
         note(f"Stopped with {left:,} to go. Run the command again to finish.")

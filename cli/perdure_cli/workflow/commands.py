@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from perdure_cli.client import Client, Target
-from perdure_cli.connection import DEFAULT_NAMESPACE, Address, AppId, Kubernetes, Namespace
+from perdure_cli.connection import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, note, say, to_the_second
 from perdure_cli.workflow import bulk, explanation, flags, history, listing
@@ -38,7 +38,7 @@ def run(
     ] = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Start a workflow, and print its ID."""
@@ -57,7 +57,7 @@ def run(
     Target(address, kubernetes, namespace, app_id).run(start)
 
 
-@workflow.command("list")
+@workflow.command("list", cls=flags.Filtered)
 def list_(
     name: flags.Name = None,
     status: flags.Status = None,
@@ -80,7 +80,7 @@ def list_(
     _database: flags.Database = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """List workflows, the newest last. Also: ls."""
@@ -96,7 +96,7 @@ def history_(
     output: Output = Format.SHORT,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Show the events of a workflow's current execution."""
@@ -111,7 +111,7 @@ def explain(
     output: Output = Format.SHORT,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Say what a workflow waits for, and what to do about it."""
@@ -128,7 +128,7 @@ def raise_event(
     payload: flags.Input = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Send an event to a workflow."""
@@ -148,7 +148,7 @@ def suspend(
     reason: flags.Reason = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Pause a workflow. Its events and results are kept."""
@@ -164,7 +164,7 @@ def resume(
     reason: flags.Reason = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Let a suspended workflow go on."""
@@ -174,7 +174,7 @@ def resume(
     say(f"Resumed {instance_id}.")
 
 
-@workflow.command()
+@workflow.command(cls=flags.Filtered)
 def terminate(
     ids: flags.Ids = None,
     output: Annotated[
@@ -192,7 +192,7 @@ def terminate(
     dry_run: flags.DryRun = False,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """End workflows, by ID or by filter."""
@@ -218,7 +218,7 @@ def rerun(
     payload: flags.Input = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Run a finished workflow again from one of its events, and print the new ID."""
@@ -230,7 +230,7 @@ def rerun(
     say(rerun["id"])
 
 
-@workflow.command()
+@workflow.command(cls=flags.Filtered)
 def purge(
     ids: flags.Ids = None,
     everything: flags.All = False,
@@ -247,7 +247,7 @@ def purge(
     _database: flags.Database = None,
     address: Address = None,
     kubernetes: Kubernetes = False,
-    namespace: Namespace = DEFAULT_NAMESPACE,
+    namespace: Namespace = None,
     app_id: AppId = None,
 ) -> None:
     """Delete finished workflows for good, by ID or by filter."""

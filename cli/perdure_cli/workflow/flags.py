@@ -6,11 +6,24 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from perdure.units import parse_duration
 
 UNFINISHED = ("PENDING", "RUNNING", "SUSPENDED", "STALLED")
 FINISHED = ("COMPLETED", "FAILED", "TERMINATED", "CANCELED")
+
+
+class Filtered(TyperCommand):
+    """Refuses a filter that is given twice: the last would win, and select other workflows."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for flag in given:
+            if flag.opts[0].startswith("--filter-") and given.count(flag) > 1:
+                message = "it is given twice. Give it once; only statuses make a list, with commas."
+                raise typer.BadParameter(message, ctx, param_hint=" or ".join(flag.opts))
+        return super().parse_args(ctx, args)
 
 
 def not_empty(text: str) -> str:

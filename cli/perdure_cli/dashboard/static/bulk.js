@@ -4,6 +4,7 @@ import { target } from "./actions.js";
 import { get, post } from "./api.js";
 import { Dialog, checkField, textField } from "./dialog.js";
 import { h } from "./dom.js";
+import { statusesIn } from "./filters.js";
 import { count, plural } from "./format.js";
 import { FINISHED, UNFINISHED } from "./parts.js";
 
@@ -30,7 +31,7 @@ const KINDS = {
 
 /** The filter's statuses that this action applies to. */
 export const statusesFor = (action, { status }) =>
-  KINDS[action].statuses.filter((each) => !status || status.split(",").includes(each));
+  KINDS[action].statuses.filter((each) => !status || statusesIn(status).includes(each));
 
 async function matching(filters, dialog) {
   const rows = [];
@@ -51,27 +52,40 @@ const sample = (lines) =>
     lines.length > SAMPLE && h("li.muted", {}, `and ${count(lines.length - SAMPLE)} more`),
   );
 
+/** A parent that outlived its child would retry it, or run its code for a failure. */
+function* parentsFirst(rows) {
+  while (rows.length) {
+    const ids = new Set(rows.map((row) => row.id));
+    const eldest = rows.filter((row) => !ids.has(row.parentId));
+    yield eldest.length ? eldest : rows; // Reused IDs can make a circle.
+    rows = eldest.length ? rows.filter((row) => ids.has(row.parentId)) : [];
+  }
+}
+
 async function apply(action, rows, options, dialog) {
   const refusals = [];
-  let [next, done, gone, outage] = [0, 0, 0, false];
+  const done = new Set();
+  let [gone, outage] = [0, false];
   const report = () => [
-    h("progress", { max: rows.length, value: done + gone + refusals.length }),
+    h("progress", { max: rows.length, value: done.size + gone + refusals.length }),
     h(
       "p",
       {},
-      `${KINDS[action].past} ${count(done)} of ${count(rows.length)}.`,
+      `${KINDS[action].past} ${count(done.size)} of ${count(rows.length)}.`,
       gone > 0 && ` ${count(gone)} no longer needed it.`,
     ),
     refusals.length > 0 && h(".problem", {}, sample(refusals)),
   ];
-  async function work() {
-    while (next < rows.length && dialog.open && !outage) {
-      const row = rows[next++];
+  async function work(queue) {
+    for (const row of queue) {
+      if (!dialog.open || outage) return;
       try {
         await post(action, { ...target(row), ...options });
-        done += 1;
+        done.add(row.id);
       } catch (error) {
-        if (error.status === 404 || error.code === "ERR_INSTANCE_FINISHED") gone += 1;
+        const needless = error.status === 404 || error.code === "ERR_INSTANCE_FINISHED";
+        if (needless && options.recursive && done.has(row.parentId)) done.add(row.id);
+        else if (needless) gone += 1;
         else refusals.push(`${row.id}: ${error.message}`);
         outage ||= error.outage;
       }
@@ -84,7 +98,10 @@ async function apply(action, rows, options, dialog) {
     confirm: null,
     cancel: "Stop",
   });
-  await Promise.all(Array.from({ length: AT_ONCE }, work));
+  for (const generation of parentsFirst(rows)) {
+    const queue = generation.values();
+    await Promise.all(Array.from({ length: AT_ONCE }, () => work(queue)));
+  }
   dialog.update({ cancel: "Close" });
 }
 

@@ -46,16 +46,24 @@ export const currentFilters = () =>
 
 /** An age becomes an instant only now, so that a link to "the last hour" stays true. */
 export function apiFilters({ age, ...filters }) {
-  if (!age || !Object.hasOwn(AGES, age)) return filters;
+  if (!age) return filters;
+  // Passing over either mistake would widen what a bulk action takes.
+  if (!Object.hasOwn(AGES, age))
+    throw new Error(`“${age}” is not an age. Use one of${Object.keys(AGES).join(" ")}.`);
+  const bound = age[0] === "<" ? "createdAfter" : "createdBefore";
+  if (filters[bound]) throw new Error(`The age and ${bound} set the same bound. Remove one.`);
   const edge = new Date(Date.now() - age.slice(1, -1) * UNIT_MS[age.at(-1)]).toISOString();
-  return { ...filters, [age[0] === "<" ? "createdAfter" : "createdBefore"]: edge };
+  return { ...filters, [bound]: edge };
 }
+
+/** Read as the API reads them. */
+export const statusesIn = (text) => text?.split(",").map((each) => each.trim().toUpperCase()) ?? [];
 
 const urlWith = (changes) => listUrl({ ...currentFilters(), ...changes });
 
 export function countsView(counts) {
   const { status, stallReason } = currentFilters();
-  const chosen = status?.split(",") ?? [];
+  const chosen = statusesIn(status);
   const tile = (value, label, number, current) =>
     h(
       "a.tile",

@@ -13,6 +13,9 @@ import { go, instanceUrl, listUrl, params } from "./router.js";
 
 const PAGE_ROWS = 50;
 const MOST_NAMES = 200;
+/** Counting reads every instance, so it rests this many times as long as it took. */
+const COUNTS_REST = 50;
+const LONGEST_COUNTS_REST_MS = 300000;
 const COLUMNS = ["Status", "Instance ID", "Workflow", "Detail", "Created", "Duration"];
 
 function rowView(row) {
@@ -57,6 +60,7 @@ export class ListPage {
   names = [];
   poll = null;
   #counts = null;
+  #countsDueAt = 0;
   #page = null;
   #rows = [];
   #search = null;
@@ -70,8 +74,23 @@ export class ListPage {
   }
 
   async #loadCounts() {
-    this.#counts = await get("counts");
+    const began = performance.now();
+    if (began < this.#countsDueAt) return;
+    this.#countsDueAt = Infinity;
+    let rest = 0;
+    try {
+      this.#counts = await get("counts");
+      rest = Math.min(COUNTS_REST * (performance.now() - began), LONGEST_COUNTS_REST_MS);
+    } finally {
+      this.#countsDueAt = performance.now() + rest;
+    }
+    redraw();
   }
+
+  #afterBulk = () => {
+    this.#countsDueAt = 0;
+    this.poll.now();
+  };
 
   async #loadPage() {
     const search = location.search;
@@ -129,10 +148,10 @@ export class ListPage {
       statusesFor(action, filters).length > 0 &&
       h(
         "button.risky",
-        { key: action, onclick: () => bulk(action, apiFilters(filters), () => this.poll.now()) },
+        { key: action, onclick: () => bulk(action, apiFilters(filters), this.#afterBulk) },
         label,
       );
-    const offered = Object.keys(filters).length > 0 && this.#rows.length > 0;
+    const offered = Object.keys(filters).length > 0 && this.#rows.length > 0 && !this.poll.error;
     return (
       offered &&
       h(

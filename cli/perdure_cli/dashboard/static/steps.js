@@ -36,7 +36,7 @@ const spanOf = (event) => ({
   start: Date.parse(event.at),
   end: null,
 });
-/** The same for every attempt of a call. An offloaded input gets a new reference each time. */
+/** For a call with no `taskExecutionId`. An offloaded input gets a new reference each time. */
 const callOf = ({ type, name, appId, payload }) =>
   JSON.stringify([type, name, appId, payload?.size, payload?.offloaded || payload?.text]);
 
@@ -48,7 +48,8 @@ class Folder {
   steps = [];
   #open = new Map(); // By kind and event id.
   #waits = new Map(); // By event name, which SDKs compare without case.
-  #failures = []; // Of this turn, and with no back-off yet.
+  #failed = new Map(); // Steps whose last attempt failed, by `taskExecutionId`.
+  #failures = new Set(); // Of this turn, and with no back-off yet.
   #backOffs = []; // Likewise, with no failure yet.
   #due = new Map(); // Steps whose back-off has ended, by call.
 
@@ -66,11 +67,11 @@ class Folder {
     else if (type in MOMENTS) this.#moment(event, "workflow", MOMENTS[type]);
   }
 
-  /** SDKs make back-off timers in the order of the failures. If some failures got none, the
-   *  history does not say which, and each timer is shown as a step of its own. */
+  /** Back-off timers that name no call are in the order of the failures. If some failures got
+   *  none, the history does not say which, and each timer is shown as a step of its own. */
   endTurn() {
     for (const kind of Object.values(RETRIES)) {
-      const failures = this.#failures.filter((step) => step.kind === kind);
+      const failures = [...this.#failures].filter((step) => step.kind === kind);
       const pauses = this.#backOffs.filter((pause) => RETRIES[pause.opened.timerOrigin] === kind);
       pauses.forEach((pause, index) => {
         if (failures.length !== pauses.length) return this.#add("timer", "Retry back-off", pause);
@@ -78,7 +79,7 @@ class Folder {
         pause.step = failures[index];
       });
     }
-    this.#failures = [];
+    this.#failures.clear();
     this.#backOffs = [];
   }
 
@@ -100,6 +101,11 @@ class Folder {
   #timer(event) {
     const span = spanOf(event);
     this.#open.set(`timer ${event.eventId}`, span);
+    const retried = this.#failed.get(event.taskExecutionId);
+    if (retried) {
+      this.#failures.delete(retried);
+      return void retried.pauses.push(span);
+    }
     if (event.timerOrigin in RETRIES) return void this.#backOffs.push(span);
     const awaited = event.timerOrigin === "externalEvent";
     this.#add(awaited ? "event" : "timer", event.name || (awaited ? "Event" : "Timer"), span);
@@ -108,7 +114,10 @@ class Folder {
 
   #attempt(event, kind) {
     const span = spanOf(event);
-    const retried = this.#due.size ? this.#due.get(callOf(event))?.shift() : null;
+    const retried = event.taskExecutionId
+      ? this.#failed.get(event.taskExecutionId)
+      : this.#due.get(this.#due.size && callOf(event))?.shift();
+    this.#failed.delete(event.taskExecutionId);
     retried?.spans.push(span);
     span.step = retried ?? this.#add(kind, event.name, span);
     this.#open.set(`${kind} ${event.eventId}`, span);
@@ -118,7 +127,10 @@ class Folder {
     const span = this.#open.get(`${kind} ${event.scheduledId}`);
     if (span?.state !== "open") return;
     close(span, event, span.opened.timerOrigin === "externalEvent" ? "timed out" : state);
-    if (state === "failed") this.#failures.push(span.step);
+    if (state === "failed") {
+      this.#failures.add(span.step);
+      if (event.taskExecutionId) this.#failed.set(event.taskExecutionId, span.step);
+    }
     if (kind === "timer" && span.step)
       push(this.#due, callOf(span.step.spans[0].opened), span.step);
   }
