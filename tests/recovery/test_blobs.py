@@ -251,3 +251,16 @@ async def test_children_with_large_inputs_are_sent_a_few_at_a_time(lab, monkeypa
     await lab.begin("w", "tree", {"children": 20})
     await until(lambda: len(lab.store.rows) == 21, 5)
     assert most == 3
+
+
+@both_paths
+@simulated()
+async def test_a_stalled_workflow_resumes_although_the_state_store_failed_too(lab, fast_path):
+    [sidecar] = await lab.deploy(fast_path=fast_path, offload=EVERYTHING)
+    sidecar.blob_link.refuses = lambda method, *_: method == "get"
+    await lab.start("w", "chain", {"steps": 0})
+    await stall_of(lab, "w")
+    sidecar.link.down, sidecar.blob_link.refuses = True, lambda *_: False
+    await asyncio.sleep(100)
+    sidecar.link.down = False
+    assert await lab.output("w", within=65) == []

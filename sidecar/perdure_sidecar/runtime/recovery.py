@@ -14,7 +14,7 @@ from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.owed import owed
-from perdure_sidecar.core.records import Summary
+from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
@@ -76,6 +76,8 @@ class Recovery:
 
     def accounts_for(self, row: Summary) -> bool:
         """Like `is_driven`, and sees an inbox entry that another sidecar has written."""
+        if row.status == Status.STALLED:  # It rests, unless an attempt to go on was given up.
+            return not self._turns.gave_up(row.instance_id)
         try:
             header = read_header(row)
         except WorkflowError:
@@ -92,7 +94,7 @@ class Recovery:
         debt, turn = owed(instance), None
         self._waits.notify(instance)
         if instance.stalled:
-            if debt.turn and retry_stalled:
+            if debt.turn and (retry_stalled or self._turns.gave_up(instance.id)):
                 self._turns.wake(instance.id)
         elif debt.turn or self._folds.holds(instance.id):
             if self._dispatcher.has_worker and not self._turns.driving(instance.id):

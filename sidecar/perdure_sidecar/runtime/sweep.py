@@ -152,7 +152,7 @@ class Sweep:
     def _is_suspect(self, row: Summary) -> bool:
         if self._residents.peek(row.instance_id):
             return True  # Looking costs nothing.
-        return row.status != Status.STALLED and not self._recovery.accounts_for(row)
+        return not self._recovery.accounts_for(row)
 
     def _latest(self, row: Summary) -> Summary:
         cached = self._residents.peek(row.instance_id)
