@@ -7,8 +7,12 @@ import pytest
 
 from perdure.instants import SECOND, to_timestamp
 from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.explain import Surroundings, explain
 from perdure_sidecar.core.records import Section, Status
+from perdure_sidecar.core.sizes import PYTHON_REACH
 from perdure_sidecar.runtime.settings import Limit
+from tests.core import driver as do
+from tests.core.driver import Core
 from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import HeldTurns
 from tests.simulation.blobs import offload
@@ -170,3 +174,27 @@ async def test_the_last_error_of_one_that_has_ended(lab):
     assert "'steps'" in explanation.last_error.message
     with pytest.raises(NotFound):
         await lab.call("explain", "nobody")
+
+
+def test_a_retry_and_where_to_rerun_from():
+    def explained():
+        around = Surroundings(True, True, PYTHON_REACH, lambda _: False, None, None, None)
+        return explain(core["w"], around, core.policy)
+
+    core, attempt, delay = Core(), do.activity(1), do.timer(2, do.EPOCH + 60 * SECOND)
+    attempt.scheduleTask.taskExecutionId = delay.createTimer.activityRetry.taskExecutionId = "t"
+    core.apply(do.start())
+    core.answer(attempt)
+    core.apply(do.result((core["w"].execution_id, 1), failed=True))
+    core.answer(delay)
+    [wait] = explained().waits
+    assert (wait.kind, wait.detail) == (
+        "timer",
+        "It is the delay before attempt 2 of activity 'work'.",
+    )
+    assert (explained().last_error.source, explained().last_error.type) == (
+        "activity 'work'",
+        "Broken",
+    )
+    core.answer(do.finish("FAILED"))
+    assert explained().headline == "It failed. It can be rerun from event 1."

@@ -491,6 +491,9 @@ class Terminate(_message.Message):
 
     EVENT_FIELD_NUMBER: _builtins.int
     ONLY_FROM_FIELD_NUMBER: _builtins.int
+    ONLY_EXECUTION_FIELD_NUMBER: _builtins.int
+    only_execution: _builtins.str
+    """Refuse unless the target is still this execution."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionTerminatedEvent: ...
     @_builtins.property
@@ -502,10 +505,11 @@ class Terminate(_message.Message):
         *,
         event: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
         only_from: Global___Origin | None = ...,
+        only_execution: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "only_from", b"only_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "only_from", b"only_from"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "only_execution", b"only_execution", "only_from", b"only_from"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

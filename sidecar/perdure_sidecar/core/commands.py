@@ -151,6 +151,10 @@ def _set_suspended(draft: Draft, command: st.Command) -> None:
 def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     if terminate.HasField("only_from") and draft.header.origin != terminate.only_from:
         return
+    if terminate.only_execution not in ("", draft.execution_id):
+        raise NoSuchInstance(
+            f"no such instance exists: {draft.id!r} has been started again or continued as new."
+        )
     if terminate.event.recurse:
         for number, unsent in _unsent_children(draft):
             unsent.start.then_terminate.CopyFrom(terminate.event)

@@ -66,7 +66,7 @@ def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Expl
         waits = waits or [_unnamed_event(instance)]
     waits.sort(key=lambda wait: (_MOST_PRESSING_FIRST.index(wait.kind), wait.since))
     return st.Explanation(
-        headline=_headline(instance, waits),
+        headline=_headline(instance, waits) + _rerun_hint(instance, events),
         waits=islice(waits, MAX_WAITS),
         more_waits=max(0, len(waits) - MAX_WAITS),
         last_error=_last_error([*events, *news], actions),
@@ -97,6 +97,14 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
     others = 0 if first.kind in ("blob", "stall", "suspended") else len(waits) - 1
     also = f" ({others:,} other {'wait' if others == 1 else 'waits'})" if others else ""
     return f"{headline}{also}."
+
+
+def _rerun_hint(instance: Instance, events: Sequence[pb.HistoryEvent]) -> str:
+    if instance.summary.status != Status.FAILED or instance.summary.parent_id is not None:
+        return ""
+    failed = (e.taskFailed for e in reversed(events) if e.HasField("taskFailed"))
+    hints = (f" It can be rerun from event {each.taskScheduledId}." for each in failed)
+    return next(hints, "")
 
 
 def _at(event: pb.HistoryEvent) -> Instant:
@@ -261,16 +269,27 @@ def _of_events_and_timers(
         )
     for timer_id, timer in ledger.timers.items():
         if timer_id not in ledger.event_waits:
-            created = actions[timer_id].timerCreated
-            retries = created.WhichOneof("origin") in ("activityRetry", "childWorkflowRetry")
+            retried = _retried(actions[timer_id].timerCreated, actions)
             yield Waiting(
                 kind="timer",
-                name=created.name,
+                name=actions[timer_id].timerCreated.name,
                 since=_at(actions[timer_id]),
                 until=timer.fire_at,
-                detail="It is the delay before a retry." if retries else "The workflow sleeps.",
-                remedy="The last error says what is being retried." if retries else "",
+                detail=f"It is the delay before {retried}." if retried else "The workflow sleeps.",
+                remedy="Mend the cause of the last error before attempts run out."
+                if retried
+                else "",
             )
+
+
+def _retried(timer: pb.TimerCreatedEvent, actions: dict[int, pb.HistoryEvent]) -> str | None:
+    if timer.HasField("childWorkflowRetry"):
+        return f"a retry of child {timer.childWorkflowRetry.instanceId!r}"
+    if not timer.HasField("activityRetry"):
+        return None
+    wanted, tasks = timer.activityRetry.taskExecutionId, (e.taskScheduled for e in actions.values())
+    tries = [task for task in tasks if wanted and task.taskExecutionId == wanted]
+    return f"attempt {len(tries) + 1} of activity {tries[0].name!r}" if tries else "a retry"
 
 
 def _unnamed_event(instance: Instance) -> Waiting:

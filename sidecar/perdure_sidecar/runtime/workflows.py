@@ -96,9 +96,15 @@ class Workflows:
         names.check_event(name)
         await self._add_event(instance_id, st.Command(event=event))
 
-    async def terminate(self, instance_id: str, output: str | None, recursive: bool) -> None:
+    async def terminate(
+        self, instance_id: str, output: str | None, recursive: bool, execution_id: str = ""
+    ) -> None:
+        """Given an `execution_id`, this and `purge` spare any other execution."""
         event = pb.ExecutionTerminatedEvent(input=text(output), recurse=recursive)
-        await self._add_event(instance_id, st.Command(terminate=st.Terminate(event=event)))
+        await self._add_event(
+            instance_id,
+            st.Command(terminate=st.Terminate(event=event, only_execution=execution_id)),
+        )
 
     async def suspend(self, instance_id: str, reason: str | None) -> None:
         event = pb.ExecutionSuspendedEvent(input=text(reason or None))
@@ -108,9 +114,11 @@ class Workflows:
         event = pb.ExecutionResumedEvent(input=text(reason or None))
         await self._add_event(instance_id, st.Command(resume=event))
 
-    async def purge(self, instance_id: str, recursive: bool, force: bool) -> int:
+    async def purge(
+        self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
+    ) -> int:
         with self._measured("purge_workflow"):
-            return await self._purge(instance_id, recursive, force)
+            return await self._purge(instance_id, recursive, force, execution_id)
 
     async def purge_matching(
         self, selection: pb.PurgeInstanceFilter, recursive: bool, force: bool

@@ -59,18 +59,21 @@ async def resume(engine: Engine, asked: requests.WithReason) -> Json:
 
 
 async def terminate(engine: Engine, asked: requests.Terminate) -> Json:
-    await _check(engine, asked)
-    await engine.workflows().terminate(asked.id, asked.output, asked.recursive)
+    only = await _check(engine, asked)
+    await engine.workflows().terminate(asked.id, asked.output, asked.recursive, only)
     return {}
 
 
 async def purge(engine: Engine, asked: requests.Purge) -> Json:
-    await _check(engine, asked, may_be_finished=True)
-    return {"purged": await engine.workflows().purge(asked.id, asked.recursive, asked.force)}
+    only = await _check(engine, asked, may_be_finished=True)
+    return {"purged": await engine.workflows().purge(asked.id, asked.recursive, asked.force, only)}
 
 
-async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> None:
-    """The engine passes over a command to a finished instance. A person wants to be told."""
+async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> str:
+    """The engine passes over a command to a finished instance. A person wants to be told.
+
+    Returns the execution that was checked, if the caller meant a particular one.
+    """
     summary = (await existing(engine, target.id)).summary
     status = Status(summary.status).name
     if target.created_at not in (None, summary.created_at):
@@ -82,3 +85,4 @@ async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bo
     if target.status and summary.status not in target.status:
         message = f"{target.id!r} is {status} now. Look at it afresh."
         raise ApiError(409, "ERR_INSTANCE_STATUS_CHANGED", message)
+    return "" if target.created_at is None else summary.execution_id
