@@ -122,9 +122,8 @@ def test_a_full_inbox_refuses_an_event_and_leaves_no_receipt(core, monkeypatch):
     assert len(inbox(core)) == 1
 
 
-def test_a_terminate_for_one_execution_spares_the_next():
-    core, command = Core(), do.terminate()
-    core.apply(do.start())
+def test_a_terminate_for_one_execution_spares_the_next(core):
+    command = do.terminate()
     command.terminate.only_execution = core["w"].execution_id
     core.answer(do.finish("CONTINUED_AS_NEW"))
     assert core.apply(command).error == "NoSuchInstance"

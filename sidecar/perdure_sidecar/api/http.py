@@ -192,7 +192,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except ApiError as error:
         return _error(error.status, error.code, str(error))
     except web.HTTPNotFound:
-        return _error(404, "ERR_NOT_FOUND", f"There is no such route. {ONLY_WORKFLOWS}")
+        advice = "Check its spelling." if request.path.startswith("/perdure/") else ONLY_WORKFLOWS
+        return _error(404, "ERR_NOT_FOUND", f"There is no such route. {advice}")
     except web.HTTPMethodNotAllowed as error:
         allowed = error.headers["Allow"]
         response = _error(405, "ERR_METHOD_NOT_ALLOWED", f"This route takes {allowed}.")

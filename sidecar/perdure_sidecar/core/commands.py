@@ -97,6 +97,9 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
         begin_rerun(draft, start.history)
         return
     check_instance(draft.id, start.event.name)
+    if draft.damage == restore.UNDECRYPTABLE and start.HasField("origin"):
+        # Its receipts cannot be read, so this may be a repeat of the start that made it.
+        raise Unavailable(stalls.unreadable(draft.damage).description)
     if draft.live:
         raise AlreadyExists(
             f"an active workflow with ID '{draft.id}' already exists. Wait for it, terminate it, "

@@ -47,3 +47,13 @@ class PayloadUnavailable(Unavailable):
 
 class PayloadCorrupt(WorkflowError):
     """What was fetched is not what was stored, and fetching it again will not help."""
+
+
+def detached(error: WorkflowError) -> WorkflowError:
+    """A copy to keep or pass on. The original's frames hold payloads, often in a cycle that only a
+    full collection would free, and a caller that retries leaves one behind each time."""
+    cause: BaseException | None = error
+    while cause is not None:
+        cause.__traceback__ = None
+        cause = cause.__context__
+    return type(error)(*error.args)

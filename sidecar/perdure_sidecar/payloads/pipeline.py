@@ -14,7 +14,7 @@ from perdure.metrics import Registry
 from perdure_sidecar.core import envelopes
 from perdure_sidecar.core.blobs import Upload
 from perdure_sidecar.core.envelopes import Ref
-from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError, detached
 from perdure_sidecar.payloads.protocol import (
     BlobCorrupt,
     BlobMissing,
@@ -114,10 +114,10 @@ class Pipeline:
         """By Component and key. Raises `PayloadUnavailable`."""
         await _each(self._delete, blobs)
 
-    async def abandon(self, uploads: Sequence[Upload]) -> None:
+    async def abandon(self, refs: Sequence[Ref]) -> None:
         """For those that no commit can refer to. What is left of them is the sweeper's."""
         with suppress(PayloadUnavailable):
-            await self.delete([(upload.ref.component, upload.ref.key) for upload in uploads])
+            await self.delete([(ref.component, ref.key) for ref in refs])
 
     async def _put(self, upload: Upload) -> None:
         ref, data = upload
@@ -148,7 +148,7 @@ class Pipeline:
         except BlobCorrupt as error:
             raise PayloadCorrupt(
                 f"{which} in component {ref.component!r} is corrupt: {error} Find out what else "
-                "writes there. Restore the blob to rerun the workflow."
+                "writes there."
             ) from None
         return data.decode()
 
@@ -177,19 +177,20 @@ class Pipeline:
 
 
 async def _each(act: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
-    """A few at once, with the results in order. The first failure ends the rest."""
+    """A few at once, with the results in order. After a failure no more are begun."""
     pending = list(enumerate(items))[::-1]
     results: dict[int, R] = {}
+    failures: list[WorkflowError] = []
 
     async def work() -> None:
-        while pending:
+        while pending and not failures:
             index, item = pending.pop()
-            results[index] = await act(item)
+            try:
+                results[index] = await act(item)
+            except WorkflowError as error:
+                failures.append(detached(error))
 
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(AT_ONCE, len(pending))):
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
+    await asyncio.gather(*(work() for _ in range(min(AT_ONCE, len(pending)))))
+    if failures:
+        raise failures.pop(0)
     return [results[index] for index in range(len(results))]

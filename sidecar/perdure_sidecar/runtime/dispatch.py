@@ -136,6 +136,11 @@ class Dispatcher:
     def hold_activities(self, hold: bool) -> None:
         if hold != self._holding_activities:
             self._holding_activities = hold
+            if hold:
+                log.warning(
+                    "no activity is started while so many results wait to be stored: check the "
+                    "state store and the offload target"
+                )
             self.load_changed()
             self.pump()
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure.instants import seconds_between
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable
+from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
@@ -197,8 +197,7 @@ class Residents:
         try:
             await context.store.commit(write)
         except Conflict:
-            if draft.uploads:
-                context.tasks.spawn(context.payloads.abandon(draft.uploads), "unused blobs")
+            self._abandon_uploads(draft)
             return False
         except StoreUnavailable:
             self.observer.doubted(draft.id)
@@ -221,8 +220,12 @@ class Residents:
                     "period. Raise payloadOffload.sweeper.gracePeriod."
                 )
         except PayloadUnavailable:
-            context.tasks.spawn(context.payloads.abandon(draft.uploads), "unused blobs")
+            self._abandon_uploads(draft)
             raise
+
+    def _abandon_uploads(self, draft: Draft) -> None:
+        if refs := [upload.ref for upload in draft.uploads]:
+            self._context.tasks.spawn(self._context.payloads.abandon(refs), "unused blobs")
 
     async def _load(self, instance_id: str) -> Instance | None:
         async with self._loads:
@@ -302,4 +305,6 @@ def _resolve(batch: list[_Change], outcomes: list[Any], instance: Instance | Non
 def _fail(changes: list[_Change], error: Exception) -> None:
     for change in changes:
         if not change.done.done():
-            change.done.set_exception(error)
+            change.done.set_exception(
+                detached(error) if isinstance(error, WorkflowError) else error
+            )
