@@ -14,12 +14,13 @@ from perdure_sidecar.core.propagation import propagated_history
 def activity_request(instance: Instance, key: TaskKey, policy: Policy) -> pb.ActivityRequest:
     task = instance.ledger.activities[key]
     scheduled = pb.HistoryEvent.FromString(task.scheduled).taskScheduled
-    request = pb.ActivityRequest(taskId=key.task_id)
+    request = pb.ActivityRequest()
+    request.taskId = key.task_id
     copy_fields(
         scheduled, request, "name", "version", "input", "parentTraceContext", "taskExecutionId"
     )
-    request.workflowInstance.instanceId = instance.id
-    request.workflowInstance.executionId.value = key.execution_id
+    owner = request.workflowInstance
+    owner.instanceId, owner.executionId.value = instance.id, key.execution_id
     if task.propagated is not None:
         request.propagatedHistory.ParseFromString(task.propagated)
     elif scope := scheduled.historyPropagationScope:

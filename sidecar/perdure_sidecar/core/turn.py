@@ -73,13 +73,13 @@ def request_parts(instance: Instance, turn: Turn, cached: int) -> list[bytes]:
         news.append(turn.suggestion)
     news += (instance.inbox[number] for number in turn.inbox)
     news += turn.folded.values()
-    request = st.RawWorkflowRequest(
-        instanceId=instance.id,
-        executionId=text(turn.execution_id),
-        newEvents=news,
-        propagatedHistory=instance.details.get(Detail.PROPAGATED),
-        cachedHistory=pb.CachedHistory(eventCount=cached) if cached else None,
-    )
+    request = st.RawWorkflowRequest()
+    request.instanceId, request.executionId.value = instance.id, turn.execution_id
+    request.newEvents.extend(news)
+    if Detail.PROPAGATED in instance.details:
+        request.propagatedHistory = instance.details[Detail.PROPAGATED]
+    if cached:
+        request.cachedHistory.eventCount = cached
     return [*instance.history.since(cached), request.SerializeToString()]
 
 

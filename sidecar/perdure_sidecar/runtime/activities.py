@@ -141,11 +141,10 @@ class Activities:
             return
         self._stop_waiting(run)
         run.stage = Stage.DELIVERING
-        command = st.Command(
-            app_id=self._context.settings.policy.app_id,
-            instance_id=instance_id,
-            result=st.Result(execution_id=execution_id, response=response),
-        )
+        command = st.Command()
+        command.app_id, command.instance_id = self._context.settings.policy.app_id, instance_id
+        command.result.execution_id = execution_id
+        command.result.response.CopyFrom(response)
         self._deliveries += 1
         size = 1000 + len(response.result.value)
         self._note_undelivered(size)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from random import Random
 
 from perdure.clock import Clock
@@ -30,6 +31,7 @@ from perdure_sidecar.runtime.dispatch import Dispatcher, Token
 from perdure_sidecar.runtime.effects import Effects
 from perdure_sidecar.runtime.explaining import Explaining
 from perdure_sidecar.runtime.folds import Folds
+from perdure_sidecar.runtime.gathering import Gathering
 from perdure_sidecar.runtime.janitors import Janitors
 from perdure_sidecar.runtime.obstacles import Obstacles
 from perdure_sidecar.runtime.orphans import Orphans
@@ -92,6 +94,7 @@ class Engine:
         self._janitors = janitors = Janitors(context, reminders)
         self._folds = folds = Folds(context)
         self.dispatcher = dispatcher = Dispatcher(context)
+        self._gathering = Gathering(lambda: dispatcher.turns.out + dispatcher.activities.out)
         self.permits = Permits(context, dispatcher, shared=shared)
         self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
         self._admission = admission = Admission(clock, dispatcher.turns)
@@ -175,6 +178,7 @@ class Engine:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline - min(1.0, grace * SAVING_SHARE)):
                 await self.dispatcher.drained()
+        self._gathering.flush()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self.activities.delivered()
@@ -220,7 +224,8 @@ class Engine:
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
         work = self.dispatcher.answered(response.completionToken, peer, (response.instanceId, None))
         if isinstance(work, TurnWork):
-            work.answered(response)
+            self._gathering.turn_took(self.context.clock.monotonic() - work.queued_at)
+            self._gathering.add(partial(work.answered, response))
         elif not await self._relay("workflow", response):
             self._turns.answered_late(response, peer)
 
@@ -228,13 +233,16 @@ class Engine:
         key = response.instanceId, response.taskId
         work = self.dispatcher.answered(response.completionToken, peer, key)
         if isinstance(work, ActivityWork):
-            work.count("failed" if response.HasField("failureDetails") else "success")
-            response.taskId = work.run.key.task_id
-            self.activities.answered(work.run.key.execution_id, response)
+            self._gathering.add(partial(self._take_outcome, work, response))
         elif not await self._relay("activity", response):
             token = Token.parse(response.completionToken)
             if token and token.execution_id:
                 self.activities.answered(token.execution_id, response)
+
+    def _take_outcome(self, work: ActivityWork, response: pb.ActivityResponse) -> None:
+        work.count("failed" if response.HasField("failureDetails") else "success")
+        response.taskId = work.run.key.task_id
+        self.activities.answered(work.run.key.execution_id, response)
 
     async def _relay(self, kind: str, answer: pb.WorkflowResponse | pb.ActivityResponse) -> bool:
         """Behind a load balancer, a worker may answer a sidecar other than the one that asked."""

@@ -10,7 +10,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import commands, receipts, tasks
 from perdure_sidecar.core.commands import Descendants
-from perdure_sidecar.core.envelopes import ref_of
+from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, Unavailable
 from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.rerun import history_to_rerun
@@ -108,7 +108,7 @@ class Router:
     async def _restored(self, state: pb.WorkflowState | None) -> st.Reply:
         """An input that cannot be restored stays an envelope, so that its stall can be read."""
         reply = st.Reply(state=state)
-        if state is not None and (ref_of(state.input) or ref_of(state.output)):
+        if state is not None and may_hold_one(reply.SerializeToString()):
             for field in ("input", "output"):
                 holder = pb.WorkflowState()
                 copy_fields(state, holder, field)
