@@ -7,9 +7,10 @@ import pytest
 
 from perdure.instants import SECOND, to_timestamp
 from perdure_sidecar.core.errors import NotFound
-from perdure_sidecar.core.explain import Surroundings, explain
+from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.settings import Limit
 from tests.core import driver as do
 from tests.core.driver import Core

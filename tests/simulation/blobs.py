@@ -39,9 +39,7 @@ class AuditedTarget(MemoryTarget):
     async def delete(self, key):
         await super().delete(key)
         self._audit.note("delete", key)
-        self._audit.check(
-            key not in self.referenced(), f"{key} is missing: it was deleted"
-        )
+        self._audit.check(key not in self.referenced(), f"{key} is missing: it was deleted")
 
     def restored(self, event):
         body = getattr(event, event.WhichOneof("eventType"))

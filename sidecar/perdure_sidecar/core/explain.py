@@ -1,29 +1,20 @@
-"""What an instance waits for, since when, and what to do about it."""
+"""An instance explained: what it waits for, its last error and what fills its history."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice
-from typing import NamedTuple
+from collections.abc import Sequence
+from itertools import islice
 
-from perdure.instants import Instant, from_timestamp
+from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import sizes, stalls
+from perdure_sidecar.core import sizes
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.ledger import TaskKey, other_app
-from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.core.sizes import Reach
-
-Waiting = st.Explanation.Waiting
+from perdure_sidecar.core.waiting import Surroundings, Waiting, waits_of
 
 MAX_WAITS = 100
 MAX_CONTRIBUTORS = 8
 MAX_MESSAGE = 2000
-_MOST_PRESSING_FIRST = (
-    *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
-    *("start", "turn", "activity", "child", "event", "timer"),
-)
 _ENDINGS = {Status.COMPLETED: "It completed", Status.FAILED: "It failed"}
 _STALLS = {
     "PATCH_MISMATCH": "the code lacks a patch that its history has",
@@ -34,37 +25,13 @@ _STALLS = {
 }
 
 
-class Surroundings(NamedTuple):
-    """What only the instance's owner knows."""
-
-    has_worker: bool
-    """For turns, which run at the owner."""
-    can_run_activities: bool
-    reach: Reach
-    is_absent: Callable[[str], bool]
-    turn_limit: str | None
-    """The setting that holds its turn back."""
-    activity_limit: Callable[[TaskKey], str | None]
-    is_running: Callable[[TaskKey], bool]
-
-
 def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Explanation:
     news = [pb.HistoryEvent.FromString(raw) for raw in instance.inbox.values()]
     events = instance.history.events()
     actions = {
         e.eventId: e for e in events if e.eventId >= 0 and not e.HasField("executionCompleted")
     }
-    waits = list(_of_absent_apps(instance, actions, around))
-    if instance.live:
-        waits += chain(
-            _of_status(instance, events),
-            _of_turn(instance, news, around, policy),
-            _of_activities(instance, actions, around, policy),
-            _of_children(instance, actions, around),
-            _of_events_and_timers(instance, actions),
-        )
-        waits = waits or [_unnamed_event(instance)]
-    waits.sort(key=lambda wait: (_MOST_PRESSING_FIRST.index(wait.kind), wait.since))
+    waits = waits_of(instance, events, actions, around, policy)
     return st.Explanation(
         headline=_headline(instance, waits) + _rerun_hint(instance, events),
         waits=islice(waits, MAX_WAITS),
@@ -107,200 +74,6 @@ def _rerun_hint(instance: Instance, events: Sequence[pb.HistoryEvent]) -> str:
     return next(hints, "")
 
 
-def _at(event: pb.HistoryEvent) -> Instant:
-    return from_timestamp(event.timestamp)
-
-
-def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterator[Waiting]:
-    header, summary = instance.header, instance.summary
-    if header.HasField("stall") or instance.damage:
-        stall = stalls.unreadable(instance.damage) if instance.damage else header.stall
-        is_blob = stall.reason == pb.PAYLOAD_UNAVAILABLE
-        yield Waiting(
-            kind="blob" if is_blob else "stall",
-            name=pb.StalledReason.Name(stall.reason),
-            since=header.stall.since or summary.updated_at,
-            until=header.expires_at,
-            detail=stall.description.removesuffix(stall.remedy).rstrip(),
-            remedy=stall.remedy,
-        )
-    if header.suspended:
-        suspensions = (e for e in reversed(events) if e.HasField("executionSuspended"))
-        yield Waiting(
-            kind="suspended",
-            since=next(map(_at, suspensions), summary.updated_at),
-            detail=f"Events and results are kept for it: {len(instance.inbox):,} so far.",
-            remedy="Resume it.",
-        )
-    if header.HasField("start_at"):
-        yield Waiting(
-            kind="start",
-            since=summary.created_at,
-            until=header.start_at,
-            detail="It was created with a start time that has not come.",
-        )
-
-
-def _of_turn(
-    instance: Instance, news: Sequence[pb.HistoryEvent], around: Surroundings, policy: Policy
-) -> Iterator[Waiting]:
-    if not owed(instance).turn or instance.stalled or instance.damage:
-        return
-    name, since = instance.summary.name, max(map(_at, news[:1]), default=0)
-    if not around.has_worker:
-        yield _no_worker(name, since, policy)
-    elif around.turn_limit:
-        yield _limited(name, since, around.turn_limit)
-    else:
-        yield Waiting(
-            kind="turn",
-            name=name,
-            since=since,
-            detail="A worker has the next turn, or is about to get it.",
-            remedy="If this lasts, check that the workflow's code does not block, and that the "
-            "worker is not overloaded.",
-        )
-
-
-def _no_worker(name: str, since: Instant, policy: Policy) -> Waiting:
-    return Waiting(
-        kind="worker",
-        name=name,
-        since=since,
-        detail=f"No worker of app {policy.app_id!r} is connected.",
-        remedy="Start the app, and check that it starts its workflow runtime.",
-    )
-
-
-def _limited(name: str, since: Instant, setting: str) -> Waiting:
-    return Waiting(
-        kind="limit",
-        name=name,
-        since=since,
-        detail=f"It is queued, because {setting} is reached.",
-        remedy="Wait for its place, or raise that limit: the change needs no restart.",
-    )
-
-
-def _of_activities(
-    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings, policy: Policy
-) -> Iterator[Waiting]:
-    for key, task in instance.ledger.activities.items():
-        if task.outbox_number is not None:
-            continue
-        since = _at(actions[key.task_id])
-        if not around.can_run_activities:
-            yield _no_worker(task.name, since, policy)
-        elif setting := around.activity_limit(key):
-            yield _limited(task.name, since, setting)
-        else:
-            yield Waiting(
-                kind="activity",
-                name=task.name,
-                since=since,
-                detail="A worker has it." if around.is_running(key) else "It is queued.",
-                remedy="Activities have no timeout. If it should be done by now, read the "
-                "worker's log; restarting the worker runs it again.",
-            )
-    for task_id in instance.ledger.remote_activities:
-        event = actions[task_id]
-        if not around.is_absent(app_id := other_app(event)):
-            yield Waiting(
-                kind="activity",
-                name=event.taskScheduled.name,
-                since=_at(event),
-                app_id=app_id,
-                detail=f"App {app_id!r} is to run it.",
-                remedy="If it should be done by now, check that app's workers and limits.",
-            )
-
-
-def _of_children(
-    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings
-) -> Iterator[Waiting]:
-    for action_id, child in instance.ledger.open_children.items():
-        if action_id in actions and not (child.app_id and around.is_absent(child.app_id)):
-            yield Waiting(
-                kind="child",
-                name=actions[action_id].childWorkflowInstanceCreated.name,
-                since=_at(actions[action_id]),
-                instance_id=child.instance_id,
-                app_id=child.app_id,
-                detail="Its result has not come.",
-                remedy="Ask what the child waits for.",
-            )
-
-
-def _of_absent_apps(
-    instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings
-) -> Iterator[Waiting]:
-    ledger, since = instance.ledger, dict[str, Instant]()
-    for action_id in sorted((*ledger.remote_activities, *ledger.open_children)):
-        if action_id in actions:
-            since.setdefault(other_app(actions[action_id]), _at(actions[action_id]))
-    for message in instance.outbox.values():
-        since.setdefault(message.app_id, instance.summary.updated_at)
-    for app_id in filter(around.is_absent, filter(None, since)):
-        yield Waiting(
-            kind="absent_app",
-            name=app_id,
-            app_id=app_id,
-            since=since[app_id],
-            detail=f"No sidecar of app {app_id!r} is running. The work for it is kept.",
-            remedy="Start that app in this namespace, with the same schedulers, or correct the "
-            "app ID in the workflow's code.",
-        )
-
-
-def _of_events_and_timers(
-    instance: Instance, actions: dict[int, pb.HistoryEvent]
-) -> Iterator[Waiting]:
-    ledger = instance.ledger
-    for timer_id, wait in ledger.event_waits.items():
-        timer, created = ledger.timers.get(timer_id), actions[timer_id].timerCreated
-        name = created.externalEvent.name or created.name or wait.name
-        yield Waiting(
-            kind="event",
-            name=name,
-            since=_at(actions[timer_id]),
-            until=timer.fire_at if timer else 0,
-            detail="The wait has a timeout." if timer else "The wait has no timeout.",
-            remedy=f"Raise the event {name!r}.",
-        )
-    for timer_id, timer in ledger.timers.items():
-        if timer_id not in ledger.event_waits:
-            retried = _retried(actions[timer_id].timerCreated, actions)
-            yield Waiting(
-                kind="timer",
-                name=actions[timer_id].timerCreated.name,
-                since=_at(actions[timer_id]),
-                until=timer.fire_at,
-                detail=f"It is the delay before {retried}." if retried else "The workflow sleeps.",
-                remedy="Mend the cause of the last error before attempts run out."
-                if retried
-                else "",
-            )
-
-
-def _retried(timer: pb.TimerCreatedEvent, actions: dict[int, pb.HistoryEvent]) -> str | None:
-    if timer.HasField("childWorkflowRetry"):
-        return f"a retry of child {timer.childWorkflowRetry.instanceId!r}"
-    if not timer.HasField("activityRetry"):
-        return None
-    wanted, tasks = timer.activityRetry.taskExecutionId, (e.taskScheduled for e in actions.values())
-    tries = [task for task in tasks if wanted and task.taskExecutionId == wanted]
-    return f"attempt {len(tries) + 1} of activity {tries[0].name!r}" if tries else "a retry"
-
-
-def _unnamed_event(instance: Instance) -> Waiting:
-    return Waiting(
-        kind="event",
-        since=instance.summary.updated_at,
-        detail="Nothing else is pending. The JavaScript SDK does not say which event it awaits.",
-        remedy="Raise the event that the workflow's code waits for.",
-    )
-
-
 def _last_error(
     events: Sequence[pb.HistoryEvent], actions: dict[int, pb.HistoryEvent]
 ) -> st.Explanation.LastError | None:
@@ -322,7 +95,7 @@ def _last_error(
             source=source,
             type=failure.errorType[:MAX_MESSAGE],
             message=failure.errorMessage[:MAX_MESSAGE],
-            at=_at(event),
+            at=from_timestamp(event.timestamp),
         )
     return None
 

@@ -291,8 +291,8 @@ class Engine:
 
     def _tidy(self) -> None:
         self.residents.unload_idle()
-        self._turns.resend_overdue()
-        self._turns.forget_lost()
+        self._turns.unanswered.resend_overdue()
+        self._turns.unanswered.forget_lost()
 
     def _ping(self) -> None:
         for worker in self.dispatcher.workers:

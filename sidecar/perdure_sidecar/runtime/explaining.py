@@ -3,9 +3,10 @@
 from perdure.limits import ACTIVITY, WORKFLOW, Gate
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import NotFound
-from perdure_sidecar.core.explain import Surroundings, explain
+from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher

@@ -34,17 +34,16 @@ from perdure_sidecar.runtime.folds import Folds, is_awaited
 from perdure_sidecar.runtime.residents import Residents
 from perdure_sidecar.runtime.retrying import retry_delay
 from perdure_sidecar.runtime.turn_work import (
-    MAX_REUSE_SECONDS,
     Outcome,
     TurnWork,
     Unanswered,
     wants_turn,
 )
+from perdure_sidecar.runtime.unanswered import UnansweredTurns
 from perdure_sidecar.runtime.workers import Worker
 
 log = logging.getLogger(__name__)
 
-RESEND_SLOWDOWN = 10
 MAX_STALE_ANSWERS = 3
 """In a row. After that it is the workflow's code that is wrong, and not the worker's cache."""
 
@@ -84,8 +83,7 @@ class Turns:
         self._drives: dict[str, _Drive] = {}
         self._given_up: dict[str, None] = {}
         self._to_retry: set[str] = set()
-        self._lost: dict[str, tuple[TurnWork, float]] = {}
-        """Sendings whose stream was lost, kept for a while so that the next can be the same."""
+        self.unanswered = UnansweredTurns(context, dispatcher)
 
     def driving(self, instance_id: str) -> bool:
         return instance_id in self._drives
@@ -154,35 +152,6 @@ class Turns:
         for instance_id in [i for i in self._drives | self._given_up if not self._context.owns(i)]:
             self.abandon(instance_id)
 
-    def forget_lost(self) -> None:
-        oldest = self._context.clock.monotonic() - MAX_REUSE_SECONDS
-        self._lost = {i: lost for i, lost in self._lost.items() if lost[1] > oldest}
-
-    def resend_overdue(self) -> None:
-        """SDKs send an answer once, so it can be lost while the stream lives on.
-
-        Ever more rarely: each sending of a workflow that hangs takes one of the worker's threads.
-        """
-        now, patience = (
-            self._context.clock.monotonic(),
-            self._context.settings.periods.turn_redelivery,
-        )
-        for work in self._dispatcher.out():
-            if not isinstance(work, TurnWork) or work.sent_at is None or work.worker is None:
-                continue
-            if now - work.sent_at < patience * RESEND_SLOWDOWN**work.resendings:
-                continue
-            if work.outcome.done():  # Nobody wants its answer, so only its slot is at stake.
-                self._dispatcher.release(work)
-                continue
-            work.resendings += 1
-            log.warning(
-                "a worker has not answered a turn; check that the workflow's code does not block",
-                extra={"instance_id": work.instance_id, "workflow": work.name},
-            )
-            if work.worker.echoes_tokens:
-                work.worker.send(work)
-
     def _can_fold(self, instance: Instance) -> bool:
         drive = self._drives.get(instance.id)
         has_slot = bool(drive and drive.work and drive.work.worker)
@@ -203,7 +172,7 @@ class Turns:
                 triggers, drive.triggers = drive.triggers, []
                 if not await self._turn_with_retries(drive):
                     self._given_up[drive.instance_id] = None
-                    self._lost.pop(drive.instance_id, None)
+                    self.unanswered.take(drive.instance_id)
                     break  # The reminder's retry, the janitor or the sweep takes over.
                 for trigger in triggers:
                     trigger.answer(self._context.owns(drive.instance_id))
@@ -240,7 +209,7 @@ class Turns:
         if summary is None:
             return _Attempt.IDLE
         name = summary.name
-        lost, _ = self._lost.pop(drive.instance_id, (None, 0))
+        lost = self.unanswered.take(drive.instance_id)
         work = drive.work = TurnWork(
             self._context,
             self._residents,
@@ -262,14 +231,14 @@ class Turns:
                 drive.notified = True
                 return _Attempt.IDLE
             if outcome is Unanswered.LOST or work.turn is None:
-                self._lost[drive.instance_id] = work, self._context.clock.monotonic()
+                self.unanswered.keep(work)
                 self._context.telemetry.executions.add(name, "recoverable")
                 return _Attempt.FAILED
             return await self._conclude(drive, work, work.turn, outcome)
         finally:
             drive.work = None
             self._admission.forget(work)
-            if work.turn and drive.instance_id not in self._lost:
+            if work.turn and drive.instance_id not in self.unanswered:
                 self._folds.refuse(drive.instance_id, work.turn.folded)
 
     async def _summary_if_ready(self, instance_id: str, forced: bool) -> Summary | None:
