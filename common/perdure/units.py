@@ -16,7 +16,8 @@ _BYTES = {"": 1, "k": 10**3}
 _BYTES |= {unit: 1000**power for power, unit in enumerate("MGTPE", start=2)}
 _BYTES |= {f"{unit}i": 1024**power for power, unit in enumerate("KMGTPE", start=1)}
 
-_TRUE = ("true", "t", "yes", "y", "on", "1")
+TRUE = ("true", "t", "yes", "y", "on", "1")
+"""What Dapr reads as true, in any case. The webhook's match condition covers all of them."""
 _FALSE = ("false", "f", "no", "n", "off", "0")
 
 
@@ -65,9 +66,9 @@ def parse_quantity(text: str) -> int:
 
 def parse_bool(text: str) -> bool:
     written = _trimmed(text, "truth value", "true or false")
-    if written.lower() not in _TRUE + _FALSE:
+    if written.lower() not in TRUE + _FALSE:
         raise ValueError(f"{written!r} is neither true nor false. Write true or false.")
-    return written.lower() in _TRUE
+    return written.lower() in TRUE
 
 
 def _trimmed(text: str, what: str, example: str) -> str:

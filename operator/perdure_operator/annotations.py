@@ -6,12 +6,12 @@ Admission and the issuing of certificates both ask here, so they cannot disagree
 from collections.abc import Mapping
 from typing import Any
 
+from perdure.units import TRUE
+
 PREFIX = "dapr.io/"
 SIDECAR = "daprd"
 """The injected container's name, which scripts written for Dapr pass to `kubectl logs -c`."""
 TOKEN_AUDIENCE = "perdure.io/operator"
-TRUE = ("true", "t", "yes", "y", "on", "1")
-"""What Dapr reads as true, in any case. The webhook's match condition has to cover all of them."""
 
 
 def annotations_of(pod: Mapping[str, Any]) -> dict[str, str]:

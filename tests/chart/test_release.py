@@ -13,7 +13,8 @@ import pytest
 import yaml
 
 from perdure.clock import SystemClock
-from perdure_operator.annotations import TRUE, is_enabled
+from perdure.units import TRUE
+from perdure_operator.annotations import is_enabled
 from perdure_operator.kube import Kube
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings

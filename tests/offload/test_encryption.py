@@ -1,3 +1,6 @@
+import grpc
+import pytest
+
 from tests.offload.lab import (
     THRESHOLD,
     app,
@@ -100,13 +103,14 @@ def test_an_encrypted_state_target_through_a_botched_rotation_and_a_good_one(tmp
         assert legible(sidecar) == []
 
         restart(sidecar, **encrypted_pair(NEW))
-        with app(sidecar) as client:
-            client.raise_workflow_event(instance_id, "more", data=(meanwhile := [THRESHOLD, "m"]))
-            assert "secondaryEncryptionKey" in client.stall(instance_id, "STATE_UNREADABLE")
+        more = [THRESHOLD, "m"]
+        with app(sidecar) as client, pytest.raises(grpc.RpcError, match="secondaryEncryptionKey"):
+            client.raise_workflow_event(instance_id, "more", data=more)
 
         restart(sidecar, **encrypted_pair(NEW, OLD))
         with app(sidecar) as client:
-            assert ended(client, instance_id) == [*digests, digest(text(*meanwhile))]
+            client.raise_workflow_event(instance_id, "more", data=more)
+            assert ended(client, instance_id) == [*digests, digest(text(*more))]
         assert legible(sidecar) == []
         assert OLD not in sidecar.logs
         assert NEW not in sidecar.logs

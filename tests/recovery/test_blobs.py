@@ -264,3 +264,17 @@ async def test_a_stalled_workflow_resumes_although_the_state_store_failed_too(la
     await asyncio.sleep(100)
     sidecar.link.down = False
     assert await lab.output("w", within=65) == []
+
+
+@simulated(schedulers=1)
+async def test_a_corrupt_input_for_another_app_fails_its_workflow(lab):
+    [sidecar] = await lab.deploy(offload=EVERYTHING)
+
+    def alter_the_input(method, key="", *_):
+        if method == "get" and lab.status("w") == Status.RUNNING:
+            lab.store.target.blobs[key] = b"altered"
+
+    sidecar.blob_link.refuses = alter_the_input
+    await lab.start("w", "chain", {"steps": 1, "app": "mailer"})
+    await lab.reaches("w", Status.FAILED, within=2)
+    assert "checksum" in lab.store.last("w").output

@@ -41,8 +41,8 @@ async def test_starts_are_refused_until_the_workers_catch_up(lab, fast_path):
 async def test_a_chosen_queue_refuses_nothing(lab, cause):
     [sidecar] = await lab.deploy(workflow_limit=Limit(1 if cause == "a limit" else None))
     HeldTurns(sidecar)
+    await start_some(lab, 20)
     if cause == "no worker":
         sidecar.worker.kill()
-    await start_some(lab, 20)
     await asyncio.sleep(2 * admission.LONGEST_WAIT)
     assert await start_some(lab, 1, "later") == ["later0"]

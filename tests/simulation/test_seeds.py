@@ -7,9 +7,10 @@ import sys
 import pytest
 
 from tests.simulation.scenario import Shape, simulate
+from tests.support.scale import sized
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(sized(usual=24, full=100)))
 def test_the_invariants_hold_and_everything_finishes(seed):
     report = simulate(seed)
     assert report.violations == [], f"replay with: python -m tests.simulation {seed}"

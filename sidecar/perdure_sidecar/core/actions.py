@@ -50,7 +50,7 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
         if action.HasField("router"):
             copy_fields(action.router, event.router, "targetAppID", "targetAppNamespace")
         if kind in ("scheduleTask", "createChildWorkflow"):
-            trace = context_of_action(started, draft.execution_id, action.id, draft.policy)
+            trace = context_of_action(started, action.id, draft.policy)
             if trace is not None:
                 body.parentTraceContext.CopyFrom(trace)
         if kind == "createChildWorkflow" and not body.instanceId:

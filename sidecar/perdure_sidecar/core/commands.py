@@ -263,6 +263,11 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
     if sent.HasField("notice"):
         notice = sent.notice
         receipts.release(draft, origin_key(sent.app_id, notice.execution_id, notice.action_id))
+    elif sent.HasField("activity") and reply.error:  # Only a corrupt input is ever refused.
+        asked = sent.activity
+        failed = st.Obstacle(execution_id=asked.execution_id, action_id=asked.scheduled.eventId)
+        failed.corruption = reply.message
+        stalls.meet(draft, failed)
     elif sent.HasField("start") and reply.error:
         origin = sent.start.origin
         if origin.execution_id == draft.execution_id and origin.action_id in (

@@ -60,9 +60,7 @@ def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
     for event in (*open_work, history[-1]):
         event.timestamp.CopyFrom(start.timestamp)
         body = getattr(event, str(event.WhichOneof("eventType")))
-        trace = context_of_action(
-            start.executionStarted, draft.execution_id, event.eventId, draft.policy
-        )
+        trace = context_of_action(start.executionStarted, event.eventId, draft.policy)
         if trace is not None and not event.HasField("timerCreated"):
             body.parentTraceContext.CopyFrom(trace)
         issue(draft, event)

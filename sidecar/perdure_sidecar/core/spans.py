@@ -77,7 +77,7 @@ def join_trace(started: pb.ExecutionStartedEvent, execution_id: str, policy: Pol
 
 
 def context_of_action(
-    started: pb.ExecutionStartedEvent, execution_id: str, action_id: int, policy: Policy
+    started: pb.ExecutionStartedEvent, action_id: int, policy: Policy
 ) -> pb.TraceContext | None:
     """For an activity or a child. An unsampled one is passed on too, or they would sample anew."""
     if policy.trace_sampling and (span := span_of(started)):

@@ -8,7 +8,7 @@ from collections import OrderedDict
 
 from perdure.clock import Clock
 from perdure_sidecar.core.errors import Unavailable
-from perdure_sidecar.runtime.lanes import Lane
+from perdure_sidecar.runtime.dispatch import Dispatcher
 from perdure_sidecar.runtime.workers import Work
 
 MAX_WAITING_TURNS = 100_000
@@ -18,9 +18,10 @@ LONGEST_WAIT = 10.0
 
 
 class Admission:
-    def __init__(self, clock: Clock, turns: Lane) -> None:
+    def __init__(self, clock: Clock, dispatcher: Dispatcher) -> None:
         self._clock = clock
-        self._turns = turns
+        self._dispatcher = dispatcher
+        self._turns = dispatcher.turns
         self._unstarted: OrderedDict[Work, None] = OrderedDict()
 
     def awaits_first_turn(self, work: Work) -> None:
@@ -39,7 +40,7 @@ class Admission:
             )
 
     def _is_overloaded(self) -> bool:
-        if len(self._unstarted) < MAX_UNSTARTED:
+        if len(self._unstarted) < MAX_UNSTARTED or not self._dispatcher.has_worker:
             return False
         now = self._clock.monotonic()
         # One that a worker already has may only be a workflow whose code hangs.

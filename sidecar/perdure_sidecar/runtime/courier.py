@@ -149,7 +149,7 @@ class Courier:
         command.MergeFrom(stored)
         step = Step.served_by(command, instance_id)
         try:
-            reply = await self._deliver(command, step)
+            reply = await self._deliver(command)
         except PayloadUnavailable as error:  # Here, or where it is to be stored.
             await self._obstacles.met(step, unavailable(error))
             self._wait_for_blobs(instance_id, error)
@@ -163,7 +163,7 @@ class Courier:
         self._obstacles.passed(step)
         return reply
 
-    async def _deliver(self, command: st.Command, step: Step) -> st.Reply:
+    async def _deliver(self, command: st.Command) -> st.Reply:
         if command.HasField("discard"):
             blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
             await self._context.payloads.delete(blobs)
@@ -172,16 +172,15 @@ class Courier:
         if not may_hold_one(command.SerializeToString()):
             return await self._router.send(command, patience=0)
         async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
-            return await self._router.send(await self._restored(command, step), patience=0)
+            return await self._router.send(await self._restored(command), patience=0)
 
-    async def _restored(self, command: st.Command, step: Step) -> st.Command:
+    async def _restored(self, command: st.Command) -> st.Command:
         """Its receiver offloads the payloads again, and so depends on no blob of this instance."""
         command = copy(command)  # Which takes the payloads with it when it goes.
         try:
             await self._context.payloads.restore(command)
         except PayloadCorrupt as error:
             if command.HasField("start") or command.HasField("activity"):
-                await self._obstacles.met(step, error)
                 raise
             without_payloads(command, str(error))
         return command

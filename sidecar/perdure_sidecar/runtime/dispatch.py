@@ -55,6 +55,10 @@ class Dispatcher:
         return bool(self.workers) and not self._paused
 
     @property
+    def unanswered(self) -> int:
+        return len(self._out)
+
+    @property
     def activity_room(self) -> int:
         if not self.has_worker or self._holding_activities:
             return 0

@@ -94,10 +94,10 @@ class Engine:
         self._janitors = janitors = Janitors(context, reminders)
         self._folds = folds = Folds(context)
         self.dispatcher = dispatcher = Dispatcher(context)
-        self._gathering = Gathering(lambda: dispatcher.turns.out + dispatcher.activities.out)
+        self._gathering = Gathering(lambda: dispatcher.unanswered if self._serving else 0)
         self.permits = Permits(context, dispatcher, shared=shared)
         self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
-        self._admission = admission = Admission(clock, dispatcher.turns)
+        self._admission = admission = Admission(clock, dispatcher)
         self._turns = turns = Turns(context, residents, dispatcher, folds, admission)
         obstacles = Obstacles(context, residents)
         self.activities = activities = Activities(
@@ -174,11 +174,11 @@ class Engine:
         deadline = asyncio.get_running_loop().time() + grace
         self._serving = False
         self.dispatcher.pause()
+        self._gathering.flush()
         self._workers_changed(False)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline - min(1.0, grace * SAVING_SHARE)):
                 await self.dispatcher.drained()
-        self._gathering.flush()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self.activities.delivered()

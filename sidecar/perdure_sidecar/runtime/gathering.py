@@ -1,8 +1,8 @@
 """Under load, lets workers' answers gather for a moment and then takes them together.
 
 One at a time, each runs through all of the runtime with cold caches and gets a sync of its own.
-Together they cost about a quarter less. The wait is a share of what turns already spend queueing,
-and ends when the workers run short of work, so a quiet sidecar is as prompt as ever.
+Together they cost about a quarter less. The wait is half of what a turn has lately taken, and there
+is none while the workers have little work.
 """
 
 import asyncio

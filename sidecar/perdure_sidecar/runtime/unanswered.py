@@ -46,11 +46,14 @@ class UnansweredTurns:
             if now - work.sent_at < patience * RESEND_SLOWDOWN**work.resendings:
                 continue
             if work.outcome.done():  # Nobody wants its answer, so only its slot is at stake.
-                self._dispatcher.release(work)
+                # Without a token, that answer could yet be taken for the next turn's.
+                if work.worker.echoes_tokens:
+                    self._dispatcher.release(work)
                 continue
             work.resendings += 1
             log.warning(
-                "a worker has not answered a turn; check that the workflow's code does not block",
+                "a worker has not answered a turn; check that the workflow's code does not block, "
+                "or restart the worker",
                 extra={"instance_id": work.instance_id, "workflow": work.name},
             )
             if work.worker.echoes_tokens:

@@ -3,13 +3,10 @@
 import re
 from collections.abc import Mapping
 
-from perdure.units import parse_duration
+from perdure.units import parse_bool, parse_duration
 from perdure_sidecar.stores.protocol import StoreUnusable
 
 DEFAULT_TIMEOUT = 20.0
-
-_TRUE = ("true", "t", "yes", "y", "on", "1")
-_FALSE = ("false", "f", "no", "n", "off", "0", "")
 
 
 class Metadata:
@@ -29,10 +26,12 @@ class Metadata:
         return next(filter(None, (self.secret(name).strip() for name in names)), "")
 
     def flag(self, name: str) -> bool:
-        value = self.text(name).lower()
-        if value not in _TRUE + _FALSE:
-            raise self.refusal(f"{name} is neither true nor false. Set it to one of them.")
-        return value in _TRUE
+        try:
+            return parse_bool(self.text(name) or "false")
+        except ValueError:
+            raise self.refusal(
+                f"{name} is neither true nor false. Set it to one of them."
+            ) from None
 
     def whole_number(self, name: str, default: int) -> int:
         value = self.text(name)
