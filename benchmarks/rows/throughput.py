@@ -10,7 +10,7 @@ SHAPES = ("chain", "fan-out")
 ALONE = "one alone"
 RATE, CPU, LATENCY = "workflows a second", "server CPU ms each", "median ms"
 CEILING, FAST = "Ceiling", "Fast path"
-BATCH_SECONDS, ALONE_SECONDS, WARM_UP_SECONDS = 1.5, 0.5, 0.25
+BATCH_SECONDS, ALONE_SECONDS, WARM_UP_SECONDS = 3, 1, 0.25
 WARM_UP_USERS = 5
 
 

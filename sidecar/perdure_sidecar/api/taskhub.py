@@ -82,10 +82,10 @@ class TaskHub:
             worker.close()
 
     async def _complete_turn(self, response: pb.WorkflowResponse, context: Context) -> None:
-        await self._backend.engine.turn_answered(response, context.peer())
+        await self._backend.engine.turn_answered(response, _peer_if_needed(response, context))
 
     async def _complete_activity(self, response: pb.ActivityResponse, context: Context) -> None:
-        await self._backend.engine.activity_answered(response, context.peer())
+        await self._backend.engine.activity_answered(response, _peer_if_needed(response, context))
 
     # Clients
 
@@ -174,6 +174,11 @@ class TaskHub:
             page_size, request.continuationToken or None, request.instanceIdPrefix
         )
         return pb.ListInstanceIDsResponse(instanceIds=ids, continuationToken=token)
+
+
+def _peer_if_needed(answer: pb.WorkflowResponse | pb.ActivityResponse, context: Context) -> str:
+    """Only an answer without a token is matched by its connection, and asking gRPC is not free."""
+    return "" if answer.completionToken else context.peer()
 
 
 def _start_wait(context: Context) -> float:
