@@ -103,3 +103,12 @@ async def test_every_other_method_of_a_store_is_forwarded():
         result = await getattr(store, name)(*arguments)
         getattr(inner, name).assert_awaited_once_with(*arguments)
         assert result is getattr(inner, name).return_value or name in ("close", "write_claims")
+
+
+async def test_an_entry_of_format_1_keeps_opening():
+    stored = bytes.fromhex(
+        "ff010bc58828dab1c5c3e6b6d00f9c6f3c73b7dc09723aaed772403c"
+        "b5841c87c91fa07b1759c4bcae3a92c07db6f2"
+    )
+    await put(store := MemoryStore(), (INBOX, 7, stored), instance_id="w")
+    assert await read(encrypted(store, NEW), INBOX, "w") == [b"as stored"]

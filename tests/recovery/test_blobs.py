@@ -11,6 +11,7 @@ from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import refuse_commits
 from tests.simulation.blobs import GRACE, offload
 from tests.simulation.loop import until
+from tests.simulation.worker import Worker
 
 EVERYTHING = offload()
 
@@ -278,3 +279,32 @@ async def test_a_corrupt_input_for_another_app_fails_its_workflow(lab):
     await lab.start("w", "chain", {"steps": 1, "app": "mailer"})
     await lab.reaches("w", Status.FAILED, within=2)
     assert "checksum" in lab.store.last("w").output
+
+
+@simulated()
+async def test_propagated_history_outlives_the_parent_that_it_came_from(lab, monkeypatch):
+    def propagating(response):
+        for action in response.actions:
+            for kind in ("createChildWorkflow", "scheduleTask"):
+                if action.HasField(kind):
+                    scope = pb.HISTORY_PROPAGATION_SCOPE_LINEAGE
+                    getattr(action, kind).historyPropagationScope = scope
+        return response
+
+    received, run = [], Worker._run
+
+    def noting(worker, stream, request, token):
+        received.append(request.propagatedHistory)
+        return run(worker, stream, request, token)
+
+    monkeypatch.setattr(Worker, "_run", noting)
+    [sidecar] = await lab.deploy(offload=EVERYTHING)
+    sidecar.worker.meddle = propagating
+    await lab.begin("w", "parent", {"steps": 2, "seconds": 5, "child_id": "child"})
+    await lab.bodies_running(1)
+    await lab.call("purge", "w", False, True)
+    await until(lambda: not blobs_of(lab, "w"), 1)
+    assert await lab.output("child", within=15) == ["0", "1"]
+    of_parent, _ = received[-1].chunks
+    started = pb.HistoryEvent.FromString(of_parent.rawEvents[1]).executionStarted
+    assert '"child_id": "child"' in started.input.value

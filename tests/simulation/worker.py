@@ -11,6 +11,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.runtime.workers import WorkerProfile
 from tests.simulation import workflows
+from tests.simulation.blobs import keys_in
 from tests.simulation.loop import Gone, Process
 
 _QUIET = logging.Logger("worker", logging.CRITICAL)
@@ -50,6 +51,7 @@ class Worker:
             await asyncio.sleep(self._world.rng.uniform(0.1, 0.5))
 
     def receive(self, stream, raw):
+        self._world.audit.check(not keys_in(raw), "a worker was sent an envelope")
         item = sdk.WorkItem.FromString(raw)
         if item.HasField("workflowRequest"):
             self.process.spawn(self._take_turn(stream, item.workflowRequest, item.completionToken))
