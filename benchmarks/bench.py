@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.results import Result
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 ROOT = Path(__file__).parents[1]
 
@@ -84,8 +84,8 @@ def seconds_to_ready(sidecar):
     began = time.perf_counter()
     sidecar.launch()
     while not sidecar._healthy():
-        if time.perf_counter() - began > PATIENCE:
-            raise TimeoutError(f"The sidecar was not ready after {PATIENCE} s.")
+        if time.perf_counter() - began > TIMEOUT_SECONDS:
+            raise TimeoutError(f"The sidecar was not ready after {TIMEOUT_SECONDS} s.")
         time.sleep(0.01)
     return time.perf_counter() - began
 

@@ -19,7 +19,7 @@ UNREACHED_LIMITS = {
     "globalMaxConcurrentWorkflowInvocations": 10_000,
     "globalMaxConcurrentActivityInvocations": 10_000,
 }
-PATIENCE = 150
+TIMEOUT_SECONDS = 150
 """Seconds that a batch may overrun."""
 
 
@@ -57,8 +57,8 @@ class Contender:
 
     def _batch(self, shape, users, seconds):
         self._app.stdin.write(f"{shape} {users} {seconds}\n".encode())
-        if not select.select([self._app.stdout], [], [], seconds + PATIENCE)[0]:
-            raise TimeoutError(f"A batch of {shape} overran by {PATIENCE} s.")
+        if not select.select([self._app.stdout], [], [], seconds + TIMEOUT_SECONDS)[0]:
+            raise TimeoutError(f"A batch of {shape} overran by {TIMEOUT_SECONDS} s.")
         if not (line := self._app.stdout.readline()):
             raise RuntimeError(f"The app exited in a batch of {shape}.")
         return json.loads(line)

@@ -13,11 +13,11 @@ PROGRAMS = Path(__file__).with_name("programs")
 PERDURE_IMAGE = "perdure:dev"
 APP_IMAGE = "orders:dev"
 
-PATIENCE = 240
+TIMEOUT_SECONDS = 240
 """Seconds. Generous, because only a failing test waits this long."""
 
 
-def run(*command, stdin=None, timeout=PATIENCE + 30):
+def run(*command, stdin=None, timeout=TIMEOUT_SECONDS + 30):
     done = subprocess.run(
         command, input=stdin, capture_output=True, text=True, cwd=ROOT, timeout=timeout
     )
@@ -27,7 +27,7 @@ def run(*command, stdin=None, timeout=PATIENCE + 30):
 
 def eventually(check):
     """Returns the first true value of `check()`, which may also say "not yet" by asserting."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         try:
             if value := check():
@@ -36,7 +36,7 @@ def eventually(check):
             pass
         time.sleep(1)  # Each try starts kubectl, on cores that the cluster needs too.
     value = check()
-    assert value, f"{check} was still false after {PATIENCE} s."
+    assert value, f"{check} was still false after {TIMEOUT_SECONDS} s."
     return value
 
 

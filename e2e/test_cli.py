@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from e2e import manifests
-from e2e.cluster import PATIENCE, eventually, run
+from e2e.cluster import TIMEOUT_SECONDS, eventually, run
 
 PERDURE = (sys.executable, "-m", "perdure_cli")
 
@@ -50,7 +50,7 @@ def test_a_pods_token_and_port_are_picked_up(shop):
         shop.wait_for_pods("guarded", 1)
 
         assert json.loads(run(*command, "-a", "guarded")) == []
-        unchosen = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        unchosen = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS)
         assert unchosen.returncode == 1
         assert "runs several apps" in unchosen.stderr
     finally:

@@ -12,7 +12,7 @@ from cryptography import x509
 from e2e import manifests
 from e2e.cluster import (
     CONTROL_PLANE,
-    PATIENCE,
+    TIMEOUT_SECONDS,
     container_names,
     container_statuses,
     eventually,
@@ -43,7 +43,7 @@ class Orders:
     def check_that_all_finish(self):
         self.wait_for_more()
         self._process.stdin.close()
-        assert self._process.wait(PATIENCE) == 0
+        assert self._process.wait(TIMEOUT_SECONDS) == 0
         *placed, last = self._lines()
         assert last["outputs"] == [12 * line["placed"] + 13 for line in placed]
 

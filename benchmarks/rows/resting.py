@@ -19,7 +19,7 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sizes import UNKNOWN_REACH, Size
 from perdure_sidecar.runtime.settings import Periods
 from perdure_sidecar.stores.opening import open_store
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 DAY = 86_400
 WRITES_AT_ONCE = 1000
@@ -71,7 +71,7 @@ async def _watch(sidecar, seconds):
 
 async def _wake(sidecar, instance_id):
     """Shows that the sidecar was serving the store that was filled."""
-    async with asyncio.timeout(PATIENCE), raw_app.worker(sidecar) as worker:
+    async with asyncio.timeout(TIMEOUT_SECONDS), raw_app.worker(sidecar) as worker:
         await worker.call("RaiseEvent", pb.RaiseEventRequest(instanceId=instance_id, name="wake"))
         if not await worker.completes(instance_id):
             raise RuntimeError("A sleeping workflow did not wake.")

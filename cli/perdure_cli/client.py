@@ -15,7 +15,7 @@ from perdure_cli.terminal import note
 T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
-_PATIENCE = 120.0
+_REQUEST_TIMEOUT_SECONDS = 120.0
 """Seconds. The purge of a large tree is one call."""
 _PAGE = 1000
 _LONGEST_URL_PART = 8000
@@ -63,7 +63,7 @@ class Target(NamedTuple):
             aiohttp.ClientSession(
                 f"{connection.base_url}/perdure/v1/",
                 headers=connection.headers,
-                timeout=aiohttp.ClientTimeout(total=_PATIENCE),
+                timeout=aiohttp.ClientTimeout(total=_REQUEST_TIMEOUT_SECONDS),
             ) as session,
         ):
             yield Client(session)

@@ -8,7 +8,7 @@ import aiohttp
 
 from perdure_cli.connection import CannotConnect, Connection
 
-_PATIENCE = 20.0
+_PROBE_TIMEOUT_SECONDS = 20.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = 4
 
@@ -22,14 +22,15 @@ async def greet(connection: Connection) -> tuple[str, str]:
     )
     try:
         async with (
-            asyncio.timeout(_PATIENCE),
+            asyncio.timeout(_PROBE_TIMEOUT_SECONDS),
             aiohttp.ClientSession(headers=connection.headers) as session,
             session.get(f"{connection.base_url}/perdure/v1/overview", allow_redirects=False) as got,
         ):
             body = await got.json()
     except TimeoutError:
         raise CannotConnect(
-            f"{where} did not answer in {_PATIENCE:g} s. Check the address and the sidecar's log."
+            f"{where} did not answer in {_PROBE_TIMEOUT_SECONDS:g} s. Check the address and the "
+            "sidecar's log."
         ) from None
     except (aiohttp.ClientConnectorError, aiohttp.InvalidURL):
         raise CannotConnect(

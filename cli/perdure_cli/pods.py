@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from perdure_cli.connection import CannotConnect
 
-_PATIENCE = 60.0
+_TIMEOUT_SECONDS = 60.0
 """Seconds. A login plugin may be waiting for the user."""
 _HTTP_PORT = "dapr-http"
 
@@ -98,9 +98,11 @@ async def _token(namespace: str, variable: dict[str, Any]) -> str:
 async def _get(namespace: str, resource: str) -> Any:
     async with _kubectl(namespace, "get", resource, "--output=json") as process:
         try:
-            output, errors = await asyncio.wait_for(process.communicate(), _PATIENCE)
+            output, errors = await asyncio.wait_for(process.communicate(), _TIMEOUT_SECONDS)
         except TimeoutError:
-            raise _failed(f"get {resource}", f"No answer in {_PATIENCE:g} s.".encode()) from None
+            raise _failed(
+                f"get {resource}", f"No answer in {_TIMEOUT_SECONDS:g} s.".encode()
+            ) from None
     if process.returncode:
         raise _failed(f"get {resource}", errors)
     return json.loads(output)
@@ -109,7 +111,7 @@ async def _get(namespace: str, resource: str) -> Any:
 async def _forwarding_address(output: asyncio.StreamReader, pod: str) -> str:
     said = b""
     with suppress(TimeoutError):
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             async for line in output:
                 if found := re.match(rb"Forwarding from (127\.0\.0\.1:\d+)", line):
                     return found[1].decode()

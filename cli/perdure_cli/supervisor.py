@@ -17,9 +17,9 @@ from perdure import logs
 
 log = logging.getLogger(__name__)
 
-APP_PATIENCE = 20.0
+APP_STOP_TIMEOUT_SECONDS = 20.0
 """Seconds from asking the app to stop to killing it."""
-_LEFTOVER_PATIENCE = 2.0
+_LEFTOVER_TIMEOUT_SECONDS = 2.0
 """The same, for processes that the app started and left behind."""
 _ECHO = 0.5
 """Seconds within which a second signal is the first again: wrappers such as `timeout` send two."""
@@ -139,15 +139,15 @@ class _Supervisor:
                 status = _status(sidecar.wait())
                 self._complain(f"The sidecar ended with status {status}. Stopping the app.")
                 _send(target, signal.SIGTERM)
-                kill_at = kill_at or time.monotonic() + APP_PATIENCE
+                kill_at = kill_at or time.monotonic() + APP_STOP_TIMEOUT_SECONDS
             number = self._next_signal(kill_at)
             if number in _OTHER_SIGNALS:
                 app.send_signal(number)
             elif number in _STOP_SIGNALS and kill_at is None:
                 if not self._typed(number):
                     _send(target, number)
-                kill_at = time.monotonic() + APP_PATIENCE
-            elif number != signal.SIGCHLD:  # A second signal, or the end of our patience.
+                kill_at = time.monotonic() + APP_STOP_TIMEOUT_SECONDS
+            elif number != signal.SIGCHLD:  # A second signal, or the timeout.
                 self._complain("The app has not stopped. Killing it.")
                 _send(target, signal.SIGKILL)
                 app.wait()
@@ -200,7 +200,7 @@ def _environment(inherited: Mapping[str, str], sidecar: Mapping[str, Any]) -> di
 
 
 def _end_leftovers(group: int) -> None:
-    kill_at = time.monotonic() + _LEFTOVER_PATIENCE
+    kill_at = time.monotonic() + _LEFTOVER_TIMEOUT_SECONDS
     _send(group, signal.SIGTERM)
     while _send(group, 0) and time.monotonic() < kill_at:
         time.sleep(0.02)  # They are not our children, so no signal tells of their end.

@@ -8,7 +8,7 @@ WORKFLOW = "workflow"
 ACTIVITY = "activity"
 
 
-class Gate(NamedTuple):
+class LimitKey(NamedTuple):
     """What one limit applies to."""
 
     kind: str
@@ -16,11 +16,11 @@ class Gate(NamedTuple):
     """Empty for all of that kind."""
 
     @classmethod
-    def of(cls, gate: wire.Gate) -> "Gate":
-        return cls(gate.kind, gate.name)
+    def of(cls, key: wire.LimitKey) -> "LimitKey":
+        return cls(key.kind, key.name)
 
-    def on_wire(self) -> wire.Gate:
-        return wire.Gate(kind=self.kind, name=self.name)
+    def on_wire(self) -> wire.LimitKey:
+        return wire.LimitKey(kind=self.kind, name=self.name)
 
 
 def effective_limit(configured: int, scheduler_replicas: int) -> int:

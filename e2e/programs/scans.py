@@ -6,7 +6,7 @@ import sys
 import time
 
 import dapr.ext.workflow as wf
-from shop import PATIENCE, finished, tell, until_acknowledged
+from shop import TIMEOUT_SECONDS, finished, tell, until_acknowledged
 
 SIZE = 20 << 20
 
@@ -26,7 +26,7 @@ def scan(ctx):
 def begin(client, instance_id):
     """Tells the result's digest, once the workflow is waiting."""
     until_acknowledged(client.schedule_new_workflow, review, instance_id=instance_id)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while True:
         state = until_acknowledged(client.get_workflow_state, instance_id)
         if state.serialized_custom_status:

@@ -12,7 +12,7 @@ from datetime import timedelta
 import dapr.ext.workflow as wf
 import grpc
 
-PATIENCE = 200
+TIMEOUT_SECONDS = 200
 
 
 def order(ctx, number):
@@ -55,13 +55,13 @@ def tell(finding):
 
 
 def finished(client, instance_id):
-    state = client.wait_for_workflow_completion(instance_id, timeout_in_seconds=PATIENCE)
+    state = client.wait_for_workflow_completion(instance_id, timeout_in_seconds=TIMEOUT_SECONDS)
     assert state.runtime_status.name == "COMPLETED", state
     return json.loads(state.serialized_output)
 
 
 def until_acknowledged(call, *arguments, **options):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while True:
         try:
             return call(*arguments, **options)

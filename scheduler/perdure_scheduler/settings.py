@@ -11,7 +11,7 @@ class SchedulerSettings:
     """Between renewals of the lease, proofs of health, and heartbeats on a stream."""
     ready_for: float = 3.0
     """How long one proof of health lasts."""
-    watch_patience: float = 10.0
+    watch_timeout: float = 10.0
     """A watch that is this far behind is given up, and the replica loads its jobs afresh."""
     stream_silence: float = 5.0
     """A sidecar that has sent nothing for this long loses its stream."""

@@ -16,7 +16,7 @@ from perdure_sidecar.cluster.membership import RemoteMembership
 from perdure_sidecar.cluster.remote_jobs import RemoteJobs
 from perdure_sidecar.cluster.replica import Replica
 from perdure_sidecar.options import BadOption, ClusterOptions
-from perdure_sidecar.payloads.protocol import Shelves
+from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
 
@@ -32,7 +32,7 @@ async def join_cluster(
     *,
     grace: float,
     store: Store,
-    shelves: Shelves,
+    blob_stores: BlobStores,
     clock: Clock,
     rng: Random,
     registry: Registry,
@@ -61,7 +61,7 @@ async def join_cluster(
     replica = Replica(
         settings,
         store=store,
-        shelves=shelves,
+        blob_stores=blob_stores,
         jobs=jobs,
         transport=transport,
         join=membership,

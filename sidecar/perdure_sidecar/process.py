@@ -35,8 +35,8 @@ from perdure_sidecar.options import (
     settings_for,
     with_workflow_settings,
 )
-from perdure_sidecar.payloads.opening import ComponentShelves, protect
-from perdure_sidecar.payloads.protocol import Shelves
+from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
+from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.stores.opening import open_store
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 START_UP_FAILURES = (BadOption, CannotListen, ManifestError, MembershipRefused, StoreUnusable)
 """Their messages tell an operator all there is to know."""
 
-STORE_PATIENCE = 30.0
+STORE_TIMEOUT_SECONDS = 30.0
 """Seconds. A database that starts along with the sidecar gets this long to come up."""
 _CLOSING_TIME = 1.5
 """Seconds of a stop's grace that are kept for closing the servers and the store."""
@@ -126,7 +126,7 @@ class Sidecar:
                 return
             stores.push_async_callback(store.close)
             store = protect(store, self._app.state_store)
-            shelves = await self._open_shelves(stores)
+            blob_stores = await self._open_blob_stores(stores)
             watcher = tracing.start(
                 self._app.configuration,
                 self._environ,
@@ -134,7 +134,7 @@ class Sidecar:
                 app_id=options.app_id,
                 namespace=options.namespace,
             )
-            engine, refusal = await self._start_engine(store, shelves, stack)
+            engine, refusal = await self._start_engine(store, blob_stores, stack)
             engine.residents.watcher = watcher
             self._backend.attach(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
@@ -154,7 +154,7 @@ class Sidecar:
         log.info("sidecar has stopped")
 
     async def _start_engine(
-        self, store: Store, shelves: Shelves, stack: AsyncExitStack
+        self, store: Store, blob_stores: BlobStores, stack: AsyncExitStack
     ) -> tuple[Engine, asyncio.Future[None]]:
         """Alone, or as one replica of a cluster. The future fails if the cluster refuses it."""
         options, clock, rng, registry = self._options, self._clock, self._rng, self._registry
@@ -168,7 +168,7 @@ class Sidecar:
                 stack,
                 grace=grace,
                 store=store,
-                shelves=shelves,
+                blob_stores=blob_stores,
                 clock=clock,
                 rng=rng,
                 registry=registry,
@@ -178,7 +178,7 @@ class Sidecar:
         engine = Engine(
             self._settings,
             store=store,
-            shelves=shelves,
+            blob_stores=blob_stores,
             jobs=self._embedded_jobs(clock),
             clock=clock,
             rng=rng,
@@ -233,24 +233,24 @@ class Sidecar:
             ports["metrics_port"] = await listeners.serve_http(metrics, options.metrics)
         return ports
 
-    async def _open_shelves(self, stack: AsyncExitStack) -> Shelves:
+    async def _open_blob_stores(self, stack: AsyncExitStack) -> BlobStores:
         options = self._options
-        shelves = ComponentShelves(
+        blob_stores = ComponentBlobStores(
             self._app,
             data_dir=options.data_dir,
             namespace=options.namespace,
             app_id=options.app_id,
             clock=self._clock,
         )
-        stack.push_async_callback(shelves.close)
+        stack.push_async_callback(blob_stores.close)
         if offload := self._app.configuration.offload:
-            await shelves.check(offload)
-        return shelves
+            await blob_stores.check(offload)
+        return blob_stores
 
     async def _open_store(self, stop: asyncio.Future[None]) -> Store | None:
         """None if the sidecar is stopped first."""
         options, component = self._options, self._app.state_store
-        give_up_at = self._clock.monotonic() + STORE_PATIENCE
+        give_up_at = self._clock.monotonic() + STORE_TIMEOUT_SECONDS
         backoff = Backoff(self._rng, shortest=0.2)
         while not stop.done():
             try:
@@ -265,7 +265,8 @@ class Sidecar:
             except StoreUnavailable as error:
                 if self._clock.monotonic() >= give_up_at:
                     raise StoreUnusable(
-                        f"The state store was still unavailable after {STORE_PATIENCE:g} s. {error}"
+                        f"The state store was still unavailable after {STORE_TIMEOUT_SECONDS:g} s. "
+                        f"{error}"
                     ) from None
                 log.warning("waiting for the state store: %s", error)
             await asyncio.wait([stop], timeout=backoff.next())

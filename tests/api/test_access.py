@@ -9,7 +9,7 @@ from tests.support.hub import Hub, refused
 from tests.support.sdk import Client
 from tests.support.servers import free_port
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 TOKEN = "s3cret-t0ken"
 START = "/v1.0/workflows/dapr/order/start"
@@ -17,7 +17,7 @@ START = "/v1.0/workflows/dapr/order/start"
 
 def dapr_call(hub, method, **options):
     path = f"/dapr.proto.runtime.v1.Dapr/{method}"
-    return hub.channel.unary_unary(path)(b"\x0a\x01a", timeout=PATIENCE, **options)
+    return hub.channel.unary_unary(path)(b"\x0a\x01a", timeout=TIMEOUT_SECONDS, **options)
 
 
 def rule(name, version, protocol):
@@ -43,7 +43,7 @@ def test_calls_without_the_token_are_refused(guarded, token):
     metadata = list(headers.items())
     with Hub(guarded.grpc_address) as hub:
         with refused("UNAUTHENTICATED", "invalid api token"):
-            hub.stub.Hello(Empty(), metadata=metadata, timeout=PATIENCE)
+            hub.stub.Hello(Empty(), metadata=metadata, timeout=TIMEOUT_SECONDS)
         with refused("UNAUTHENTICATED"):
             next(hub.stub.GetWorkItems(pb.GetWorkItemsRequest(), metadata=metadata))
         with refused("UNAUTHENTICATED"):

@@ -9,7 +9,7 @@ from dapr.proto.runtime.v1 import workflow_pb2 as api
 
 from tests.support.hub import only, refused
 from tests.support.raw_worker import finish
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 
 @pytest.fixture(params=["Beta1", "Alpha1"])
@@ -18,7 +18,7 @@ def dapr(request, hub):
 
     def call(verb, **fields):
         message = getattr(api, f"{verb}WorkflowRequest")(workflow_component="dapr", **fields)
-        return getattr(stub, f"{verb}Workflow{request.param}")(message, timeout=PATIENCE)
+        return getattr(stub, f"{verb}Workflow{request.param}")(message, timeout=TIMEOUT_SECONDS)
 
     return call
 

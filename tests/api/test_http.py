@@ -14,7 +14,7 @@ from tests.support.http import call
 from tests.support.hub import only
 from tests.support.raw_worker import finish, task
 from tests.support.servers import HOST
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 W = "/v1.0/workflows/dapr"
 LIMIT = 64 << 10
@@ -22,7 +22,7 @@ LIMIT = 64 << 10
 
 def exchange(sidecar, data):
     """Sends bytes that an HTTP client would not, and returns the start of the reply."""
-    with socket.create_connection((HOST, sidecar.http_port), timeout=PATIENCE) as connection:
+    with socket.create_connection((HOST, sidecar.http_port), timeout=TIMEOUT_SECONDS) as connection:
         connection.sendall(data)
         return connection.recv(4096)
 

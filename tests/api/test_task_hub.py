@@ -8,7 +8,7 @@ from tests.support.http import call
 from tests.support.hub import Hub, refused
 from tests.support.raw_worker import RawWorker, finish, task
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 def test_refusals_keep_daprds_codes(hub):
@@ -44,12 +44,14 @@ def test_bytes_that_are_no_request(hub):
     start = hub.channel.unary_unary("/TaskHubSidecarService/StartInstance")
     for data in (b"\xff\xff\xff", b"\x0a\x01\xff"):
         with refused("INVALID_ARGUMENT", "not a valid CreateInstanceRequest"):
-            start(data, timeout=PATIENCE)
+            start(data, timeout=TIMEOUT_SECONDS)
 
 
 def test_an_unknown_method(hub):
     with refused("UNIMPLEMENTED", "RewindInstance is not served"):
-        hub.channel.unary_unary("/TaskHubSidecarService/RewindInstance")(b"", timeout=PATIENCE)
+        hub.channel.unary_unary("/TaskHubSidecarService/RewindInstance")(
+            b"", timeout=TIMEOUT_SECONDS
+        )
 
 
 def test_a_start_is_acknowledged_ahead_of_its_deadline_when_the_worker_is_slow(sidecar, http):
@@ -78,7 +80,9 @@ def test_an_answer_past_grpcs_default_limit_is_received(worker):
 
 def test_a_burst_of_calls_is_queued_and_not_shed(hub):
     answer = pb.ActivityResponse(instanceId="nobody", taskId=1)
-    calls = [hub.stub.CompleteActivityTask.future(answer, timeout=PATIENCE) for _ in range(4000)]
+    calls = [
+        hub.stub.CompleteActivityTask.future(answer, timeout=TIMEOUT_SECONDS) for _ in range(4000)
+    ]
     assert {call.code().name for call in calls} == {"OK"}
 
 

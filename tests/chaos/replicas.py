@@ -16,7 +16,7 @@ from tests.support.cluster import await_even_placement
 from tests.support.deployment import Deployment
 from tests.support.sdk import Client
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 def each(action, items, threads=8):
@@ -100,7 +100,7 @@ class App:
             client, replica.client = replica.client, None
         eventually(lambda: not replica.calls)
         client.close()
-        status = replica.sidecar.stop(PATIENCE)
+        status = replica.sidecar.stop(TIMEOUT_SECONDS)
         replica.kill_worker()
         return status
 

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def perdure(tmp_path):
             env=clean_environment() | (env or {}),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT_SECONDS,
             **(options or {"stdin": subprocess.DEVNULL}),
         )
         assert "Traceback" not in done.stderr, done.stderr

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.servers import free_port
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 WORKFLOW_APP = """
 import json, os, sys
@@ -91,7 +91,7 @@ class Run:
 
     def status(self):
         """Also checks that nothing is left behind."""
-        status = self.process.wait(PATIENCE)
+        status = self.process.wait(TIMEOUT_SECONDS)
         eventually(lambda: not any(map(is_alive, self.descendants)))
         return status
 

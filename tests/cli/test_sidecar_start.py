@@ -9,7 +9,7 @@ from tests.support.http import call
 from tests.support.hub import Hub, refused
 from tests.support.servers import HOST, free_port
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 def failure(sidecar):
@@ -136,7 +136,7 @@ def test_while_the_store_is_down_it_is_retried_and_nothing_is_served(tmp_path):
         }.items():
             assert call(sidecar.http_port, *route.split()).refusal == refusal
         with Hub(sidecar.grpc_address) as hub, refused("UNAVAILABLE", "not ready"):
-            hub.stub.Hello(Empty(), timeout=PATIENCE)
+            hub.stub.Hello(Empty(), timeout=TIMEOUT_SECONDS)
         assert sidecar.stop() == 0
     finally:
         sidecar.kill()
@@ -144,7 +144,7 @@ def test_while_the_store_is_down_it_is_retried_and_nothing_is_served(tmp_path):
 
 def test_a_store_that_stays_down_ends_the_start(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
-        "import perdure_sidecar.process as process\nprocess.STORE_PATIENCE = 0.1\n"
+        "import perdure_sidecar.process as process\nprocess.STORE_TIMEOUT_SECONDS = 0.1\n"
     )
     down = store("state.redis", redisHost=f"{HOST}:{free_port()}")
     sidecar = Sidecar(tmp_path, components=[down], env={"PYTHONPATH": str(tmp_path)})

@@ -12,7 +12,7 @@ from tests.support.http import call
 from tests.support.hub import kinds, refused
 from tests.support.raw_worker import RawWorker, task
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 PATIENT = ["--dapr-graceful-shutdown-seconds", "600"]
 
@@ -37,7 +37,7 @@ def test_a_stop_saves_what_is_out_and_ends_calls_cleanly(tmp_path, fast_path, nu
             activity = running_activity(worker)
             stopping(sidecar, number)
             with refused("UNAVAILABLE"):
-                worker.stub.Hello(Empty(), timeout=PATIENCE)
+                worker.stub.Hello(Empty(), timeout=TIMEOUT_SECONDS)
             activity.answer("paid")
             assert sidecar.wait() == 0
             with refused("UNAVAILABLE", "The sidecar is stopping"):
@@ -97,6 +97,6 @@ def test_the_deadline_holds_whatever_is_stuck(stuck):
             process.stdout.readline()
             process.terminate()
             # On a busy machine either guard can be the first to act.
-            assert process.wait(PATIENCE) in (0, -signal.SIGALRM)
+            assert process.wait(TIMEOUT_SECONDS) in (0, -signal.SIGALRM)
         finally:
             process.kill()

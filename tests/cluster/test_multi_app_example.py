@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.servers import HOST, free_port
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "multi_app"
 ORDERS = [f"order-{number}" for number in range(12)]
@@ -42,11 +42,11 @@ class App:
     def stop(self):
         if self._process:
             self._process.terminate()
-            self._process.wait(PATIENCE)
+            self._process.wait(TIMEOUT_SECONDS)
 
     def call(self, method, path, body=None):
         try:
-            with closing(HTTPConnection(HOST, self.port, timeout=PATIENCE)) as connection:
+            with closing(HTTPConnection(HOST, self.port, timeout=TIMEOUT_SECONDS)) as connection:
                 connection.request(method, f"/v1.0/{path}", body and json.dumps(body))
                 response = connection.getresponse()
                 return response.status, json.loads(response.read() or "{}")

@@ -11,7 +11,7 @@ from tests.support.certificates import Authority
 from tests.support.cluster import state_store
 from tests.support.hub import Hub
 from tests.support.servers import HOST
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 ALONE = (SHARD_COUNT, 1)
 
@@ -80,7 +80,7 @@ async def test_the_internal_port_takes_commands_from_its_namespace_and_answers_f
                 method,
                 wire.Forward(member_id="nobody").SerializeToString(),
                 expect=Identity("default", "orders"),
-                timeout=PATIENCE,
+                timeout=TIMEOUT_SECONDS,
             )
         except TransportError as error:
             return error

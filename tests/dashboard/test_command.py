@@ -11,7 +11,7 @@ from perdure_cli.dashboard.guard import Guard
 from perdure_cli.main import app
 from tests.support.servers import free_port
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 LOOKING_APP = """
 import json, os, sys, time, urllib.error, urllib.request
@@ -43,7 +43,7 @@ def test_run_serves_a_dashboard_that_holds_the_token(tmp_path):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
     )
     assert (done.returncode, done.stdout) == (0, "shop\n401\n"), done.stderr
     said = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
@@ -58,7 +58,7 @@ def test_run_offers_the_dashboard_in_the_format_of_the_log(tmp_path):
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
     )
     said = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
     assert any("perdure dashboard --address 127.0.0.1:" in line for line in said)

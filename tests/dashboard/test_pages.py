@@ -18,7 +18,7 @@ from tests.support.hub import new_id
 from tests.support.raw_worker import RawWorker, finish, task, timer
 from tests.support.sdk import Client, endpoint
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 # The first of these tests may have to install Chromium.
 pytestmark = [pytest.mark.xdist_group("dashboard"), pytest.mark.timeout(900)]
@@ -96,10 +96,10 @@ def app(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tab(app):
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
     with browser() as chromium:
         page = chromium.new_page(base_url=app.url, viewport={"width": 960, "height": 600})
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(TIMEOUT_SECONDS * 1000)
         troubles = []
         page.on("pageerror", troubles.append)
         page.on("dialog", lambda alert: (troubles.append(alert.message), alert.dismiss()))
@@ -397,7 +397,9 @@ def test_a_long_wait_is_folded_and_a_slow_activity_is_not(page):
 
 
 def request(app, method, path, headers, body=None):
-    with closing(http.client.HTTPConnection(urlsplit(app.url).netloc, timeout=PATIENCE)) as link:
+    with closing(
+        http.client.HTTPConnection(urlsplit(app.url).netloc, timeout=TIMEOUT_SECONDS)
+    ) as link:
         link.request(method, path, body and json.dumps(body), headers)
         response = link.getresponse()
         return response.status, response.headers, response.read()

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from perdure.limits import ACTIVITY, Gate
+from perdure.limits import ACTIVITY, LimitKey
 from perdure_scheduler.limits.accounts import Account, Treasurer
 from perdure_sidecar.runtime.settings import Limit
 from tests.recovery.lab import simulated
@@ -33,8 +33,8 @@ class Leader:
 
 
 def held(*sidecars):
-    gate = Gate(ACTIVITY)
-    return [use.permits for s in sidecars for use in s.usage().uses if Gate.of(use.gate) == gate]
+    key = LimitKey(ACTIVITY)
+    return [use.permits for s in sidecars for use in s.usage().uses if LimitKey.of(use.key) == key]
 
 
 @simulated()

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from perdure.limits import ACTIVITY, WORKFLOW, Gate
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit
 from tests.simulation import loop
@@ -15,7 +15,7 @@ from tests.simulation.loop import until
 from tests.simulation.world import World
 from tests.support.scale import sized
 
-ALL, MAIL = Gate(ACTIVITY), Gate(ACTIVITY, "mail")
+ALL, MAIL = LimitKey(ACTIVITY), LimitKey(ACTIVITY, "mail")
 
 
 class Shop:
@@ -32,7 +32,7 @@ class Shop:
         await until(lambda: all(s.engine.context.shards for s in self.app.sidecars), 10)
 
     def enforce(self, effective):
-        self.world.bodies.limits = {(self.app.id, gate): n for gate, n in effective.items()}
+        self.world.bodies.limits = {(self.app.id, key): n for key, n in effective.items()}
 
     async def fan(self, steps, seconds, name="mail", on=None):
         ids = (f"fan-{len(self._started)}-{i}" for i in range(10_000))
@@ -55,8 +55,8 @@ class Shop:
     def running(self, name=None):
         return len(self.world.bodies.live(self.app, name))
 
-    def peak(self, gate):
-        return self.world.bodies.peaks[self.app.id, gate]
+    def peak(self, key):
+        return self.world.bodies.peaks[self.app.id, key]
 
 
 def simulated(test):
@@ -136,13 +136,13 @@ async def test_work_drains_oldest_first(shop):
 
 @simulated
 async def test_workflow_limits_count_turns_of_every_cause(shop):
-    gate = Gate(WORKFLOW, "sleeper")
-    await shop.deploy({"global_workflow_limit": Limit(None, {"sleeper": 2})}, {gate: 2})
+    key = LimitKey(WORKFLOW, "sleeper")
+    await shop.deploy({"global_workflow_limit": Limit(None, {"sleeper": 2})}, {key: 2})
     ids = [f"sleeper-{i}" for i in range(40)]
     sidecar = shop.app.sidecars[0]
     await asyncio.gather(*(sidecar.call("start", request(i, "sleeper", 1)) for i in ids))
     await until(lambda: all(map(shop.done, ids)), 30)
-    assert shop.peak(gate) == 2
+    assert shop.peak(key) == 2
 
 
 @simulated

@@ -58,7 +58,7 @@ def test_every_setting_and_the_warning_that_nothing_is_ever_purged(files):
     assert app.configuration.offload == OffloadSettings(
         "store", 1024, "a/b.c", ("vault", "k"), 128 << 20, True, False, 60, 120
     )
-    assert app.shelves["store"] is app.state_store
+    assert app.blob_stores["store"] is app.state_store
     [warning] = app.warnings
     assert "the target will only grow" in warning
 
@@ -126,9 +126,9 @@ def test_earlier_targets_are_kept_with_the_gate_off_and_broken_ones_stop_nothing
     files.component("bindings.aws.s3", "{name: bucket, envRef: OLD}", name="old")
     files.component("bindings.aws.s3", "{name: bucket, envRef: UNSET}", name="broken")
     app = files.component("bindings.kafka", name="bus").load()
-    assert app.shelves.keys() == {"old", "broken"}
-    assert app.shelves["old"].metadata == {"bucket": "old-bucket"}
-    assert "broken.yaml:7: the environment variable 'UNSET' is not set" in app.shelves["broken"]
+    assert app.blob_stores.keys() == {"old", "broken"}
+    assert app.blob_stores["old"].metadata == {"bucket": "old-bucket"}
+    assert "broken.yaml:7: the environment variable 'UNSET' is not set" in app.blob_stores["broken"]
     assert app.warnings == []
 
 
@@ -175,7 +175,7 @@ def test_no_configuration_moves_plaintext_out_of_an_encrypted_store_unacknowledg
         )
         assert not (sound and resolved)
         return
-    chosen = app.shelves[app.configuration.offload.component]
+    chosen = app.blob_stores[app.configuration.offload.component]
     keyed = chosen.type == "state.redis" and chosen.metadata.get("primaryencryptionkey")
     assert not store_keys or keyed or crypto == "vault" or acknowledged is True
     assert app.state_store.is_encrypted == bool(store_keys)

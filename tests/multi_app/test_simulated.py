@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from perdure.limits import ACTIVITY, Gate
+from perdure.limits import ACTIVITY, LimitKey
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import (
     AlreadyExists,
@@ -83,7 +83,7 @@ def test_a_first_step_in_an_absent_app_waits_visibly_and_blocks_nobody(simulate)
 
 def test_an_activity_finishes_while_its_caller_is_down_and_obeys_its_own_apps_limit(simulate):
     async def test(world, orders, start_mailer):
-        world.bodies.limits["mailer", Gate(ACTIVITY)] = 2
+        world.bodies.limits["mailer", LimitKey(ACTIVITY)] = 2
         mailer = await start_mailer(global_activity_limit=Limit(2))
         plan = {"steps": 6, "seconds": 2, "app": "mailer"}
         await orders.call("start", request("w", "fan", plan))

@@ -32,7 +32,7 @@ from perdure_sidecar.stores.protocol import StoreUnusable
 from tests.support.delivery import component, make_pod, make_secret, resource, token_for
 from tests.support.schedulers import until
 from tests.support.servers import HOST, free_port
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -72,7 +72,7 @@ class World:
         await self.pki.start()
         self.delivery = Delivery(self.kube, self.catalog, self.pki, self.settings, SystemClock())
         self.tasks = [asyncio.create_task(part.run()) for part in (self.pki, self.delivery)]
-        await asyncio.wait_for(self.delivery.listening.wait(), PATIENCE)
+        await asyncio.wait_for(self.delivery.listening.wait(), TIMEOUT_SECONDS)
 
     async def stop(self):
         while self.tasks:
@@ -110,7 +110,7 @@ class World:
                 f"/{protocol.SERVICE}/{protocol.METHOD}",
                 wire.FollowRequest.SerializeToString,
                 wire.Update.FromString,
-            )(wire.FollowRequest(**fields), timeout=PATIENCE)
+            )(wire.FollowRequest(**fields), timeout=TIMEOUT_SECONDS)
 
     async def manifests(self, **changes):
         async with self.call(**changes) as call:
@@ -251,9 +251,9 @@ async def test_offload_targets_come_with_their_secrets_and_a_broken_spare_stops_
 
     offload_to("now")
     async with world.sidecar() as sidecar:
-        shelves = sidecar.app.shelves
-    assert [shelves[name].metadata["bucket"] for name in ("now", "before")] == ["new", "old"]
-    assert "has no secret 'binary'" in shelves["bad"]
+        blob_stores = sidecar.app.blob_stores
+    assert [blob_stores[name].metadata["bucket"] for name in ("now", "before")] == ["new", "old"]
+    assert "has no secret 'binary'" in blob_stores["bad"]
     offload_to("bad")
     assert "is not UTF-8 text" in await world.failed_start(BadOption)
     offload_to("absent")
@@ -290,7 +290,7 @@ async def test_a_start_that_cannot_succeed_says_why(world):
 
 
 async def test_a_sidecar_does_not_talk_to_an_operator_of_another_authority(world, monkeypatch):
-    monkeypatch.setattr(link_module, "OPERATOR_PATIENCE", 1)
+    monkeypatch.setattr(link_module, "OPERATOR_TIMEOUT_SECONDS", 1)
     other = Authority.create(
         "other", x509.load_pem_x509_certificate(world.pki.trust_bundle).not_valid_before_utc
     )

@@ -24,7 +24,7 @@ from tests.support.delivery import (
 from tests.support.http import call
 from tests.support.sdk import Client, endpoint
 from tests.support.servers import HOST, Etcd, Redis, _Server, free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -56,7 +56,9 @@ class Operator(_Server):
         ]
 
     def _serving(self):
-        with closing(http.client.HTTPConnection(HOST, self.healthz_port, timeout=PATIENCE)) as link:
+        with closing(
+            http.client.HTTPConnection(HOST, self.healthz_port, timeout=TIMEOUT_SECONDS)
+        ) as link:
             link.request("GET", "/healthz")
             return link.getresponse().status == 200
 

@@ -17,7 +17,7 @@ from perdure_operator.settings import OperatorSettings
 from tests.support.chart import IMAGE, render
 from tests.support.pods import EVERYTHING, container_named, pod_with, variables_of
 from tests.support.servers import HOST, free_port
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -74,7 +74,7 @@ class Admission:
 
     async def until(self, condition):
         """Creates annotated pods until one's spec, or the refusal, meets it."""
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while True:
                 try:
                     outcome = (await self.create(pod_with()))["spec"]
@@ -161,7 +161,7 @@ async def test_a_cleared_bundle_is_restored_and_nothing_else_changes(admission):
         before = await webhooks()
         clear = [{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]
         await admission.kube.patch(MUTATING_WEBHOOKS, None, WEBHOOK, clear, JSON_PATCH)
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while await webhooks() != before:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
 
@@ -171,7 +171,7 @@ async def test_no_pod_is_refused_while_the_certificate_changes(admission):
         while await admission.served_certificate() == old:
             assert container_named("daprd", await admission.create(pod_with()))
 
-    async with admission.serving(), asyncio.timeout(PATIENCE):
+    async with admission.serving(), asyncio.timeout(TIMEOUT_SECONDS):
         old = await admission.served_certificate()
         admission.clock.behind = timedelta()
         await asyncio.gather(*(until_renewed(old) for _ in range(3)))

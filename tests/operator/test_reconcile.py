@@ -19,7 +19,7 @@ from perdure_operator.reconcile.watch import watch
 from perdure_operator.settings import OperatorSettings
 from tests.support.crds import CRDS, install_crds
 from tests.support.servers import HOST
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -29,7 +29,7 @@ Sidecar = namedtuple("Sidecar", "pod gates")
 
 
 async def until(check):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         while True:
             value = check()
             if value := await value if asyncio.iscoroutine(value) else value:
@@ -64,7 +64,7 @@ class Replica:
         read = asyncio.Event()
         self.feed.on_read = read.set
         reading = asyncio.create_task(self.feed.run())
-        await asyncio.wait_for(read.wait(), PATIENCE)
+        await asyncio.wait_for(read.wait(), TIMEOUT_SECONDS)
         reading.cancel()
         await asyncio.wait([reading])
         await self.reconciler.reconcile()
@@ -234,7 +234,7 @@ async def test_a_namespace_outside_the_selector_is_left_alone(cluster):
     changed = replica.catalog.changed(cluster.namespace)
     await cluster.select(True)
     await replica.step()
-    await asyncio.wait_for(changed, PATIENCE)
+    await asyncio.wait_for(changed, TIMEOUT_SECONDS)
     assert (await cluster.status())["observedGeneration"] == 1
 
 

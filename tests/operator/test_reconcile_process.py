@@ -15,7 +15,7 @@ import yaml
 from tests.support.crds import install_crds
 from tests.support.http import call
 from tests.support.servers import HOST, free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -83,7 +83,7 @@ def test_it_becomes_ready_reconciles_and_stops(api_server, home, tmp_path):
         assert 'condition="Accepted"' in str(call(ports["metrics"], "GET", "/").body)
 
         process.send_signal(signal.SIGTERM)
-        assert process.wait(PATIENCE) == 0
+        assert process.wait(TIMEOUT_SECONDS) == 0
     log = (tmp_path / "log").read_text()
     assert "level=error" not in log
     assert "kopf" not in log
@@ -99,7 +99,7 @@ def test_with_no_api_server_it_is_not_ready_and_still_stops(api_server, tmp_path
             eventually(lambda: (reply := health(ports)) and "did not answer" in str(reply.body))
             assert health(ports).status == 503
             process.send_signal(signal.SIGTERM)
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(TIMEOUT_SECONDS) == 0
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_with_no_api_server_it_is_not_ready_and_still_stops(api_server, tmp_path
 )
 def test_a_bad_flag_ends_it_with_the_remedy(api_server, home, tmp_path, flag, advice):
     with operator(api_server.kubeconfig, home, tmp_path, flag) as (process, _):
-        assert process.wait(PATIENCE) > 0
+        assert process.wait(TIMEOUT_SECONDS) > 0
     log = (tmp_path / "log").read_text()
     assert advice in log
     assert "Traceback" not in log

@@ -9,7 +9,7 @@ import pytest
 
 from perdure.clock import SystemClock
 from perdure.manifests import App, Configuration, Location, OffloadSettings, ResolvedComponent
-from perdure_sidecar.payloads.opening import ComponentShelves, protect
+from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
 from perdure_sidecar.payloads.protocol import BlobUnavailable
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store
@@ -26,17 +26,17 @@ def component(kind, name="blobs", **metadata):
 
 
 @asynccontextmanager
-async def shelves_of(directory, *components, store=None, **broken):
+async def blob_stores_of(directory, *components, store=None, **broken):
     known = {each.name: each for each in components} | broken
     app = App(Configuration(), store, [], [], [], known)
     clock = SystemClock()
-    shelves = ComponentShelves(
+    blob_stores = ComponentBlobStores(
         app, data_dir=directory, namespace="shop", app_id="orders", clock=clock
     )
     try:
-        yield shelves
+        yield blob_stores
     finally:
-        await shelves.close()
+        await blob_stores.close()
 
 
 def test_a_store_without_keys_is_left_alone_and_a_bad_key_is_never_ignored():
@@ -56,32 +56,32 @@ async def test_the_encrypted_state_store_as_its_own_target_through_a_rotation(tm
     def keyed(*keys):
         names = ("primaryencryptionkey", "secondaryencryptionkey")
         store = component("state.sqlite", **place, **dict(zip(names, keys, strict=False)))
-        return shelves_of(tmp_path, store, store=store)
+        return blob_stores_of(tmp_path, store, store=store)
 
-    async with keyed(OLD) as shelves:
-        await shelves.check(OFFLOAD)
-        await (await shelves.target("blobs")).put("p/a", PAYLOAD)
+    async with keyed(OLD) as blob_stores:
+        await blob_stores.check(OFFLOAD)
+        await (await blob_stores.target("blobs")).put("p/a", PAYLOAD)
     assert await main.find(Query(), None, 10) == []
     await main.close()
     assert not any(b"private" in file.read_bytes() for file in tmp_path.iterdir())
     for keys in (), (NEW,):
-        async with keyed(*keys) as shelves:
+        async with keyed(*keys) as blob_stores:
             with pytest.raises(BlobUnavailable, match="as secondaryEncryptionKey"):
-                await (await shelves.target("blobs")).get("p/a")
-    async with keyed(NEW, OLD) as shelves:
-        assert await (await shelves.target("blobs")).get("p/a") == PAYLOAD
+                await (await blob_stores.target("blobs")).get("p/a")
+    async with keyed(NEW, OLD) as blob_stores:
+        assert await (await blob_stores.target("blobs")).get("p/a") == PAYLOAD
 
 
 async def test_a_target_opens_once_and_again_after_a_failure(tmp_path):
     (obstacle := tmp_path / "data").touch()
     blobs = component("state.sqlite", connectionstring=str(obstacle / "blobs.db"))
-    async with shelves_of(tmp_path, blobs) as shelves:
+    async with blob_stores_of(tmp_path, blobs) as blob_stores:
         with pytest.raises(StoreUnusable, match=r"cannot be offloaded to 'blobs'.*not a directory"):
-            await shelves.check(OFFLOAD)
+            await blob_stores.check(OFFLOAD)
         with pytest.raises(BlobUnavailable, match="not a directory"):
-            await shelves.target("blobs")
+            await blob_stores.target("blobs")
         obstacle.unlink()
-        impatient, *others = (asyncio.create_task(shelves.target("blobs")) for _ in range(3))
+        impatient, *others = (asyncio.create_task(blob_stores.target("blobs")) for _ in range(3))
         await asyncio.sleep(0)
         impatient.cancel()
         one, other = await asyncio.gather(*others)
@@ -89,13 +89,13 @@ async def test_a_target_opens_once_and_again_after_a_failure(tmp_path):
         await one.put("p/a", PAYLOAD)
         assert await one.get("p/a") == PAYLOAD
     with pytest.raises(BlobUnavailable, match="stopping"):
-        await shelves.target("blobs")
+        await blob_stores.target("blobs")
 
 
 async def test_a_target_that_is_down_does_not_stop_the_start(tmp_path, caplog):
     blobs = component("state.redis", redishost=f"{HOST}:{free_port()}", redismaxretries="0")
-    async with shelves_of(tmp_path, blobs) as shelves:
-        await shelves.check(OFFLOAD)
+    async with blob_stores_of(tmp_path, blobs) as blob_stores:
+        await blob_stores.check(OFFLOAD)
     assert "the offload target cannot be reached" in caplog.text
 
 
@@ -104,24 +104,24 @@ async def test_the_start_needs_the_key_and_fails_closed_without_one(tmp_path):
     vault = component("crypto.dapr.localstorage", "vault", path=str(tmp_path))
     store = component("state.redis", "state", primaryencryptionkey=NEW)
     with_key = replace(OFFLOAD, crypto=("vault", "key"))
-    async with shelves_of(tmp_path, blobs, vault, store=store) as shelves:
+    async with blob_stores_of(tmp_path, blobs, vault, store=store) as blob_stores:
         with pytest.raises(StoreUnusable, match="would be stored in plaintext"):
-            await shelves.check(OFFLOAD)
-        await shelves.check(replace(OFFLOAD, acknowledge_unencrypted=True))
+            await blob_stores.check(OFFLOAD)
+        await blob_stores.check(replace(OFFLOAD, acknowledge_unencrypted=True))
         with pytest.raises(StoreUnusable, match="The key 'key' of the Component 'vault'"):
-            await shelves.check(with_key)
+            await blob_stores.check(with_key)
         (tmp_path / "key").write_text(OLD)
-        await shelves.check(with_key)
+        await blob_stores.check(with_key)
 
 
 async def test_a_component_that_is_gone_or_broken_says_so_when_asked_for(tmp_path):
     vault = component("crypto.dapr.localstorage", "vault", path="keys")
-    async with shelves_of(tmp_path, vault, old="old.yaml:7: no bucket. Add it.") as shelves:
+    async with blob_stores_of(tmp_path, vault, old="old.yaml:7: no bucket. Add it.") as blob_stores:
         for name, told in ("old", "old.yaml:7"), ("gone", "Put it back"), ("vault", "of the type"):
             with pytest.raises(BlobUnavailable, match=told):
-                await shelves.target(name)
+                await blob_stores.target(name)
         with pytest.raises(BlobUnavailable, match="Put it back"):
-            await shelves.cipher("gone", "key")
+            await blob_stores.cipher("gone", "key")
 
 
 def test_a_sidecar_imports_no_library_that_it_may_not_need():

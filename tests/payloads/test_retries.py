@@ -22,7 +22,7 @@ SIZE = 1 << 20
 
 
 async def test_failed_tries_are_freed_without_the_collector(tmp_path):
-    class Shelves:
+    class BlobStores:
         async def target(self, component):
             return directory
 
@@ -31,7 +31,7 @@ async def test_failed_tries_are_freed_without_the_collector(tmp_path):
     shutil.rmtree(root)
     root.write_text("not a directory")
     clock, settings = SystemClock(), Settings(Policy("orders", offload=Offload("blobs")))
-    parts = {"store": MemoryStore(), "jobs": EmbeddedJobs(clock), "shelves": Shelves()}
+    parts = {"store": MemoryStore(), "jobs": EmbeddedJobs(clock), "blob_stores": BlobStores()}
     engine = Engine(settings, clock=clock, rng=Random(0), registry=Registry(), **parts)
     await engine.start()
     gc.disable()

@@ -11,11 +11,11 @@ from perdure.instants import SECOND
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.payloads.protocol import BlobMissing, BlobUnavailable
 from perdure_sidecar.payloads.targets import bucket, local, open_bucket, state
-from perdure_sidecar.payloads.targets.memory import MemoryTarget
 from perdure_sidecar.payloads.targets.state import StateTarget
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Query
+from tests.support.memory_target import MemoryTarget
 from tests.support.servers import Redis
 
 pytestmark = pytest.mark.xdist_group("blobs")

@@ -111,7 +111,7 @@ async def test_a_silent_server_times_out_and_is_used_again_later(server, monkeyp
     server.freeze()
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(bucket, "PATIENCE", 0.2)
+            patch.setattr(bucket, "TIMEOUT_SECONDS", 0.2)
             await every_call_fails(target, "did not answer")
             with pytest.raises(BlobUnavailable, match="did not answer"):
                 await target.put("large", bytes(20 << 20))  # Its size alone allows ten minutes.
@@ -121,8 +121,8 @@ async def test_a_silent_server_times_out_and_is_used_again_later(server, monkeyp
     assert await target.get("later") == b"x"
 
 
-async def test_a_slow_transfer_may_outlast_the_patience_for_silence(monkeypatch):
-    monkeypatch.setattr(bucket, "PATIENCE", 1.5)
+async def test_a_slow_transfer_may_outlast_the_timeout_for_silence(monkeypatch):
+    monkeypatch.setattr(bucket, "TIMEOUT_SECONDS", 1.5)
     piece, pieces, received = bytes(bucket.READ_BYTES), 20, []
 
     async def trickle(request):

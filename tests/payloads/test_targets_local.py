@@ -49,7 +49,7 @@ async def test_a_full_disk_leaves_nothing(target, root, monkeypatch):
 async def test_a_hung_disk_times_out_while_the_loop_runs(target, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(os, "fsync", lambda _: released.wait(60))
-    monkeypatch.setattr(local, "PATIENCE", 0.05)
+    monkeypatch.setattr(local, "TIMEOUT_SECONDS", 0.05)
     with pytest.raises(BlobUnavailable, match="no answer"):
         await target.put("a", b"x")
     released.set()

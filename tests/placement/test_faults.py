@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from perdure.transport.memory import Fate
+from tests.support.memory_transport import Fate
 from tests.support.placement_cluster import Cluster, settled, until, virtual
 
 

@@ -15,7 +15,7 @@ from perdure_sidecar.cluster.membership import RemoteMembership
 from tests.support.certificates import Authority
 from tests.support.placement_cluster import ORDERS, Listener, settled, until
 from tests.support.servers import Etcd
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 SETTINGS = PlacementSettings(lease=3, heartbeat_period=0.2)
 
@@ -66,20 +66,20 @@ async def test_joining_fail_over_refusal_and_leaving(tmp_path):
         etcd = stack.enter_context(Etcd(tmp_path / "etcd"))
         schedulers = [await scheduler("one"), await scheduler("two")]
         a, b = sidecar("a"), sidecar("b")
-        await until(lambda: settled([a, b]) and any(s.leading for s in schedulers), PATIENCE)
+        await until(lambda: settled([a, b]) and any(s.leading for s in schedulers), TIMEOUT_SECONDS)
         assert len(a.shards) == len(b.shards) == 128
 
         leader = max(schedulers, key=lambda each: each.leading)
         await leader.server.close()
         await stop(leader.task)
         c = sidecar("c")
-        await until(lambda: settled([a, b, c]), PATIENCE)
+        await until(lambda: settled([a, b, c]), TIMEOUT_SECONDS)
 
         stranger = sidecar("stranger", store="other")
-        await until(stranger.task.done, PATIENCE)
+        await until(stranger.task.done, TIMEOUT_SECONDS)
         assert isinstance(stranger.task.exception(), MembershipRefused)
 
         await a.membership.leave()
         await stop(b.task)
-        await until(lambda: settled([c]), PATIENCE)
+        await until(lambda: settled([c]), TIMEOUT_SECONDS)
         assert a.breaches + b.breaches + c.breaches == []

@@ -133,7 +133,7 @@ async def test_renewed_certificate_files_are_picked_up(tmp_path, connect, caplog
 
 async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(tmp_path, connect):
     # The lease outlasts the partition, so that no peer can fire these timers in its place.
-    settings = SchedulerSettings(lease_ttl=300, watch_patience=300, beat_interval=0.3)
+    settings = SchedulerSettings(lease_ttl=300, watch_timeout=300, beat_interval=0.3)
     with Etcd(tmp_path) as etcd, Proxy(etcd.members[0].port) as proxy:
         kvs = [connect(*etcd.endpoints), connect(proxy.address)]
         async with Cluster(2, kvs=kvs, settings=settings) as cluster:

@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "orders"
 STORY = [
@@ -29,7 +29,7 @@ def test_the_demo_tells_its_story_and_can_be_run_again(tmp_path):
             env=clean_environment(),
             capture_output=True,
             text=True,
-            timeout=PATIENCE,
+            timeout=TIMEOUT_SECONDS,
         )
         assert run.returncode == 0, run.stderr
         assert "Traceback" not in run.stderr

@@ -9,7 +9,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from tests.support.app import probe
 from tests.support.hub import new_id, only, pb, refused
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 
 def start_tree(client):
@@ -123,7 +123,7 @@ def test_an_unknown_instance_has_no_state(client):
 def test_a_wait_on_an_unknown_id_lasts_until_it_has_run(hub):
     instance_id = new_id()
     request = pb.GetInstanceRequest(instanceId=instance_id, getInputsAndOutputs=True)
-    wait = hub.stub.WaitForInstanceCompletion.future(request, timeout=PATIENCE)
+    wait = hub.stub.WaitForInstanceCompletion.future(request, timeout=TIMEOUT_SECONDS)
     assert hub.output(hub.start("chain", 0)) == 5
     assert not wait.done()
     hub.start("echo", 3, instance_id)

@@ -5,7 +5,7 @@ import pytest
 from tests.support.app import probe
 from tests.support.deployment import ONE_SIDECAR
 from tests.support.hub import new_id, payload, pb
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 LIMIT = 3
 PER_SIDECAR = {"maxConcurrentActivityInvocations": 2, "maxConcurrentWorkflowInvocations": 2}
@@ -28,7 +28,9 @@ def fill_with_turns(hub, gate, name, limit):
     """A start returns only after its first turn, so these calls are left open."""
     ids = [new_id() for _ in range(6 * limit)]
     requests = [pb.CreateInstanceRequest(instanceId=i, name=name, input=payload(gate)) for i in ids]
-    starts = [hub.stub.StartInstance.future(request, timeout=PATIENCE) for request in requests]
+    starts = [
+        hub.stub.StartInstance.future(request, timeout=TIMEOUT_SECONDS) for request in requests
+    ]
     for instance_id in ids:
         hub.reaches(instance_id, "PENDING")
     probe.holds(gate, limit)

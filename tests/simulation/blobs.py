@@ -5,9 +5,9 @@ import re
 
 from perdure_sidecar.core.policy import Offload
 from perdure_sidecar.payloads.protocol import BlobMissing, BlobUnavailable
-from perdure_sidecar.payloads.targets.memory import MemoryTarget
 from tests.simulation.links import Link
 from tests.simulation.loop import Process
+from tests.support.memory_target import MemoryTarget
 
 GRACE = 200
 """Over twice the longest pause and the widest skew together."""
@@ -52,7 +52,7 @@ class AuditedTarget(MemoryTarget):
 
 
 class BlobLink(Link):
-    """It is also the sidecar's `Shelves`, with this one target on them."""
+    """It is also the sidecar's `BlobStores`, which hold this one target."""
 
     failure = BlobUnavailable
 

@@ -5,12 +5,12 @@ from collections import Counter
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from perdure.limits import ACTIVITY, WORKFLOW, Gate
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 
 
 class _Body(NamedTuple):
     key: tuple
-    gate: Gate
+    limit_key: LimitKey
     sidecar: object
     stream: object
     began: float
@@ -24,7 +24,7 @@ class Bodies:
         self.starts = Counter()
         """By (instance id, execution id, task id)."""
         self.peaks = Counter()
-        """By (app id, gate)."""
+        """By (app id, limit_key)."""
         self.limits = {}
         """Likewise: what may never be passed."""
         self.strict = False
@@ -38,9 +38,9 @@ class Bodies:
             body.key
             for body in self._running.values()
             if body.stream.open
-            and body.gate.kind == ACTIVITY
+            and body.limit_key.kind == ACTIVITY
             and app in (None, body.sidecar.app)
-            and name in (None, body.gate.name)
+            and name in (None, body.limit_key.name)
         ]
 
     def running(self, sidecar, request, stream):
@@ -52,30 +52,34 @@ class Bodies:
             recorded = any(a.store.has_outcome(*key[1:]) for a in sidecar.world.apps.values())
             self._audit.check(not recorded, f"{key} ran again after its outcome was recorded")
         self.starts[key] += 1
-        return self._watch(key, Gate(ACTIVITY, request.name), sidecar, stream)
+        return self._watch(key, LimitKey(ACTIVITY, request.name), sidecar, stream)
 
     def taking_turn(self, sidecar, instance_id, name, stream):
-        return self._watch((instance_id,), Gate(WORKFLOW, name), sidecar, stream)
+        return self._watch((instance_id,), LimitKey(WORKFLOW, name), sidecar, stream)
 
     @contextmanager
-    def _watch(self, key, gate, sidecar, stream):
+    def _watch(self, key, limit_key, sidecar, stream):
         serial = self._serial = self._serial + 1
-        self._running[serial] = _Body(key, gate, sidecar, stream, asyncio.get_running_loop().time())
-        for counted in (gate, Gate(gate.kind)):
+        self._running[serial] = _Body(
+            key, limit_key, sidecar, stream, asyncio.get_running_loop().time()
+        )
+        for counted in (limit_key, LimitKey(limit_key.kind)):
             self._count(sidecar.app, counted)
         try:
             yield
         finally:
             del self._running[serial]
 
-    def _count(self, app, gate):
+    def _count(self, app, limit_key):
         count = sum(
             body.sidecar.app is app
-            and gate in (body.gate, Gate(body.gate.kind))
+            and limit_key in (body.limit_key, LimitKey(body.limit_key.kind))
             and body.stream.open
             and not (self.leases_can_lapse and body.sidecar.lost_lease_since(body.began))
             for body in self._running.values()
         )
-        self.peaks[app.id, gate] = max(self.peaks[app.id, gate], count)
-        limit = self.limits.get((app.id, gate), count)
-        self._audit.check(count <= limit, f"{app.id} ran {count} of {gate}, over its limit {limit}")
+        self.peaks[app.id, limit_key] = max(self.peaks[app.id, limit_key], count)
+        limit = self.limits.get((app.id, limit_key), count)
+        self._audit.check(
+            count <= limit, f"{app.id} ran {count} of {limit_key}, over its limit {limit}"
+        )

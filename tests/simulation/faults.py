@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from perdure.transport.memory import Fate
 from tests.simulation.loop import Gone
+from tests.support.memory_transport import Fate
 
 
 class Faults:

@@ -4,7 +4,7 @@ import asyncio
 from random import Random
 from typing import NamedTuple
 
-from perdure.limits import ACTIVITY, WORKFLOW, Gate, effective_limit
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.settings import Limit
 from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
@@ -97,13 +97,13 @@ def _deploy(world, shape):
 
 def _limits(world, app, shape):
     limits = {
-        Gate(ACTIVITY): shape.limit * 2,
-        Gate(ACTIVITY, "mail"): shape.limit,
-        Gate(WORKFLOW): shape.limit,
-        Gate(WORKFLOW, "chain"): 1,
+        LimitKey(ACTIVITY): shape.limit * 2,
+        LimitKey(ACTIVITY, "mail"): shape.limit,
+        LimitKey(WORKFLOW): shape.limit,
+        LimitKey(WORKFLOW, "chain"): 1,
     }
-    for gate, limit in limits.items():
-        world.bodies.limits[app.id, gate] = effective_limit(limit, shape.schedulers or 1)
+    for key, limit in limits.items():
+        world.bodies.limits[app.id, key] = effective_limit(limit, shape.schedulers or 1)
     return {
         "global_activity_limit": Limit(shape.limit * 2, {"mail": shape.limit}),
         "global_workflow_limit": Limit(shape.limit, {"chain": 1}),

@@ -7,7 +7,6 @@ from random import Random
 
 from perdure.metrics import Registry
 from perdure.transport import SCHEDULER, Identity
-from perdure.transport.memory import Network
 from perdure_scheduler.embedded import EmbeddedJobs
 from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.scheduler import Scheduler
@@ -25,6 +24,7 @@ from tests.simulation.links import EtcdLink, StoreLink
 from tests.simulation.loop import Gone, Process, until
 from tests.simulation.worker import Worker
 from tests.simulation.workflows import SECRET
+from tests.support.memory_transport import Network
 
 NAMESPACE = "default"
 GRACE = 5.0
@@ -195,7 +195,7 @@ class Sidecar(_Node):
 
     async def _run(self, rng):
         parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
-        parts["shelves"] = self.blob_link
+        parts["blob_stores"] = self.blob_link
         if not self.world.schedulers:
             self.jobs = EmbeddedJobs(self.process)
             self.engine = Engine(self.settings, store=self.link, jobs=self.jobs, **parts)

@@ -9,7 +9,7 @@ from perdure_sidecar.core.records import Section
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable, StoreUnusable
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.store_records import create, deleting, following
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 KIND = "state.redis"
 HISTORY = Section.HISTORY
@@ -202,7 +202,7 @@ async def test_sentinels_lead_to_the_master_before_and_after_a_fail_over(opened,
                 eventually(lambda: promoted.info()["role"] == "master")
                 [key] = promoted.keys("*:instance:order")
                 promoted.hset(key, "header", "promoted")
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 while (await store.load("order", ())).summary.header != b"promoted":  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
             master.kill()

@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 
 from tests.support.server_install import cache_directory, locked
 from tests.support.sidecar import clean_environment
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 # Left to itself, Chromium calls its maker's servers.
 _QUIET = (
@@ -66,4 +66,4 @@ def dashboard(sidecar, *flags):
             yield line.split()[-1].rstrip("/")
         finally:
             process.terminate()
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(TIMEOUT_SECONDS) == 0

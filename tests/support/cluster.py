@@ -22,7 +22,7 @@ from tests.support.certificates import Authority
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, Etcd, Postgres, _Server, free_port
 from tests.support.sidecar import Sidecar
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 PROXY_HOST = "127.0.0.2"
 """A sidecar advertises the port that it listens on, so its proxy needs another address."""
@@ -63,7 +63,7 @@ class SchedulerProcess(_Server):
     def logs(self):
         return self.log.read_text(errors="replace")
 
-    def stop(self, timeout=PATIENCE):
+    def stop(self, timeout=TIMEOUT_SECONDS):
         """Sends SIGTERM, and returns the exit status."""
         self._process.terminate()
         status = self._process.wait(timeout)
@@ -93,7 +93,7 @@ class SchedulerProcess(_Server):
 
     @staticmethod
     def _get(port, path):
-        with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
+        with closing(http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_SECONDS)) as connection:
             connection.request("GET", path)
             response = connection.getresponse()
             return response.status, response.read().decode()

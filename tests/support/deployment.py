@@ -13,7 +13,7 @@ from http.client import HTTPConnection
 from tests.support.cluster import Cluster, await_even_placement, start_together, state_store
 from tests.support.servers import HOST, Redis
 from tests.support.sidecar import Sidecar, sum_of
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 class Deployment:
@@ -59,7 +59,7 @@ class ClusterDeployment(Deployment):
 
 
 def _workflows(sidecar):
-    connection = HTTPConnection(HOST, sidecar.http_port, timeout=PATIENCE)
+    connection = HTTPConnection(HOST, sidecar.http_port, timeout=TIMEOUT_SECONDS)
     try:
         connection.request("GET", "/v1.0/metadata")
         return json.load(connection.getresponse()).get("workflows", {})

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tests.support.servers import HOST
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 
 class Reply(NamedTuple):
@@ -20,7 +20,7 @@ class Reply(NamedTuple):
 
 
 def call(port, method, path, body=None, headers=None, host=HOST):
-    with closing(http.client.HTTPConnection(host, port, timeout=PATIENCE)) as connection:
+    with closing(http.client.HTTPConnection(host, port, timeout=TIMEOUT_SECONDS)) as connection:
         connection.request(method, path, body, headers or {})
         response = connection.getresponse()
         text = response.read().decode()

@@ -12,7 +12,7 @@ from dapr.ext.workflow._durabletask.internal.orchestrator_service_pb2_grpc impor
 )
 from google.protobuf.wrappers_pb2 import StringValue
 
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 def new_id(prefix="wf"):
@@ -62,7 +62,7 @@ class Hub:
         self.channel.close()
 
     def call(self, method, request):
-        return getattr(self.stub, method)(request, timeout=PATIENCE, wait_for_ready=True)
+        return getattr(self.stub, method)(request, timeout=TIMEOUT_SECONDS, wait_for_ready=True)
 
     def start(self, name, value=None, instance_id=None, **fields):
         request = pb.CreateInstanceRequest(

@@ -10,11 +10,11 @@ import async_solipsism
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS, Member, MembershipRefused
 from perdure.transport import SCHEDULER, Handlers, Identity
-from perdure.transport.memory import Network
 from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.kv.protocol import KeyValueError, Unavailable
 from perdure_scheduler.placement import PlacementService
 from perdure_sidecar.cluster.membership import RemoteMembership
+from tests.support.memory_transport import Network
 
 ORDERS = Identity("shop", "orders")
 

@@ -11,7 +11,7 @@ import grpc
 from dapr.ext.workflow._durabletask.internal import protos as pb
 
 from tests.support.hub import Hub, new_id, payload, status_code
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 DELTAS = pb.WORKER_CAPABILITY_STATEFUL_HISTORY
 HEALTH_PINGS = pb.WORKER_CAPABILITY_HEALTH_PING
@@ -105,7 +105,7 @@ class RawWorker(Hub):
     def close(self):
         self._stream.cancel()
         super().close()
-        self._reader.join(PATIENCE)
+        self._reader.join(TIMEOUT_SECONDS)
 
     def begin(self, name="scripted", value=None, instance_id=None, **fields):
         """Starts an instance and returns its first turn, which the start call is waiting for."""
@@ -129,7 +129,7 @@ class RawWorker(Hub):
 
     def take(self):
         try:
-            return self._items.get(timeout=PATIENCE)
+            return self._items.get(timeout=TIMEOUT_SECONDS)
         except queue.Empty:
             raise AssertionError(f"No work item came. Stream end: {self.ended_with}") from None
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from dapr.ext.workflow import DaprWorkflowClient, WorkflowRuntime, WorkflowStatus, aio
 from dapr.ext.workflow.logger import LoggerOptions
 
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 QUIET = LoggerOptions(log_level=logging.CRITICAL, log_handler=logging.NullHandler())
 
@@ -52,7 +52,7 @@ class Client:
             if inspect.isasyncgen(result):
                 result = _collect(result)
             if inspect.isawaitable(result):
-                return self._loop.run_until_complete(asyncio.wait_for(result, 2 * PATIENCE))
+                return self._loop.run_until_complete(asyncio.wait_for(result, 2 * TIMEOUT_SECONDS))
             return result
 
         return call
@@ -61,7 +61,7 @@ class Client:
         return self.schedule_new_workflow(name, input=value, **options)
 
     def finished(self, instance_id):
-        return self.wait_for_workflow_completion(instance_id, timeout_in_seconds=PATIENCE)
+        return self.wait_for_workflow_completion(instance_id, timeout_in_seconds=TIMEOUT_SECONDS)
 
     def output(self, instance_id):
         state = self.finished(instance_id)

@@ -19,7 +19,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.servers import HOST, free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 METRIC_PREFIX = "dapr_runtime_workflow_"
 
@@ -129,7 +129,7 @@ class Sidecar:
         )
         self._children = [watchdog, copier]
 
-    def wait(self, timeout=PATIENCE):
+    def wait(self, timeout=TIMEOUT_SECONDS):
         """Waits for the process to end, and returns its exit status."""
         status = self._process.wait(timeout)
         if self._children:
@@ -140,7 +140,7 @@ class Sidecar:
             copier.wait(timeout)
         return status
 
-    def stop(self, timeout=PATIENCE):
+    def stop(self, timeout=TIMEOUT_SECONDS):
         """Sends SIGTERM, and returns the exit status."""
         self._process.send_signal(signal.SIGTERM)
         return self.wait(timeout)
@@ -211,7 +211,7 @@ class Sidecar:
 
     @staticmethod
     def _get(port, path):
-        with closing(http.client.HTTPConnection(HOST, port, timeout=PATIENCE)) as connection:
+        with closing(http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_SECONDS)) as connection:
             connection.request("GET", path)
             response = connection.getresponse()
             return response.status, response.read().decode()

@@ -2,11 +2,11 @@
 
 import time
 
-PATIENCE = 60
+TIMEOUT_SECONDS = 60
 """Seconds. Generous, because only a failing test waits this long."""
 
 
-def eventually(check, *, timeout=PATIENCE):
+def eventually(check, *, timeout=TIMEOUT_SECONDS):
     """Returns the first true value of `check()`, which may also say "not yet" by asserting."""
     deadline = time.monotonic() + timeout
     pause = 0.005

@@ -22,7 +22,7 @@ from tests.support.servers import HOST, free_port
 from tests.support.sidecar import Sidecar, clean_environment
 from tests.support.trace_receiver import Receiver
 from tests.support.traced_order import CALLER_SPAN, CALLER_TRACE, CARD, TRACE_PARENT
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 HEADERS = [("traceparent", TRACE_PARENT), ("tracestate", "shop=7")]
 
@@ -48,7 +48,7 @@ def test_every_exporter_gets_one_connected_trace_across_a_restart(tmp_path):
                     instanceId="o", name="order", input=payload(CARD)
                 )
                 with Hub(sidecar.grpc_address) as hub:
-                    return hub.stub.StartInstance(request, PATIENCE, HEADERS).instanceId
+                    return hub.stub.StartInstance(request, TIMEOUT_SECONDS, HEADERS).instanceId
 
             seen = traced_order.run_across_a_restart(
                 sidecar, start, spec={"tracing": tracing}, env=second, fast_path=True
@@ -86,7 +86,7 @@ def test_a_collector_that_never_answers_holds_up_neither_work_nor_a_stop(tmp_pat
             for name in ("grpc", "http"):
                 if name == "grpc":
                     request = api.StartWorkflowRequest(instance_id=name, workflow_name="order")
-                    start(request.SerializeToString(), PATIENCE, HEADERS)
+                    start(request.SerializeToString(), TIMEOUT_SECONDS, HEADERS)
                 else:
                     path = f"/v1.0/workflows/dapr/order/start?instanceID={name}"
                     call(sidecar.http_port, "POST", path, headers=dict(HEADERS))

@@ -158,5 +158,5 @@ def test_no_two_identities_share_a_name(group):
 
 
 def test_the_protocol_and_the_simulated_network_do_not_load_grpc():
-    code = "import sys, perdure.transport.memory; sys.exit('grpc' in sys.modules)"
+    code = "import sys, tests.support.memory_transport; sys.exit('grpc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -9,12 +9,12 @@ import pytest
 
 from perdure.transport import SCHEDULER, CannotListen, Handlers, Identity, Refused, Unreachable
 from perdure.transport.grpc import GrpcSettings, GrpcTransport
-from perdure.transport.memory import Network
 from tests.support.certificates import Authority
+from tests.support.memory_transport import Network
 
 ORDERS = Identity("shop", "orders")
 LIMIT = 6 * 1024 * 1024
-PATIENCE = 30
+TIMEOUT_SECONDS = 30
 
 
 class World:
@@ -42,7 +42,7 @@ class World:
         self.server = await self.host.serve("127.0.0.1:0", self.handlers)
         self.caller = self.process(caller)
 
-    async def call(self, request=b"", *, expect=SCHEDULER, timeout=PATIENCE):
+    async def call(self, request=b"", *, expect=SCHEDULER, timeout=TIMEOUT_SECONDS):
         address = self.server.address
         return await self.caller.call(address, "test.Call", request, expect=expect, timeout=timeout)
 
@@ -288,7 +288,7 @@ async def test_a_grace_period_lets_a_call_finish(world):
     await world.link(unary=slow)
     call = asyncio.create_task(world.call())
     await started.wait()
-    closing = asyncio.create_task(world.server.close(PATIENCE))
+    closing = asyncio.create_task(world.server.close(TIMEOUT_SECONDS))
     asyncio.get_running_loop().call_later(0.05, finish.set)
     assert await call == b"done"
     await closing
@@ -300,7 +300,7 @@ async def test_a_server_that_returns_is_reached_again(world):
     with pytest.raises(Unreachable):
         await world.call()
     await world.host.serve(world.server.address, world.handlers)
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         while True:
             try:
                 assert await world.call(b"back") == b"back"

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from perdure.transport import SCHEDULER, Handlers, Unreachable
-from perdure.transport.memory import Fate, Network
+from tests.support.memory_transport import Fate, Network
 from tests.support.placement_cluster import now, virtual
 
 

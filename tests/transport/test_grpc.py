@@ -10,7 +10,7 @@ from perdure.transport.addresses import where_to_listen
 from perdure.transport.grpc import GrpcSettings, GrpcTransport
 from tests.support.proxy import Proxy
 from tests.support.servers import free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ async def link():
 
 def call(transport, port, request=b"hello", host="127.0.0.1"):
     address = f"{host}:{port}"
-    return transport.call(address, "test.Call", request, expect=SCHEDULER, timeout=PATIENCE)
+    return transport.call(address, "test.Call", request, expect=SCHEDULER, timeout=TIMEOUT_SECONDS)
 
 
 @pytest.mark.parametrize(

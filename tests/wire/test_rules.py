@@ -12,7 +12,7 @@ from tests.support.hub import Hub, kinds, new_id, only, pb
 from tests.support.raw_worker import DELTAS, Turn, child, continue_as_new, finish, task, timer
 from tests.support.sdk import Client, workers
 from tests.support.servers import HOST, free_port
-from tests.support.waiting import PATIENCE, eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 
 def test_no_redundant_suspend_or_resume_is_ever_delivered(worker):
@@ -119,14 +119,14 @@ def test_a_second_tokenless_answer_to_a_turn_lets_the_worker_ask_again(connect):
 def test_keepalive_pings_do_not_end_a_quiet_wait(bare, hub):
     eager = [
         ("grpc.keepalive_time_ms", 50),
-        ("grpc.keepalive_timeout_ms", PATIENCE * 1000),
+        ("grpc.keepalive_timeout_ms", TIMEOUT_SECONDS * 1000),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.keepalive_permit_without_calls", 1),
     ]
     request = pb.GetInstanceRequest(instanceId=new_id())
     with Hub(bare.address, eager) as pinging:
         assert pinging.state(request.instanceId) is None
-        wait = pinging.stub.WaitForInstanceCompletion.future(request, timeout=PATIENCE)
+        wait = pinging.stub.WaitForInstanceCompletion.future(request, timeout=TIMEOUT_SECONDS)
         # For as long as it takes a server with default settings to hang up, twice over.
         for _ in range(2):
             assert "too many pings" in end_of_wait_on_a_default_server(eager, request).lower()
@@ -278,6 +278,6 @@ def test_only_a_running_instance_has_status_zero(worker):
     first = worker.begin()
     assert worker.status(first.instance_id) == "PENDING"
     first.answer()
-    worker.last_start.result(PATIENCE)
+    worker.last_start.result(TIMEOUT_SECONDS)
     assert worker.state(first.instance_id).workflowStatus == 0
     assert not worker.call("GetInstance", pb.GetInstanceRequest(instanceId=new_id())).exists

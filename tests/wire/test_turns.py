@@ -7,7 +7,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 
 from tests.support.hub import kinds, new_id, only, payload, pb, refused
 from tests.support.raw_worker import child, continue_as_new, detached, finish, task, timer
-from tests.support.waiting import PATIENCE
+from tests.support.waiting import TIMEOUT_SECONDS
 
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -32,7 +32,7 @@ def test_a_start_returns_only_after_the_first_turn_commits(worker):
     assert worker.rest() == []
     assert not start.done()
     first.answer()
-    assert start.result(PATIENCE).instanceId == first.instance_id
+    assert start.result(TIMEOUT_SECONDS).instanceId == first.instance_id
     assert worker.status(first.instance_id) == "RUNNING"
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from perdure.manifests import files, kinds, offload, review, shelves, state_store
+from perdure.manifests import blob_stores, files, kinds, offload, review, state_store
 from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
@@ -22,7 +22,7 @@ class App:
     """The state store, what offload uses, and the secret stores that they were read from."""
     notes: list[str]
     warnings: list[str]
-    shelves: Mapping[str, ResolvedComponent | str] = field(default_factory=dict)
+    blob_stores: Mapping[str, ResolvedComponent | str] = field(default_factory=dict)
     """By name, all that could hold payloads or their keys, or why it cannot be used.
 
     A payload names the Components that it was written with, which may no longer be the current.
@@ -101,7 +101,7 @@ def assemble(
     store, used = None, []
     if marked := _marked(components, resolver, findings):
         component, document = marked
-        store = shelves.resolve(component, document, resolver, findings)
+        store = blob_stores.resolve(component, document, resolver, findings)
         check_allowed(component, document, configuration, findings)
         used = [(document, store)] if store else []
     used = [*check.for_app(components, store, resolver), *used]
@@ -122,8 +122,8 @@ def assemble(
 
 def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:
     named: dict[str, list[Document]] = {}
-    for document in filter(shelves.may_serve, components):
-        named.setdefault(shelves.name_of(document), []).append(document)
+    for document in filter(blob_stores.may_serve, components):
+        named.setdefault(blob_stores.name_of(document), []).append(document)
     return named
 
 
@@ -134,8 +134,8 @@ def _spare(
 ) -> ResolvedComponent | str:
     """Its problems stop nothing, since it may be meant for something other than workflows."""
     findings = Findings()
-    document = shelves.only_one(namesakes, findings)
-    component = shelves.read(document, configuration, findings, resolvers(findings))
+    document = blob_stores.only_one(namesakes, findings)
+    component = blob_stores.read(document, configuration, findings, resolvers(findings))
     if component is None or findings.problems:
         return str(ManifestError(findings.problems[:3])).replace("\n", " ")
     return component

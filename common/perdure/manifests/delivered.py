@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perdure.manifests import offload, review, shelves, state_store
+from perdure.manifests import blob_stores, offload, review, state_store
 from perdure.manifests.app import App, assemble
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
@@ -80,14 +80,16 @@ def needed(components: Sequence[Resource], configuration: Configuration) -> list
     """Those that a sidecar cannot start without, and the secret stores that they read from."""
     documents = [_document(component) for component in components]
     named = configuration.offload.components if configuration.offload else ()
-    chosen = [d for d in documents if state_store.may_be_marked(d) or shelves.name_of(d) in named]
+    chosen = [
+        d for d in documents if state_store.may_be_marked(d) or blob_stores.name_of(d) in named
+    ]
     return _with_secret_stores(chosen, documents, components)
 
 
 def spares(components: Sequence[Resource], most: int) -> list[list[Resource]]:
     """Each that could hold earlier payloads or their keys, with the secret stores that it reads."""
     documents = [_document(component) for component in components]
-    chosen = [d for d in documents if shelves.may_serve(d) and not state_store.may_be_marked(d)]
+    chosen = [d for d in documents if blob_stores.may_serve(d) and not state_store.may_be_marked(d)]
     return [_with_secret_stores([each], documents, components) for each in chosen[:most]]
 
 
@@ -109,7 +111,9 @@ def unmarked_stores(components: Sequence[Resource]) -> list[str]:
     documents = [_document(component) for component in components]
     if any(map(state_store.may_be_marked, documents)):
         return []
-    return [shelves.name_of(d) for d in documents if shelves.type_of(d).startswith("state.")]
+    return [
+        blob_stores.name_of(d) for d in documents if blob_stores.type_of(d).startswith("state.")
+    ]
 
 
 def check_offload(

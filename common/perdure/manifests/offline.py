@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.manifests import files, kinds, offload, review, shelves, state_store
+from perdure.manifests import blob_stores, files, kinds, offload, review, state_store
 from perdure.manifests.component import Component
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document, parse
@@ -51,7 +51,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     if not stores:
         state_store.warn_unmarked(others, findings)
     needed = [store.auth.secret_store for store, _ in stores if store.auth.secret_store]
-    marked = [(document, shelves.as_written(store, document)) for store, document in stores]
+    marked = [(document, blob_stores.as_written(store, document)) for store, document in stores]
     components = [document for _, document in stores]
     components += [other for other in others if kinds.kind_of(other) == kinds.COMPONENT]
     for check in checks:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perdure.manifests import kinds, shelves, state_store
+from perdure.manifests import blob_stores, kinds, state_store
 from perdure.manifests.component import ResolvedComponent
 from perdure.manifests.configuration import Configuration
 from perdure.manifests.documents import Document
@@ -54,7 +54,7 @@ class Check:
         for path, name in _references(offload):
             if not (namesakes := self._named(path, name, components, "this app has")):
                 continue
-            document = shelves.only_one(namesakes, self.findings)
+            document = blob_stores.only_one(namesakes, self.findings)
             if component := self._read(path, document, resolver):
                 found.append((document, component))
                 if path == _TARGET:
@@ -81,10 +81,10 @@ class Check:
     def _named(
         self, path: KeyPath, name: str, components: Sequence[Document], owner: str
     ) -> list[Document]:
-        namesakes = [each for each in components if shelves.name_of(each) == name]
+        namesakes = [each for each in components if blob_stores.name_of(each) == name]
         if not namesakes:
-            types = shelves.TARGETS if path == _TARGET else (shelves.KEY_DIRECTORY,)
-            others = listed(kinds.label(d) for d in components if shelves.type_of(d) in types)
+            types = blob_stores.TARGETS if path == _TARGET else (blob_stores.KEY_DIRECTORY,)
+            others = listed(kinds.label(d) for d in components if blob_stores.type_of(d) in types)
             add = "Apply one" if self.in_cluster else "Pass its file too"
             self.findings.refuse(
                 self._at(path),
@@ -97,21 +97,21 @@ class Check:
     def _read(
         self, path: KeyPath, document: Document, resolver: Resolver | None
     ) -> ResolvedComponent | None:
-        kind, subject = shelves.type_of(document), f"{dotted(path)}: {kinds.label(document)}"
-        if path == _TARGET and kind not in shelves.TARGETS:
-            remedy = f"Name a Component of one of the types {', '.join(shelves.TARGETS)}."
+        kind, subject = blob_stores.type_of(document), f"{dotted(path)}: {kinds.label(document)}"
+        if path == _TARGET and kind not in blob_stores.TARGETS:
+            remedy = f"Name a Component of one of the types {', '.join(blob_stores.TARGETS)}."
             self.findings.refuse(self._at(path), f"{subject} cannot hold payloads", remedy)
-        elif path == _CRYPTO and kind != shelves.KEY_DIRECTORY:
-            remedy = f"Name a Component of the type {shelves.KEY_DIRECTORY}."
+        elif path == _CRYPTO and kind != blob_stores.KEY_DIRECTORY:
+            remedy = f"Name a Component of the type {blob_stores.KEY_DIRECTORY}."
             if kind == _KUBERNETES_KEYS:
                 remedy = (
                     "Mount the Secret with the annotation dapr.io/volume-mounts, and give its "
-                    f"directory to a {shelves.KEY_DIRECTORY} Component."
+                    f"directory to a {blob_stores.KEY_DIRECTORY} Component."
                 )
             cause = f"{subject} is not a source of keys that Perdure can read"
             self.findings.refuse(self._at(path), cause, remedy)
         else:
-            return shelves.read(document, self.configuration, self.findings, resolver)
+            return blob_stores.read(document, self.configuration, self.findings, resolver)
         return None
 
     def _pair_with_each(
@@ -166,7 +166,7 @@ class Check:
         elif shared and self.in_cluster and target.type == "state.sqlite":
             cause = f"{label} serves one sidecar at a time, so other pods would miss its payloads"
             findings.refuse(where, cause, remedy)
-        elif shared and target.type in ("state.sqlite", shelves.DIRECTORY):
+        elif shared and target.type in ("state.sqlite", blob_stores.DIRECTORY):
             findings.warn(
                 where,
                 f"{label} is on a local disk and workflow state is not. A workflow stalls on any "
@@ -188,9 +188,10 @@ class Check:
 def marked_stores(components: Sequence[Document]) -> list[tuple[Document, ResolvedComponent]]:
     """Those that can be read. What is wrong with the others is not about offload."""
     return [
-        (document, shelves.as_written(component, document))
+        (document, blob_stores.as_written(component, document))
         for document in components
-        if shelves.type_of(document) in state_store.VERSIONS and state_store.may_be_marked(document)
+        if blob_stores.type_of(document) in state_store.VERSIONS
+        and state_store.may_be_marked(document)
         if (component := state_store.read_candidate(document, Findings()))
     ]
 

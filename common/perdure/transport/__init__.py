@@ -1,7 +1,7 @@
 """The internal links: sidecar to scheduler, and sidecar to sidecar.
 
-This package exports only the protocol, and importing it does not load gRPC. The implementations
-are `perdure.transport.grpc.GrpcTransport` and, for simulation, `perdure.transport.memory.Network`.
+This package exports only the protocol, and importing it does not load gRPC. The implementation is
+`perdure.transport.grpc.GrpcTransport`, and the tests have another for their simulation.
 """
 
 from perdure.transport.identity import SCHEDULER, Identity

@@ -21,7 +21,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Gate(_message.Message):
+class LimitKey(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KIND_FIELD_NUMBER: _builtins.int
@@ -42,7 +42,7 @@ class Gate(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Gate: _TypeAlias = Gate  # noqa: Y015
+Global___LimitKey: _TypeAlias = LimitKey  # noqa: Y015
 
 @_typing.final
 class Usage(_message.Message):
@@ -101,7 +101,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 class Use(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    GATE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     CONFIGURED_FIELD_NUMBER: _builtins.int
     LOWEST_FIELD_NUMBER: _builtins.int
     PERMITS_FIELD_NUMBER: _builtins.int
@@ -126,11 +126,11 @@ class Use(_message.Message):
     waiting: _builtins.int
     oldest_wait_seconds: _builtins.float
     @_builtins.property
-    def gate(self) -> Global___Gate: ...
+    def key(self) -> Global___LimitKey: ...
     def __init__(
         self,
         *,
-        gate: Global___Gate | None = ...,
+        key: Global___LimitKey | None = ...,
         configured: _builtins.int = ...,
         lowest: _builtins.int = ...,
         permits: _builtins.int = ...,
@@ -141,9 +141,9 @@ class Use(_message.Message):
         waiting: _builtins.int = ...,
         oldest_wait_seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gate", b"gate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "configured", b"configured", "gate", b"gate", "in_flight", b"in_flight", "lowest", b"lowest", "oldest_wait_seconds", b"oldest_wait_seconds", "permits", b"permits", "started", b"started", "waiting", b"waiting", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "configured", b"configured", "in_flight", b"in_flight", "key", b"key", "lowest", b"lowest", "oldest_wait_seconds", b"oldest_wait_seconds", "permits", b"permits", "started", b"started", "waiting", b"waiting", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -179,7 +179,7 @@ Global___Allowances: _TypeAlias = Allowances  # noqa: Y015
 class Allowance(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    GATE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     LOWEST_FIELD_NUMBER: _builtins.int
     EFFECTIVE_FIELD_NUMBER: _builtins.int
     PERMITS_FIELD_NUMBER: _builtins.int
@@ -196,20 +196,20 @@ class Allowance(_message.Message):
     one declared, which an earlier leader may since have moved, so it can lower and never raise.
     """
     @_builtins.property
-    def gate(self) -> Global___Gate: ...
+    def key(self) -> Global___LimitKey: ...
     def __init__(
         self,
         *,
-        gate: Global___Gate | None = ...,
+        key: Global___LimitKey | None = ...,
         lowest: _builtins.int = ...,
         effective: _builtins.int = ...,
         permits: _builtins.int = ...,
         contended: _builtins.bool = ...,
         accounted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["gate", b"gate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounted", b"accounted", "contended", b"contended", "effective", b"effective", "gate", b"gate", "lowest", b"lowest", "permits", b"permits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounted", b"accounted", "contended", b"contended", "effective", b"effective", "key", b"key", "lowest", b"lowest", "permits", b"permits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,7 +35,7 @@ MOST_STREAMS_OF_A_POD = 2
 MOST_GATES = 64
 _MOST_LOOKUPS = 16
 """Callers for whom the Kubernetes API is being asked at once."""
-_PATIENCE = 10.0
+_LOOKUP_TIMEOUT_SECONDS = 10.0
 """Seconds for a lookup or a write."""
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
@@ -142,7 +142,7 @@ class Delivery:
 
     async def _serve(self, request: wire.FollowRequest, context: Any) -> None:
         public_key = public_key_of(request)
-        async with asyncio.timeout(_PATIENCE), self._lookups:
+        async with asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS), self._lookups:
             caller = await identify(request, self._kube, self._catalog)
         lifetime = self._settings.certificate_lifetime
         certificate = wire.Certificate(
@@ -172,7 +172,7 @@ class Delivery:
             and self._pki.trust_bundle == certificate.trust_bundle
         ):
             if (view := View.of(caller, self._catalog)) != seen:
-                async with asyncio.timeout(_PATIENCE), self._lookups:
+                async with asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS), self._lookups:
                     # The pod may have gone, or lost its annotations, since its call began.
                     if seen is not None and not await is_unchanged(caller, self._kube):
                         return
@@ -213,5 +213,5 @@ class Delivery:
 
 
 async def _send(context: Any, update: wire.Update) -> None:
-    async with asyncio.timeout(_PATIENCE):
+    async with asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS):
         await context.write(update)

@@ -88,7 +88,7 @@ class Session:
         try:
             revision = await self._write(beat)
             written_at = replica.clock.monotonic()
-            async with asyncio.timeout(settings.watch_patience):
+            async with asyncio.timeout(settings.watch_timeout):
                 await follower.reach(revision)
         except TimeoutError:
             raise HistoryLost("The watch on etcd has stopped reporting changes.") from None

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import inf
 
-from perdure.limits import Gate, effective_limit
+from perdure.limits import LimitKey, effective_limit
 from perdure.wire import limits_pb2 as wire
 from perdure_scheduler.limits.shares import Claimant, apportion
 
@@ -28,29 +28,29 @@ class Account:
     """One sidecar's. A new allowance waits until the last one has been acknowledged."""
 
     usage: wire.Usage | None = None
-    uses: dict[Gate, wire.Use] = field(default_factory=dict)
+    uses: dict[LimitKey, wire.Use] = field(default_factory=dict)
     sent: wire.Allowances | None = None
-    permits: dict[Gate, int] = field(default_factory=dict)
+    permits: dict[LimitKey, int] = field(default_factory=dict)
     acknowledged: bool = True
     binding: bool = False
     """`sent` was sent after every earlier leader's messages had expired."""
-    charged: dict[Gate, int] = field(default_factory=dict)
-    """A gate that is missing is one that it may not be obeying at all."""
-    turns: dict[Gate, _Turn] = field(default_factory=dict)
+    charged: dict[LimitKey, int] = field(default_factory=dict)
+    """A key that is missing is one that it may not be obeying at all."""
+    turns: dict[LimitKey, _Turn] = field(default_factory=dict)
 
     def hear(self, usage: wire.Usage) -> None:
-        self.usage, self.uses = usage, {Gate.of(use.gate): use for use in usage.uses}
+        self.usage, self.uses = usage, {LimitKey.of(use.key): use for use in usage.uses}
         if self.sent and (usage.term, usage.serial) == (self.sent.term, self.sent.serial):
             self.acknowledged = True
             if self.binding:
                 self.charged = {g: max(n, self.use(g).in_flight) for g, n in self.permits.items()}
 
-    def use(self, gate: Gate) -> wire.Use:
-        return self.uses.get(gate, _UNUSED)
+    def use(self, key: LimitKey) -> wire.Use:
+        return self.uses.get(key, _UNUSED)
 
-    def held(self, gate: Gate) -> int:
+    def held(self, key: LimitKey) -> int:
         """Until this leader has spoken, what the last one allowed."""
-        return self.permits.get(gate, 0) if self.sent else self.use(gate).permits
+        return self.permits.get(key, 0) if self.sent else self.use(key).permits
 
 
 class Treasurer:
@@ -70,14 +70,14 @@ class Treasurer:
         offers: dict[Account, list[wire.Allowance]] = {
             account: [] for account in accounts if account.usage and account.acknowledged
         }
-        for gate, lowest in lowest_limits(accounts, remembered=not may_grant).items():
+        for key, lowest in lowest_limits(accounts, remembered=not may_grant).items():
             limit = effective_limit(lowest, self._replicas)
-            contended = any(min(a.use(gate).wanted, limit) > a.held(gate) for a in accounts)
-            accounted = may_grant and _uncharged(gate, limit, accounts) >= 0
-            for account, permits in _divide(gate, limit, accounts, may_grant, now).items():
+            contended = any(min(a.use(key).wanted, limit) > a.held(key) for a in accounts)
+            accounted = may_grant and _uncharged(key, limit, accounts) >= 0
+            for account, permits in _divide(key, limit, accounts, may_grant, now).items():
                 if account in offers:
                     allowance = wire.Allowance(
-                        gate=gate.on_wire(),
+                        key=key.on_wire(),
                         lowest=lowest,
                         effective=limit,
                         permits=permits,
@@ -93,11 +93,11 @@ class Treasurer:
     ) -> bool:
         if account.sent and account.binding == binding and list(account.sent.allowances) == offer:
             return False
-        permits = {Gate.of(allowance.gate): allowance.permits for allowance in offer}
-        for gate, count in permits.items():
-            if count and not account.permits.get(gate):
-                turn = account.turns.setdefault(gate, _Turn())
-                turn.granted_at, turn.started_before = now, account.use(gate).started
+        permits = {LimitKey.of(allowance.key): allowance.permits for allowance in offer}
+        for key, count in permits.items():
+            if count and not account.permits.get(key):
+                turn = account.turns.setdefault(key, _Turn())
+                turn.granted_at, turn.started_before = now, account.use(key).started
         account.charged = {
             g: max(n, permits[g]) for g, n in account.charged.items() if g in permits
         }
@@ -107,47 +107,47 @@ class Treasurer:
         return True
 
 
-def lowest_limits(accounts: Sequence[Account], *, remembered: bool = False) -> dict[Gate, int]:
+def lowest_limits(accounts: Sequence[Account], *, remembered: bool = False) -> dict[LimitKey, int]:
     """With `remembered`, also those of sidecars that have yet to report."""
-    limits: dict[Gate, int] = {}
+    limits: dict[LimitKey, int] = {}
     for account in accounts:
-        for gate, use in account.uses.items():
+        for key, use in account.uses.items():
             for limit in filter(None, (use.configured, remembered and use.lowest)):
-                limits[gate] = min(limit, limits.get(gate, limit))
+                limits[key] = min(limit, limits.get(key, limit))
     return dict(sorted(limits.items()))
 
 
-def _uncharged(gate: Gate, limit: int, accounts: Sequence[Account]) -> float:
-    return limit - sum(account.charged.get(gate, inf) for account in accounts)
+def _uncharged(key: LimitKey, limit: int, accounts: Sequence[Account]) -> float:
+    return limit - sum(account.charged.get(key, inf) for account in accounts)
 
 
 def _divide(
-    gate: Gate, limit: int, accounts: Sequence[Account], may_grant: bool, now: float
+    key: LimitKey, limit: int, accounts: Sequence[Account], may_grant: bool, now: float
 ) -> dict[Account, int]:
-    if sum(account.use(gate).in_flight for account in accounts) > limit:
+    if sum(account.use(key).in_flight for account in accounts) > limit:
         return dict.fromkeys(accounts, 0)  # The limit was lowered: let the excess end first.
-    free = _uncharged(gate, limit, accounts)
-    queue = _in_turn(gate, limit, accounts, now)
-    claimants = [Claimant(a.held(gate), a.use(gate).wanted, a.use(gate).capacity) for a in queue]
+    free = _uncharged(key, limit, accounts)
+    queue = _in_turn(key, limit, accounts, now)
+    claimants = [Claimant(a.held(key), a.use(key).wanted, a.use(key).capacity) for a in queue]
     if not may_grant and sum(claimant.held for claimant in claimants) <= limit:
-        return {account: account.held(gate) for account in accounts}
+        return {account: account.held(key) for account in accounts}
 
     division = {}
     for account, share in zip(queue, apportion(limit, claimants), strict=True):
-        most = account.held(gate)
+        most = account.held(key)
         if may_grant and free >= 0 and account.acknowledged:
-            most = account.charged[gate] + int(free)
-            free -= max(0, min(share, most) - account.charged[gate])
+            most = account.charged[key] + int(free)
+            free -= max(0, min(share, most) - account.charged[key])
         division[account] = min(share, most)
     return division
 
 
-def _in_turn(gate: Gate, limit: int, accounts: Sequence[Account], now: float) -> list[Account]:
+def _in_turn(key: LimitKey, limit: int, accounts: Sequence[Account], now: float) -> list[Account]:
     """With too few permits for one each, a sidecar goes to the back once it has had its turn."""
-    scarce = sum(account.use(gate).wanted > 0 for account in accounts) > limit
+    scarce = sum(account.use(key).wanted > 0 for account in accounts) > limit
     for account in accounts:
-        turn, started = account.turns.setdefault(gate, _Turn()), account.use(gate).started
+        turn, started = account.turns.setdefault(key, _Turn()), account.use(key).started
         length = SHORTEST_TURN if started > turn.started_before else LONGEST_IDLE_TURN
-        if scarce and account.held(gate) and now - turn.granted_at >= length:
-            account.turns[gate] = _Turn(now, now, started)
-    return sorted(accounts, key=lambda account: account.turns[gate].queued_at)
+        if scarce and account.held(key) and now - turn.granted_at >= length:
+            account.turns[key] = _Turn(now, now, started)
+    return sorted(accounts, key=lambda account: account.turns[key].queued_at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from perdure.limits import Gate
+from perdure.limits import LimitKey
 from perdure.metrics import Gauge, Registry
 from perdure.transport import Identity
 from perdure_scheduler.limits.accounts import Account
@@ -39,8 +39,8 @@ class LimitGauges:
         for state, count in sorted(account.usage.backlog.items()) if account.usage else ():
             self._backlog.add(app.namespace, app.app_id, state, amount=count)
         for allowance in account.sent.allowances if account.sent else ():
-            gate = Gate.of(allowance.gate)
-            labels, use = (app.namespace, app.app_id, *gate), account.use(gate)
+            key = LimitKey.of(allowance.key)
+            labels, use = (app.namespace, app.app_id, *key), account.use(key)
             self._configured.set(allowance.lowest, *labels)
             self._effective.set(allowance.effective, *labels)
             self._in_flight.add(*labels, amount=use.in_flight)

@@ -19,7 +19,7 @@ from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
 from perdure_sidecar.cluster.offloading import Offloading
 from perdure_sidecar.cluster.roster import Roster
-from perdure_sidecar.payloads.protocol import Shelves
+from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.runs import Run
 from perdure_sidecar.runtime.settings import Settings
@@ -45,7 +45,7 @@ class Replica:
         clock: Clock,
         rng: Random,
         registry: Registry,
-        shelves: Shelves | None = None,
+        blob_stores: BlobStores | None = None,
     ) -> None:
         self.engine = engine = Engine(
             settings,
@@ -54,7 +54,7 @@ class Replica:
             clock=clock,
             rng=rng,
             registry=registry,
-            shelves=shelves,
+            blob_stores=blob_stores,
             peers=self,
         )
         identity = Identity(settings.policy.namespace, settings.policy.app_id)

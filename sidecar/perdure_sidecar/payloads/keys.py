@@ -20,7 +20,7 @@ from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher
 
 LARGEST_KEY_FILE = 64 << 10
 SMALLEST_RSA_BITS = 2048
-PATIENCE = 10.0
+TIMEOUT_SECONDS = 10.0
 
 _AES_BYTES = (16, 24, 32)
 
@@ -36,7 +36,7 @@ class KeyDirectory:
     async def cipher(self, name: str) -> Cipher:
         """Raises `BlobUnavailable`."""
         try:
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(TIMEOUT_SECONDS):
                 return await asyncio.to_thread(self._read, name)
         except OSError as error:
             cause = (

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from perdure.clock import Clock, SystemClock
 from perdure.manifests import App, OffloadSettings, ResolvedComponent
+from perdure.manifests.blob_stores import KEY_DIRECTORY, TARGETS
 from perdure.manifests.component import PRIMARY_KEY, SECONDARY_KEY, parse_key
 from perdure.manifests.offload import exposure
 from perdure.manifests.problems import quoted
-from perdure.manifests.shelves import KEY_DIRECTORY, TARGETS
 from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
 from perdure_sidecar.payloads.forwarding import ForwardingStore
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher, Target
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-START_UP_PATIENCE = 5.0
+START_UP_TIMEOUT_SECONDS = 5.0
 """Seconds that a start waits for the target to open."""
 
 
@@ -52,7 +52,7 @@ def protect(store: Store, component: ResolvedComponent | None) -> Store:
     return EncryptedStore(store, AesCipher(primary, keys.get(SECONDARY_KEY)), SystemClock())
 
 
-class ComponentShelves:
+class ComponentBlobStores:
     """Opens each target when it is first asked for, and again if that failed."""
 
     def __init__(
@@ -75,7 +75,7 @@ class ComponentShelves:
                 raise StoreUnusable(". ".join(exposed))
             if offload.crypto:
                 await self.cipher(*offload.crypto)
-            async with asyncio.timeout(START_UP_PATIENCE):
+            async with asyncio.timeout(START_UP_TIMEOUT_SECONDS):
                 await self._opened(target)
         except (StoreUnavailable, TimeoutError) as error:
             log.warning(
@@ -113,7 +113,7 @@ class ComponentShelves:
         await asyncio.gather(*(o.close() for o in outcomes if not isinstance(o, BaseException)))
 
     def _component(self, name: str, types: Collection[str]) -> ResolvedComponent:
-        component = self._app.shelves.get(name)
+        component = self._app.blob_stores.get(name)
         if isinstance(component, str):
             raise BlobUnavailable(
                 f"The Component {quoted(name)} cannot be used: {component} Then restart the "

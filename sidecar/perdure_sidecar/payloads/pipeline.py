@@ -18,9 +18,9 @@ from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, Work
 from perdure_sidecar.payloads.protocol import (
     BlobCorrupt,
     BlobMissing,
+    BlobStores,
     BlobUnavailable,
     Cipher,
-    Shelves,
     Target,
 )
 
@@ -41,21 +41,21 @@ class Stage(Protocol):
 
 
 class _Encryption:
-    def __init__(self, shelves: Shelves) -> None:
-        self._shelves = shelves
+    def __init__(self, blob_stores: BlobStores) -> None:
+        self._blob_stores = blob_stores
 
     async def encode(self, ref: Ref, data: bytes) -> bytes:
         if ref.crypto is None:
             return data
-        return (await self._shelves.cipher(*ref.crypto)).encrypt(data, ref.key.encode())
+        return (await self._blob_stores.cipher(*ref.crypto)).encrypt(data, ref.key.encode())
 
     async def decode(self, ref: Ref, data: bytes) -> bytes:
         if ref.crypto is None:
             return data
-        return (await self._shelves.cipher(*ref.crypto)).decrypt(data, ref.key.encode())
+        return (await self._blob_stores.cipher(*ref.crypto)).decrypt(data, ref.key.encode())
 
 
-class NoShelves:
+class NoBlobStores:
     async def target(self, component: str) -> Target:
         raise BlobUnavailable("This sidecar has no such Component.")
 
@@ -64,10 +64,10 @@ class NoShelves:
 
 
 class Pipeline:
-    def __init__(self, shelves: Shelves, clock: Clock, registry: Registry) -> None:
-        self.shelves = shelves
+    def __init__(self, blob_stores: BlobStores, clock: Clock, registry: Registry) -> None:
+        self.blob_stores = blob_stores
         self._clock = clock
-        self._stages: Sequence[Stage] = (_Encryption(shelves),)
+        self._stages: Sequence[Stage] = (_Encryption(blob_stores),)
         labels = "component", "direction"
         self._count = registry.counter(
             _PREFIX + "offload_total", "Blobs stored, fetched and deleted.", *labels, "result"
@@ -125,7 +125,7 @@ class Pipeline:
             with self._measured(ref.component, "put", ref.size):
                 for stage in self._stages:
                     data = await stage.encode(ref, data)
-                await (await self.shelves.target(ref.component)).put(ref.key, data)
+                await (await self.blob_stores.target(ref.component)).put(ref.key, data)
         except BlobUnavailable as error:
             raise PayloadUnavailable(
                 f"A payload of {ref.size:,} bytes cannot be offloaded to component "
@@ -136,7 +136,7 @@ class Pipeline:
         which = f"Offloaded payload {ref.key!r} ({ref.size:,} bytes)"
         try:
             with self._measured(ref.component, "get", ref.size):
-                data = await (await self.shelves.target(ref.component)).get(ref.key)
+                data = await (await self.blob_stores.target(ref.component)).get(ref.key)
                 for stage in reversed(self._stages):
                     data = await stage.decode(ref, data)
                 if hashlib.sha256(data).hexdigest() != ref.sha256:
@@ -156,7 +156,7 @@ class Pipeline:
         component, key = blob
         try:
             with self._measured(component, "delete", 0):
-                await (await self.shelves.target(component)).delete(key)
+                await (await self.blob_stores.target(component)).delete(key)
         except BlobUnavailable as error:
             raise PayloadUnavailable(
                 f"A blob cannot be deleted from component {component!r}: {error}"

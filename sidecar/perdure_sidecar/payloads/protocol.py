@@ -57,7 +57,7 @@ class Cipher(Protocol):
         """Raises `BlobCorrupt`, or `BlobUnavailable` if another key encrypted it."""
 
 
-class Shelves(Protocol):
+class BlobStores(Protocol):
     """The app's Components by name, as an envelope names them. Both raise `BlobUnavailable`."""
 
     async def target(self, component: str) -> Target: ...

@@ -20,7 +20,7 @@ from perdure_sidecar.pod.durability import require_durable, require_durable_targ
 
 log = logging.getLogger(__name__)
 
-OPERATOR_PATIENCE = 60.0
+OPERATOR_TIMEOUT_SECONDS = 60.0
 """Seconds that a start waits for an operator. Once it runs, a sidecar waits for ever."""
 
 _REFUSALS = (
@@ -62,7 +62,7 @@ class OperatorLink:
     def start(self) -> asyncio.Future[App]:
         """The future is done once the certificate files are written, or with why not to start."""
         self._tasks.spawn(self._keep_calling(), "operator link")
-        self._tasks.spawn(self._give_up(), "operator patience")
+        self._tasks.spawn(self._give_up(), "operator timeout")
         return self._started
 
     async def follow(self, apply: Callable[[Configuration], None]) -> None:
@@ -75,12 +75,12 @@ class OperatorLink:
         await self._tasks.close()
 
     async def _give_up(self) -> None:
-        await asyncio.wait([self._started], timeout=OPERATOR_PATIENCE)
+        await asyncio.wait([self._started], timeout=OPERATOR_TIMEOUT_SECONDS)
         self._fail_start(
             BadOption(
                 f"The operator at {self._pod.operator} did not serve this pod within "
-                f"{OPERATOR_PATIENCE:g} s: {self._trouble or 'no answer'}. Check that its pods are "
-                "ready, and that no NetworkPolicy is in the way."
+                f"{OPERATOR_TIMEOUT_SECONDS:g} s: {self._trouble or 'no answer'}. Check that "
+                "its pods are ready, and that no NetworkPolicy is in the way."
             )
         )
 
@@ -191,7 +191,7 @@ class OperatorLink:
         unmarked = manifests.unmarked_stores
         require_durable(app.state_store, unmarked, app_id=app_id, namespace=namespace)
         if offload := app.configuration.offload:
-            target = app.shelves[offload.component]
+            target = app.blob_stores[offload.component]
             assert isinstance(target, ResolvedComponent)
             require_durable_target(target)
         return app

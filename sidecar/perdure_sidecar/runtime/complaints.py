@@ -6,7 +6,7 @@ from perdure.clock import Clock
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 10.0
+WARN_AFTER_SECONDS = 10.0
 """Seconds. A hand-over or a restart takes less, and needs no warning."""
 INTERVAL = 30.0
 
@@ -18,6 +18,6 @@ class Complaints:
 
     def note(self, what: str, error: object, instance_id: str, failing_since: float) -> None:
         now = self._clock.monotonic()
-        if now - failing_since >= PATIENCE and now - self._made_at >= INTERVAL:
+        if now - failing_since >= WARN_AFTER_SECONDS and now - self._made_at >= INTERVAL:
             self._made_at = now
             log.warning("%s: %s", what, error, extra={"instance_id": instance_id})

@@ -170,9 +170,9 @@ class Courier:
             return st.Reply()
         check_target(self._context.settings.policy, command.app_id, command.start.namespace)
         if not may_hold_one(command.SerializeToString()):
-            return await self._router.send(command, patience=0)
+            return await self._router.send(command, timeout=0)
         async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
-            return await self._router.send(await self._restored(command), patience=0)
+            return await self._router.send(await self._restored(command), timeout=0)
 
     async def _restored(self, command: st.Command) -> st.Command:
         """Its receiver offloads the payloads again, and so depends on no blob of this instance."""

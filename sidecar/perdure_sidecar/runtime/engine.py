@@ -19,8 +19,8 @@ from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.names import check_target
 from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.payloads.pipeline import NoShelves, Pipeline
-from perdure_sidecar.payloads.protocol import Shelves
+from perdure_sidecar.payloads.pipeline import NoBlobStores, Pipeline
+from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.activity_work import ActivityWork
 from perdure_sidecar.runtime.admission import Admission
@@ -70,7 +70,7 @@ class Engine:
         clock: Clock,
         rng: Random,
         registry: Registry,
-        shelves: Shelves | None = None,
+        blob_stores: BlobStores | None = None,
         peers: Peers | None = None,
     ) -> None:
         self.context = context = Context(
@@ -79,7 +79,7 @@ class Engine:
             clock,
             rng,
             Telemetry(registry, settings),
-            Pipeline(shelves or NoShelves(), clock, registry),
+            Pipeline(blob_stores or NoBlobStores(), clock, registry),
             Breakages(clock),
             member_id=new_id(rng),
         )

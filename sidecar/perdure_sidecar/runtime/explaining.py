@@ -1,6 +1,6 @@
 """Gathers what only an instance's owner knows, for the core to explain it."""
 
-from perdure.limits import ACTIVITY, WORKFLOW, Gate
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.explain import explain
@@ -44,8 +44,8 @@ class Explaining:
             return key in runs and runs[key].stage not in (Stage.ARMED, Stage.WAITING)
 
         def activity_limit(key: TaskKey) -> str | None:
-            gate = Gate(ACTIVITY, instance.ledger.activities[key].name)
-            return None if is_running(key) else self._permits.reached(gate)
+            limit = LimitKey(ACTIVITY, instance.ledger.activities[key].name)
+            return None if is_running(key) else self._permits.reached(limit)
 
         queued = self._turns.is_queued(instance_id)
         reaches = (worker.reach for worker in self._dispatcher.workers)
@@ -54,7 +54,7 @@ class Explaining:
             can_run_activities=self._activities.can_run,
             reach=min(reaches, key=lambda reach: reach.size, default=PYTHON_REACH),
             is_absent=lambda app_id: app_id != policy.app_id and self._peers.is_absent(app_id),
-            turn_limit=self._permits.reached(Gate(WORKFLOW, instance.summary.name))
+            turn_limit=self._permits.reached(LimitKey(WORKFLOW, instance.summary.name))
             if queued
             else None,
             activity_limit=activity_limit,

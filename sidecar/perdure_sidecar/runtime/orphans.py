@@ -45,7 +45,7 @@ class Orphans:
         # Fixed before any instance is read: by then, whatever is this old was committed or never
         # will be, since no writer commits a blob that is half as old.
         old = after(context.clock.now(), -offload.grace_period)
-        target = await context.payloads.shelves.target(offload.component)
+        target = await context.payloads.blob_stores.target(offload.component)
         batch: list[tuple[str, str]] = []
         async for blob in target.list(root):
             instance_id = blob_keys.instance_of(root, blob.key)

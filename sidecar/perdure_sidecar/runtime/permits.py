@@ -10,7 +10,7 @@ from copy import copy
 from math import inf
 from typing import NamedTuple
 
-from perdure.limits import ACTIVITY, WORKFLOW, Gate
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import limits_pb2 as wire
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch import Dispatcher
@@ -33,9 +33,9 @@ class LimitUse(NamedTuple):
     oldest_wait_seconds: float
 
 
-def _limit_use(gate: Gate, scope: str, effective: int, use: wire.Use) -> LimitUse:
+def _limit_use(key: LimitKey, scope: str, effective: int, use: wire.Use) -> LimitUse:
     figures = use.configured, effective, use.in_flight, use.waiting, use.oldest_wait_seconds
-    return LimitUse(gate.kind, gate.name, scope, *figures)
+    return LimitUse(key.kind, key.name, scope, *figures)
 
 
 class Permits:
@@ -47,10 +47,10 @@ class Permits:
         """Asks for `usage` to be sent ahead of the next heartbeat."""
         self.unloaded_backlog = 0
         """Instances that wait in the store because no worker is connected."""
-        self._configured: dict[Gate, int] = {}
+        self._configured: dict[LimitKey, int] = {}
         self._allowances = wire.Allowances()
-        self._allowed: dict[Gate, wire.Allowance] = {}
-        self._started_before: dict[Gate, int] = {}
+        self._allowed: dict[LimitKey, wire.Allowance] = {}
+        self._started_before: dict[LimitKey, int] = {}
         self._valid_until = inf
         self._lapsed = False
         self._reported: object = None
@@ -68,8 +68,8 @@ class Permits:
             (ACTIVITY, settings.global_activity_limit),
         ):
             if limit.total is not None:
-                self._configured[Gate(kind)] = limit.total
-            self._configured |= {Gate(kind, name): n for name, n in limit.by_name.items()}
+                self._configured[LimitKey(kind)] = limit.total
+            self._configured |= {LimitKey(kind, name): n for name, n in limit.by_name.items()}
         self._apply()
 
     def allow(self, allowances: wire.Allowances, until: float) -> None:
@@ -77,15 +77,15 @@ class Permits:
         self._valid_until = until
         if allowances == self._allowances and not self._lapsed:
             return
-        allowed = {Gate.of(each.gate): copy(each) for each in allowances.allowances}
-        for gate, allowance in allowed.items():
+        allowed = {LimitKey.of(each.key): copy(each) for each in allowances.allowances}
+        for key, allowance in allowed.items():
             if not allowance.accounted:
-                allowance.permits = min(allowance.permits, self._permits(gate))
+                allowance.permits = min(allowance.permits, self._permits(key))
         before, self._lapsed = self._allowed, False
         self._allowances, self._allowed = allowances, allowed
-        for gate in self._allowed:
-            if gate not in before or not before[gate].permits:
-                self._started_before[gate] = self._lane(gate).started[gate.name]
+        for key in self._allowed:
+            if key not in before or not before[key].permits:
+                self._started_before[key] = self._lane(key).started[key.name]
         self._apply()
 
     def usage(self) -> wire.Usage:
@@ -99,7 +99,7 @@ class Permits:
             backlog=self._backlog(),
         )
 
-    def reached(self, work: Gate) -> str | None:
+    def reached(self, work: LimitKey) -> str | None:
         """The setting that holds back work of this kind and name, if any does."""
         lane, kind = self._lane(work), work.kind
         if lane.has_room(work.name):
@@ -114,33 +114,31 @@ class Permits:
         """What is in flight and waiting is this sidecar's part."""
         self._check_lease()
         found = []
-        for gate, use in self._uses().items():
-            effective = self._allowed[gate].effective if gate in self._allowed else 0
-            found.append(
-                _limit_use(gate, "app", effective if self._shared else use.configured, use)
-            )
-        for gate in (Gate(WORKFLOW), Gate(ACTIVITY)):
-            if (own := self._own_limit(gate.kind).total) is not None:
-                use = self._use(gate)
+        for key, use in self._uses().items():
+            effective = self._allowed[key].effective if key in self._allowed else 0
+            found.append(_limit_use(key, "app", effective if self._shared else use.configured, use))
+        for key in (LimitKey(WORKFLOW), LimitKey(ACTIVITY)):
+            if (own := self._own_limit(key.kind).total) is not None:
+                use = self._use(key)
                 use.configured = own
-                found.append(_limit_use(gate, "sidecar", own, use))
+                found.append(_limit_use(key, "sidecar", own, use))
         return found
 
-    def _gates(self) -> list[Gate]:
+    def _keys(self) -> list[LimitKey]:
         return list(self._configured | self._allowed)
 
-    def _lane(self, gate: Gate) -> Lane:
-        return self._dispatcher.turns if gate.kind == WORKFLOW else self._dispatcher.activities
+    def _lane(self, key: LimitKey) -> Lane:
+        return self._dispatcher.turns if key.kind == WORKFLOW else self._dispatcher.activities
 
     def _own_limit(self, kind: str) -> Limit:
         settings = self._context.settings
         return settings.workflow_limit if kind == WORKFLOW else settings.activity_limit
 
-    def _permits(self, gate: Gate) -> int:
+    def _permits(self, key: LimitKey) -> int:
         if not self._shared:
-            return self._configured.get(gate, 0)
-        allowed = 0 if self._lapsed or gate not in self._allowed else self._allowed[gate].permits
-        return min(allowed, self._configured.get(gate, allowed))
+            return self._configured.get(key, 0)
+        allowed = 0 if self._lapsed or key not in self._allowed else self._allowed[key].permits
+        return min(allowed, self._configured.get(key, allowed))
 
     def _apply(self) -> None:
         self._set_limits()
@@ -152,10 +150,10 @@ class Permits:
         for kind in (WORKFLOW, ACTIVITY):
             own = self._own_limit(kind)
             limits = dict(own.by_name) | ({} if own.total is None else {"": own.total})
-            for gate in self._gates():
-                if gate.kind == kind:
-                    limits[gate.name] = min(self._permits(gate), limits.get(gate.name, _PLENTY))
-            self._lane(Gate(kind)).set_limit(Limit(limits.pop("", None), limits))
+            for key in self._keys():
+                if key.kind == kind:
+                    limits[key.name] = min(self._permits(key), limits.get(key.name, _PLENTY))
+            self._lane(LimitKey(kind)).set_limit(Limit(limits.pop("", None), limits))
 
     def _check_lease(self) -> None:
         """By the clock, and not by a timer: after a pause, work can be ready before timers are."""
@@ -167,12 +165,12 @@ class Permits:
             self._lapsed = True
             self._set_limits()
 
-    def _uses(self) -> dict[Gate, wire.Use]:
-        return {gate: self._use(gate) for gate in self._gates()}
+    def _uses(self) -> dict[LimitKey, wire.Use]:
+        return {key: self._use(key) for key in self._keys()}
 
-    def _use(self, gate: Gate) -> wire.Use:
-        lane, name = self._lane(gate), gate.name
-        own = self._own_limit(gate.kind).total
+    def _use(self, key: LimitKey) -> wire.Use:
+        lane, name = self._lane(key), key.name
+        own = self._own_limit(key.kind).total
         most = min(self._dispatcher.capacity(lane), _PLENTY if own is None else own)
         in_flight, waiting = lane.out_of(name), lane.waiting_of(name)
         # Permits for work that its name's limit holds back would only lie idle.
@@ -180,10 +178,10 @@ class Permits:
         queued_at = (work.queued_at for work in lane.heads() if name in ("", work.name))
         now = self._context.clock.monotonic()
         return wire.Use(
-            gate=gate.on_wire(),
-            configured=self._configured.get(gate, 0),
-            lowest=self._allowed[gate].lowest if gate in self._allowed else 0,
-            permits=self._permits(gate),
+            key=key.on_wire(),
+            configured=self._configured.get(key, 0),
+            lowest=self._allowed[key].lowest if key in self._allowed else 0,
+            permits=self._permits(key),
             in_flight=in_flight,
             wanted=max(in_flight, min(in_flight + startable, most)),
             capacity=in_flight + max(0, most - lane.out),
@@ -201,22 +199,22 @@ class Permits:
         if self._news(self._uses()) != self._reported:
             self.report()
 
-    def _news(self, uses: dict[Gate, wire.Use]) -> object:
+    def _news(self, uses: dict[LimitKey, wire.Use]) -> object:
         """What the scheduler would act on. While everybody has enough, that is nothing."""
         news = []
-        for gate, allowed in self._allowed.items():
-            use = uses[gate]
+        for key, allowed in self._allowed.items():
+            use = uses[key]
             if allowed.contended or use.wanted > use.permits:
                 wanted, owed = min(use.wanted, allowed.effective), max(use.in_flight, use.permits)
-                news.append((gate, wanted, owed, use.started > self._started_before[gate]))
+                news.append((key, wanted, owed, use.started > self._started_before[key]))
         return news
 
     def _backlog(self) -> dict[str, int]:
         """More workers would help with what is `waiting` or `running`, and not with `limited`."""
         backlog = {"running": 0, "waiting": 0, "limited": 0}
         for kind in (WORKFLOW, ACTIVITY):
-            lane = self._lane(total := Gate(kind))
-            full = total in self._gates() and lane.out >= self._permits(total)
+            lane = self._lane(total := LimitKey(kind))
+            full = total in self._keys() and lane.out >= self._permits(total)
             limited = lane.waiting if full else lane.held_back_by_name()
             backlog["running"] += lane.out
             backlog["limited"] += limited
@@ -234,10 +232,10 @@ class Permits:
         for gauge in telemetry.of_limits:
             gauge.clear()
         for use in (use for use in self.overview() if use.scope == "app"):
-            gate = Gate(use.kind, use.name)
-            telemetry.limit_configured.set(use.configured, *gate)
-            telemetry.limit_effective.set(use.effective, *gate)
-            telemetry.limit_permits.set(self._permits(gate), *gate)
-            telemetry.limit_in_flight.set(use.in_flight, *gate)
-            telemetry.limit_waiting.set(use.waiting, *gate)
-            telemetry.limit_oldest.set(use.oldest_wait_seconds, *gate)
+            key = LimitKey(use.kind, use.name)
+            telemetry.limit_configured.set(use.configured, *key)
+            telemetry.limit_effective.set(use.effective, *key)
+            telemetry.limit_permits.set(self._permits(key), *key)
+            telemetry.limit_in_flight.set(use.in_flight, *key)
+            telemetry.limit_waiting.set(use.waiting, *key)
+            telemetry.limit_oldest.set(use.oldest_wait_seconds, *key)

@@ -25,7 +25,7 @@ from perdure_sidecar.runtime.trees import read_tree
 from perdure_sidecar.runtime.turns import Turns
 from perdure_sidecar.runtime.waits import Waits
 
-PATIENCE = 20.0
+OWNER_TIMEOUT_SECONDS = 20.0
 """Seconds to keep looking for an owner. A dead one is replaced in half that."""
 LONGEST_RETRY_DELAY = 0.25
 
@@ -55,13 +55,13 @@ class Router:
         self._waits = waits
         self._peers = peers
 
-    async def send(self, command: st.Command, patience: float = PATIENCE) -> st.Reply:
+    async def send(self, command: st.Command, timeout: float = OWNER_TIMEOUT_SECONDS) -> st.Reply:
         """Raises `Unavailable`. Any other refusal is in the reply."""
         context = self._context
         if self.can_perform(command):
             return await self.perform(command)
         self._make_repeatable(command)
-        deadline, backoff = context.clock.monotonic() + patience, context.backoff()
+        deadline, backoff = context.clock.monotonic() + timeout, context.backoff()
         while not self.can_perform(command):
             try:
                 return await self._peers.forward(command)
@@ -150,7 +150,7 @@ class Router:
         return Descendants(tree[0].execution_id, next(live, None))
 
     async def _read_tree(self, command: st.Command) -> list[st.Relative]:
-        return await read_tree(self._context, command, partial(self.send, patience=0))
+        return await read_tree(self._context, command, partial(self.send, timeout=0))
 
     async def _as_start(self, rerun: st.Command) -> st.Command:
         source = await read_instance(self._context.store, rerun.rerun.sourceInstanceID)

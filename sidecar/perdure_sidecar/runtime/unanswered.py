@@ -36,14 +36,14 @@ class UnansweredTurns:
 
         Ever more rarely: each sending of a workflow that hangs takes one of the worker's threads.
         """
-        now, patience = (
+        now, timeout = (
             self._context.clock.monotonic(),
             self._context.settings.periods.turn_redelivery,
         )
         for work in self._dispatcher.out():
             if not isinstance(work, TurnWork) or work.sent_at is None or work.worker is None:
                 continue
-            if now - work.sent_at < patience * RESEND_SLOWDOWN**work.resendings:
+            if now - work.sent_at < timeout * RESEND_SLOWDOWN**work.resendings:
                 continue
             if work.outcome.done():  # Nobody wants its answer, so only its slot is at stake.
                 # Without a token, that answer could yet be taken for the next turn's.

@@ -216,7 +216,7 @@ class Workflows:
     async def _poll(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState | None:
         command = self._command(instance_id)
         command.wait.CopyFrom(wait)
-        reply = await self._router.send(command, patience=0)
+        reply = await self._router.send(command, timeout=0)
         return reply.state if reply.HasField("state") else None
 
     async def _wait(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState:

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-PATIENCE = 10.0
+TIMEOUT_SECONDS = 10.0
 """How long an endpoint may stay silent."""
 SLOWEST_BYTES_PER_SECOND = 32 * 1024
 READ_BYTES = 64 * 1024
@@ -58,7 +58,7 @@ class BucketTarget:
             )
             try:
                 async with asyncio.timeout(_allowance(len(data))):
-                    while not (await asyncio.wait([upload], timeout=PATIENCE * 0.2))[0]:
+                    while not (await asyncio.wait([upload], timeout=TIMEOUT_SECONDS * 0.2))[0]:
                         await self._check_alive(key, upload)
                 upload.result()
             finally:
@@ -103,7 +103,7 @@ class BucketTarget:
         """The driver shows no progress, so a second request tells a slow link from a dead one."""
         probe = asyncio.ensure_future(obstore.head_async(self.store, key))
         try:
-            async with asyncio.timeout(PATIENCE * 0.8):
+            async with asyncio.timeout(TIMEOUT_SECONDS * 0.8):
                 await asyncio.wait([probe, upload], return_when=asyncio.FIRST_COMPLETED)
             # Any status will do, since even a refusal is a sign of life.
             if not upload.done() and (error := probe.exception()) and not _found(_STATUS, error):
@@ -157,11 +157,11 @@ def _found(pattern: re.Pattern[str], error: BaseException) -> str:
 
 
 def _allowance(size: int) -> float:
-    return PATIENCE + size / SLOWEST_BYTES_PER_SECOND
+    return TIMEOUT_SECONDS + size / SLOWEST_BYTES_PER_SECOND
 
 
 async def _promptly(call: Awaitable[T]) -> T:
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(TIMEOUT_SECONDS):
         return await call
 
 
@@ -183,7 +183,7 @@ def client_options(*, allow_http: bool, verify: bool = True) -> "ClientConfig":
 def retries(count: int = 3) -> "RetryConfig":
     return {
         "max_retries": count,
-        "retry_timeout": timedelta(seconds=PATIENCE / 2),
+        "retry_timeout": timedelta(seconds=TIMEOUT_SECONDS / 2),
         "backoff": {
             "init_backoff": timedelta(seconds=0.1),
             "max_backoff": timedelta(seconds=1),

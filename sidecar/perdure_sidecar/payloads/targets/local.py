@@ -21,7 +21,7 @@ from perdure_sidecar.stores.metadata import Metadata
 
 T = TypeVar("T")
 
-PATIENCE = 10.0
+TIMEOUT_SECONDS = 10.0
 SLOWEST_BYTES_PER_SECOND = 1 << 20
 THREADS = 4
 PAGE = 500
@@ -92,7 +92,7 @@ class LocalTarget:
         except RuntimeError:
             raise BlobUnavailable(f"The target at {self._root} has been closed.") from None
         try:
-            async with asyncio.timeout(PATIENCE + size / SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout(TIMEOUT_SECONDS + size / SLOWEST_BYTES_PER_SECOND):
                 return await done
         except OSError as error:
             raise BlobUnavailable(

@@ -56,7 +56,7 @@ class PostgresStore:
         self._names = schema.names(settings)
         self._lister = Lister(pool, self._names["instances"], app)
         # The server stops waiting for a lock when we do, so that abandoned calls do not pile up.
-        self._patience_ms = max(1, round(min(settings.timeout, 3600) * 1000))
+        self._lock_timeout_ms = max(1, round(min(settings.timeout, 3600) * 1000))
         self._commit = f"CALL {self._names['commit']}({_parameters(25)}, NULL)"
         self._commits = GroupCommit(
             _encode, self._apply, timeout=settings.timeout, lanes=COMMIT_LANES
@@ -134,7 +134,7 @@ class PostgresStore:
             for key, *s in (*put, *((key, None, None) for key in remove))
         ]
         call = f"CALL {self._names['write_claims']}({_parameters(8)})"
-        await self._fetch(call, self._patience_ms, *_columns(changes, 6))
+        await self._fetch(call, self._lock_timeout_ms, *_columns(changes, 6))
 
     async def close(self) -> None:
         try:
@@ -153,7 +153,7 @@ class PostgresStore:
         try:
             [(applied,)] = await self._fetch(
                 self._commit,
-                self._patience_ms,
+                self._lock_timeout_ms,
                 *zip(*(encoded.columns for encoded in batch), strict=True),
                 *_columns(removals, 3),
                 *_columns(puts, 3),

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from random import Random
 
 from perdure.transport.identity import Identity
-from perdure.transport.memory.host import Host
-from perdure.transport.memory.wires import Connection, Fate, Wires
 from perdure.transport.protocol import MAX_MESSAGE_BYTES
+from tests.support.memory_transport.host import Host
+from tests.support.memory_transport.wires import Connection, Fate, Wires
 
 
 class Network:

@@ -8,8 +8,8 @@ Handlers run in the `contextvars` context of `serve`. Messages travel in the one
 network was made, so pausing a process does not hold up what it has already sent.
 """
 
-from perdure.transport.memory.host import Host
-from perdure.transport.memory.network import Network
-from perdure.transport.memory.wires import Fate
+from tests.support.memory_transport.host import Host
+from tests.support.memory_transport.network import Network
+from tests.support.memory_transport.wires import Fate
 
 __all__ = ["Fate", "Host", "Network"]

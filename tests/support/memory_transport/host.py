@@ -9,8 +9,8 @@ from typing import Self
 
 from perdure.transport.handling import STREAM_ENDED, check_size, for_caller, no_such_method
 from perdure.transport.identity import Identity
-from perdure.transport.memory.wires import Connection, End, Fate, Pipe, Wires
 from perdure.transport.protocol import CannotListen, Handlers, Stream, TransportError, Unreachable
+from tests.support.memory_transport.wires import Connection, End, Fate, Pipe, Wires
 
 _LATEST = 5.0
 """Seconds by which a late call may miss its deadline, or a copy follow its original."""
