@@ -17,6 +17,11 @@ NOT_ALLOWED = (
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """The API token and the `spec.api` rules that the HTTP and gRPC servers enforce.
+
+    Tokens are compared in constant time, and the token never appears in a `repr`.
+    """
+
     rules: ApiSpec
     token: str = field(repr=False)
     """Empty lets everybody in."""

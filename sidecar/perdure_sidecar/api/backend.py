@@ -9,6 +9,11 @@ NOT_READY = "The sidecar is not ready: it is starting or stopping. Try again sho
 
 
 class Backend:
+    """Gives the servers the engine, which is attached after they have started to listen.
+
+    Until then `ready` is false and `engine` raises `Unavailable`, so callers are told to retry.
+    """
+
     def __init__(self) -> None:
         self._engine: Engine | None = None
         self.schedulers: Callable[[], list[str]] = list

@@ -44,10 +44,10 @@ def dapr_handlers(
             for stage in ("Alpha1", "Beta1")
         ),
     ]
-    ruled_out = refusing(StatusCode.UNIMPLEMENTED, NOT_ALLOWED)
+    not_allowed = refusing(StatusCode.UNIMPLEMENTED, NOT_ALLOWED)
     return {
         f"/dapr.proto.runtime.v1.Dapr/{method}": (
-            handler if access.rules.allows(block, version, "grpc") else ruled_out
+            handler if access.rules.allows(block, version, "grpc") else not_allowed
         )
         for method, version, block, handler in methods
     }

@@ -9,6 +9,8 @@ from perdure_sidecar.core import errors
 
 
 class Codes(NamedTuple):
+    """The gRPC code and the HTTP status with which the servers report one kind of error."""
+
     task_hub: StatusCode
     http: int
     """For the Dapr API. Its gRPC methods answer with the code that corresponds to this."""
@@ -43,7 +45,11 @@ def codes_of(error: errors.WorkflowError) -> Codes:
 
 
 class ApiError(Exception):
-    """A refusal of the Dapr API, over HTTP or gRPC."""
+    """A request that the Dapr API or the management API refuses.
+
+    Handlers raise it with an HTTP status, Dapr's error code and a message for the caller. The HTTP
+    server turns it into a JSON error, and the gRPC server into a status.
+    """
 
     def __init__(self, status: int, code: str, message: str) -> None:
         super().__init__(message)

@@ -30,6 +30,12 @@ _OTHER_BUILDING_BLOCKS = (
 
 
 class HttpApi:
+    """Builds the aiohttp applications that the sidecar serves on its HTTP ports.
+
+    Every route except the health checks requires the API token, if one is set. Every failure,
+    expected or not, is answered as a JSON error and affects only its own request.
+    """
+
     def __init__(
         self,
         backend: Backend,
@@ -94,12 +100,12 @@ class HttpApi:
         denials = [rule for rule in rules.denied if rule.protocol == "http"]
         denied = any(rule.covers("workflows", each) for rule in denials for each in VERSIONS)
         if denied or not any(rules.allows("workflows", each, "http") for each in VERSIONS):
-            return [web.route("*", PREFIX + "{rest:.*}", _ruled_out)]
+            return [web.route("*", PREFIX + "{rest:.*}", _not_allowed)]
         return ManagementApi(self._backend, self._body, has_token=bool(self._access.token)).routes()
 
     def _route(self, method: str, version: str, path: str, handler: Handler) -> web.RouteDef:
         if not self._access.rules.allows(path.partition("/")[0], version, "http"):
-            handler = _ruled_out
+            handler = _not_allowed
         # aiohttp's own pattern for a segment matches neither braces nor an empty one.
         return web.route(method, f"/{version}/" + path.replace("}", ":[^/]*}"), handler)
 
@@ -209,12 +215,12 @@ async def _other_building_block(request: web.Request) -> web.Response:
     raise ApiError(501, "ERR_API_UNIMPLEMENTED", f"The {block} API is not served. {ONLY_WORKFLOWS}")
 
 
-async def _ruled_out(_: web.Request) -> web.Response:
+async def _not_allowed(_: web.Request) -> web.Response:
     raise ApiError(404, "ERR_API_NOT_ALLOWED", NOT_ALLOWED)
 
 
 def _check_url(request: web.Request) -> None:
-    """aiohttp passes over bytes that are not UTF-8, which would make one id stand for another."""
+    """aiohttp accepts bytes that are not UTF-8, which would make one id stand for another."""
     try:
         unquote_to_bytes(request.raw_path).decode()
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""Puts servers on ports, and takes them off again."""
+"""Binds the sidecar's ports, and starts and stops the servers on them."""
 
 import asyncio
 import errno
@@ -22,11 +22,19 @@ _CLOSING_GRACE = 0.5
 
 
 class CannotListen(Exception):
-    """The message names the port, the flag that chose it, and the remedy."""
+    """A server cannot listen on its address, so the sidecar does not start.
+
+    The message names the port, the flag that chose it, and the remedy.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Endpoint:
+    """The addresses on which one server listens, as given on the command line.
+
+    It also carries the names of the flags, so that `Listeners` can cite them in an error.
+    """
+
     port: int
     """Zero picks a free one."""
     hosts: tuple[str, ...]
@@ -36,13 +44,19 @@ class Endpoint:
 
 
 class Listeners:
+    """Starts the sidecar's gRPC and HTTP servers on their ports, and stops them together.
+
+    A server uses the same port number on all of its addresses. A port that cannot be used raises
+    `CannotListen`.
+    """
+
     def __init__(self) -> None:
         self._grpc: list[grpc.aio.Server] = []
         self._http: list[web.AppRunner] = []
 
     async def serve_grpc(self, server: grpc.aio.Server, endpoint: Endpoint) -> int:
         """Returns the port."""
-        # gRPC takes no sockets and does not say why a bind failed, so these only go ahead of it.
+        # gRPC takes no sockets and does not say why a bind failed, so try each address first.
         addresses = []
         for probe in _bind(endpoint):
             with probe:

@@ -14,6 +14,12 @@ _TOO_MANY = "Too many waits are open on this sidecar, and this was the oldest. W
 
 
 class LongPolls:
+    """Tracks the open calls that wait for a workflow to start or to finish.
+
+    `TaskHub` wraps each such call in `open`. The oldest is ended when too many are open, and all
+    are ended when the sidecar stops, each with an error that SDKs retry.
+    """
+
     def __init__(self, max_open: int = MAX_OPEN) -> None:
         self._max_open = max_open
         self._open: dict[asyncio.Timeout, None] = {}

@@ -13,6 +13,12 @@ MAX_ATTRIBUTE_BYTES = 1 << 20
 
 
 class MetadataApi:
+    """Answers Dapr's metadata calls for both the HTTP and the gRPC server.
+
+    The attributes that the app sets are limited in number and size, and last until the sidecar
+    stops.
+    """
+
     def __init__(
         self,
         backend: Backend,

@@ -25,6 +25,12 @@ MAX_START_WAIT = 10.0
 
 
 class TaskHub:
+    """The gRPC service that the workflow SDKs' workers and clients call.
+
+    It translates each call into a call on the engine, and keeps no workflow state. A worker is
+    disconnected when its stream ends for any reason, so its work goes to other workers.
+    """
+
     def __init__(self, backend: Backend, polls: LongPolls) -> None:
         self._backend = backend
         self._polls = polls

@@ -7,7 +7,11 @@ from math import inf
 
 
 class Steps:
-    """Entering it begins a step."""
+    """The context manager that `watchdog` yields. Each `with` block on it is one timed step.
+
+    `TaskHub` wraps every write to a worker's stream in it, to notice a worker that has stopped
+    reading.
+    """
 
     def __init__(self, timeout: asyncio.Timeout, seconds: float) -> None:
         self._loop = asyncio.get_running_loop()

@@ -19,7 +19,11 @@ _PLAIN = "Use only letters, digits, '-' and '_'."
 
 
 class WorkflowApi:
-    """Every method raises `ApiError` to refuse."""
+    """Dapr's workflow API, shared by the HTTP routes and the `Dapr` gRPC service.
+
+    It validates a request and passes it to the engine. Every method refuses by raising `ApiError`
+    with the error code that daprd uses.
+    """
 
     def __init__(self, backend: Backend, rng: Random) -> None:
         self._backend = backend

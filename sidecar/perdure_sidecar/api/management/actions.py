@@ -70,19 +70,19 @@ async def purge(engine: Engine, asked: requests.Purge) -> Json:
 
 
 async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> str:
-    """The engine passes over a command to a finished instance. A person wants to be told.
+    """The engine ignores a command to a finished instance, but a person wants to be told.
 
     Returns the execution that was checked, if the caller meant a particular one.
     """
     summary = (await existing(engine, target.id)).summary
     status = Status(summary.status).name
     if target.created_at not in (None, summary.created_at):
-        message = f"{target.id!r} has been started again or continued as new. Look at it afresh."
+        message = f"{target.id!r} has been started again or continued as new. Read it again first."
         raise ApiError(409, "ERR_INSTANCE_REPLACED", message)
     if summary.status in TERMINAL and not may_be_finished:
         message = f"{target.id!r} is already {status}, so nothing was done. It can be rerun."
         raise ApiError(409, "ERR_INSTANCE_FINISHED", message)
     if target.status and summary.status not in target.status:
-        message = f"{target.id!r} is {status} now. Look at it afresh."
+        message = f"{target.id!r} is {status} now. Read it again first."
         raise ApiError(409, "ERR_INSTANCE_STATUS_CHANGED", message)
     return "" if target.created_at is None else summary.execution_id

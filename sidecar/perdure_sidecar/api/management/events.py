@@ -1,4 +1,4 @@
-"""A stretch of history as JSON. Outcomes carry only an id, so each is named after its cause."""
+"""A range of history as JSON. Outcomes carry only an id, so each is named after its cause."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any

@@ -73,6 +73,12 @@ class _Request(BaseModel):
 
 
 class Parameters(_Request):
+    """The query parameters that every GET route accepts.
+
+    `ManagementApi` calls `read`, which raises `ApiError` for an unknown, repeated or invalid
+    parameter.
+    """
+
     payload_limit: int = Field(4096, ge=0)
 
     @classmethod
@@ -88,10 +94,14 @@ class Parameters(_Request):
 
 
 class OfInstance(Parameters):
+    """The parameters of the `instance` and `explain` routes, which read one instance."""
+
     id: Name
 
 
 class OfHistory(OfInstance):
+    """The parameters of the `history` route: an instance and a range of its events."""
+
     start: int = Field(0, ge=0, alias="from")
     limit: int = Field(1000, ge=1, le=20_000)
 
@@ -102,10 +112,14 @@ class _Paged(Parameters):
 
 
 class OfReminders(_Paged):
+    """The parameters of the `reminders` route, which lists an app's or an instance's reminders."""
+
     id: Name | None = None
 
 
 class OfInstances(_Paged):
+    """The parameters of the `instances` route. An instance must match every filter given."""
+
     status: Statuses | None = None
     name: Name | None = None
     id_prefix: Name | None = None
@@ -129,6 +143,11 @@ class OfInstances(_Paged):
 
 
 class Body(_Request):
+    """The base of every POST route's JSON body.
+
+    `ManagementApi` calls `read`, which raises `ApiError` for an unknown field or a wrong type.
+    """
+
     @classmethod
     def read(cls, body: bytes) -> Self:
         with cls._refusing():
@@ -136,6 +155,8 @@ class Body(_Request):
 
 
 class Start(Body):
+    """The body of the `start` route. Without an `id`, the sidecar generates one."""
+
     name: Name
     id: str | None = None
     input: str | None = None
@@ -143,6 +164,8 @@ class Start(Body):
 
 
 class Rerun(Body):
+    """The body of the `rerun` route, which starts a new instance from an event of an old one."""
+
     id: Name
     event_id: int = Field(0, ge=0, lt=2**31)
     new_id: str | None = None
@@ -150,7 +173,11 @@ class Rerun(Body):
 
 
 class Target(Body):
-    """With `createdAt` or `status`, an instance that no longer has them is spared."""
+    """The base of the bodies that act on one existing instance.
+
+    If `createdAt` or `status` is given and the instance no longer matches it, the action is
+    refused.
+    """
 
     id: Name
     created_at: Time | None = None
@@ -158,19 +185,27 @@ class Target(Body):
 
 
 class RaiseEvent(Target):
+    """The body of the `raise-event` route: the event's name and its optional payload."""
+
     name: Name
     input: str | None = None
 
 
 class WithReason(Target):
+    """The body of the `suspend` and `resume` routes, with an optional reason for the history."""
+
     reason: str | None = None
 
 
 class Terminate(Target):
+    """The body of the `terminate` route. By default, child workflows are terminated too."""
+
     output: str | None = None
     recursive: bool = True
 
 
 class Purge(Target):
+    """The body of the `purge` route. With `force`, an unfinished instance is purged too."""
+
     force: bool = False
     recursive: bool = True

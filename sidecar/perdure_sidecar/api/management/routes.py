@@ -54,6 +54,12 @@ _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class ManagementApi:
+    """The routes under /perdure/v1, which `perdure workflow` and the dashboard call.
+
+    `HttpApi` mounts them. Each request is validated before it reaches the engine, and calls from
+    other sites' web pages are refused.
+    """
+
     def __init__(
         self,
         backend: Backend,
