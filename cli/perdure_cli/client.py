@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import aiohttp
 import typer
 
-from perdure_cli.connection import CannotConnect, connect
+from perdure_cli.connect.base import CannotConnect
+from perdure_cli.connect.target import connect
 from perdure_cli.terminal import note
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import typer
 
 from perdure_cli import terminal
 from perdure_cli.client import Client, Json, Target
-from perdure_cli.connection import Address, AppId, Kubernetes, Namespace
+from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format
 

@@ -226,7 +226,7 @@ def _serve(
 
     import uvloop
 
-    from perdure_cli import discovery
+    from perdure_cli.connect import discovery
     from perdure_scheduler.embedded import EmbeddedJobs
     from perdure_sidecar.process import START_UP_FAILURES, serve
 

@@ -52,7 +52,7 @@ def _say(text: str, stream: TextIO) -> None:
 
 
 def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
-    from perdure.manifests.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS
+    from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS
     from perdure.metrics import DEFAULT_LATENCY_BUCKETS
 
     flow, metrics, spec = configuration.workflow, configuration.metrics, configuration.spec
@@ -112,7 +112,7 @@ def _numbers(values: Sequence[float]) -> str:
 
 
 def _store_lines(component: "Component") -> Iterator[str]:
-    from perdure.manifests.resolving import describe
+    from perdure.manifests.checks.resolving import describe
 
     info = describe(component)
     yield f"workflow state store: {info.type} {info.version}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from perdure.manifests import Configuration
-from perdure.manifests.configuration import FAST_PATH
+from perdure.manifests.schema.configuration import FAST_PATH
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint

@@ -7,8 +7,9 @@ import socket
 
 import pytest
 
-from perdure_cli import connection, discovery, pods
-from perdure_cli.discovery import LocalSidecar
+from perdure_cli.connect import discovery, target
+from perdure_cli.connect.discovery import LocalSidecar
+from perdure_cli.connect.kubectl import forwarded
 
 pytestmark = pytest.mark.xdist_group("management")
 
@@ -45,7 +46,7 @@ def test_files_of_dead_sidecars_and_open_directories_are_passed_over(tmp_path, m
         file.with_name("dead" + file.name).write_text(file.read_text())
         assert (discovery.running(), list(tmp_path.glob("*/*"))) == ([alive], [file])
         file.parent.chmod(0o777)
-        assert connection._local_address("default", None) == "127.0.0.1:3500"
+        assert target._local_address("default", None) == "127.0.0.1:3500"
 
 
 def test_a_wrong_address_is_told_apart(cli, sidecar):
@@ -66,7 +67,7 @@ def test_the_default_namespace_is_checked_like_any_other_if_it_is_named(cli, mon
     async def in_production(_):
         return "orders", "production"
 
-    monkeypatch.setattr("perdure_cli.greeting.greet", in_production)
+    monkeypatch.setattr("perdure_cli.connect.probe.probe", in_production)
 
     cli(*LIST)
     assert "not 'orders' in 'default'" in cli(*LIST, "-n", "default", status=1).stderr
@@ -117,11 +118,11 @@ esac
 
 
 async def test_a_ready_pod_is_forwarded_to_with_its_token(kubectl, sidecar, tmp_path):
-    async with pods.forwarded("default", "orders") as reached:
+    async with forwarded("default", "orders") as reached:
         assert reached == (f"127.0.0.1:{sidecar.http_port}", "sesame")
 
-    pid, *target = (tmp_path / "forward").read_text().split()
-    assert target == ["pod/well", ":3600"]
+    pid, *arguments = (tmp_path / "forward").read_text().split()
+    assert arguments == ["pod/well", ":3600"]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
 

@@ -7,7 +7,8 @@ import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
 from perdure.manifests import ApiSpec
-from perdure_cli.connection import CannotConnect, connect
+from perdure_cli.connect.base import CannotConnect
+from perdure_cli.connect.target import connect
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.http import HttpApi

@@ -6,7 +6,8 @@ from typing import Annotated
 import typer
 
 from perdure import logs
-from perdure_cli.connection import Address, AppId, CannotConnect, Kubernetes, Namespace, connect
+from perdure_cli.connect.base import CannotConnect
+from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace, connect
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import aiohttp
 from aiohttp import web
 from yarl import URL
 
-from perdure_cli.connection import Connection
+from perdure_cli.connect.base import Connection
 
 READS = ("overview", "counts", "instances", "instance", "history", "explain")
 ACTIONS = ("start", "raise-event", "suspend", "resume", "terminate", "purge", "rerun")

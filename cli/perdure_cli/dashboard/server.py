@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from perdure_cli.connection import Connection
+from perdure_cli.connect.base import Connection
 from perdure_cli.dashboard.guard import RESPONSE_HEADERS, Guard
 from perdure_cli.dashboard.proxy import MAX_BODY_BYTES, TIMEOUT, Proxy, problem
 from perdure_sidecar.api.listeners import Endpoint, Listeners, host_and_port

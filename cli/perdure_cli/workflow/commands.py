@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from perdure_cli.client import Client, Target
-from perdure_cli.connection import Address, AppId, Kubernetes, Namespace
+from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, note, say, to_the_second
 from perdure_cli.workflow import bulk, explanation, flags, history, listing

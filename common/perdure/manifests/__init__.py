@@ -4,13 +4,13 @@ What has no bearing on workflows is passed over. What would restrict or protect 
 enforced or refused. What looks like a slip that loses meaning is an error.
 """
 
-from perdure.manifests.access import ApiSpec
 from perdure.manifests.app import App, load_app, load_configuration
-from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.metrics import MetricsSettings
 from perdure.manifests.problems import Location, ManifestError, Problem
-from perdure.manifests.workflow import OffloadSettings, WorkflowSettings
+from perdure.manifests.schema.access import ApiSpec
+from perdure.manifests.schema.component import Component, ComponentInfo, ResolvedComponent
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.schema.metrics import MetricsSettings
+from perdure.manifests.schema.workflow import OffloadSettings, WorkflowSettings
 
 __all__ = [
     "ApiSpec",

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from perdure.manifests import blob_stores, files, kinds, offload, review, state_store
-from perdure.manifests.component import Component, ComponentInfo, ResolvedComponent
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document
+from perdure.manifests.checks import blob_stores, features, offload, state_store
+from perdure.manifests.checks.resolving import Resolver, check_allowed
 from perdure.manifests.problems import Findings, ManifestError
-from perdure.manifests.resolving import Resolver, check_allowed
+from perdure.manifests.schema.component import Component, ComponentInfo, ResolvedComponent
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source import files, kinds
+from perdure.manifests.source.documents import Document
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,7 @@ def load_configuration(config_files: Sequence[Path], environ: Mapping[str, str])
     layers = []
     for file in config_files:
         layers += _configurations(files.read(file, findings, environ), True, findings)
-    configuration = review.configure(layers, findings)
+    configuration = features.configure(layers, findings)
     findings.raise_problems()
     return configuration
 
@@ -59,7 +60,7 @@ def load_app(
         documents = files.read(file, findings, environ)
         layers += _configurations(documents, identity in as_resources, findings)
         policies += [d for d in documents if kinds.kind_of(d) == kinds.ACCESS_POLICY]
-    configuration = review.configure(layers, findings)
+    configuration = features.configure(layers, findings)
 
     components, foreign = [], []
     for file, identity in zip(resource_files, as_resources, strict=True):
@@ -80,7 +81,7 @@ def load_app(
                 findings.passed_resources.append(kinds.label(document))
     for policy in policies:
         if kinds.applies(policy, app_id, namespace):
-            review.refuse_access_policy(policy, findings)
+            features.refuse_access_policy(policy, findings)
 
     resolvers = partial(
         Resolver, components, configuration, app_id=app_id, namespace=namespace, environ=environ

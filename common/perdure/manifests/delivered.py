@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perdure.manifests import blob_stores, offload, review, state_store
 from perdure.manifests.app import App, assemble
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document
+from perdure.manifests.checks import blob_stores, features, offload, state_store
+from perdure.manifests.checks.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
 from perdure.manifests.problems import Findings, KeyPath, Location, ManifestError
-from perdure.manifests.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source.documents import Document
 
 Resource: TypeAlias = Mapping[str, Any]
 
@@ -57,7 +57,7 @@ def build_app(
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
     layers = [_document(configuration)] if configuration else []
-    configured = review.configure(layers, findings)
+    configured = features.configure(layers, findings)
     documents = [_document(component) for component in components]
     resolvers = partial(
         Resolver,
@@ -173,7 +173,7 @@ def _references(document: Document) -> list[tuple[str, str]]:
 
 
 def _configure(resource: Resource | None, findings: Findings) -> Configuration:
-    return review.configure([_document(resource)] if resource else [], findings)
+    return features.configure([_document(resource)] if resource else [], findings)
 
 
 def _document(resource: Resource) -> Document:

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.manifests import blob_stores, files, kinds, offload, review, state_store
-from perdure.manifests.component import Component
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document, parse
+from perdure.manifests.checks import blob_stores, features, offload, state_store
 from perdure.manifests.problems import Findings, Location, ManifestError
+from perdure.manifests.schema.component import Component
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source import files, kinds
+from perdure.manifests.source.documents import Document, parse
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +35,11 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
         for document in _documents(file, environ, findings):
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION:
-                configuration = review.configure([document], findings)
+                configuration = features.configure([document], findings)
                 understood.append((file, configuration))
                 checks.append(offload.Check(configuration, [document], findings))
             elif kind == kinds.ACCESS_POLICY:
-                review.refuse_access_policy(document, findings)
+                features.refuse_access_policy(document, findings)
             elif kind == kinds.COMPONENT and state_store.may_be_marked(document):
                 if store := _store(document, stores, findings):
                     stores.append((store, document))

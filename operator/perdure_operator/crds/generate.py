@@ -15,9 +15,9 @@ from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 
 from perdure.manifests import Component, Configuration
-from perdure.manifests import model as fields
-from perdure.manifests.model import ClosedModel, Model, Resource
-from perdure.manifests.workflow import (
+from perdure.manifests.schema import model as fields
+from perdure.manifests.schema.model import ClosedModel, Model, Resource
+from perdure.manifests.schema.workflow import (
     LONGEST_KEY_PREFIX,
     SMALLEST_THRESHOLD,
     HistorySize,

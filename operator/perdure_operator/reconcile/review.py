@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from perdure.manifests import Configuration, Location
+from perdure.manifests.checks.features import configure
 from perdure.manifests.delivered import TOO_WIDE, is_too_wide
-from perdure.manifests.documents import MAX_DEPTH, Document
 from perdure.manifests.problems import Findings, printable
-from perdure.manifests.review import configure
+from perdure.manifests.source.documents import MAX_DEPTH, Document
 
 _NOWHERE = Location(Path("Configuration"))
 

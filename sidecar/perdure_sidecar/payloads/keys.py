@@ -12,9 +12,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from perdure.manifests.component import parse_key
 from perdure.manifests.problems import quoted
-from perdure.manifests.workflow import is_key_name
+from perdure.manifests.schema.component import parse_key
+from perdure.manifests.schema.workflow import is_key_name
 from perdure_sidecar.payloads import encryption
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from perdure.clock import Clock, SystemClock
 from perdure.manifests import App, OffloadSettings, ResolvedComponent
-from perdure.manifests.blob_stores import KEY_DIRECTORY, TARGETS
-from perdure.manifests.component import PRIMARY_KEY, SECONDARY_KEY, parse_key
-from perdure.manifests.offload import exposure
+from perdure.manifests.checks.blob_stores import KEY_DIRECTORY, TARGETS
+from perdure.manifests.checks.offload import exposure
 from perdure.manifests.problems import quoted
+from perdure.manifests.schema.component import PRIMARY_KEY, SECONDARY_KEY, parse_key
 from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
 from perdure_sidecar.payloads.forwarding import ForwardingStore
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher, Target

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perdure.manifests import ResolvedComponent
-from perdure.manifests.blob_stores import DIRECTORY
+from perdure.manifests.checks.blob_stores import DIRECTORY
 from perdure.manifests.problems import listed
 from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import StoreUnusable

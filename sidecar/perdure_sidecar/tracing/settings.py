@@ -8,7 +8,7 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from perdure.manifests import Location, ManifestError
-from perdure.manifests.tracing import (
+from perdure.manifests.schema.tracing import (
     Header,
     OtelSpec,
     TracingSpec,

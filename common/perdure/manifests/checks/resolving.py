@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from perdure.manifests import files, kinds
-from perdure.manifests.checking import check
-from perdure.manifests.component import Component, ComponentInfo, MetadataItem, canonical_type
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document
+from perdure.manifests.checks.models import check
 from perdure.manifests.problems import Findings, Location, ManifestError, listed, quoted
+from perdure.manifests.schema.component import (
+    Component,
+    ComponentInfo,
+    MetadataItem,
+    canonical_type,
+)
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source import files, kinds
+from perdure.manifests.source.documents import Document
 from perdure.units import parse_bool
 
 _FILE, _ENV = "secretstores.local.file", "secretstores.local.env"

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from perdure.manifests.documents import Document, decode, parse
 from perdure.manifests.problems import Findings, Location, ManifestError
+from perdure.manifests.source.documents import Document, decode, parse
 
 MAX_FILE_BYTES = 1 << 20
 

@@ -6,9 +6,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from perdure.manifests.component import SecretKeyRef
-from perdure.manifests.model import ClosedModel, Duration, Flag, Model, Text, Verbatim
 from perdure.manifests.problems import quoted
+from perdure.manifests.schema.component import SecretKeyRef
+from perdure.manifests.schema.model import ClosedModel, Duration, Flag, Model, Text, Verbatim
 
 # No message here quotes an address or a header, since either may hold a credential.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from perdure.manifests import kinds
-from perdure.manifests.checking import check
-from perdure.manifests.component import (
+from perdure.manifests.checks.models import check
+from perdure.manifests.problems import Findings, quoted
+from perdure.manifests.schema.component import (
     PRIMARY_KEY,
     SECONDARY_KEY,
     Component,
@@ -12,8 +12,8 @@ from perdure.manifests.component import (
     canonical_type,
     parse_key,
 )
-from perdure.manifests.documents import Document
-from perdure.manifests.problems import Findings, quoted
+from perdure.manifests.source import kinds
+from perdure.manifests.source.documents import Document
 from perdure.manifests.spelling import near_miss
 from perdure.units import parse_bool
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from perdure.manifests import kinds, state_store
-from perdure.manifests.component import Component, ResolvedComponent, canonical_type
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document
+from perdure.manifests.checks import state_store
+from perdure.manifests.checks.resolving import Resolver, check_allowed, describe
 from perdure.manifests.problems import Findings, quoted
-from perdure.manifests.resolving import Resolver, check_allowed, describe
+from perdure.manifests.schema.component import Component, ResolvedComponent, canonical_type
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source import kinds
+from perdure.manifests.source.documents import Document
 
 DIRECTORY = "bindings.localstorage"
 BINDINGS = ("bindings.aws.s3", "bindings.azure.blobstorage", "bindings.gcp.bucket", DIRECTORY)

@@ -1,7 +1,7 @@
 """Tells what a document is meant to be, before anything in it is held against it."""
 
-from perdure.manifests.documents import Document
 from perdure.manifests.problems import Findings, quoted, shortened
+from perdure.manifests.source.documents import Document
 from perdure.manifests.spelling import near_miss
 
 API_VERSION = "dapr.io/v1alpha1"

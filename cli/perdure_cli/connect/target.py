@@ -1,13 +1,14 @@
 """Which sidecar a command talks to. Importing this is cheap: the rest loads on `connect`."""
 
 import os
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field
 from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
+
+from perdure_cli.connect.base import CannotConnect, Connection
 
 _DEFAULT_NAMESPACE = "default"
 _DEFAULT_ADDRESS = "127.0.0.1:3500"
@@ -35,24 +36,13 @@ AppId = Annotated[
 ]
 
 
-class CannotConnect(Exception):
-    """The message gives the cause and the remedy."""
-
-
-@dataclass(frozen=True, slots=True)
-class Connection:
-    base_url: str
-    """Such as http://127.0.0.1:3500, with no path."""
-    headers: Mapping[str, str] = field(repr=False)
-
-
 @asynccontextmanager
 async def connect(
     address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
 ) -> AsyncIterator[Connection]:
     """The sidecar has answered, and is the app's, by the time this yields."""
-    from perdure_cli.greeting import greet
-    from perdure_cli.pods import forwarded
+    from perdure_cli.connect.kubectl import forwarded
+    from perdure_cli.connect.probe import probe
 
     token = os.environ.get("DAPR_API_TOKEN", "")
     async with AsyncExitStack() as stack:
@@ -71,7 +61,7 @@ async def connect(
                 "DAPR_API_TOKEN holds a character that a header cannot carry. Use printable ASCII."
             )
         connection = Connection(_base_url(address), {"dapr-api-token": token} if token else {})
-        found = await greet(connection)
+        found = await probe(connection)
         # Without this, a forgotten -k would turn a command on whatever runs on this machine.
         asked = app_id or found[0], namespace or found[1]
         if found != asked:
@@ -83,7 +73,7 @@ async def connect(
 
 
 def _local_address(namespace: str | None, app_id: str | None) -> str:
-    from perdure_cli.discovery import running
+    from perdure_cli.connect.discovery import running
 
     port = os.environ.get("DAPR_HTTP_PORT")
     inherited = os.environ.get("DAPR_HTTP_ENDPOINT") or (port and f"127.0.0.1:{port}")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from perdure.manifests.model import Flag, Model, Number, SignedDuration, Text, Verbatim
+from perdure.manifests.schema.model import Flag, Model, Number, SignedDuration, Text, Verbatim
 from perdure.metrics import DEFAULT_LATENCY_BUCKETS, Relabel
 from perdure.units import parse_duration
 

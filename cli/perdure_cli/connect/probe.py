@@ -6,14 +6,14 @@ from urllib.parse import urlsplit
 
 import aiohttp
 
-from perdure_cli.connection import CannotConnect, Connection
+from perdure_cli.connect.base import CannotConnect, Connection
 
 _PROBE_TIMEOUT_SECONDS = 20.0
 _HTTP2_PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HTTP2_SETTINGS = 4
 
 
-async def greet(connection: Connection) -> tuple[str, str]:
+async def probe(connection: Connection) -> tuple[str, str]:
     """Returns the sidecar's app id and namespace."""
     where = urlsplit(connection.base_url).netloc
     not_a_sidecar = CannotConnect(

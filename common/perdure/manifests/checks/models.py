@@ -6,9 +6,9 @@ from typing import Any, TypeVar, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from perdure.manifests.documents import Document
-from perdure.manifests.model import ClosedModel, Model
 from perdure.manifests.problems import Findings, KeyPath, dotted
+from perdure.manifests.schema.model import ClosedModel, Model
+from perdure.manifests.source.documents import Document
 from perdure.manifests.spelling import closest, near_miss
 
 M = TypeVar("M", bound=Model)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from perdure.manifests import blob_stores, kinds, state_store
-from perdure.manifests.component import ResolvedComponent
-from perdure.manifests.configuration import Configuration
-from perdure.manifests.documents import Document
+from perdure.manifests.checks import blob_stores, state_store
+from perdure.manifests.checks.resolving import Resolver
 from perdure.manifests.problems import Findings, KeyPath, Location, dotted, listed, quoted
-from perdure.manifests.resolving import Resolver
-from perdure.manifests.workflow import OffloadSettings
+from perdure.manifests.schema.component import ResolvedComponent
+from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.schema.workflow import OffloadSettings
+from perdure.manifests.source import kinds
+from perdure.manifests.source.documents import Document
 
 _SETTINGS = ("spec", "workflow", "payloadOffload")
 _TARGET, _CRYPTO = (*_SETTINGS, "component"), (*_SETTINGS, "crypto", "component")

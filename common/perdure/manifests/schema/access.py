@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from perdure.manifests.model import ClosedModel, Flag, Model, Text
 from perdure.manifests.problems import quoted
+from perdure.manifests.schema.model import ClosedModel, Flag, Model, Text
 from perdure.manifests.spelling import near_miss
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

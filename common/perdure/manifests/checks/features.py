@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 
-from perdure.manifests import kinds
-from perdure.manifests.checking import check
-from perdure.manifests.configuration import (
+from perdure.manifests.checks.models import check
+from perdure.manifests.problems import Findings, dotted, shortened
+from perdure.manifests.schema.configuration import (
     HISTORY_SIGNING,
     PAYLOAD_OFFLOAD,
     WORKFLOW_GATES,
     Configuration,
 )
-from perdure.manifests.documents import Document
-from perdure.manifests.problems import Findings, dotted, shortened
+from perdure.manifests.source import kinds
+from perdure.manifests.source.documents import Document
 from perdure.units import parse_bool
 
 _NOT_BUILT = {HISTORY_SIGNING: "history would not be signed"}

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
-from perdure_cli.connection import CannotConnect
+from perdure_cli.connect.base import CannotConnect
 
 _TIMEOUT_SECONDS = 60.0
 """Seconds. A login plugin may be waiting for the user."""

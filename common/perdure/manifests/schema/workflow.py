@@ -7,8 +7,8 @@ from typing import ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from perdure.manifests.model import ClosedModel, Duration, Flag, Int32, Number, Size, Text
 from perdure.manifests.problems import quoted
+from perdure.manifests.schema.model import ClosedModel, Duration, Flag, Int32, Number, Size, Text
 from perdure.units import parse_duration, parse_quantity
 
 SMALLEST_THRESHOLD = 1 << 10

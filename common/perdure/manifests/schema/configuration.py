@@ -5,13 +5,19 @@ from typing import ClassVar
 
 from pydantic import Field, field_validator
 
-from perdure.manifests.access import ApiSpec, ComponentsSpec, MtlsSpec, PipelineSpec, SecretsSpec
-from perdure.manifests.metrics import MetricsSettings, MetricsSpec, merged
-from perdure.manifests.model import Flag, Model, Resource, Text
 from perdure.manifests.problems import quoted
+from perdure.manifests.schema.access import (
+    ApiSpec,
+    ComponentsSpec,
+    MtlsSpec,
+    PipelineSpec,
+    SecretsSpec,
+)
+from perdure.manifests.schema.metrics import MetricsSettings, MetricsSpec, merged
+from perdure.manifests.schema.model import Flag, Model, Resource, Text
+from perdure.manifests.schema.tracing import TracingSpec
+from perdure.manifests.schema.workflow import OffloadSettings, WorkflowSettings, WorkflowSpec
 from perdure.manifests.spelling import near_miss
-from perdure.manifests.tracing import TracingSpec
-from perdure.manifests.workflow import OffloadSettings, WorkflowSettings, WorkflowSpec
 
 FAST_PATH = "WorkflowsFastPath"
 FAST_PATH_WITH_LIMITS = "WorkflowsFastPathWithLimits"

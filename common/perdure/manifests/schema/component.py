@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from pydantic import Field
 
-from perdure.manifests.model import ClosedModel, Model, Resource, Text, Verbatim
 from perdure.manifests.problems import Location
+from perdure.manifests.schema.model import ClosedModel, Model, Resource, Text, Verbatim
 
 _ALIASES = {"state.sqlite3": "state.sqlite", "state.postgres": "state.postgresql"}
 

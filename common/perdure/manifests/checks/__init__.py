@@ -1,0 +1,1 @@
+"""Validates manifests against the schema and each other, and reports problems by line."""

@@ -1,0 +1,1 @@
+"""Pydantic models of Components and Configurations. They do no I/O."""

@@ -1,0 +1,1 @@
+"""Finds manifests and parses their YAML, keeping the line number of every value."""
