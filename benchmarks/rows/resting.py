@@ -16,7 +16,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import commands, turn
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import UNKNOWN_REACH, Size
+from perdure_sidecar.core.sizes import UNKNOWN_RECEIVE_LIMIT, Size
 from perdure_sidecar.runtime.settings import Periods
 from perdure_sidecar.stores.opening import open_store
 from tests.support.waiting import TIMEOUT_SECONDS
@@ -98,7 +98,15 @@ def _asleep(policy, now, seconds):
     draft = Draft(str(uuid.uuid4()), None, now=now, policy=policy, new_id=lambda: str(uuid.uuid4()))
     commands.apply(draft, st.Command(start={"event": {"name": "sleeper"}}))
     first = turn.Turn(
-        draft.execution_id, 0, now, tuple(draft.inbox), {}, Size(0, 0), UNKNOWN_REACH, None, None
+        draft.execution_id,
+        0,
+        now,
+        tuple(draft.inbox),
+        {},
+        Size(0, 0),
+        UNKNOWN_RECEIVE_LIMIT,
+        None,
+        None,
     )
     timer = {"id": 1, "createTimer": {"fireAt": to_timestamp(after(now, seconds))}}
     turn.finish(draft, first, pb.WorkflowResponse(actions=[timer]))

@@ -16,7 +16,7 @@ from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.restore import restore
-from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from perdure_sidecar.stores.memory import MemoryStore
 
 APP = "orders"
@@ -82,8 +82,8 @@ class Core:
         self.now = after(self.now, seconds)
         self.change(instance_id, commands.elapse)
 
-    def prepare(self, instance_id="w", folded=None, reach=PYTHON_REACH):
-        return turn.prepare(self[instance_id], folded or {}, self.now, self.policy, reach)
+    def prepare(self, instance_id="w", folded=None, receive_limit=PYTHON_RECEIVE_LIMIT):
+        return turn.prepare(self[instance_id], folded or {}, self.now, self.policy, receive_limit)
 
     def answer(self, *actions, to=None, instance_id="w", **fields):
         prepared = to or self.prepare(instance_id)

@@ -13,7 +13,7 @@ from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.owed import owed, takes_turns
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.rerun import history_to_rerun
-from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from tests.core import driver as do
 
 IDS = ("a", "b", "c")
@@ -97,7 +97,7 @@ class Story:
                 if task.outbox_number is None and rng.random() < 0.3
             }
             self._dispatched[draft.id] = turn.prepare(
-                instance, folded, draft.now, draft.policy, PYTHON_REACH
+                instance, folded, draft.now, draft.policy, PYTHON_RECEIVE_LIMIT
             )
 
     def turn(self, draft, rng, name):

@@ -16,7 +16,7 @@ from tests.core.driver import Core
 
 MIB = 1 << 20
 LIMIT = 4 * MIB
-GO = sizes.reach_of("dapr-sdk-go/v1.11.0 grpc-go/1.79.3")
+GO = sizes.receive_limit_of("dapr-sdk-go/v1.11.0 grpc-go/1.79.3")
 
 
 def with_results(*lengths, **policy):
@@ -34,8 +34,8 @@ def filled_to(size, **policy):
     return with_results(size - overhead, **policy)
 
 
-def tiers(core, reach=sizes.PYTHON_REACH):
-    prepared = core.prepare(reach=reach)
+def tiers(core, receive_limit=sizes.PYTHON_RECEIVE_LIMIT):
+    prepared = core.prepare(receive_limit=receive_limit)
     return (
         prepared.suggestion is not None,
         turn.is_nearly_full(prepared, core.policy),
@@ -80,8 +80,10 @@ def test_with_no_limit_there_are_no_tiers(limit):
     assert tiers(with_results(5 * MIB, max_body_size=limit)) == (False, False, False)
 
 
-def stall_message(core, reach=sizes.PYTHON_REACH):
-    return stalls.before_dispatch(core["w"], core.prepare(reach=reach), core.policy).description
+def stall_message(core, receive_limit=sizes.PYTHON_RECEIVE_LIMIT):
+    return stalls.before_dispatch(
+        core["w"], core.prepare(receive_limit=receive_limit), core.policy
+    ).description
 
 
 def figures(message):

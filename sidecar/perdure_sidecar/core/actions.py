@@ -1,4 +1,4 @@
-"""What a workflow asks for in a turn, turned into history events and messages."""
+"""Turns the actions that a workflow returns from a turn into history events and outbox messages."""
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
@@ -37,7 +37,7 @@ def default_child_id(parent_id: str, action_id: int) -> str:
 
 
 def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
-    """Each action is of a kind in `EVENT_OF_ACTION`."""
+    """Records each action and queues its messages. All must be of a kind in `EVENT_OF_ACTION`."""
     if not actions:
         return
     started = start_event(draft)
@@ -63,7 +63,8 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
 
 
 def issue(draft: Draft, event: pb.HistoryEvent) -> None:
-    """Records a scheduling event. Work that can never be done fails at once, in the inbox."""
+    """Records a scheduling event. If the work is invalid, its failure goes straight to the
+    inbox."""
     draft.record(event)
     try:
         if event.HasField("taskScheduled"):
@@ -86,7 +87,7 @@ def _fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: st
 
 
 def _call_activity(draft: Draft, event: pb.HistoryEvent) -> None:
-    """Another app keeps it under this instance's id, and runs it as it would its own."""
+    """Sends the activity to its app, if that is another one, to run under this instance's id."""
     check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
     if not other_app(event):
         return

@@ -1,7 +1,7 @@
-"""Where a blob is kept: `PREFIX/STORE/NAMESPACE/APP/INSTANCE/EXECUTION/SEQUENCE-FRESH`.
+"""The key of a blob: `PREFIX/STORE/NAMESPACE/APP/INSTANCE/EXECUTION/SEQUENCE-FRESH`.
 
-Each segment is escaped down to what every target takes literally, file systems that ignore case
-included.
+Each segment is escaped to characters that mean nothing special to any blob store, and that stay
+distinct on a file system that ignores case.
 """
 
 import hashlib
@@ -15,7 +15,7 @@ _ESCAPED = re.compile(rb"_([0-9a-f]{2})")
 
 
 def root(policy: Policy, prefix: str) -> str:
-    """Nothing but this app, on this state store, writes below it."""
+    """The key prefix under which only this app, on this state store, writes."""
     return "/".join((prefix, *map(_escape, (policy.store_id, policy.namespace, policy.app_id)), ""))
 
 
@@ -24,7 +24,10 @@ def key(root: str, instance_id: str, execution_id: str, sequence: int, fresh_id:
 
 
 def instance_of(root: str, key: str) -> str | None:
-    """None if the key is not one of ours, or the id was too long to be spelled out in it."""
+    """The instance that a key belongs to.
+
+    Returns None if the key is not under `root`, or if the id was too long and was hashed.
+    """
     segments = key.removeprefix(root).split("/")
     if not key.startswith(root) or len(segments) != 3:
         return None

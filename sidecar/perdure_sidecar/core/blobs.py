@@ -1,7 +1,7 @@
-"""The blobs that one commit adds and lets go of.
+"""Works out which blobs a commit adds, and which it stops referring to.
 
-A blob belongs to one instance. It is stored before the commit that first refers to it, and
-deleted after the commit that drops the last reference.
+A blob belongs to one instance. It is stored before the commit that first refers to it, and deleted
+after the commit that drops the last reference.
 """
 
 import hashlib
@@ -22,6 +22,11 @@ from perdure_sidecar.core.policy import Offload
 
 
 class Upload(NamedTuple):
+    """An offloaded payload and the reference that replaced it.
+
+    A `Draft` collects these, and the instance cache stores them before it commits the draft.
+    """
+
     ref: Ref
     payload: bytes
 
@@ -59,7 +64,7 @@ def outside_history(
 
 
 def of_instance(instance: Instance) -> dict[str, Ref]:
-    """Every blob that it refers to, by key."""
+    """Every blob that the instance refers to, by key."""
     outside = outside_history(instance.ledger, instance.inbox, instance.outbox, instance.details)
     return {**instance.ledger.blobs, **{ref.key: ref for ref in outside}}
 

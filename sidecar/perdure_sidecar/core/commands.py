@@ -1,4 +1,4 @@
-"""What each command does to an instance. None of them needs a worker."""
+"""What each command does to an instance. No command needs a worker."""
 
 from copy import copy
 from typing import NamedTuple
@@ -23,11 +23,16 @@ from perdure_sidecar.core.tasks import record_result
 
 MAX_INBOX_EVENTS = 100_000
 MAX_INBOX_BYTES = 64 << 20
-"""Or twice the message limit, if that is more. Past either, raising an event is refused."""
+"""An event is refused once the inbox reaches either limit. The limit in bytes is raised to twice
+the message size limit, if that is more."""
 
 
 class Descendants(NamedTuple):
-    """What was found below an execution that a start would replace."""
+    """Whether an execution that a start would replace still has a running descendant.
+
+    The command handler looks this up when `apply` asks for it. `live_id` is the id of one such
+    descendant, or None. The answer counts only for the execution that it names.
+    """
 
     execution_id: str
     live_id: str | None
@@ -40,9 +45,10 @@ class _DescendantsUnknown(Exception):
 def apply(
     draft: Draft, command: st.Command, descendants: Descendants | None = None
 ) -> st.Reply | None:
-    """A lasting refusal is returned, so that a receipt can hold it. A passing one is raised.
+    """Applies a command to the draft and returns the reply.
 
-    None means that it cannot be decided without `descendants`.
+    A permanent refusal is returned as a reply, so that a receipt can store it. A temporary one is
+    raised as `Unavailable`. None means that the caller must look up `descendants` and call again.
     """
     if known := receipts.earlier_reply(draft, command):
         return known
@@ -77,7 +83,7 @@ def _decide(
         case "purge":
             reply.purged = _purge(draft, command.purge)
         case _ if not draft.live:
-            pass  # The rest succeed on a finished instance, and do nothing.
+            pass  # The remaining commands succeed on a finished instance, and do nothing.
         case "event" | "suspend" | "resume" if draft.damage == restore.UNDECRYPTABLE:
             raise Unavailable(stalls.unreadable(draft.damage).description)
         case "event":
@@ -141,7 +147,7 @@ def _set_suspended(draft: Draft, command: st.Command) -> None:
     if draft.header.suspended == suspend:
         return
     draft.header.suspended = suspend
-    # No turn runs in between, so SDKs only ever replay the two side by side.
+    # No turn runs while it is suspended, so SDKs always replay a suspend together with its resume.
     if draft.header.begun:
         event = draft.event()
         if suspend:
@@ -162,7 +168,7 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
         for number, unsent in _unsent_children(draft):
             unsent.start.then_terminate.CopyFrom(terminate.event)
             draft.send(unsent, in_place_of=number)
-        # A start whose reply has not come may have arrived all the same.
+        # A child whose start is still in the outbox may exist already, so it gets a terminate too.
         for action_id, child in draft.ledger.open_children.items():
             onward = st.Terminate(event=terminate.event, only_from=origin_of(draft, action_id))
             app_id = child.app_id or draft.policy.app_id
@@ -206,14 +212,14 @@ def _purge(draft: Draft, purge: st.Purge) -> int:
     executions.drop_activities(draft)
     origin = draft.header.origin if draft.header.HasField("origin") else None
     draft.wipe()
-    if origin:  # Or its parent would wait for ever.
+    if origin:  # Without this notice, its parent would wait for ever.
         message = f"Child workflow {draft.id!r} was purged before it finished."
         executions.notify_origin(draft, origin, executions.failed("WorkflowPurged", message))
     return 1
 
 
 def _may_owe_unseen(draft: Draft) -> bool:
-    """A finished child's outbox, which cannot be read, may hold the result for its parent."""
+    """Whether this is a finished child whose undecryptable outbox may hold its parent's result."""
     is_locked = draft.damage == restore.UNDECRYPTABLE
     return is_locked and not draft.live and draft.header.HasField("origin")
 
@@ -241,7 +247,7 @@ def _check_readable(draft: Draft) -> None:
 def _notice(draft: Draft, notice: st.Notice) -> None:
     if draft.live:
         _check_readable(draft)
-    # It has ended, so it was started, whether or not that reply ever arrived.
+    # The work has ended, so the request for it was received, even if the reply was lost.
     started = origin_key(draft.policy.app_id, notice.execution_id, notice.action_id)
     for number in [n for n, message in draft.outbox.items() if message.receipt == started]:
         draft.drop_message(number)
@@ -254,9 +260,9 @@ def _notice(draft: Draft, notice: st.Notice) -> None:
 
 
 def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply) -> None:
-    """Takes an answered message out of the outbox."""
+    """Removes an answered message from the outbox, and records what a refusal means."""
     message = draft.outbox.get(number)
-    # Numbers restart when a row is deleted and made again.
+    # The number alone is not enough, since numbers restart when a row is deleted and recreated.
     if message is None or message.command() != sent:
         return
     draft.drop_message(number)
@@ -281,7 +287,10 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
 
 
 def elapse(draft: Draft) -> None:
-    """Does whatever has come due. Alarms carry nothing: a stale one finds nothing to do."""
+    """Fires due timers, and applies a scheduled start or an expiry that has come due.
+
+    It reads only the stored state and the time, so a late or repeated alarm does no harm.
+    """
     header, now = draft.header, draft.now
     if not draft.exists:
         draft.drop_expired_receipts()

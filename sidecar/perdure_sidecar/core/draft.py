@@ -28,10 +28,12 @@ from perdure_sidecar.core.records import Section, Status, Summary, Write
 
 
 class Draft:
-    """Several decisions can share one draft, and so one commit.
+    """A mutable copy of an instance, on which the next commit is prepared.
 
-    A decision that refuses does so before it changes anything. An id with no row looks like a
-    purged instance, so that decisions have one case to handle and not two.
+    The instance cache creates one, lets the waiting changes edit it, and stores the result of
+    `seal` in one atomic write; the original instance is never modified. A change that refuses a
+    request must do so before it edits the draft. An id with no stored row looks like a purged
+    instance, so callers handle only one case.
     """
 
     def __init__(
@@ -66,7 +68,7 @@ class Draft:
         self._cleared: tuple[Section, ...] = ()
         self._entries: dict[tuple[Section, int], bytes | None] = {}
         self.uploads: list[Upload] = []
-        """Once it is sealed, the blobs to store before its write."""
+        """After `seal`, the blobs that must be stored before the write is committed."""
         self._may_drop_blobs = False
 
     @property
@@ -94,7 +96,7 @@ class Draft:
         return new_event(self.now, event_id)
 
     def stored(self, message: ProtobufMessage, raw: bytes | None = None) -> bytes:
-        """Serializes it. Large payloads are first swapped for envelopes, in the message itself."""
+        """Serializes a message, after replacing its large payloads with envelopes in place."""
         raw, offload = raw or message.SerializeToString(), self.policy.offload
         if offload is None or len(raw) < offload.threshold:
             return raw
@@ -175,7 +177,10 @@ class Draft:
             self._entries[Section.RECEIPTS, self.receipts.pop(key).number] = None
 
     def wipe(self) -> None:
-        """Forgets the execution. The outbox and the receipts outlive it."""
+        """Deletes the execution's history, inbox and details.
+
+        The outbox and the receipts are kept, apart from what a damaged instance cannot read.
+        """
         sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
         rewritten = self.outbox if self.damage else {}
         if self.damage:
@@ -193,7 +198,7 @@ class Draft:
         self._may_drop_blobs = True
 
     def seal(self) -> tuple[Instance | None, Write]:
-        """The new state, or None when nothing is left of it, and the write that stores it."""
+        """Returns the new state, or None if the row is to be deleted, and the write to commit."""
         self.drop_expired_receipts()
         if self.uploads or self._may_drop_blobs:
             self._settle_blobs()
@@ -240,13 +245,13 @@ class Draft:
         kept = {ref.key for ref in outside(self.ledger, self.inbox, self.outbox, self.details)}
         kept.update(self.ledger.blobs)
         self.uploads = [upload for upload in self.uploads if upload.ref.key in kept]
-        if base is None or base.damage:  # What could not be read may refer to anything.
+        if base is None or base.damage:  # Unreadable entries may refer to any blob, so delete none.
             return
         if dropped := [ref for key, ref in blobs.of_instance(base).items() if key not in kept]:
             self.send(blobs.discard(dropped))
 
     def _summary(self, version: int) -> Summary:
-        """Without the fields that follow from what the new state owes."""
+        """The summary row, without the fields that `seal` derives from what is owed."""
         header = self.header
         is_child = header.HasField("origin") and not header.origin.detached
         return Summary(

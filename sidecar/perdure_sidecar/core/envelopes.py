@@ -1,7 +1,7 @@
-"""The envelope that stands in for an offloaded payload, and the walk that finds payloads.
+"""Envelopes, which replace offloaded payloads, and the search for payloads in a message.
 
-An envelope is told from a user's JSON by a mark beside the text, never by the text. Copies of a
-message keep the mark, and it is removed from whatever comes in from outside.
+An envelope is recognized by an extra protobuf field next to its text, so a user's JSON can never be
+mistaken for one. Copies of a message keep that field, and it is removed from all outside input.
 """
 
 import json
@@ -27,13 +27,18 @@ _PAYLOAD_FIELDS = ("input", "result", "output")
 
 
 class Ref(NamedTuple):
+    """The contents of an envelope: where an offloaded payload is, and how to check it.
+
+    The payload pipeline uses it to store, fetch and delete the blob. `size` and `sha256` describe
+    the payload before any encryption.
+    """
+
     component: str
     key: str
     size: int
     sha256: str
-    """Both are of the payload, before any encryption."""
     crypto: tuple[str, str] | None = None
-    """A Component and the name of a key in it."""
+    """If the blob is encrypted, the crypto Component and the name of the key in it."""
 
 
 def enclose(value: StringValue, ref: Ref) -> None:
@@ -67,12 +72,15 @@ def ref_of(value: StringValue) -> Ref | None:
 
 
 def may_hold_one(raw: bytes) -> bool:
-    """False is certain, and saves parsing."""
+    """A cheap test that avoids parsing. False means that `raw` certainly holds no envelope."""
     return _HINT in raw
 
 
 def rewrite(message: Message, change: Callable[[StringValue], bool]) -> bool:
-    """Shows every payload to `change`, which returns whether it altered it. Returns if any was."""
+    """Calls `change` on every payload in the message, and returns whether any was altered.
+
+    `change` edits a payload in place, and returns whether it did.
+    """
     changed = False
     for field, value in message.ListFields():
         if isinstance(value, StringValue):
@@ -90,7 +98,7 @@ def rewrite(message: Message, change: Callable[[StringValue], bool]) -> bool:
 
 
 def refs_in(message: Message) -> list[Ref]:
-    """One for each place that holds an envelope."""
+    """The reference in each envelope of the message, including repeats."""
     found = []
 
     def collect(value: StringValue) -> bool:

@@ -17,7 +17,10 @@ from perdure_sidecar.core.spans import join_trace
 
 
 def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.HistoryEvent:
-    """Replaces whatever held the id, and returns the start event for the caller to place."""
+    """Replaces any earlier execution under the id, and returns the new start event.
+
+    The caller puts that event in the inbox or in history.
+    """
     draft.wipe()
     draft.execution_id = started.workflowInstance.executionId.value or draft.new_id()
     draft.name, draft.created_at = started.name, draft.now
@@ -53,9 +56,10 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     copy_fields(start_event(draft), started, "parentInstance", "tags")
     if action.HasField("result"):
         started.input.CopyFrom(action.result)
-    # Events raised during the last turn belong to the new execution; outcomes do not.
+    # Events raised during the last turn go to the new execution. Late outcomes are dropped.
     late = map(pb.HistoryEvent.FromString, draft.inbox.values())
-    # Java returns them shuffled. Python and JavaScript keep the order, and drop the stamps.
+    # Java returns carried-over events out of order. Python and JavaScript keep their order but drop
+    # their timestamps, so a stable sort suits all three.
     carried = sorted(action.carryoverEvents, key=lambda event: from_timestamp(event.timestamp))
     events = [
         copy(event)
@@ -105,7 +109,11 @@ def failed(error_type: str, message: str) -> pb.ExecutionCompletedEvent:
 
 
 def notify_origin(draft: Draft, origin: st.Origin, outcome: pb.ExecutionCompletedEvent) -> None:
-    """A detached workflow tells its starter too: only then can the start not be sent again."""
+    """Queues a notice of this instance's end for the workflow that started it.
+
+    A detached workflow sends one too, without its outcome. Once that is acknowledged, the start can
+    no longer be sent again, so its receipt may expire.
+    """
     notice = st.Notice(execution_id=origin.execution_id, action_id=origin.action_id)
     if not origin.detached:
         notice.event.CopyFrom(child_outcome(draft, origin.action_id, outcome))
@@ -127,7 +135,10 @@ def child_outcome(
 
 
 def keep_stragglers(draft: Draft) -> None:
-    """An activity that was scheduled runs, even if its workflow does not wait for it."""
+    """Moves unfinished activities to the outbox, so that they run after their execution ends.
+
+    A scheduled activity always runs, even if its workflow does not wait for it.
+    """
     history: Sequence[bytes] = ()
     for key, task in list(draft.ledger.activities.items()):
         if task.outbox_number is not None:
@@ -141,7 +152,7 @@ def keep_stragglers(draft: Draft) -> None:
 
 
 def drop_activities(draft: Draft) -> None:
-    """This instance's own. Those that another app asked for only share its id."""
+    """Drops this instance's own activities, and keeps those that it runs for another app."""
     for key in [key for key, task in draft.ledger.activities.items() if not task.caller]:
         draft.drop_activity(key)
     for number in [n for n, message in draft.outbox.items() if message.kind == "activity"]:

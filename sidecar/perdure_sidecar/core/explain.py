@@ -1,4 +1,4 @@
-"""An instance explained: what it waits for, its last error and what fills its history."""
+"""Explains an instance: what it waits for, its last error and what fills its history."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -104,7 +104,7 @@ def _history_size(
     instance: Instance, around: Surroundings, policy: Policy
 ) -> st.Explanation.HistorySize:
     size = sizes.measure(instance, (), policy)
-    full = sizes.fullness(size, policy, around.reach)
+    full = sizes.fullness(size, policy, around.receive_limit)
     found = sizes.contributors(instance, (), full is None or full.bound.of_restored)
     is_large = instance.live and found and full and full.ratio >= policy.suggest_ratio
     return st.Explanation.HistorySize(

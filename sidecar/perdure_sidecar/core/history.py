@@ -9,6 +9,11 @@ from perdure.wire import taskhub_pb2 as pb
 
 
 class History(NamedTuple):
+    """The committed events of one execution, as one serialized chunk for each commit.
+
+    It is immutable. Turns send the chunks to a worker as they are, without parsing them.
+    """
+
     chunks: tuple[bytes, ...] = ()
     starts: tuple[int, ...] = ()
     """The position of each chunk's first event."""
@@ -25,7 +30,7 @@ class History(NamedTuple):
         )
 
     def since(self, position: int) -> Sequence[bytes]:
-        """The chunks from `position`, which is a length that this history once had."""
+        """The chunks from `position` on, which must be a length that this history once had."""
         return self.chunks[bisect_left(self.starts, position) :]
 
     def raw_events(self) -> list[bytes]:

@@ -17,7 +17,11 @@ OVER = TERMINAL | {Status.PURGED}
 
 
 class Detail(IntEnum):
-    """Payloads that a status read needs, stored apart so that it reads no history."""
+    """The keys of the details section, which a `Draft` writes.
+
+    These payloads are stored apart from history, so that reading a status loads no history. The
+    numbers are part of the stored format.
+    """
 
     START = 0
     END = 1
@@ -26,7 +30,11 @@ class Detail(IntEnum):
 
 
 class Message(NamedTuple):
-    """An outbox entry: a command for another instance."""
+    """An outbox entry: a command for another instance, or a request to delete blobs.
+
+    It stays in the outbox until the outbox sender commits its reply. `entry` is the stored form,
+    and the other fields are copied from it so that routing needs no parsing.
+    """
 
     app_id: str
     instance_id: str
@@ -44,6 +52,11 @@ class Message(NamedTuple):
 
 
 class Receipt(NamedTuple):
+    """The stored reply to a command, which `receipts` returns again if the command is repeated.
+
+    `keep_until` is None for as long as the sender's outbox may still repeat the command.
+    """
+
     number: int
     keep_until: Instant | None
     reply: bytes
@@ -51,7 +64,10 @@ class Receipt(NamedTuple):
 
 @dataclass(slots=True)
 class Instance:
-    """Nothing changes one of these: a `Draft` makes the next, so a failed commit undoes nothing."""
+    """One committed state of a workflow instance, as the instance cache holds it.
+
+    It is never modified. A `Draft` builds the next state, so a failed commit has nothing to undo.
+    """
 
     summary: Summary
     header: st.Header
@@ -83,7 +99,7 @@ class Instance:
 
     @property
     def footprint(self) -> int:
-        """Roughly the bytes of memory it holds. Scheduling events are held twice."""
+        """Roughly the bytes of memory that it uses. The ledger holds scheduling events again."""
         ledger = self.ledger
         objects = len(self.history.chunks) + len(self.inbox) + len(self.receipts)
         objects += len(ledger.activities) + len(ledger.timers) + len(ledger.children)
@@ -98,7 +114,7 @@ class Instance:
 
 
 CommitWatcher: TypeAlias = Callable[[Instance | None, Instance | None], None]
-"""Is shown an instance before and after each commit. It must not block or raise."""
+"""Called after each commit with the old and the new state. It must not block or raise."""
 
 
 def status_of(header: st.Header) -> Status:
@@ -111,5 +127,5 @@ def status_of(header: st.Header) -> Status:
 
 
 def origin_key(app_id: str, execution_id: str, action_id: int) -> str:
-    """The receipt of work sent elsewhere: it repeats exactly when these three match."""
+    """The receipt key for work sent to another instance, which is the same on every retry."""
     return f"{app_id}/{execution_id}/{action_id}"

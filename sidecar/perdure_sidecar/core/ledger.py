@@ -1,7 +1,4 @@
-"""What an instance has asked for and not yet received.
-
-It is never stored. Each event updates it, both when committed and when history is read back.
-"""
+"""What an instance has asked for and not yet received."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,73 +11,100 @@ from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
 
 NEVER_SECONDS = 253402300799
-"""The last second of year 9999: how SDKs spell the timeout of a wait that has none."""
+"""The last second of year 9999, which SDKs send as the timeout of a wait that has none."""
 
 
 class TaskKey(NamedTuple):
-    """Action ids restart with each execution, so an id alone names nothing."""
+    """Identifies an activity within an instance, in the ledger and throughout the runtime.
+
+    It includes the execution id because task ids start again with each execution.
+    """
 
     execution_id: str
     task_id: int
 
 
 class Task(NamedTuple):
+    """An activity in the ledger that has no outcome yet.
+
+    The activity driver builds the worker's request from it. A straggler is an activity that has
+    outlived its execution or is run for another app. It is stored in the outbox, not in history.
+    """
+
     name: str
     scheduled: bytes
     """The `taskScheduled` event."""
     position: int
-    """Of that event in history."""
+    """The position of that event in history."""
     outbox_number: int | None = None
-    """Set on a straggler: one that has outlived its execution, or is another app's."""
+    """For a straggler, the number of the outbox entry that stores it."""
     propagated: bytes | None = None
-    """Likewise: the history it was promised, which is no longer there to read."""
+    """For a straggler, a copy of its propagated history, since the original is not available."""
     caller: str = ""
-    """The app that it is run for, if that is another."""
+    """The app that asked for it, if that is another app."""
 
 
 class Timer(NamedTuple):
+    """A timer in the ledger that has not fired. The earliest one sets the instance's alarm.
+
+    `seconds` and `nanos` are `fireAt` exactly as the SDK gave it, for the `timerFired` event.
+    """
+
     fire_at: Instant
     seconds: int
     nanos: int
-    """`fireAt` exactly as the SDK gave it."""
 
 
 class EventWait(NamedTuple):
+    """A workflow's wait for an external event, which the ledger infers from its timeout timer.
+
+    `name` is in lower case. If `cancellable` is false, the timer fires even after the event
+    arrives, because the ledger cannot tell which wait the SDK gave the event to.
+    """
+
     name: str
     cancellable: bool = True
 
 
 class Child(NamedTuple):
+    """Where a child workflow runs. Recursive terminates and purges follow these from the ledger."""
+
     app_id: str
     """Empty for this app."""
     instance_id: str
 
 
 def other_app(event: pb.HistoryEvent) -> str:
-    """The app that a scheduling event is for, or nothing if that is the one it came from."""
+    """The app that a scheduling event targets, or "" if that is the app that scheduled it."""
     target = event.router.targetAppID
     return "" if target == event.router.sourceAppID else target
 
 
 @dataclass(slots=True)
 class Ledger:
+    """An index of an instance's history: its open activities, timers, event waits and children.
+
+    It is never stored. A `Draft` updates it with each new event, and `restore` rebuilds it from the
+    stored ones. `owed` reads it to find the work that is outstanding.
+    """
+
     activities: dict[TaskKey, Task] = field(default_factory=dict)
-    """Unresolved, in the order they were scheduled."""
+    """Activities that have no outcome yet, in the order in which they were scheduled."""
     remote_activities: dict[int, None] = field(default_factory=dict)
-    """Unresolved, and another app's to run."""
+    """The ids of activities that another app runs, and that have no outcome yet."""
     timers: dict[int, Timer] = field(default_factory=dict)
     event_waits: dict[int, EventWait] = field(default_factory=dict)
-    """By the id of the timer that bounds each."""
+    """Waits for external events, by the id of each one's timeout timer."""
     children: dict[int, Child] = field(default_factory=dict)
     open_children: dict[int, Child] = field(default_factory=dict)
     patches: tuple[str, ...] = ()
     highest_action_id: int = -1
     suggested: bool = False
-    """History holds the suggestion to continue as new."""
+    """Whether history holds the suggestion to continue as new."""
     blobs: Mapping[str, Ref] = field(default_factory=dict)
-    """Those that history refers to, by key. Copies share it, so it is replaced and not changed."""
+    """The blobs that history refers to, by key. Copies share this mapping, so never edit it."""
     offloaded_size: int = 0
-    """What restoring them would add to history."""
+    """The bytes that restoring those blobs would add to history."""
 
     def copy(self) -> "Ledger":
         return Ledger(
@@ -100,7 +124,7 @@ class Ledger:
     def note(
         self, event: pb.HistoryEvent, execution_id: str, position: int, raw: bytes | None = None
     ) -> None:
-        """Accounts for an event that enters history."""
+        """Updates the ledger for an event that is added to history."""
         raw = raw or event.SerializeToString()
         if may_hold_one(raw) and (refs := refs_in(event)):
             self.blobs = {**self.blobs, **{ref.key: ref for ref in refs}}
@@ -132,7 +156,7 @@ class Ledger:
             self.highest_action_id = max(self.highest_action_id, event.eventId)
 
     def resolve(self, event: pb.HistoryEvent, execution_id: str) -> None:
-        """Accounts for an outcome, which counts as soon as it is in the inbox."""
+        """Closes the work that an outcome answers. That happens as soon as it is in the inbox."""
         match event.WhichOneof("eventType"):
             case "taskCompleted" | "taskFailed" as kind:
                 task_id = getattr(event, kind).taskScheduledId
@@ -183,13 +207,13 @@ class Ledger:
                     self.timers.pop(timer_id, None)
                 return
             if wait.name.casefold() == name.casefold():
-                # Python takes "ß" for "ss" and JavaScript does not, so its wait is unknown.
+                # Python matches "ß" with "ss" and JavaScript does not, so either wait may get it.
                 self._keep_timeouts(name)
                 return
 
     def _wait_timed_out(self, timer_id: int) -> None:
-        # Java carries a long wait on with a new timer, so after this the oldest timer of a name
-        # may not be the oldest wait's. A needless timeout is harmless and a missing one is not.
+        # Java continues a long wait with a new timer, so the oldest timer for a name may no longer
+        # belong to the oldest wait. Keep them all: an extra timeout is harmless, a lost one is not.
         if ended := self.event_waits.pop(timer_id, None):
             self._keep_timeouts(ended.name)
 

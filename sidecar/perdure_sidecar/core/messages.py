@@ -8,7 +8,8 @@ from perdure.wire import taskhub_pb2 as pb
 
 
 def copy_fields(source: Message, target: Message, *names: str) -> None:
-    """Copies the fields that are set. SDKs tell an absent payload from an empty one."""
+    """Copies only the fields that are set, since SDKs treat absent and empty payloads
+    differently."""
     target.SetInParent()
     for descriptor, value in source.ListFields():
         if descriptor.name not in names:
@@ -22,7 +23,7 @@ def copy_fields(source: Message, target: Message, *names: str) -> None:
 
 
 def new_event(at: Instant, event_id: int = -1) -> pb.HistoryEvent:
-    """Assigned field by field, which is several times cheaper than keyword arguments."""
+    """Builds an event field by field, which is several times cheaper than keyword arguments."""
     event = pb.HistoryEvent()
     event.eventId = event_id
     stamp = event.timestamp

@@ -1,4 +1,8 @@
-"""What a stored state owes. Every effect follows from this, so recovery is asking again."""
+"""The work that a stored state owes: a turn, activities, messages and an alarm.
+
+The runtime starts nothing that does not follow from this, so it recovers from a crash by calling
+`owed` on what is stored.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -15,13 +19,23 @@ RETENTION = "retention"
 
 
 class Alarm(NamedTuple):
-    """The next moment at which time alone changes the instance, and the reminder for it."""
+    """The next time at which an instance has something due, and the name of the reminder for it.
+
+    An instance has at most one: the earliest of its scheduled start, its timers and its expiry. The
+    reconciler keeps a reminder set for it.
+    """
 
     name: str
     at: Instant
 
 
 class Owed(NamedTuple):
+    """All the work that is outstanding for one committed state of an instance.
+
+    It depends only on what is stored, and each item is safe to start again. The runtime starts what
+    is newly owed after each commit, and the reconciler starts all of it after a failure.
+    """
+
     turn: bool
     activities: dict[TaskKey, Task]
     messages: Mapping[int, Message]
@@ -32,7 +46,7 @@ class Owed(NamedTuple):
         return self.turn or bool(self.activities)
 
     def activities_since(self, before: "Owed") -> list[TaskKey]:
-        """New ones are last, so this costs nothing for those that were already owed."""
+        """The activities that were not owed before. They come last, so the rest are not scanned."""
         added = []
         for key in reversed(self.activities):
             if key in before.activities:
@@ -55,7 +69,10 @@ def owed(instance: Instance | None) -> Owed:
 
 
 def takes_turns(instance: Instance) -> bool:
-    """While it is suspended its inbox is held here, because SDKs mishandle holding it."""
+    """Whether the instance may run a turn: it is not finished, suspended or scheduled for later.
+
+    A suspended instance's events wait in its inbox, because SDKs buffer them incorrectly.
+    """
     header = instance.header
     return header.phase not in OVER and not header.suspended and not header.HasField("start_at")
 
@@ -76,6 +93,6 @@ def _alarm(instance: Instance) -> Alarm | None:
         at = header.start_at
     elif instance.ledger.timers:
         at = min(instance.ledger.timers.values()).fire_at
-    if header.HasField("expires_at"):  # A stalled instance has both.
+    if header.HasField("expires_at"):  # A stalled instance can have timers and an expiry.
         at = header.expires_at if at is None else min(at, header.expires_at)
     return None if at is None else Alarm(alarm_name(instance.summary.status), at)

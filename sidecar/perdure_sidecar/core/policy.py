@@ -1,4 +1,4 @@
-"""The settings that decisions depend on."""
+"""The settings that the core's decisions depend on."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,24 +10,35 @@ DEFAULT_MAX_DISPATCH_SIZE = 128 << 20
 
 @dataclass(frozen=True, slots=True)
 class Offload:
+    """The settings for offloading payloads, read from the Configuration at start-up.
+
+    A `Draft` moves each payload of `threshold` bytes or more to the blob store `component`. The two
+    periods are in seconds, and are for the collector of unreferenced blobs.
+    """
+
     component: str
     threshold: int = 256 << 10
     key_prefix: str = "dapr-wf-payloads"
     crypto: tuple[str, str] | None = None
     max_dispatch_size: int | None = None
-    """None leaves it to what each worker's SDK receives."""
+    """The limit on a turn's restored size. None means the receive limit of each worker's SDK."""
     sweep_interval: float | None = 6 * 3600
     grace_period: float = 24 * 3600
 
 
 @dataclass(frozen=True, slots=True)
 class Policy:
+    """The app's identity and the settings that the core needs.
+
+    It is immutable. The runtime passes it in, so that the core never reads configuration itself.
+    """
+
     app_id: str
     namespace: str = "default"
     max_body_size: int = 4 << 20
-    """Bytes. Zero or less turns the size tiers off."""
+    """In bytes. Zero or less turns off the suggestion, the warning and the stall for size."""
     retention: Mapping[Status, float] = field(default_factory=dict)
-    """Seconds to keep an instance in each status. One not listed is kept for ever."""
+    """Seconds to keep an instance in each status. With no entry, it is kept for ever."""
     trace_sampling: float = 0.0
     """The share of new traces to record. Zero means that tracing is off."""
     suggest_ratio: float = 0.5
@@ -37,7 +48,7 @@ class Policy:
 
     @property
     def max_request_size(self) -> int:
-        """For what clients and workers send. Zero or less means no limit."""
+        """The most bytes that a client or worker may send. Zero or less means no limit."""
         if self.offload is None or self.max_body_size <= 0:
             return self.max_body_size
         return max(self.max_body_size, self.offload.max_dispatch_size or DEFAULT_MAX_DISPATCH_SIZE)

@@ -15,7 +15,7 @@ def propagated_history(
     instance_id: str,
     name: str,
 ) -> pb.PropagatedHistory:
-    """`events` runs up to and including the scheduling event."""
+    """Builds the history to pass on. `events` ends with the scheduling event."""
     history = pb.PropagatedHistory()
     if scope == pb.HISTORY_PROPAGATION_SCOPE_LINEAGE:
         history.ParseFromString(details.get(Detail.PROPAGATED, b""))

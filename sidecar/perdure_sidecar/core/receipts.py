@@ -1,12 +1,12 @@
 """Makes a repeated command harmless.
 
-A sender that hears no reply sends again, and the first copy may still arrive, later still. So a
-command that must not act twice carries a key and an expiry. Its target keeps the reply under that
-key until every copy has expired, even across a purge.
+A sender that gets no reply sends the command again, and the first copy may still arrive after the
+second. So a command that must not be applied twice carries a key and an expiry. Its target keeps
+the reply under that key until every copy has expired, even if the instance is purged.
 
-A child, a detached workflow or another app's activity is asked for again, with a new expiry, for as
-long as the request is in its sender's outbox. Its receipt is therefore kept until the sender has
-acknowledged the notice of its end, which removes the request from that outbox.
+A request to start a child, a detached workflow or another app's activity is resent with a new
+expiry for as long as it is in the sender's outbox. Its receipt is therefore kept until the sender
+acknowledges the notice that the work has ended, which removes the request from that outbox.
 """
 
 from perdure.instants import after

@@ -8,17 +8,20 @@ from typing import NamedTuple
 from perdure.instants import Instant
 
 MAX_NAME_BYTES = 1024
-"""For instance ids and workflow names, in UTF-8. Stores index both, and they hold any character."""
+"""The limit on an instance id or a name, in UTF-8. They may hold any character, and are indexed."""
 
 ENCRYPTED = b"\xff"
-"""Begins an encrypted entry. Neither protobuf nor UTF-8 can begin with this byte."""
+"""The first byte of an encrypted entry. No unencrypted entry can begin with it."""
 
 
 class Status(IntEnum):
-    """The wire's `OrchestrationStatus` values, and one of our own."""
+    """An instance's status: the protocol's `OrchestrationStatus` values, and `PURGED`.
+
+    Stores index it and listings filter on it, so the numbers are part of the stored format.
+    """
 
     PURGED = -1
-    """Gone for every reader. The row remains only for its outbox and its receipts."""
+    """Clients see no instance. The row remains only for its outbox and its receipts."""
     RUNNING = 0
     COMPLETED = 1
     FAILED = 3
@@ -33,6 +36,11 @@ TERMINAL = frozenset({Status.COMPLETED, Status.FAILED, Status.CANCELED, Status.T
 
 
 class Section(IntEnum):
+    """The groups into which a store divides an instance's entries.
+
+    A reader can ask for only some of them. The numbers are part of the stored format.
+    """
+
     HISTORY = 0
     INBOX = 1
     OUTBOX = 2
@@ -41,11 +49,22 @@ class Section(IntEnum):
 
 
 class Fence(NamedTuple):
+    """The execution id and version that a stored row must have for a write to be applied.
+
+    Every store checks it atomically with the write, so a sidecar with an outdated copy of an
+    instance cannot overwrite a newer one.
+    """
+
     execution_id: str
     version: int
 
 
 class Summary(NamedTuple):
+    """An instance's row in the store, which every commit rewrites.
+
+    It holds what listings and the sweep search by, and never a payload.
+    """
+
     instance_id: str
     execution_id: str
     version: int
@@ -56,11 +75,11 @@ class Summary(NamedTuple):
     created_at: Instant
     updated_at: Instant
     needs_worker: bool
-    """It owes a turn or has an unresolved activity."""
+    """Whether it owes a turn or has an activity with no outcome."""
     due_at: Instant | None
-    """When it next owes something that takes no worker: a message, a timer, retention."""
+    """When it next owes something that needs no worker: a message, a timer or its expiry."""
     header: bytes
-    """The rest, opaque to stores. It holds no payload."""
+    """The serialized `Header`, which stores do not interpret."""
 
     @property
     def fence(self) -> Fence:
@@ -68,7 +87,10 @@ class Summary(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """One instance, read at one moment."""
+    """An instance's row and entries, as a store read them at one moment.
+
+    `restore` turns it into an `Instance`.
+    """
 
     summary: Summary
     entries: Mapping[Section, Mapping[int, bytes]]
@@ -77,7 +99,10 @@ class Snapshot(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Write:
-    """One atomic change to one instance, applied in the order of these fields."""
+    """One change to one instance, which `Draft.seal` produces and a store commits.
+
+    The store applies all of it, in the order of these fields, or none of it.
+    """
 
     instance_id: str
     expected: Fence | None

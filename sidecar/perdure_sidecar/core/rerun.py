@@ -19,7 +19,8 @@ _RERUNNABLE = ("taskScheduled", "timerCreated", "childWorkflowInstanceCreated")
 def history_to_rerun(
     source: Instance | None, request: pb.RerunWorkflowFromEventRequest, new_id: str
 ) -> list[pb.HistoryEvent]:
-    """What was settled before the target, then what was not, then the target."""
+    """The new instance's history: what had finished before the target event, then the work that was
+    still open, then the target."""
     source_id = request.sourceInstanceID
     if source is None or source.summary.status == Status.PURGED:
         raise NotFound(f"workflow instance does not exist with ID {source_id!r}")
@@ -43,7 +44,7 @@ def history_to_rerun(
 
 
 def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
-    """No turn runs until the work at the end of this history has an outcome."""
+    """Begins a rerun. No turn runs until some of the work that it schedules has an outcome."""
     history = list(map(copy, history))
     started = pb.ExecutionStartedEvent()
     started.CopyFrom(next(e for e in history if e.HasField("executionStarted")).executionStarted)

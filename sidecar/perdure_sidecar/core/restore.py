@@ -1,4 +1,7 @@
-"""Reads what a store returns. A damaged instance is still returned, so that it can be ended."""
+"""Builds an `Instance` from a stored snapshot.
+
+A damaged instance is still returned, so that it can be read, terminated and purged.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -21,7 +24,7 @@ def is_encrypted(entry: bytes) -> bool:
 
 
 def read_header(summary: Summary) -> st.Header | None:
-    """None when it cannot be decoded."""
+    """Returns None if the header cannot be decoded, and refuses one in a newer format."""
     try:
         header = st.Header.FromString(summary.header)
     except DecodeError:
@@ -63,7 +66,7 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
         else:
             ledger.note_straggler(entry.straggler, number)
 
-    # A finished execution's history schedules its own stragglers again, and must not replace them.
+    # Replaying a finished execution's history would overwrite its stragglers, then drop them.
     stragglers = dict(ledger.activities)
     history = _replay(entries[Section.HISTORY], ledger, summary.execution_id)
     if history.length != header.event_count:
@@ -81,7 +84,8 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
         receipts[stored.key] = Receipt(number, until, stored.reply.SerializeToString())
 
     size, details = sum(map(len, inbox.values())), entries[Section.DETAILS]
-    # Later a turn would fail on the one, and a worker's whole stream on the other.
+    # Detect damage now. Later, a bad start event would fail a turn, and a bad propagated history
+    # would break a worker's whole stream.
     pb.HistoryEvent.FromString(details.get(Detail.START, b""))
     pb.PropagatedHistory.FromString(details.get(Detail.PROPAGATED, b""))
     return Instance(summary, header, history, ledger, inbox, size, outbox, details, receipts)
@@ -121,7 +125,7 @@ def _guess_header(snapshot: Snapshot) -> st.Header:
 
 
 def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
-    """It runs nothing, and keeps only what ending it needs: who is below it, and who waits."""
+    """An instance that runs nothing. It keeps only its children and its notices, to be ended."""
     history, readable = History(length=header.event_count), Ledger()
     for chunk in snapshot.entries[Section.HISTORY].values():
         with suppress(DecodeError):
@@ -133,7 +137,8 @@ def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
 
 
 def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:
-    """A parent waits for these, and sending one needs nothing else of the instance."""
+    """The notices that can still be decoded. A parent waits for them, and they can be sent
+    alone."""
     notices = {}
     for number, raw in entries.items():
         with suppress(DecodeError):

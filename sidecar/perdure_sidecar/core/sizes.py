@@ -10,41 +10,56 @@ from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.policy import DEFAULT_MAX_DISPATCH_SIZE, Policy
 
 STALL_PERCENT = 95
-"""Of a limit. The rest is room for framing and for the turn's own first event."""
+"""A workflow stalls above this share of a limit, to leave room for framing and a turn's first
+event."""
 NAMED_CONTRIBUTORS = 3
 _BACKLOG = 10
 _LARGE_SHARE = 1 / 16
-"""Of a limit. A payload of this size is a problem by itself."""
+"""A payload that fills this share of a limit is reported as large."""
 
 
-class Reach(NamedTuple):
-    """The largest message that an SDK's worker receives unless it is told otherwise."""
+class ReceiveLimit(NamedTuple):
+    """The largest gRPC message that an SDK's worker accepts by default.
+
+    It is inferred from the worker's user agent. Turns and activities are measured against it, so
+    that a workflow stalls before it is sent a message that would break the worker's stream.
+    """
 
     sdk: str
     size: int
 
 
-PYTHON_REACH = Reach("the Python SDK", 2**31)
-UNKNOWN_REACH = Reach("this worker's SDK", 4 << 20)
-_REACH_BY_USER_AGENT = {
-    "grpc-node-js": Reach("the JavaScript SDK", 128 << 20),
-    "grpc-go": Reach("the Go SDK", 4 << 20),
-    "grpc-java": Reach("the Java SDK", 4 << 20),
-    "grpc-python": PYTHON_REACH,
+PYTHON_RECEIVE_LIMIT = ReceiveLimit("the Python SDK", 2**31)
+UNKNOWN_RECEIVE_LIMIT = ReceiveLimit("this worker's SDK", 4 << 20)
+_RECEIVE_LIMITS = {
+    "grpc-node-js": ReceiveLimit("the JavaScript SDK", 128 << 20),
+    "grpc-go": ReceiveLimit("the Go SDK", 4 << 20),
+    "grpc-java": ReceiveLimit("the Java SDK", 4 << 20),
+    "grpc-python": PYTHON_RECEIVE_LIMIT,
 }
 
 
-def reach_of(user_agent: str) -> Reach:
-    known = (reach for name, reach in _REACH_BY_USER_AGENT.items() if name in user_agent)
-    return next(known, UNKNOWN_REACH)
+def receive_limit_of(user_agent: str) -> ReceiveLimit:
+    known = (limit for name, limit in _RECEIVE_LIMITS.items() if name in user_agent)
+    return next(known, UNKNOWN_RECEIVE_LIMIT)
 
 
 class Size(NamedTuple):
+    """The bytes of a turn or an activity, which `fullness` compares with the limits.
+
+    `stored` counts an offloaded payload as its envelope, and `restored` adds the payload itself.
+    """
+
     stored: int
     restored: int
 
 
 class Bound(NamedTuple):
+    """A size limit, with the name and the remedy that warnings and stall messages give for it.
+
+    `of_restored` says whether it applies to the restored size or to the stored size.
+    """
+
     size: int
     name: str
     how_to_raise: str
@@ -52,6 +67,11 @@ class Bound(NamedTuple):
 
 
 class Fullness(NamedTuple):
+    """A size together with the limit that it is closest to.
+
+    A turn uses the ratio to decide whether to suggest continuing as new, to warn or to stall.
+    """
+
     size: int
     bound: Bound
 
@@ -65,6 +85,11 @@ class Fullness(NamedTuple):
 
 
 class Contributor(NamedTuple):
+    """The total size of one kind of event in a history, such as one activity's outputs.
+
+    Warnings, stall messages and explanations list the largest. The label never holds a payload.
+    """
+
     label: str
     size: int
     share: float
@@ -72,7 +97,7 @@ class Contributor(NamedTuple):
 
 
 def measure(instance: Instance, folded: Iterable[bytes], policy: Policy) -> Size:
-    """Of its next turn, from running totals and what is new."""
+    """The size of the instance's next turn, from running totals and the new events."""
     stored = instance.history.size
     restored = stored + instance.ledger.offloaded_size
     threshold = policy.offload.threshold if policy.offload else None
@@ -88,8 +113,8 @@ def measure(instance: Instance, folded: Iterable[bytes], policy: Policy) -> Size
     return Size(stored, restored)
 
 
-def fullness(size: Size, policy: Policy, reach: Reach) -> Fullness | None:
-    """Against whichever limit is nearer. None when there is no limit."""
+def fullness(size: Size, policy: Policy, receive_limit: ReceiveLimit) -> Fullness | None:
+    """Compares a size with whichever limit it is closer to. Returns None if there is no limit."""
     if policy.max_body_size <= 0:
         return None
     remedy = "raise --max-body-size and restart the sidecar"
@@ -98,12 +123,12 @@ def fullness(size: Size, policy: Policy, reach: Reach) -> Fullness | None:
     )
     if policy.offload is None and size.restored == size.stored:
         return of_body
-    of_dispatch = Fullness(size.restored, _dispatch_bound(policy, reach))
+    of_dispatch = Fullness(size.restored, _dispatch_bound(policy, receive_limit))
     return of_dispatch if of_dispatch.ratio > of_body.ratio else of_body
 
 
 def contributors(instance: Instance, folded: Iterable[bytes], restored: bool) -> list[Contributor]:
-    """Largest first. This walks the history, so it is for warnings, stalls and explanations."""
+    """What fills the history, largest first. It parses every event, so ordinary turns avoid it."""
     sizes, counts, names = Counter[str](), Counter[str](), dict[int, str]()
     news = map(pb.HistoryEvent.FromString, (*instance.inbox.values(), *folded))
     for event in (*instance.history.events(), *news):
@@ -144,14 +169,14 @@ def attribution(
     return f"Largest contributors: {listed}.", advice
 
 
-def _dispatch_bound(policy: Policy, reach: Reach) -> Bound:
+def _dispatch_bound(policy: Policy, receive_limit: ReceiveLimit) -> Bound:
     setting = "payloadOffload.maxDispatchSize"
     chosen = policy.offload.max_dispatch_size if policy.offload else None
-    if chosen or reach.size >= DEFAULT_MAX_DISPATCH_SIZE:
+    if chosen or receive_limit.size >= DEFAULT_MAX_DISPATCH_SIZE:
         remedy = f"raise {setting} and restart the sidecar"
         return Bound(chosen or DEFAULT_MAX_DISPATCH_SIZE, setting, remedy, True)
     remedy = f"raise the worker's gRPC receive limit, set {setting} to it and restart the sidecar"
-    return Bound(reach.size, f"the receive limit of {reach.sdk},", remedy, True)
+    return Bound(receive_limit.size, f"the receive limit of {receive_limit.sdk},", remedy, True)
 
 
 def _offloaded(message: pb.HistoryEvent | pb.PropagatedHistory) -> int:
@@ -159,7 +184,7 @@ def _offloaded(message: pb.HistoryEvent | pb.PropagatedHistory) -> int:
 
 
 def _label(event: pb.HistoryEvent, names: dict[int, str]) -> str:
-    """`names` gathers what each action was, for its outcome."""
+    """Names an event's contributor. `names` remembers each action, to label its outcome later."""
     kind = event.WhichOneof("eventType")
     match kind:
         case "taskScheduled":

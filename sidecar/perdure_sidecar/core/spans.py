@@ -1,7 +1,7 @@
-"""The trace context that an execution carries, and hands to the work that it asks for.
+"""The trace context that an execution carries, and passes to its activities and children.
 
-Ids are hashes of what they name, and the start event holds the decision to sample. So any sidecar,
-at any later time, arrives at the same trace.
+Trace and span ids are hashes of what they identify, and the start event stores the sampling
+decision. Any sidecar therefore computes the same trace, at any later time.
 """
 
 import re
@@ -19,7 +19,10 @@ _TRACE_STATE = re.compile(r"[ -~]{1,512}")
 
 
 class SpanRef(NamedTuple):
-    """Names a span. The ids are in hexadecimal."""
+    """Identifies a span as W3C trace context does, with the ids in hexadecimal.
+
+    The core stores it in history events, and the tracing package exports spans under it.
+    """
 
     trace_id: str
     span_id: str
@@ -39,7 +42,7 @@ class SpanRef(NamedTuple):
 
 
 def parse(trace_parent: str, trace_state: str = "") -> SpanRef | None:
-    """From the W3C headers. As their standard asks, one that is malformed counts as absent."""
+    """Parses the W3C headers. A malformed one counts as absent, as that standard requires."""
     found = _TRACE_PARENT.fullmatch(trace_parent.strip())
     if not found or (found["version"] == "00" and found["more"]):
         return None
@@ -48,25 +51,25 @@ def parse(trace_parent: str, trace_state: str = "") -> SpanRef | None:
 
 
 def caller_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
-    """At the root of a trace, this is the execution's own span."""
+    """The span that started the execution. At the root of a trace, it is the execution's own."""
     context = started.parentTraceContext
     header = context.traceParent
     if context.spanID and "-" not in header:
-        # The Go client sends the two ids apart, and only those of a sampled span.
+        # The Go client sends the two ids in separate fields, and only for a sampled span.
         header = f"00-{header}-{context.spanID}-01"
     return parse(header, context.traceState.value)
 
 
 def span_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
-    """None if the execution began while tracing was off."""
+    """The execution's span, or None if the execution began while tracing was off."""
     caller = caller_of(started) if started.workflowSpanID.value else None
     return caller._replace(span_id=started.workflowSpanID.value) if caller else None
 
 
 def join_trace(started: pb.ExecutionStartedEvent, execution_id: str, policy: Policy) -> None:
-    """Called on the start event of every execution, before it is stored."""
+    """Gives an execution its span. It is called on every start event, before that is stored."""
     if not policy.trace_sampling:
-        started.ClearField("workflowSpanID")  # A rerun arrives with its source's.
+        started.ClearField("workflowSpanID")  # A rerun arrives with its source's span id.
         return
     identity = (policy.app_id, started.workflowInstance.instanceId, execution_id)
     started.workflowSpanID.value = span_id = _hashed(8, *identity)
@@ -79,7 +82,10 @@ def join_trace(started: pb.ExecutionStartedEvent, execution_id: str, policy: Pol
 def context_of_action(
     started: pb.ExecutionStartedEvent, action_id: int, policy: Policy
 ) -> pb.TraceContext | None:
-    """For an activity or a child. An unsampled one is passed on too, or they would sample anew."""
+    """The trace context for an activity or a child.
+
+    An unsampled context is passed on too, or the receiver would make its own sampling decision.
+    """
     if policy.trace_sampling and (span := span_of(started)):
         return span.of_action(action_id).on_wire()
     return started.parentTraceContext if started.HasField("parentTraceContext") else None

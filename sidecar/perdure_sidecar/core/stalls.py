@@ -1,4 +1,7 @@
-"""When a workflow cannot go on without help. A stall keeps everything and names the remedy."""
+"""Decides when a workflow cannot continue without help.
+
+A stalled workflow keeps all of its state, and its stall names the cause and the remedy.
+"""
 
 from perdure.instants import after
 from perdure.wire import state_pb2 as st
@@ -12,14 +15,14 @@ from perdure_sidecar.core.messages import failure
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.restore import UNDECRYPTABLE
-from perdure_sidecar.core.sizes import Fullness, Reach, Size
+from perdure_sidecar.core.sizes import Fullness, ReceiveLimit, Size
 from perdure_sidecar.core.turn import Turn, Verdict, is_current
 
 PAYLOAD_CORRUPT = "PAYLOAD_CORRUPT"
 """The error type of a workflow that fails because a blob does not match its checksum."""
 
 DEPENDS_ON_WORKER = (pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE, pb.REPLAY_DIVERGED)
-"""Another worker, running other code, may not stall."""
+"""The stalls that may end when a worker with different code connects."""
 
 
 def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall | None:
@@ -40,9 +43,9 @@ def unreadable(damage: str) -> st.Stall:
 
 
 def oversize_activity(
-    instance_id: str, task_id: int, name: str, size: Size, policy: Policy, reach: Reach
+    instance_id: str, task_id: int, name: str, size: Size, policy: Policy, limit: ReceiveLimit
 ) -> st.Stall | None:
-    full = sizes.fullness(size, policy, reach)
+    full = sizes.fullness(size, policy, limit)
     if full is None or not full.stalls:
         return None
     cause = (
@@ -52,10 +55,10 @@ def oversize_activity(
     return _oversize(f"activity '{instance_id}::{task_id}' payload", full, cause)
 
 
-def unreceivable(size: int, reach: Reach) -> st.Stall:
+def unreceivable(size: int, receive_limit: ReceiveLimit) -> st.Stall:
     limit = "its gRPC receive limit"
-    if reach.size < size:
-        limit += f", which in {reach.sdk} is {reach.size} bytes by default"
+    if receive_limit.size < size:
+        limit += f", which in {receive_limit.sdk} is {receive_limit.size} bytes by default"
     return _stall(
         pb.PAYLOAD_SIZE_EXCEEDED,
         f"A work item of {size} bytes cannot be sent: the worker drops its stream at items this "
@@ -105,7 +108,10 @@ def diverged() -> st.Stall:
 
 
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:
-    """Returns whether this is news. Stalling again for the same reason adds nothing."""
+    """Stalls the instance, unless the turn is outdated or it is already stalled for this reason.
+
+    Returns whether it did.
+    """
     return is_current(draft, turn) and _enter(draft, stall)
 
 
@@ -117,7 +123,8 @@ def fail_corrupt(draft: Draft, turn: Turn, error: PayloadCorrupt) -> Verdict:
 
 
 def meet(draft: Draft, obstacle: st.Obstacle) -> None:
-    """For a live instance."""
+    """Applies a report that a live instance's activity or child is blocked, corrupt or
+    unblocked."""
     ledger, action_id, stall = draft.ledger, obstacle.action_id, draft.header.stall
     awaited = TaskKey(obstacle.execution_id, action_id) in ledger.activities or (
         action_id in ledger.open_children or action_id in ledger.remote_activities
@@ -129,7 +136,8 @@ def meet(draft: Draft, obstacle: st.Obstacle) -> None:
     elif obstacle.HasField("stall"):
         if not draft.header.HasField("stall") and _enter(draft, obstacle.stall):
             draft.header.stall.action_id = action_id
-            # Another host may get past it unheard, and retention would then take a running step.
+            # Another replica may start the step without reporting that. The instance must not
+            # then be purged as stalled while the step runs.
             draft.header.ClearField("expires_at")
     elif stall.HasField("action_id") and stall.action_id == action_id:
         executions.clear_stall(draft)
@@ -149,7 +157,7 @@ def _enter(draft: Draft, stall: st.Stall) -> bool:
     if Status.STALLED in draft.policy.retention:
         header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
     if draft.damage == UNDECRYPTABLE:
-        return True  # An entry written now would need this key as well as the right one.
+        return True  # Write no event, or reading the instance would need two different keys.
     event = draft.event()
     event.executionStalled.reason = stall.reason
     event.executionStalled.description = stall.description
@@ -158,7 +166,10 @@ def _enter(draft: Draft, stall: st.Stall) -> bool:
 
 
 def without_payloads(command: st.Command, corruption: str) -> None:
-    """For a notice or a terminate whose payload is corrupt: its receiver must hear all the same."""
+    """Removes a corrupt payload from a notice or a terminate, so that it can still be delivered.
+
+    A result in a notice becomes a failure.
+    """
     event = command.notice.event
     for done, failed in (
         ("taskCompleted", event.taskFailed),
@@ -173,7 +184,7 @@ def without_payloads(command: st.Command, corruption: str) -> None:
 
 def _lacks_version(action: pb.WorkflowAction) -> bool:
     kind = action.WhichOneof("workflowActionType")
-    if kind == "completeWorkflow":  # How Java says it.
+    if kind == "completeWorkflow":  # The Java SDK reports it this way.
         return action.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_STALLED
     return kind == "workflowVersionNotAvailable"
 
@@ -182,7 +193,7 @@ def _oversize_answer(
     instance_id: str, turn: Turn, response: pb.WorkflowResponse, policy: Policy
 ) -> st.Stall | None:
     size, past = response.ByteSize(), turn.size.restored
-    together = sizes.fullness(Size(size + past, size + past), policy, turn.reach)
+    together = sizes.fullness(Size(size + past, size + past), policy, turn.receive_limit)
     if together is None or not together.stalls:
         return None
     earlier = 0
@@ -194,13 +205,17 @@ def _oversize_answer(
             if task.historyPropagationScope:
                 own += past + earlier
             sent = Size(0 if policy.offload else own, own)
-            stall = oversize_activity(instance_id, action.id, task.name, sent, policy, turn.reach)
+            stall = oversize_activity(
+                instance_id, action.id, task.name, sent, policy, turn.receive_limit
+            )
             if stall:
                 return stall
     if size <= policy.max_request_size:
         return None
     full = (
-        sizes.fullness(Size(0 if policy.offload else size, size), policy, sizes.PYTHON_REACH)
+        sizes.fullness(
+            Size(0 if policy.offload else size, size), policy, sizes.PYTHON_RECEIVE_LIMIT
+        )
         or together
     )
     cause = f"The cause is one large payload, from this turn: {sizes.avoid_large_payloads(policy)}."

@@ -59,7 +59,10 @@ def outcome_event(task: Task, response: pb.ActivityResponse, now: Instant) -> pb
 
 
 def record_result(draft: Draft, result: st.Result) -> None:
-    """The first outcome stands. A straggler's enters no history here."""
+    """Records an activity's outcome, unless it already has one.
+
+    A straggler's outcome is not recorded here. It is sent to the app that asked, or discarded.
+    """
     key = key_of(result)
     task = draft.ledger.activities.get(key)
     if task is None:

@@ -1,4 +1,4 @@
-"""A turn: the events that a worker is shown, and what its answer does to the instance."""
+"""A turn: the events that a worker is sent, and what its answer does to the instance."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -17,12 +17,18 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import copy_fields, new_event, text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import TERMINAL, Status
-from perdure_sidecar.core.sizes import Fullness, Reach, Size
+from perdure_sidecar.core.sizes import Fullness, ReceiveLimit, Size
 
 SUGGESTION_REASON = "HISTORY_SIZE_TOO_LARGE"
 
 
 class Turn(NamedTuple):
+    """A record of what one turn sends to a worker, made by `prepare`.
+
+    The turn driver keeps it in memory until the worker answers. `finish` then commits exactly these
+    events with the answer, provided that the instance has not changed in a conflicting way.
+    """
+
     execution_id: str
     past_length: int
     dispatched_at: Instant
@@ -31,32 +37,43 @@ class Turn(NamedTuple):
     folded: Mapping[TaskKey, bytes]
     """Activity outcomes that are stored nowhere until this turn commits."""
     size: Size
-    """Of everything that the worker has to hold, whether or not it is sent as a delta."""
-    reach: Reach
+    """The size of the whole history and the new events, even if the worker has cached a part."""
+    receive_limit: ReceiveLimit
     fullness: Fullness | None
     suggestion: bytes | None
-    """The event that suggests continuing as new. Its place in history pins it for replay."""
+    """The event that suggests continuing as new. It enters history, so that replay sees it too."""
 
 
 class Verdict(Enum):
+    """What became of a worker's answer, which tells the turn driver what to do next.
+
+    The answer is applied to the draft only if the verdict is `COMMITTED`.
+    """
+
     COMMITTED = auto()
     SUPERSEDED = auto()
-    """The instance changed under the turn, by a suspend or a terminate for example."""
+    """The instance changed during the turn, because of a suspend or a terminate for example."""
     STALE = auto()
     """The answer asks again for something that history already has."""
 
 
 def prepare(
-    instance: Instance, folded: Mapping[TaskKey, bytes], now: Instant, policy: Policy, reach: Reach
+    instance: Instance,
+    folded: Mapping[TaskKey, bytes],
+    now: Instant,
+    policy: Policy,
+    receive_limit: ReceiveLimit,
 ) -> Turn:
     size = sizes.measure(instance, folded.values(), policy)
-    full, suggestion = sizes.fullness(size, policy, reach), None
-    # In a first turn it could only send the workflow round again with nothing done.
+    full, suggestion = sizes.fullness(size, policy, receive_limit), None
+    # A suggestion in the first turn would make the workflow continue as new without doing any work.
     may_suggest = instance.header.begun and not instance.ledger.suggested
     if may_suggest and full and full.ratio >= policy.suggest_ratio:
         suggestion = _suggestion(full.ratio, now)
     length, inbox = instance.history.length, tuple(instance.inbox)
-    return Turn(instance.execution_id, length, now, inbox, folded, size, reach, full, suggestion)
+    return Turn(
+        instance.execution_id, length, now, inbox, folded, size, receive_limit, full, suggestion
+    )
 
 
 def is_nearly_full(turn: Turn, policy: Policy) -> bool:
@@ -64,7 +81,7 @@ def is_nearly_full(turn: Turn, policy: Policy) -> bool:
 
 
 def request_parts(instance: Instance, turn: Turn, cached: int) -> list[bytes]:
-    """Each is a `WorkflowRequest`, and joined they are the turn's.
+    """The turn's `WorkflowRequest`, as serialized parts to be concatenated.
 
     `cached` is how many events of this execution the worker already has.
     """
@@ -84,7 +101,7 @@ def request_parts(instance: Instance, turn: Turn, cached: int) -> list[bytes]:
 
 
 def work_item(parts: Sequence[bytes], token: str) -> bytes:
-    """Framed here, because protobuf would copy a large history three more times."""
+    """Wraps the parts in a `WorkItem` by hand, since protobuf would copy them three more times."""
     head, length = (
         bytearray([pb.WorkItem.WORKFLOWREQUEST_FIELD_NUMBER << 3 | 2]),
         sum(map(len, parts)),
@@ -97,7 +114,7 @@ def work_item(parts: Sequence[bytes], token: str) -> bytes:
 
 
 def is_current(state: Instance | Draft, turn: Turn) -> bool:
-    """Whether the turn still follows directly on what is stored."""
+    """Whether the turn can still be committed on top of this state."""
     length = state.event_count if isinstance(state, Draft) else state.history.length
     return (
         state.live
@@ -109,7 +126,7 @@ def is_current(state: Instance | Draft, turn: Turn) -> bool:
 
 
 def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
-    """For an answer that `stalls.in_answer` found nothing wrong with."""
+    """Applies a worker's answer, which the caller has first checked with `stalls.in_answer`."""
     if not is_current(draft, turn):
         return Verdict.SUPERSEDED
     work, ending = _split(response.actions)
@@ -143,7 +160,7 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
 
 
 def is_unstartable(state: Instance | Draft) -> bool:
-    """It has not begun, and its start event is gone."""
+    """Whether the instance has had no turn yet, and its start event is missing from its inbox."""
     if state.header.begun or state.damage or not state.live:
         return False
     first = next(iter(state.inbox.values()), b"")
@@ -213,7 +230,7 @@ def _repeats_history(draft: Draft, work: list[pb.WorkflowAction]) -> bool:
     asked = {(EVENT_OF_ACTION[str(a.WhichOneof("workflowActionType"))], a.id) for a in work}
     if len(asked) < len(work):
         return True
-    # Ids nearly always rise, and only when they do not is history worth reading.
+    # New actions nearly always have higher ids than any so far, and then history need not be read.
     if all(action.id > draft.ledger.highest_action_id for action in work):
         return False
     events = map(pb.HistoryEvent.FromString, draft.raw_history())

@@ -17,7 +17,7 @@ from perdure_sidecar.core.restore import read_header
 
 
 def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
-    """Payloads are included when `details` is given."""
+    """The instance's state. It includes payloads if `details` is given."""
     header = read_header(summary) or st.Header()
     state = pb.WorkflowState(
         instanceId=summary.instance_id,
@@ -55,7 +55,8 @@ def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowSt
 
 
 def view_for_client(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
-    """An outcome that cannot be read is refused: a client would take it for an empty one."""
+    """Like `view`, but refuses an unreadable outcome, which a client would take for an empty
+    one."""
     if details is not None and summary.status in TERMINAL and _end(details) is None:
         raise WorkflowError(
             f"The outcome of {summary.instance_id!r} cannot be read. Restart the sidecar with the "

@@ -12,7 +12,7 @@ from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import Reach
+from perdure_sidecar.core.sizes import ReceiveLimit
 
 Waiting = st.Explanation.Waiting
 
@@ -23,12 +23,15 @@ _MOST_PRESSING_FIRST = (
 
 
 class Surroundings(NamedTuple):
-    """What only the instance's owner knows."""
+    """The facts about workers, limits and other apps that an explanation needs.
+
+    They are not stored, so the explainer collects them on the sidecar that owns the instance.
+    """
 
     has_worker: bool
     """For turns, which run at the owner."""
     can_run_activities: bool
-    reach: Reach
+    receive_limit: ReceiveLimit
     is_absent: Callable[[str], bool]
     turn_limit: str | None
     """The setting that holds its turn back."""
@@ -43,7 +46,8 @@ def waits_of(
     around: Surroundings,
     policy: Policy,
 ) -> list[Waiting]:
-    """Most pressing first. `actions` are the `events` that the workflow asked for, by id."""
+    """What the instance waits for, most urgent first. `actions` are its scheduling events, by
+    id."""
     waits = list(_of_absent_apps(instance, actions, around))
     if instance.live:
         waits += chain(

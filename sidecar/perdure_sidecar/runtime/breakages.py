@@ -7,7 +7,7 @@ would drop the next one too, each time abandoning all of its other work.
 from dataclasses import dataclass
 
 from perdure.clock import Clock
-from perdure_sidecar.core.sizes import UNKNOWN_REACH
+from perdure_sidecar.core.sizes import UNKNOWN_RECEIVE_LIMIT
 
 SMALLEST_SUSPECT = 256 << 10
 BREAKING_TIME = 5.0
@@ -61,7 +61,9 @@ class Breakages:
 
     def broke(self, user_agent: str, size: int, held_for: float) -> None:
         """For an unanswered item that is larger than any that the stream had answered."""
-        breaking_time = BREAKING_TIME if size > UNKNOWN_REACH.size else BREAKING_TIME_IF_SMALL
+        breaking_time = (
+            BREAKING_TIME if size > UNKNOWN_RECEIVE_LIMIT.size else BREAKING_TIME_IF_SMALL
+        )
         if size <= SMALLEST_SUSPECT or held_for > breaking_time:
             return
         if user_agent not in self._suspicions and len(self._suspicions) >= MAX_KINDS:

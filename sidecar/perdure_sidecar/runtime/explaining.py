@@ -5,7 +5,7 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.sizes import PYTHON_REACH
+from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.activities import Activities
 from perdure_sidecar.runtime.context import Context
@@ -52,7 +52,7 @@ class Explaining:
         around = Surroundings(
             has_worker=self._dispatcher.has_worker,
             can_run_activities=self._activities.can_run,
-            reach=min(reaches, key=lambda reach: reach.size, default=PYTHON_REACH),
+            receive_limit=min(reaches, key=lambda reach: reach.size, default=PYTHON_RECEIVE_LIMIT),
             is_absent=lambda app_id: app_id != policy.app_id and self._peers.is_absent(app_id),
             turn_limit=self._permits.reached(LimitKey(WORKFLOW, instance.summary.name))
             if queued

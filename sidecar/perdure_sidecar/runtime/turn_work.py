@@ -16,7 +16,7 @@ from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, Work
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import owed, takes_turns
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import STALL_PERCENT, Reach, attribution
+from perdure_sidecar.core.sizes import STALL_PERCENT, ReceiveLimit, attribution
 from perdure_sidecar.core.turn import (
     Turn,
     is_current,
@@ -172,7 +172,7 @@ class TurnWork(Work):
                 extra={"instance_id": instance.id, "workflow": self.name},
             )
 
-    def _choose_turn(self, instance: Instance, reach: Reach) -> Turn | None:
+    def _choose_turn(self, instance: Instance, reach: ReceiveLimit) -> Turn | None:
         earlier, now = self.turn, self._context.clock.now()
         if self.sent_at is not None:  # Under one token, only ever one turn.
             return earlier if earlier and is_current(instance, earlier) else None
@@ -181,7 +181,7 @@ class TurnWork(Work):
         if (
             earlier
             and is_current(instance, earlier)
-            and earlier.reach == reach
+            and earlier.receive_limit == reach
             and seconds_between(earlier.dispatched_at, now) < MAX_REUSE_SECONDS
         ):
             return earlier

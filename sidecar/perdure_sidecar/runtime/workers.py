@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, TypeVar
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.sizes import reach_of
+from perdure_sidecar.core.sizes import receive_limit_of
 from perdure_sidecar.runtime.context import Context
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class Worker:
         closed: Callable[["Worker"], None],
     ) -> None:
         self.profile = profile
-        self.reach = reach_of(profile.user_agent)
+        self.reach = receive_limit_of(profile.user_agent)
         self._context = context
         self.assigned: dict[str, Work] = {}
         self.largest_answered = 0
