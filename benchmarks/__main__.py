@@ -1,4 +1,4 @@
-"""Measures Perdure against its targets and its peers. The performance page gives the method.
+"""Measures Perdure against its targets and its peers. benchmarks/README.md gives the method.
 
 The exit status is 1 if a row could not be measured. A missed target is only reported.
 """
