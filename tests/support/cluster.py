@@ -12,7 +12,6 @@ import http.client
 import itertools
 import re
 import signal
-import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from perdure.transport import SCHEDULER, Identity
 from tests.support.certificates import Authority
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, Etcd, Postgres, _Server, free_port
-from tests.support.sidecar import Sidecar
+from tests.support.sidecar import PERDURE, Sidecar
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 PROXY_HOST = "127.0.0.2"
@@ -56,6 +55,7 @@ class SchedulerProcess(_Server):
         self.replica_count = replica_count
         self.tls = tls
         self.flags = list(flags)
+        self.program = PERDURE
         self.healthz_port, self.metrics_port = free_port(), free_port()
         self.etcd_links = []
 
@@ -82,7 +82,7 @@ class SchedulerProcess(_Server):
 
     def _command(self):
         return [
-            *(sys.executable, "-m", "perdure_cli", "scheduler", f"--id={self.directory.name}"),
+            *(*self.program, "scheduler", f"--id={self.directory.name}"),
             *(f"--listen-address={HOST}", f"--port={self.port}"),
             *(f"--healthz-port={self.healthz_port}", f"--metrics-port={self.metrics_port}"),
             f"--etcd-endpoints={','.join(self.etcd_endpoints)}",
@@ -157,7 +157,10 @@ def await_even_placement(sidecars):
 
 
 class Cluster(ExitStack):
-    def __init__(self, directory, *, etcd_members=1, schedulers=1, tls=False, proxied=False):
+    def __init__(
+        self, directory, *, etcd_members=1, schedulers=1, tls=False, proxied=False, program=PERDURE
+    ):
+        """`program` is the `perdure` command that schedulers and sidecars are first given."""
         super().__init__()
         self.directory = Path(directory).absolute()
         self.authority = Authority(self.directory / "authority") if tls else None
@@ -167,6 +170,7 @@ class Cluster(ExitStack):
         self.sidecars = []
         self._scheduler_count = schedulers
         self._proxied = proxied
+        self._program = program
         self._numbers = itertools.count()
 
     def __enter__(self):
@@ -193,6 +197,7 @@ class Cluster(ExitStack):
         """
         namespace = settings.get("env", {}).get("NAMESPACE", "default")
         settings.setdefault("tls", self.certificate(app_id, namespace))
+        settings.setdefault("program", self._program)
         sidecar = ClusterSidecar(
             directory or self.directory / f"{app_id}-{next(self._numbers)}",
             [scheduler.address for scheduler in self.schedulers],
@@ -232,6 +237,7 @@ class Cluster(ExitStack):
             tls=self.authority and self.authority.issue(SCHEDULER),
         )
         scheduler.etcd_links = links
+        scheduler.program = self._program
         self.schedulers.append(scheduler)
         self.callback(scheduler.close)
         return scheduler

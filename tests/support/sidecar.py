@@ -3,8 +3,8 @@
     with Sidecar(tmp_path, fast_path=True, workflow={"maxConcurrentActivityInvocations": 2}) as s:
         ...
 
-`fast_path`, `features`, `workflow`, `spec`, `components`, `flags`, `periods` and `env` are read at
-each start, so a test may change them before `restart()`. Ports and data stay.
+`fast_path`, `features`, `workflow`, `spec`, `components`, `flags`, `periods`, `env` and `program`
+are read at each start, so a test may change them before `restart()`. Ports and data stay.
 """
 
 import http.client
@@ -22,6 +22,8 @@ from tests.support.servers import HOST, free_port
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 METRIC_PREFIX = "dapr_runtime_workflow_"
+PERDURE = (sys.executable, "-m", "perdure_cli")
+"""The `perdure` command of the working tree."""
 
 
 def clean_environment():
@@ -49,10 +51,11 @@ class Sidecar:
         flags=(),
         periods=None,
         env=None,
+        program=PERDURE,
     ):
         """`features` names further gates, `workflow` is the Configuration's `spec.workflow` and
-        `spec` the rest of it, `components` are manifests as dictionaries, and `periods` maps
-        fields of `Periods` to Go durations."""
+        `spec` the rest of it, `components` are manifests as dictionaries, `periods` maps
+        fields of `Periods` to Go durations, and `program` is the `perdure` command to run."""
         self.directory = Path(directory).absolute()
         self.data_dir = self.directory / "data"
         self.config = self.directory / "config.yaml"
@@ -65,6 +68,7 @@ class Sidecar:
         self.flags = list(flags)
         self.periods = dict(periods or {})
         self.env = dict(env or {})
+        self.program = program
         self.grpc_port, self.http_port, self.metrics_port = free_port(), free_port(), free_port()
         self.grpc_address = f"{HOST}:{self.grpc_port}"
         self.http_url = f"http://{HOST}:{self.http_port}"
@@ -183,7 +187,7 @@ class Sidecar:
     def _command(self):
         self.reconfigure()
         command = [
-            *(sys.executable, "-m", "perdure_cli", "sidecar", "--app-id", self.app_id),
+            *(*self.program, "sidecar", "--app-id", self.app_id),
             *("--dapr-grpc-port", self.grpc_port, "--dapr-http-port", self.http_port),
             *(
                 "--metrics-port",
