@@ -11,7 +11,7 @@ from perdure.instants import Instant
 
 
 class JobKey(NamedTuple):
-    """Identifies a job within one app of one namespace."""
+    """Identifies a job within one app of one namespace. Writing a key again replaces it."""
 
     instance_id: str
     name: str
@@ -19,6 +19,11 @@ class JobKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Job:
+    """A reminder for one execution of a workflow instance, which fires once or repeatedly.
+
+    The sidecar writes it through `Jobs` and gets it back, unchanged, in each `Trigger`.
+    """
+
     key: JobKey
     execution_id: str
     due_at: Instant
@@ -30,10 +35,11 @@ class Job:
 
 
 class Trigger(Protocol):
-    """One tick of a job. It has no deadline, and that job does not tick again until it is answered.
+    """One firing of a job, which the sidecar's `JobListener` must answer.
 
-    A job written under the same key meanwhile is a new job: it fires on its own time, and the
-    answer to the old one does not touch it.
+    It has no deadline, and that job does not fire again until it is answered. A job written under
+    the same key meanwhile is a new job: it fires at its own time, and the answer to the old one
+    does not affect it.
     """
 
     @property
@@ -44,6 +50,8 @@ class Trigger(Protocol):
 
 
 class JobListener(Protocol):
+    """The part of a sidecar that `Jobs.run` calls, on the event loop, when jobs fire."""
+
     def triggered(self, trigger: Trigger) -> None:
         """Must not block or raise."""
 
@@ -52,10 +60,18 @@ class JobListener(Protocol):
 
 
 class SchedulerUnavailable(Exception):
-    """A write may or may not have been stored, and is safe to repeat."""
+    """No scheduler answered a call of `Jobs` in time.
+
+    A write may or may not have been stored, and the caller can safely repeat it.
+    """
 
 
 class Jobs(Protocol):
+    """Where a sidecar's runtime keeps its reminders, each of which fires at least once.
+
+    `EmbeddedJobs` implements it within the process, and `RemoteJobs` on the scheduler service.
+    """
+
     async def run(self, listener: JobListener) -> None:
         """Delivers triggers until cancelled."""
 

@@ -9,7 +9,10 @@ ACTIVITY = "activity"
 
 
 class LimitKey(NamedTuple):
-    """What one limit applies to."""
+    """Names one concurrency limit: on all workflows or activities, or on those of one name.
+
+    Sidecars and the scheduler both count permits by it.
+    """
 
     kind: str
     name: str = ""
@@ -30,6 +33,11 @@ def effective_limit(configured: int, scheduler_replicas: int) -> int:
 
 
 class PermitHolder(Protocol):
+    """The part of a sidecar that obeys global limits, as its `Membership` sees it.
+
+    Each heartbeat carries its `usage`, and the permits in the answer go to `allow`.
+    """
+
     def usage(self) -> wire.Usage: ...
 
     def allow(self, allowances: wire.Allowances, until: float) -> None:

@@ -48,6 +48,11 @@ def printable(text: str) -> str:
 
 
 class Formatter(logging.Formatter):
+    """Formats a log record as exactly one line, with its `extra` fields and any traceback.
+
+    `configure` installs it for the whole process.
+    """
+
     def __init__(self, as_json: bool, constant_fields: Mapping[str, object]) -> None:
         super().__init__()
         self._as_json = as_json

@@ -74,10 +74,14 @@ class _Scalar(_Family[float]):
 
 
 class Counter(_Scalar):
+    """A Prometheus counter, published under exactly its own name. `Registry.counter` creates it."""
+
     kind = "counter"
 
 
 class Gauge(_Scalar):
+    """A Prometheus gauge, which keeps each value until it is changed. `Registry.gauge` makes it."""
+
     kind = "gauge"
 
     def set(self, value: float, *labels: str) -> None:
@@ -92,6 +96,8 @@ class Gauge(_Scalar):
 
 
 class Histogram(_Family[list[float]]):
+    """A Prometheus histogram with fixed bucket bounds. `Registry.histogram` creates it."""
+
     kind = "histogram"
     bounds: Sequence[float]
 
@@ -114,6 +120,12 @@ class Histogram(_Family[list[float]]):
 
 
 class Registry:
+    """All the metrics of one process, which its metrics port renders at each scrape.
+
+    Once a metric has `MAX_SERIES` series, further workflow, activity and app names share one. It is
+    not thread-safe: use it only from the event loop.
+    """
+
     def __init__(
         self, constant_labels: Mapping[str, str] | None = None, relabel: Relabel | None = None
     ) -> None:

@@ -21,6 +21,8 @@ def shard_of(instance_id: str) -> int:
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """One sidecar process, as placement tables name it and other sidecars reach it."""
+
     id: str
     """Fresh for every process: a restarted sidecar is a new member."""
     address: str
@@ -29,6 +31,11 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class Table:
+    """Which sidecar of an app owns each shard, at one version.
+
+    The placement leader publishes it, and sidecars route each instance's requests by it.
+    """
+
     incarnation: str
     """Changes when the scheduler's storage is wiped. Versions compare only within one."""
     version: int
@@ -45,7 +52,10 @@ class Table:
 
 @dataclass(frozen=True, slots=True)
 class PlacementSettings:
-    """In seconds. Give sidecars and schedulers the same."""
+    """Placement's intervals and timeouts, in seconds.
+
+    Leases are safe only if sidecars and schedulers use the same values.
+    """
 
     lease: float = 5.0
     heartbeat_period: float = 0.5
@@ -74,6 +84,12 @@ class PlacementSettings:
 
 
 class PlacementListener(Protocol):
+    """The part of a sidecar that `Membership.run` tells of new tables and of its lease.
+
+    A table is always prepared before it is activated, so a shard's old owner lets go before its new
+    owner starts.
+    """
+
     async def prepare(self, table: Table) -> None:
         """Gives up the shards that `table` takes away. Returning acknowledges the table.
 
@@ -91,10 +107,18 @@ class PlacementListener(Protocol):
 
 
 class MembershipRefused(Exception):
-    """This sidecar may not join its app; the message gives the cause and the remedy."""
+    """The placement leader will not let this sidecar join its app, and a retry would not help.
+
+    `Membership.run` raises it, with a message that gives the cause and the remedy.
+    """
 
 
 class Membership(Protocol):
+    """A sidecar's registration with placement, through which it gets shards and permits.
+
+    The sidecar's `Replica` runs it, and `RemoteMembership` implements it on the scheduler service.
+    """
+
     async def run(self, listener: PlacementListener) -> None:
         """Holds the lease, reconnecting as needed, until cancelled or `MembershipRefused`."""
 

@@ -9,7 +9,10 @@ def new_id(rng: Random) -> str:
 
 
 class Backoff:
-    """Decorrelated jitter: each delay lies between the shortest and three times the last."""
+    """The delays of one retry loop, with jitter, drawn from the caller's generator.
+
+    Each lies between `shortest` and three times the previous delay, and never exceeds `longest`.
+    """
 
     def __init__(self, rng: Random, shortest: float = 0.05, longest: float = 2.0) -> None:
         self._rng = rng

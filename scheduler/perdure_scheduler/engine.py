@@ -1,6 +1,6 @@
 """When jobs fire, and what follows an answer. It stores nothing and knows no transport.
 
-A job is in one place at a time: waiting in a heap, parked in a lane that has no receiver, or out
+A job is in one place at a time: waiting in a heap, parked in a group that has no receiver, or out
 as an unanswered tick. The last two cost no work, however many there are.
 
 First fires follow the wall clock. Retries and later ticks follow the monotonic one, so that
@@ -21,78 +21,96 @@ FIRES_PER_PASS = 200
 SHORTEST_SLEEP = 0.001
 LONGEST_SLEEP = 1.0
 """The wall clock is read this often, in case it has jumped forward."""
-_TOLERATED_DEAD = 1000
+_STALE_ITEMS_ALLOWED = 1000
 
 Receiver: TypeAlias = Callable[["Tick"], None]
 
 
-class Lane:
-    """Jobs that go to the same receiver: one shard of one app."""
+class JobGroup:
+    """The jobs of one shard of one app, which all go to the same receiver.
 
-    __slots__ = ("parked", "receiver", "slots")
+    `EmbeddedJobs` and `OwnedJobs` create groups, and only the `Engine` changes them. A job that
+    comes due while its group has no receiver is parked until there is one.
+    """
+
+    __slots__ = ("entries", "parked", "receiver")
 
     def __init__(self) -> None:
-        self.slots: dict[JobKey, Slot] = {}
-        self.parked: dict[JobKey, Slot] = {}
+        self.entries: dict[JobKey, ScheduledJob] = {}
+        self.parked: dict[JobKey, ScheduledJob] = {}
         self.receiver: Receiver | None = None
 
 
-class Slot:
-    """One write of a job. Overwriting or removing the job ends it."""
+class ScheduledJob:
+    """The engine's record of one write of a job.
 
-    __slots__ = ("due_at", "job", "lane", "live", "next_tick", "revision")
+    Overwriting or removing the job clears `live`, after which this record never fires again and a
+    late answer to it is ignored.
+    """
 
-    def __init__(self, lane: Lane, job: Job, revision: int) -> None:
-        self.lane = lane
+    __slots__ = ("due_at", "group", "job", "live", "next_tick", "revision")
+
+    def __init__(self, group: JobGroup, job: Job, revision: int) -> None:
+        self.group = group
         self.job = job
         self.revision = revision
         self.live = True
         self.due_at: Instant = job.due_at
-        """Of the tick or retry at hand."""
+        """When its next tick or retry is due."""
         self.next_tick: float | None = None
         """On the monotonic clock, once a repeating job has fired."""
 
 
 class Tick:
-    """A `Trigger`."""
+    """One firing of a job, which the engine hands to a receiver as a `Trigger`.
 
-    __slots__ = ("_engine", "job", "slot")
+    The job does not fire again until the receiver answers or asks for redelivery. Only the first of
+    those calls counts.
+    """
 
-    def __init__(self, engine: "Engine", slot: Slot) -> None:
+    __slots__ = ("_engine", "entry", "job")
+
+    def __init__(self, engine: "Engine", entry: ScheduledJob) -> None:
         self._engine: Engine | None = engine
-        self.slot = slot
-        self.job = slot.job
+        self.entry = entry
+        self.job = entry.job
 
     def answer(self, succeeded: bool) -> None:
         engine, self._engine = self._engine, None
-        if engine and self.slot.live:
-            engine._answered(self.slot, succeeded)
+        if engine and self.entry.live:
+            engine._answered(self.entry, succeeded)
 
-    def recall(self) -> None:
-        """Its receiver is gone: the tick is delivered again, and does not count as failed."""
+    def redeliver(self) -> None:
+        """Delivers the tick again because its receiver is gone. That is not a failure."""
         engine, self._engine = self._engine, None
-        if engine and self.slot.live:
-            engine._push(engine._ready, self.slot.due_at, self.slot)
+        if engine and self.entry.live:
+            engine._push(engine._ready, self.entry.due_at, self.entry)
 
 
-_Heap: TypeAlias = list[tuple[float, int, Slot]]
+_Heap: TypeAlias = list[tuple[float, int, ScheduledJob]]
 
 
 class Engine:
+    """Fires jobs when they are due, oldest first, and schedules their retries and later ticks.
+
+    A job never fires early, and has at most one unanswered tick. `EmbeddedJobs` runs an engine
+    inside a sidecar, and `OwnedJobs` runs one in each scheduler replica.
+    """
+
     def __init__(
         self,
         clock: Clock,
         *,
-        finished: Callable[[Slot], None] | None = None,
+        finished: Callable[[ScheduledJob], None] | None = None,
         parked: Callable[[], None] | None = None,
     ) -> None:
-        """`finished` hears of each one-shot job that has run its course and left the engine."""
+        """`finished` is called with each one-shot job that has ended and left the engine."""
         self._clock = clock
         self._finished = finished
         self._parked = parked
         self._ready: _Heap = []
-        self._dated: _Heap = []
-        self._delayed: _Heap = []
+        self._first_fires: _Heap = []
+        self._repeats: _Heap = []
         self._count = 0
         self._pushes = 0
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -113,56 +131,56 @@ class Engine:
                 self._next_pass.cancel()
             self._loop, self._sleeping = None, True
 
-    def put(self, lane: Lane, job: Job, revision: int = 0) -> None:
-        self.remove(lane, job.key)
-        slot = lane.slots[job.key] = Slot(lane, job, revision)
+    def put(self, group: JobGroup, job: Job, revision: int = 0) -> None:
+        self.remove(group, job.key)
+        entry = group.entries[job.key] = ScheduledJob(group, job, revision)
         self._count += 1
         self._push(
-            self._ready if job.due_at <= self._clock.now() else self._dated, job.due_at, slot
+            self._ready if job.due_at <= self._clock.now() else self._first_fires, job.due_at, entry
         )
 
-    def remove(self, lane: Lane, key: JobKey) -> None:
-        if slot := lane.slots.pop(key, None):
-            slot.live = False
-            lane.parked.pop(key, None)
+    def remove(self, group: JobGroup, key: JobKey) -> None:
+        if entry := group.entries.pop(key, None):
+            entry.live = False
+            group.parked.pop(key, None)
             self._count -= 1
-            self._drop_the_dead()
+            self._prune_heaps()
 
-    def clear(self, lane: Lane) -> None:
-        for slot in lane.slots.values():
-            slot.live = False
-        self._count -= len(lane.slots)
-        lane.slots.clear()
-        lane.parked.clear()
-        self._drop_the_dead()
+    def clear(self, group: JobGroup) -> None:
+        for entry in group.entries.values():
+            entry.live = False
+        self._count -= len(group.entries)
+        group.entries.clear()
+        group.parked.clear()
+        self._prune_heaps()
 
-    def route(self, lane: Lane, receiver: Receiver | None) -> None:
+    def route(self, group: JobGroup, receiver: Receiver | None) -> None:
         """Ticks that are already out stay with the former receiver."""
-        lane.receiver = receiver
+        group.receiver = receiver
         if receiver:
-            for slot in lane.parked.values():
-                self._push(self._ready, slot.due_at, slot)
-            lane.parked.clear()
+            for entry in group.parked.values():
+                self._push(self._ready, entry.due_at, entry)
+            group.parked.clear()
 
-    def _answered(self, slot: Slot, succeeded: bool) -> None:
-        job = slot.job
+    def _answered(self, entry: ScheduledJob, succeeded: bool) -> None:
+        job = entry.job
         if not succeeded and job.retry_interval is not None:
-            self._delay(slot, self._clock.monotonic() + job.retry_interval)
-        elif slot.next_tick is not None:
-            self._delay(slot, slot.next_tick)
+            self._delay(entry, self._clock.monotonic() + job.retry_interval)
+        elif entry.next_tick is not None:
+            self._delay(entry, entry.next_tick)
         else:
-            self.remove(slot.lane, job.key)
+            self.remove(entry.group, job.key)
             if self._finished:
-                self._finished(slot)
+                self._finished(entry)
 
-    def _delay(self, slot: Slot, until: float) -> None:
-        slot.due_at = after(self._clock.now(), until - self._clock.monotonic())
-        self._push(self._delayed, until, slot)
+    def _delay(self, entry: ScheduledJob, until: float) -> None:
+        entry.due_at = after(self._clock.now(), until - self._clock.monotonic())
+        self._push(self._repeats, until, entry)
 
-    def _push(self, heap: _Heap, at: float, slot: Slot) -> None:
+    def _push(self, heap: _Heap, at: float, entry: ScheduledJob) -> None:
         self._pushes += 1
-        heappush(heap, (at, self._pushes, slot))
-        if heap[0][2] is slot:
+        heappush(heap, (at, self._pushes, entry))
+        if heap[0][2] is entry:
             self._wake()
 
     def _wake(self) -> None:
@@ -175,58 +193,58 @@ class Engine:
     def _pass(self) -> None:
         now, monotonic = self._clock.now(), self._clock.monotonic()
         try:
-            self._promote(self._dated, now)
-            self._promote(self._delayed, monotonic)
+            self._promote(self._first_fires, now)
+            self._promote(self._repeats, monotonic)
             for _ in range(min(len(self._ready), FIRES_PER_PASS)):
                 # A receiver that removes jobs can empty the heap.
-                if self._ready and (slot := heappop(self._ready)[2]).live:
-                    self._fire(slot, now, monotonic)
+                if self._ready and (entry := heappop(self._ready)[2]).live:
+                    self._fire(entry, now, monotonic)
         finally:
             self._plan_next_pass(now, monotonic)
 
     def _promote(self, heap: _Heap, now: float) -> None:
         room = FIRES_PER_PASS
         while room and heap and heap[0][0] <= now:
-            _, order, slot = heappop(heap)
-            if slot.live:
-                heappush(self._ready, (slot.due_at, order, slot))
+            _, order, entry = heappop(heap)
+            if entry.live:
+                heappush(self._ready, (entry.due_at, order, entry))
                 room -= 1
 
-    def _fire(self, slot: Slot, now: Instant, monotonic: float) -> None:
-        lane, period = slot.lane, slot.job.period
-        if lane.receiver is None:
-            lane.parked[slot.job.key] = slot
+    def _fire(self, entry: ScheduledJob, now: Instant, monotonic: float) -> None:
+        group, period = entry.group, entry.job.period
+        if group.receiver is None:
+            group.parked[entry.job.key] = entry
             if self._parked:
                 self._parked()
             return
         if period is not None:
-            if slot.next_tick is None:
-                slot.next_tick = monotonic - max(0, seconds_between(slot.job.due_at, now))
-            if slot.next_tick <= monotonic:
-                # This tick stands for all that were missed.
-                slot.next_tick += period * ((monotonic - slot.next_tick) // period + 1)
-        lane.receiver(Tick(self, slot))
+            if entry.next_tick is None:
+                entry.next_tick = monotonic - max(0, seconds_between(entry.job.due_at, now))
+            if entry.next_tick <= monotonic:
+                # This one tick replaces all those that were missed.
+                entry.next_tick += period * ((monotonic - entry.next_tick) // period + 1)
+        group.receiver(Tick(self, entry))
 
     def _plan_next_pass(self, now: Instant, monotonic: float) -> None:
         self._sleeping, self._next_pass = True, None
         waits = []
-        if self._dated:
-            waits.append(min(seconds_between(now, int(self._dated[0][0])), LONGEST_SLEEP))
-        if self._delayed:
-            waits.append(self._delayed[0][0] - monotonic)
+        if self._first_fires:
+            waits.append(min(seconds_between(now, int(self._first_fires[0][0])), LONGEST_SLEEP))
+        if self._repeats:
+            waits.append(self._repeats[0][0] - monotonic)
         if self._ready or (waits and min(waits) <= 0):
             self._wake()
         elif waits and self._loop:
-            self._next_pass = self._loop.call_later(max(min(waits), SHORTEST_SLEEP), self._alarm)
+            self._next_pass = self._loop.call_later(max(min(waits), SHORTEST_SLEEP), self._on_timer)
 
-    def _alarm(self) -> None:
+    def _on_timer(self) -> None:
         self._sleeping = False
         self._pass()
 
-    def _drop_the_dead(self) -> None:
-        """A cancelled timer would otherwise stay in its heap until due, perhaps for years."""
-        entries = len(self._ready) + len(self._dated) + len(self._delayed)
-        if entries > 2 * self._count + _TOLERATED_DEAD:
-            for heap in (self._ready, self._dated, self._delayed):
-                heap[:] = [entry for entry in heap if entry[2].live]
+    def _prune_heaps(self) -> None:
+        """Forgets removed jobs, which would otherwise stay in a heap until they were due."""
+        items = len(self._ready) + len(self._first_fires) + len(self._repeats)
+        if items > 2 * self._count + _STALE_ITEMS_ALLOWED:
+            for heap in (self._ready, self._first_fires, self._repeats):
+                heap[:] = [item for item in heap if item[2].live]
                 heapify(heap)

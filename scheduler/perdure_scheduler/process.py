@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Options:
+    """The checked flags of `perdure scheduler`, which the command passes to `serve`."""
+
     replica_id: str
     replica_count: int
     etcd_endpoints: list[str]
@@ -36,7 +38,7 @@ class Options:
 
 
 async def serve(options: Options) -> None:
-    """Until SIGTERM or SIGINT. Raises `CannotListen`, `BadCertificate` or `NewerFormat`."""
+    """Runs until SIGTERM or SIGINT. Raises `CannotListen`, `BadCertificate` or `NewerFormat`."""
     # A full collection visits every stored job, which makes timers late: keep them rare.
     gc.set_threshold(20_000, 10, 100)
     async with AsyncExitStack() as opened:

@@ -19,6 +19,12 @@ from perdure_scheduler.settings import SchedulerSettings
 
 
 class Scheduler:
+    """One scheduler replica: the job service and the placement service, which stop together.
+
+    `process.serve` runs it on etcd and gRPC, and the simulation on their in-memory versions. The
+    caller serves `handlers` and then awaits `run`.
+    """
+
     def __init__(
         self,
         replica_id: str,
@@ -52,7 +58,7 @@ class Scheduler:
 
     @property
     def trouble(self) -> str:
-        """Why it is not ready."""
+        """Why the replica is not ready, or an empty string if it is."""
         placing = "" if self._placement.ready else "Placement cannot read or use etcd."
         return self._jobs.health.trouble or placing
 

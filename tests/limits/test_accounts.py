@@ -3,33 +3,33 @@
 from math import inf
 
 from perdure.limits import ACTIVITY, LimitKey
-from perdure_scheduler.limits.accounts import Account, Treasurer
+from perdure_scheduler.limits.accounts import Account, PermitAllocator
 from perdure_sidecar.runtime.settings import Limit
 from tests.recovery.lab import simulated
 
 
 class Leader:
     def __init__(self, name, sidecars, binding_from):
-        self._treasurer = Treasurer(name, 1, binding_from)
+        self._allocator = PermitAllocator(name, 1, binding_from)
         self._accounts = {sidecar: Account() for sidecar in sidecars}
 
-    def hear(self):
+    def receive_usage(self):
         for permits, account in self._accounts.items():
             usage = permits.usage()
             for use in usage.uses:
                 use.wanted = use.capacity = 4
-            account.hear(usage)
+            account.record_usage(usage)
 
-    def speak(self, now, to=None):
-        self._treasurer.rebalance(list(self._accounts.values()), True, now)
+    def send_allowances(self, now, to=None):
+        self._allocator.rebalance(list(self._accounts.values()), True, now)
         for permits, account in self._accounts.items():
             if to in (None, permits):
                 permits.allow(account.sent, inf)
 
     def settle(self, now):
         for _ in range(5):
-            self.hear()
-            self.speak(now)
+            self.receive_usage()
+            self.send_allowances(now)
 
 
 def held(*sidecars):
@@ -49,12 +49,12 @@ async def test_a_new_leader_does_not_give_back_permits_that_the_old_one_has_move
     assert held(*both) == [4, 0]
 
     new = Leader("new", both, binding_from=5)
-    new.hear()
+    new.receive_usage()
     Leader("old", both, 0).settle(1)
     assert held(*both) == [2, 2]
 
     for now in (2, 5):
-        new.speak(now, to=first)
+        new.send_allowances(now, to=first)
         assert held(first, second) == [2, 2]
     new.settle(6)
     assert sum(held(*both)) == 4

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure.limits import effective_limit
-from perdure_scheduler.limits.shares import Claimant, apportion
+from perdure_scheduler.limits.shares import Demand, apportion
 
 quick = settings(derandomize=True, deadline=None)
 counts = st.integers(0, 200)
@@ -24,12 +24,12 @@ def test_the_effective_limit_is_never_zero_and_never_more(configured, replicas):
 
 
 @quick
-@given(st.integers(1, 300), st.lists(st.builds(Claimant, counts, counts, counts), min_size=1))
-def test_shares_stay_within_the_limit_waste_nothing_and_are_fair(limit, claimants):
-    shares = apportion(limit, claimants)
-    usable = sum(max(claimant.wanted, claimant.capacity) for claimant in claimants)
+@given(st.integers(1, 300), st.lists(st.builds(Demand, counts, counts, counts), min_size=1))
+def test_shares_stay_within_the_limit_waste_nothing_and_are_fair(limit, demands):
+    shares = apportion(limit, demands)
+    usable = sum(max(demand.wanted, demand.capacity) for demand in demands)
     assert sum(shares) == min(limit, usable)
-    for claimant, share in zip(claimants, shares, strict=True):
-        if share < claimant.wanted:
+    for demand, share in zip(demands, shares, strict=True):
+        if share < demand.wanted:
             assert max(shares) <= share + 1
-            assert all(other <= c.wanted for c, other in zip(claimants, shares, strict=True))
+            assert all(other <= c.wanted for c, other in zip(demands, shares, strict=True))

@@ -75,9 +75,9 @@ async def test_joining_fail_over_refusal_and_leaving(tmp_path):
         c = sidecar("c")
         await until(lambda: settled([a, b, c]), TIMEOUT_SECONDS)
 
-        stranger = sidecar("stranger", store="other")
-        await until(stranger.task.done, TIMEOUT_SECONDS)
-        assert isinstance(stranger.task.exception(), MembershipRefused)
+        other_store = sidecar("other_store", store="other")
+        await until(other_store.task.done, TIMEOUT_SECONDS)
+        assert isinstance(other_store.task.exception(), MembershipRefused)
 
         await a.membership.leave()
         await stop(b.task)

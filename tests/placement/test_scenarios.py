@@ -281,7 +281,7 @@ async def test_an_etcd_restored_from_a_backup_does_not_take_tables_back():
 
 @pytest.mark.parametrize("stale", ["version", "incarnation"])
 @virtual
-async def test_what_a_deposed_leader_sends_late_is_ignored(stale):
+async def test_what_a_former_leader_sends_late_is_ignored(stale):
     async def frozen(stream, _caller):
         await stream.send(pb.FromScheduler(invitation=True).SerializeToString())
         await stream.receive()
@@ -295,11 +295,11 @@ async def test_what_a_deposed_leader_sends_late_is_ignored(stale):
         sent.set()
 
     async with Cluster(schedulers=1) as cluster:
-        cluster.addresses.insert(0, "deposed:1")
+        cluster.addresses.insert(0, "former:1")
         a, b = await cluster.start("ab")
         handlers, sent = Handlers(), asyncio.Event()
         handlers.add_stream(ATTEND, frozen)
-        await cluster.network.host("deposed", SCHEDULER).serve(":1", handlers)
+        await cluster.network.host("former", SCHEDULER).serve(":1", handlers)
         await sent.wait()
         await asyncio.sleep(5)
         assert events([a, b]) == []

@@ -76,9 +76,9 @@ async def test_jobs_survive_a_kill_with_tls_on_every_link(tmp_path, launch):
             *(f"--etcd-cert={etcd.tls.client_cert}", f"--etcd-key={etcd.tls.client_key}"),
             f"--etcd-ca={etcd.tls.ca}",
         ]
-        doomed, survivor = launch(*flags), launch(*flags)
+        killed, survivor = launch(*flags), launch(*flags)
         transport, listener = GrpcTransport(authority.issue(ORDERS)), Listener()
-        jobs = RemoteJobs(ORDERS, [doomed.address, survivor.address], transport, Random(0))
+        jobs = RemoteJobs(ORDERS, [killed.address, survivor.address], transport, Random(0))
         running = asyncio.create_task(jobs.run(listener))
         try:
             ids = {f"order-{n}" for n in range(300)}
@@ -87,10 +87,10 @@ async def test_jobs_survive_a_kill_with_tls_on_every_link(tmp_path, launch):
                 await until(lambda: len(jobs.connected_addresses) == 2)
                 with suppress(SchedulerUnavailable):
                     timers = await jobs.write(timers, [])
-            doomed.process.kill()
+            killed.process.kill()
             jobs.serve(ALL_SHARDS)
             await until(lambda: set(listener.ids) == ids)
-            assert doomed.address not in jobs.connected_addresses
+            assert killed.address not in jobs.connected_addresses
         finally:
             running.cancel()
             await asyncio.wait([running])
@@ -107,14 +107,14 @@ async def test_jobs_survive_a_kill_with_tls_on_every_link(tmp_path, launch):
 
 def test_without_etcd_it_says_so_keeps_to_loopback_and_still_stops(launch):
     nowhere = f"{HOST}:{free_port()}"
-    lonely = launch(f"--etcd-endpoints={nowhere}")
-    eventually(lambda: nowhere in lonely.health()[1])
-    assert lonely.health()[0] == 503
-    sockets = psutil.Process(lonely.process.pid).net_connections()
+    process = launch(f"--etcd-endpoints={nowhere}")
+    eventually(lambda: nowhere in process.health()[1])
+    assert process.health()[0] == 503
+    sockets = psutil.Process(process.process.pid).net_connections()
     listening = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
     assert [address.removeprefix("::ffff:") for address in listening] == [HOST] * 3
-    lonely.process.terminate()
-    assert lonely.process.wait(60) == 0
+    process.process.terminate()
+    assert process.process.wait(60) == 0
 
 
 @pytest.mark.parametrize("flag", ["--port", "--metrics-port"])

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from perdure.jobs import JobKey
 from perdure.placement import ALL_SHARDS
 from perdure_scheduler.embedded import EmbeddedJobs
-from perdure_scheduler.engine import FIRES_PER_PASS, Engine, Lane, Slot
+from perdure_scheduler.engine import FIRES_PER_PASS, Engine, JobGroup, ScheduledJob
 from perdure_scheduler.jobs.partitions import PARTITION_COUNT, assign
 from tests.support.schedulers import Listener, LoopClock, job, virtual
 
@@ -28,14 +28,14 @@ async def test_a_burst_leaves_room_for_other_work():
 
 @virtual
 async def test_cancelled_timers_do_not_pile_up():
-    def slots():
-        return sum(type(thing) is Slot for thing in gc.get_objects())
+    def entries():
+        return sum(type(thing) is ScheduledJob for thing in gc.get_objects())
 
-    jobs, before = EmbeddedJobs(LoopClock()), slots()
+    jobs, before = EmbeddedJobs(LoopClock()), entries()
     for n in range(10_000):
         await jobs.write([job("a", 10**6, name=str(n))], [JobKey("a", str(n - 1))])
     assert len(jobs.stored()) == 1
-    assert slots() - before < 1100
+    assert entries() - before < 1100
 
 
 @virtual
@@ -47,10 +47,10 @@ async def test_parked_and_unanswered_jobs_cost_no_wake_ups():
             self.reads += 1
             return super().now()
 
-    engine, parked, held = Engine(clock := CountingClock()), Lane(), Lane()
+    engine, parked, held = Engine(clock := CountingClock()), JobGroup(), JobGroup()
     engine.route(held, Listener(verdict=None).triggered)
-    for lane in (parked, held):
-        engine.put(lane, job("a", period=1, retry_interval=1))
+    for group in (parked, held):
+        engine.put(group, job("a", period=1, retry_interval=1))
     running = asyncio.create_task(engine.run())
     await asyncio.sleep(1)
     reads = clock.reads
@@ -65,20 +65,20 @@ steps = st.one_of(
     st.tuples(st.just("remove"), names),
     st.tuples(st.just("route"), st.booleans()),
     st.tuples(st.just("sleep"), st.integers(0, 3)),
-    st.tuples(st.sampled_from(["succeed", "fail", "recall"]), st.integers(0, 20)),
+    st.tuples(st.sampled_from(["succeed", "fail", "redeliver"]), st.integers(0, 20)),
 )
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)
 @given(st.lists(steps, max_size=40))
-def test_every_job_left_standing_finishes_and_none_fires_early_late_or_twice_at_once(script):
+def test_every_job_that_is_kept_finishes_and_none_fires_early_late_or_twice_at_once(script):
     @virtual
     async def play():
-        clock, lane = LoopClock(), Lane()
-        standing, out, ticks = {}, {}, []
+        clock, group = LoopClock(), JobGroup()
+        pending, out, ticks = {}, {}, []
 
         def receive(tick):
-            assert standing[tick.job.key] is tick.job
+            assert pending[tick.job.key] is tick.job
             assert tick.job.due_at <= clock.now()
             assert tick.job not in out
             out[tick.job] = tick
@@ -87,9 +87,9 @@ def test_every_job_left_standing_finishes_and_none_fires_early_late_or_twice_at_
         def answer(tick, how):
             if out.get(tick.job) is tick:
                 del out[tick.job]
-                if how == "succeed" and standing.get(tick.job.key) is tick.job:
-                    del standing[tick.job.key]
-            tick.recall() if how == "recall" else tick.answer(how == "succeed")
+                if how == "succeed" and pending.get(tick.job.key) is tick.job:
+                    del pending[tick.job.key]
+            tick.redeliver() if how == "redeliver" else tick.answer(how == "succeed")
 
         errors = []
         asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
@@ -99,21 +99,21 @@ def test_every_job_left_standing_finishes_and_none_fires_early_late_or_twice_at_
             match step:
                 case "put", name, delay:
                     new = job(name, delay, execution=str(number), retry_interval=1)
-                    standing[new.key] = new
-                    engine.put(lane, new)
+                    pending[new.key] = new
+                    engine.put(group, new)
                 case "remove", name:
-                    standing.pop(JobKey(name, "timer"), None)
-                    engine.remove(lane, JobKey(name, "timer"))
+                    pending.pop(JobKey(name, "timer"), None)
+                    engine.remove(group, JobKey(name, "timer"))
                 case "route", served:
-                    engine.route(lane, receive if served else None)
+                    engine.route(group, receive if served else None)
                 case "sleep", seconds:
                     await asyncio.sleep(seconds)
                 case how, index if ticks:
                     answer(ticks[index % len(ticks)], how)
-            assert len(engine) == len(standing)
+            assert len(engine) == len(pending)
         for tick in list(out.values()):
             answer(tick, "succeed")
-        assert (errors, standing, len(engine)) == ([], {}, 0)
+        assert (errors, pending, len(engine)) == ([], {}, 0)
         running.cancel()
 
     play()

@@ -39,7 +39,7 @@ async def connect():
         await kv.close()
 
 
-async def insist(call, *args):
+async def retry(call, *args):
     """Repeats it, as callers do: a busy machine can miss any one deadline."""
     async with asyncio.timeout(60):
         while True:
@@ -49,7 +49,7 @@ async def insist(call, *args):
 
 
 async def put(kv, value):
-    return (await insist(kv.commit, Transaction([], [Put(b"key", value)]))).revision
+    return (await retry(kv.commit, Transaction([], [Put(b"key", value)]))).revision
 
 
 async def see(watch, value):
@@ -60,7 +60,7 @@ async def see(watch, value):
 async def test_calls_and_watches_leave_a_member_that_froze_or_died(tmp_path, connect):
     with Etcd(tmp_path, members=3) as etcd:
         kv = connect(*etcd.endpoints)
-        lease = await insist(kv.grant, 600)
+        lease = await retry(kv.grant, 600)
         async with aclosing(kv.watch(b"key", await put(kv, b"start"))) as watch:
             await put(kv, b"all three")
             await see(watch, b"all three")
@@ -71,7 +71,7 @@ async def test_calls_and_watches_leave_a_member_that_froze_or_died(tmp_path, con
         etcd.members[1].kill()
         kv = connect(*etcd.endpoints[1:])
         await put(kv, b"one dead")
-        await insist(kv.keep_alive, lease)
+        await retry(kv.keep_alive, lease)
 
         # The member that is left stays up and answers pings, but it can hear of no change.
         async with aclosing(kv.watch(b"key", await put(kv, b"last"))) as watch:
@@ -100,7 +100,7 @@ async def test_a_watch_reports_a_wipe(tmp_path, connect):
         revision = await put(kv, b"before")
         await asyncio.to_thread(etcd.wipe)
         with pytest.raises(HistoryLost, match="wiped"):
-            await insist(lambda: anext(kv.watch(b"key", revision)))
+            await retry(lambda: anext(kv.watch(b"key", revision)))
 
 
 async def test_tls_needs_the_client_certificate(tmp_path, connect):
@@ -112,12 +112,12 @@ async def test_tls_needs_the_client_certificate(tmp_path, connect):
         for tls in (None, EtcdTls(ca)):
             with pytest.raises(Unavailable):
                 await get(connect(*etcd.endpoints, tls=tls), b"key")
-        assert (await insist(get, kv, b"key")).value == b"private"
+        assert (await retry(get, kv, b"key")).value == b"private"
 
 
 async def test_renewed_certificate_files_are_picked_up(tmp_path, connect, caplog):
-    stranger = Certificates.create(tmp_path / "stranger")
-    cert, key = stranger.client_cert, stranger.client_key
+    untrusted = Certificates.create(tmp_path / "untrusted")
+    cert, key = untrusted.client_cert, untrusted.client_key
     with Etcd(tmp_path, tls=True) as etcd:
         kv = connect(*etcd.endpoints, tls=EtcdTlsFiles(etcd.tls.ca, cert, key))
         cert.write_text("half of a renewal")
@@ -127,13 +127,13 @@ async def test_renewed_certificate_files_are_picked_up(tmp_path, connect, caplog
 
         cert.write_bytes(etcd.tls.client_cert.read_bytes())
         key.write_bytes(etcd.tls.client_key.read_bytes())
-        await insist(put, kv, b"renewed")
+        await retry(put, kv, b"renewed")
         assert (await get(kv, b"key")).value == b"renewed"
 
 
 async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(tmp_path, connect):
     # The lease outlasts the partition, so that no peer can fire these timers in its place.
-    settings = SchedulerSettings(lease_ttl=300, watch_timeout=300, beat_interval=0.3)
+    settings = SchedulerSettings(lease_ttl=300, watch_timeout=300, heartbeat_interval=0.3)
     with Etcd(tmp_path) as etcd, Proxy(etcd.members[0].port) as proxy:
         kvs = [connect(*etcd.endpoints), connect(proxy.address)]
         async with Cluster(2, kvs=kvs, settings=settings) as cluster:
@@ -142,8 +142,8 @@ async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(t
             await until(lambda: not cut_off.ready)
             proxy.cut()
             ids = {f"order-{n}" for n in range(100)}
-            await insist(client.put, *(job(instance_id, 0.1) for instance_id in ids))
-            await insist(kvs[0].compact, await put(kvs[0], b""))
+            await retry(client.put, *(job(instance_id, 0.1) for instance_id in ids))
+            await retry(kvs[0].compact, await put(kvs[0], b""))
             await until(lambda: client.ids)
             assert set(client.ids) < ids
             assert not cut_off.ready
@@ -155,16 +155,16 @@ async def test_sidecars_hear_of_a_wipe_and_can_refill(tmp_path, connect):
     with Etcd(tmp_path) as etcd:
         async with Cluster(2, kvs=[connect(*etcd.endpoints) for _ in range(2)]) as cluster:
             client = await cluster.connect()
-            await insist(client.put, job("lost", 1000))
+            await retry(client.put, job("lost", 1000))
             await asyncio.to_thread(etcd.kill)
             await until(lambda: not client.jobs.connected_addresses)
             before = client.reconnections
             await asyncio.to_thread(etcd.wipe)
             await until(lambda: client.reconnections > before)
             ids = {f"order-{n}" for n in range(100)}
-            await insist(client.put, *map(job, ids))
+            await retry(client.put, *map(job, ids))
             await until(lambda: set(client.ids) == ids)
-            assert "lost" not in await insist(cluster.stored)
+            assert "lost" not in await retry(cluster.stored)
 
 
 async def test_churn_of_several_times_the_quota_never_fills_etcd(tmp_path, connect, caplog):
@@ -174,7 +174,7 @@ async def test_churn_of_several_times_the_quota_never_fills_etcd(tmp_path, conne
             client = await cluster.connect()
             for lap in range(40):
                 jobs = [job(f"{lap}-{n}", execution="x" * 8192) for n in range(128)]
-                await insist(client.put, *jobs)
+                await retry(client.put, *jobs)
                 if lap % 2:
                     await compacted(cluster.kv, await put(cluster.kv, b""))
             await until(lambda: len(set(client.ids)) == 40 * 128)
@@ -189,11 +189,11 @@ async def compacted(kv, revision):
     with suppress(HistoryLost):
         async with asyncio.timeout(60):
             while True:
-                await insist(lambda: kv.range(b"key", revision=revision))
+                await retry(lambda: kv.range(b"key", revision=revision))
                 await asyncio.sleep(0.05)
 
 
-async def test_an_etcd_that_filled_with_history_is_relieved(tmp_path, connect, caplog):
+async def test_an_etcd_that_filled_with_history_is_defragmented(tmp_path, connect, caplog):
     with Etcd(tmp_path, quota_backend_bytes=4 * MIB) as etcd:
         kv = connect(*etcd.endpoints, deadline=30)
 
@@ -205,6 +205,6 @@ async def test_an_etcd_that_filled_with_history_is_relieved(tmp_path, connect, c
             await fill()
         async with Cluster(1, kvs=[kv], settings=SchedulerSettings(compact_interval=1)) as cluster:
             client = await cluster.connect()
-            await insist(client.put, job("a"))
+            await retry(client.put, job("a"))
             await until(lambda: client.ids)
     assert "compacted and defragmented" in caplog.text

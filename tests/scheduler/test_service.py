@@ -134,12 +134,12 @@ async def test_a_trigger_goes_to_the_latest_stream_that_declared_its_shard():
 @virtual
 async def test_the_triggers_of_a_lost_stream_are_delivered_again(silently):
     async with Cluster() as cluster:
-        heir = await cluster.connect()
+        successor = await cluster.connect()
         holder = await cluster.connect(verdict=None)
         await holder.put(*timers(0))
         await until(lambda: len(holder.ids) == 200)
         holder.host.crash(silently=silently)
-        await until(lambda: sorted(heir.ids) == sorted(IDS), within=5.5 if silently else 0.1)
+        await until(lambda: sorted(successor.ids) == sorted(IDS), within=5.5 if silently else 0.1)
 
 
 @virtual
@@ -259,13 +259,13 @@ async def test_a_load_does_not_bring_back_a_job_that_was_overwritten_meanwhile()
         await cluster.replicas[0].stop()
         (entry,) = (await cluster.kv.range(layout.JOBS)).entries
 
-        async def overtake(page):
+        async def overwrite(page):
             if entry in page.entries:
                 value = layout.encode_job(job("a", 30, execution="new"))
                 await cluster.kv.commit(Transaction([], [Put(entry.key, value)]))
                 await asyncio.sleep(0.1)
 
-        (await cluster.start(0)).link.after_range = overtake
+        (await cluster.start(0)).link.after_range = overwrite
         await asyncio.sleep(40)
         assert [trigger.job.execution_id for trigger in cluster.clients[0].triggers] == ["new"]
 
@@ -337,10 +337,10 @@ async def test_a_wipe_is_announced_on_streams_that_never_broke():
 async def test_a_replica_whose_watch_went_quiet_is_not_ready_and_then_starts_afresh():
     async with Cluster() as cluster:
         client = await cluster.connect()
-        deaf = cluster.replicas[0]
-        deaf.link.watching.clear()
+        lagging = cluster.replicas[0]
+        lagging.link.watching.clear()
         await client.put(*timers(0))
-        await until(lambda: not deaf.scheduler.ready, within=3.1)
+        await until(lambda: not lagging.scheduler.ready, within=3.1)
         await until(lambda: set(client.ids) == set(IDS), within=9)
 
 
@@ -426,13 +426,13 @@ async def storm(seed):
                         last[new.key] = new
                 await asyncio.sleep(rng.uniform(0, 0.4))
 
-        async def dawdle(_):
+        async def delay_sometimes(_):
             await asyncio.sleep(rng.choice([0] * 30 + [3]))
 
         writing = cluster.spawn(write())
         while not writing.done():
             replica = cluster.replicas[number := rng.randrange(3)]
-            replica.link.before_commit = dawdle
+            replica.link.before_commit = delay_sometimes
             fault = rng.choice(["kill", "stop", "cut", "drop", "compact"])
             replica.link.cut = fault == "cut"
             if fault == "kill":

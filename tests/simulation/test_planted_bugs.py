@@ -75,14 +75,14 @@ def forget_unawaited_activities(patch):
 
 
 def forget_permits_in_use(patch):
-    hear = Account.hear
+    record_usage = Account.record_usage
 
     def trusting(self, usage):
         for use in usage.uses:
             use.in_flight = 0
-        hear(self, usage)
+        record_usage(self, usage)
 
-    patch(Account, "hear", trusting)
+    patch(Account, "record_usage", trusting)
     return "over its limit"
 
 

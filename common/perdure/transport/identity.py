@@ -12,6 +12,12 @@ _PLAIN_LABEL = re.compile(r"(?!x--)[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
 
 @dataclass(frozen=True, slots=True, order=True)
 class Identity:
+    """An app in a namespace, or the scheduler, as a certificate names it.
+
+    With TLS, a handler is given its caller's verified identity, and a client states the one that it
+    expects of the server.
+    """
+
     namespace: str
     app_id: str
 

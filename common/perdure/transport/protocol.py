@@ -11,7 +11,7 @@ MAX_MESSAGE_BYTES = 160 * 1024 * 1024
 
 
 class TransportError(Exception):
-    pass
+    """The base of the two errors that a call or a stream raises: `Unreachable` and `Refused`."""
 
 
 class Unreachable(TransportError):
@@ -30,13 +30,17 @@ class Refused(TransportError):
 
 
 class CannotListen(Exception):
-    """The message gives the cause and the remedy."""
+    """A server could not open its port.
+
+    The command that started it prints the message, which gives the cause and the remedy, and exits.
+    """
 
 
 class Stream(Protocol):
-    """Ordered both ways. One task may send while another receives, but not two of either.
+    """A two-way stream of messages between a caller and a `StreamHandler`, ordered each way.
 
-    Cancelling a `send` or a `receive` may break the stream: put a timeout around its whole use.
+    One task may send while another receives, but two may not do the same at once. Cancelling a
+    `send` or a `receive` may break the stream, so put a timeout around its whole use.
     """
 
     async def send(self, message: bytes) -> None:
@@ -57,7 +61,10 @@ StreamHandler: TypeAlias = Callable[[Stream, Identity | None], Awaitable[None]]
 
 
 class Handlers:
-    """What a server serves, by method name, such as `placement.Join`. Fill it before serving."""
+    """The handlers that a server serves, by method name, such as `placement.Leave`.
+
+    Services add theirs before `Transport.serve` is called. A method can have only one.
+    """
 
     def __init__(self) -> None:
         self.unary: dict[str, UnaryHandler] = {}
@@ -77,6 +84,8 @@ class Handlers:
 
 
 class Server(Protocol):
+    """A listening server, which `Transport.serve` returns so that its owner can close it."""
+
     @property
     def address(self) -> str:
         """Where it listens, with the port that was chosen if 0 was asked for."""
@@ -86,7 +95,10 @@ class Server(Protocol):
 
 
 class Transport(Protocol):
-    """One for each process. With TLS, a call reaches only a server that proves it is `expect`."""
+    """How a process calls and serves other sidecars and schedulers. Each process has one.
+
+    With TLS, a call reaches only a server that proves that it is `expect`.
+    """
 
     async def call(
         self, address: str, method: str, request: bytes, *, expect: Identity, timeout: float

@@ -14,10 +14,10 @@ from perdure_scheduler.settings import SchedulerSettings
 log = logging.getLogger(__name__)
 
 
-async def compact_steadily(
+async def compact_periodically(
     kv: KeyValue, clock: Clock, settings: SchedulerSettings, leads: Callable[[], bool]
 ) -> None:
-    """Every replica notes revisions as they age, so that a new leader can carry straight on."""
+    """Only the replica that leads compacts. All track revisions, so that any can take over."""
     noted: deque[tuple[float, int]] = deque()
     while True:
         with suppress(Unavailable):
@@ -31,11 +31,11 @@ async def compact_steadily(
         await asyncio.sleep(settings.compact_interval)
 
 
-async def make_room(kv: KeyValue) -> bool:
-    """For an etcd that is over its quota: gives up all history. Returns whether that sufficed."""
+async def reclaim_space(kv: KeyValue) -> bool:
+    """For an etcd that is over its quota: discards all history. Returns whether that sufficed."""
     with suppress(Unavailable, HistoryLost):
         await kv.compact(await _current_revision(kv))
-        if await kv.relieve():
+        if await kv.defragment():
             log.warning("etcd was over its quota, and has been compacted and defragmented")
             return True
     return False

@@ -1,4 +1,4 @@
-"""Whether this replica can store and deliver jobs. Readiness lapses unless it is proved again."""
+"""Whether this replica can store and deliver jobs. Readiness expires unless it is renewed."""
 
 import logging
 from collections.abc import Callable
@@ -9,6 +9,12 @@ log = logging.getLogger(__name__)
 
 
 class Health:
+    """The job service's readiness, which `/healthz` and every sidecar's stream report.
+
+    The `Session` confirms it after each successful health check. A confirmation expires, so a
+    replica whose checks hang becomes unready by itself.
+    """
+
     def __init__(self, clock: Clock, changed: Callable[[], None]) -> None:
         self._clock = clock
         self._changed = changed
@@ -18,7 +24,7 @@ class Health:
 
     @property
     def trouble(self) -> str:
-        """Empty when ready."""
+        """Why the replica is not ready, or an empty string if it is."""
         if not self._trouble and self._clock.monotonic() > self._good_until:
             return "etcd is slow to answer, or to report changes."
         return self._trouble
@@ -28,10 +34,10 @@ class Health:
         """0 when not ready. A sidecar that sees a new value refills its jobs."""
         return 0 if self.trouble else self._recoveries
 
-    def prove(self, good_until: float) -> None:
-        was_troubled = bool(self.trouble)
+    def confirm(self, good_until: float) -> None:
+        was_unready = bool(self.trouble)
         self._trouble, self._good_until = "", good_until
-        if was_troubled and not self.trouble:
+        if was_unready and not self.trouble:
             self._recoveries += 1
             log.info("the scheduler is ready")
             self._changed()

@@ -27,6 +27,12 @@ MARK = b"%d" % FORMAT_VERSION
 
 
 class NewerFormat(Exception):
+    """etcd holds a job that a later release wrote, in a format that this one cannot read.
+
+    `decode_job` raises it. The replica that owns the job leaves it as it is and exits, so that an
+    upgraded replica takes the partition over.
+    """
+
     def __init__(self, version: int) -> None:
         super().__init__(
             f"etcd holds jobs in format {version}, and this scheduler reads up to format "

@@ -7,17 +7,22 @@ TYPE = "actor"
 
 
 class JobMetrics:
+    """The job service's Prometheus metrics, which its streams and its watcher update.
+
+    Those named `dapr_scheduler_*` have the names and labels of Dapr's scheduler.
+    """
+
     def __init__(self, registry: Registry) -> None:
         self.created, self.not_created, self.deleted, self.triggered, self.failed, self.parked = (
             counters := [
                 registry.counter(f"dapr_scheduler_jobs_{name}_total", description, "type")
                 for name, description in (
-                    ("created", "Jobs stored."),
-                    ("created_failed", "Jobs that could not be stored."),
-                    ("deleted", "Jobs that a sidecar asked to delete."),
-                    ("triggered", "Triggers that a sidecar answered with success."),
-                    ("failed", "Triggers that a sidecar answered with failure."),
-                    ("undelivered", "Triggers that found no sidecar, or lost the one they had."),
+                    ("created", "Jobs that this scheduler stored in etcd for sidecars."),
+                    ("created_failed", "Jobs that this scheduler failed to store in etcd."),
+                    ("deleted", "Jobs that this scheduler deleted at a sidecar's request."),
+                    ("triggered", "Job triggers that a sidecar answered with success."),
+                    ("failed", "Job triggers that a sidecar answered with failure."),
+                    ("undelivered", "Job triggers that found no sidecar, or lost their stream."),
                 )
             ]
         )
@@ -25,15 +30,21 @@ class JobMetrics:
             counter.add(TYPE, amount=0)
         self.latency = registry.histogram(
             "dapr_scheduler_trigger_latency",
-            "Milliseconds from sending a trigger to its answer.",
+            "Milliseconds from sending a job trigger to a sidecar until its answer arrives.",
             (100, 500, 1000, 5000, 10000),
             "type",
         )
         self.sidecar_errors = registry.counter(
-            "dapr_scheduler_sidecar_errors_total", "Job streams that ended in a fault.", "reason"
+            "dapr_scheduler_sidecar_errors_total",
+            "Job streams and requests that this scheduler ended because the sidecar was silent, "
+            "sent a malformed message or gave a wrong identity.",
+            "reason",
         )
-        self.held = registry.gauge("perdure_scheduler_jobs", "Jobs in this replica's partitions.")
+        self.held = registry.gauge(
+            "perdure_scheduler_jobs", "Jobs in the partitions that this scheduler replica owns."
+        )
         self.partitions = registry.gauge(
-            "perdure_scheduler_partitions", "Partitions that this replica owns."
+            "perdure_scheduler_partitions",
+            "Job partitions, of 32, that this scheduler replica owns.",
         )
         self.partitions.set(0)

@@ -21,13 +21,13 @@ from perdure.together import raise_if_cancelled
 from perdure.transport import Handlers, Identity, Refused, Stream, Unreachable
 from perdure.wire import jobs_pb2 as wire
 from perdure_scheduler.jobs import layout
-from perdure_scheduler.jobs.board import Board
 from perdure_scheduler.jobs.health import Health
 from perdure_scheduler.jobs.listing import list_jobs
 from perdure_scheduler.jobs.metrics import JobMetrics
+from perdure_scheduler.jobs.owned import OwnedJobs
 from perdure_scheduler.jobs.session import Session
 from perdure_scheduler.jobs.store import JobStore
-from perdure_scheduler.jobs.streams import Replica, SidecarStream
+from perdure_scheduler.jobs.streams import ReplicaContext, SidecarStream
 from perdure_scheduler.kv.protocol import KeyValue, KeyValueError
 from perdure_scheduler.settings import SchedulerSettings
 
@@ -35,6 +35,12 @@ log = logging.getLogger(__name__)
 
 
 class JobService:
+    """Stores sidecars' jobs in etcd, and fires those in the partitions that this replica owns.
+
+    A job whose write was acknowledged fires at least once, unless it is deleted or etcd is wiped.
+    `Scheduler` mounts its handlers and runs it.
+    """
+
     def __init__(
         self,
         replica_id: str,
@@ -47,10 +53,12 @@ class JobService:
     ) -> None:
         self._kv = kv
         metrics = JobMetrics(registry)
-        board = Board(clock, metrics, self._finished)
-        registry.before_scrape(lambda: metrics.held.set(len(board.engine)))
-        self.health = Health(clock, self._tell_sidecars)
-        self._replica = Replica(clock, rng, settings, metrics, self.health, board, self._store)
+        jobs = OwnedJobs(clock, metrics, self._finished)
+        registry.before_scrape(lambda: metrics.held.set(len(jobs.engine)))
+        self.health = Health(clock, self._notify_sidecars)
+        self._replica = ReplicaContext(
+            clock, rng, settings, metrics, self.health, jobs, self._store
+        )
         self._new_session = partial(Session, replica_id, replica_count, kv, self._replica)
         self._session = self._new_session()
         self._streams: list[SidecarStream] = []
@@ -60,10 +68,10 @@ class JobService:
         handlers.add_unary(LIST_METHOD, self._list)
 
     async def run(self) -> None:
-        """Until cancelled, or until it raises `NewerFormat`."""
+        """Runs until it is cancelled. Raises `NewerFormat`."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._replica.board.engine.run(), name="job engine")
+                tasks.create_task(self._replica.jobs.engine.run(), name="job engine")
                 while True:
                     await self._run_session()
         except* layout.NewerFormat as group:
@@ -94,14 +102,14 @@ class JobService:
         if store := self._store():
             store.delete_soon(app, key, revision)
 
-    def _tell_sidecars(self) -> None:
+    def _notify_sidecars(self) -> None:
         for stream in self._streams:
             stream.send_soon()
 
     async def _connect(self, stream: Stream, caller: Identity | None) -> None:
         metrics = self._replica.metrics
         try:
-            async with asyncio.timeout(self._replica.settings.stream_silence):
+            async with asyncio.timeout(self._replica.settings.stream_timeout):
                 first = wire.FromSidecar.FromString(await stream.receive())
             sidecar = SidecarStream(self._replica, stream, self._identify(first.hello, caller))
             self._streams.append(sidecar)

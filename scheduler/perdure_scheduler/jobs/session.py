@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from perdure_scheduler.jobs import layout
-from perdure_scheduler.jobs.compaction import compact_steadily, make_room
-from perdure_scheduler.jobs.follower import Follower
+from perdure_scheduler.jobs.compaction import compact_periodically, reclaim_space
 from perdure_scheduler.jobs.store import JobStore
-from perdure_scheduler.jobs.streams import Replica
+from perdure_scheduler.jobs.streams import ReplicaContext
+from perdure_scheduler.jobs.watcher import JobWatcher
 from perdure_scheduler.kv.incarnation import INCARNATION_KEY, incarnation
 from perdure_scheduler.kv.protocol import (
     HistoryLost,
@@ -22,7 +22,15 @@ from perdure_scheduler.kv.protocol import (
 
 
 class Session:
-    def __init__(self, replica_id: str, replica_count: int, kv: KeyValue, replica: Replica) -> None:
+    """A replica's membership under one etcd lease, with the loops that depend on that lease.
+
+    If one loop fails, they all end and the replica forgets its jobs. `JobService` then calls
+    `leave` and starts a new session.
+    """
+
+    def __init__(
+        self, replica_id: str, replica_count: int, kv: KeyValue, replica: ReplicaContext
+    ) -> None:
         self._replica_id = replica_id
         self._replica_count = replica_count
         self._kv = kv
@@ -39,24 +47,24 @@ class Session:
                 self._lease = await kv.grant(settings.lease_ttl)
                 break
             except StorageFull as error:
-                await self._deal_with(error)
+                await self._recover_space(error)
         self.store = JobStore(kv, store_name, self._lease, settings)
         me = layout.replica_key(self._replica_id, self._lease)
-        beat = Transaction(
+        heartbeat = Transaction(
             [ValueIs(INCARNATION_KEY, store_name.encode())], [Put(me, layout.MARK, self._lease)]
         )
-        await self._write(beat)
-        follower = Follower(kv, replica.board, replica.metrics, settings, me, self._replica_count)
+        await self._write(heartbeat)
+        watcher = JobWatcher(kv, replica.jobs, replica.metrics, settings, me, self._replica_count)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._keep_lease(), name="replica lease")
-            tasks.create_task(follower.follow(), name="job watch")
-            tasks.create_task(follower.load(), name="job loading")
+            tasks.create_task(watcher.watch(), name="job watch")
+            tasks.create_task(watcher.load(), name="job loading")
             tasks.create_task(self.store.run(), name="job deletion")
-            compaction = compact_steadily(kv, replica.clock, settings, lambda: follower.leads)
+            compaction = compact_periodically(kv, replica.clock, settings, lambda: watcher.leads)
             tasks.create_task(compaction, name="compaction")
-            await follower.first_load.wait()
+            await watcher.first_load.wait()
             while True:
-                await self._prove_health(beat, follower)
+                await self._check_health(heartbeat, watcher)
 
     async def leave(self) -> None:
         # In this order, so that the next owner does not fire what has been answered.
@@ -68,9 +76,11 @@ class Session:
 
     async def _keep_lease(self) -> None:
         while True:
-            await asyncio.sleep(self._settings.beat_interval)
+            await asyncio.sleep(self._settings.heartbeat_interval)
             try:
-                async with asyncio.timeout(self._settings.lease_ttl - self._settings.beat_interval):
+                async with asyncio.timeout(
+                    self._settings.lease_ttl - self._settings.heartbeat_interval
+                ):
                     await self._renew()
             except TimeoutError:
                 raise LeaseExpired("etcd was out of reach for the length of a lease.") from None
@@ -82,34 +92,34 @@ class Session:
             except Unavailable:
                 await asyncio.sleep(self._settings.retry_delay)
 
-    async def _prove_health(self, beat: Transaction, follower: Follower) -> None:
+    async def _check_health(self, heartbeat: Transaction, watcher: JobWatcher) -> None:
         """Writes a key and waits to see it come back: the path that every job takes."""
         replica, settings = self._replica, self._settings
         try:
-            revision = await self._write(beat)
+            revision = await self._write(heartbeat)
             written_at = replica.clock.monotonic()
             async with asyncio.timeout(settings.watch_timeout):
-                await follower.reach(revision)
+                await watcher.wait_for_revision(revision)
         except TimeoutError:
             raise HistoryLost("The watch on etcd has stopped reporting changes.") from None
         except StorageFull as error:
-            await self._deal_with(error)
+            await self._recover_space(error)
         except Unavailable as error:
             replica.health.fail(str(error))
             await asyncio.sleep(settings.retry_delay)
         else:
-            replica.health.prove(written_at + settings.ready_for)
-            await asyncio.sleep(settings.beat_interval)
+            replica.health.confirm(written_at + settings.ready_for)
+            await asyncio.sleep(settings.heartbeat_interval)
 
-    async def _write(self, beat: Transaction) -> int:
-        outcome = await self._kv.commit(beat)
+    async def _write(self, heartbeat: Transaction) -> int:
+        outcome = await self._kv.commit(heartbeat)
         if not outcome.succeeded:
             raise HistoryLost("etcd was wiped.")
         return outcome.revision
 
-    async def _deal_with(self, error: StorageFull) -> None:
+    async def _recover_space(self, error: StorageFull) -> None:
         self._replica.health.fail(str(error))
-        cured = await make_room(self._kv)
+        cured = await reclaim_space(self._kv)
         await asyncio.sleep(
             self._settings.retry_delay if cured else self._settings.compact_interval
         )

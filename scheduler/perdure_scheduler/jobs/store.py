@@ -34,10 +34,19 @@ _BATCH_BYTES = MAX_REQUEST_BYTES * 2 // 3
 
 
 class FenceClosed(Exception):
-    pass
+    """A write named a fence that has been closed, so some or all of it was not stored.
+
+    `SidecarStream` reports it to the sidecar, which opens a new fence and writes again.
+    """
 
 
 class JobStore:
+    """Writes and deletes jobs and fences in etcd for one `Session`.
+
+    `SidecarStream` awaits a sidecar's writes. Deletions of finished jobs are queued and sent in
+    batches, and if one is lost its job only fires again.
+    """
+
     def __init__(
         self, kv: KeyValue, incarnation: str, lease: int, settings: SchedulerSettings
     ) -> None:

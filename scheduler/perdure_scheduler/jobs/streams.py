@@ -18,9 +18,9 @@ from perdure.randomness import new_id
 from perdure.transport import Identity, Stream
 from perdure.wire import jobs_pb2 as wire
 from perdure_scheduler.engine import Tick
-from perdure_scheduler.jobs.board import Board
 from perdure_scheduler.jobs.health import Health
 from perdure_scheduler.jobs.metrics import TYPE, JobMetrics
+from perdure_scheduler.jobs.owned import OwnedJobs
 from perdure_scheduler.jobs.store import FenceClosed, JobStore
 from perdure_scheduler.kv.protocol import KeyValueError, Unavailable
 from perdure_scheduler.settings import SchedulerSettings
@@ -30,20 +30,25 @@ _REQUESTS_AT_ONCE = 8
 
 
 @dataclass(frozen=True, slots=True)
-class Replica:
-    """What all of a replica's streams share."""
+class ReplicaContext:
+    """What a replica's sessions and sidecar streams share. `JobService` builds it once."""
 
     clock: Clock
     rng: Random
     settings: SchedulerSettings
     metrics: JobMetrics
     health: Health
-    board: Board
+    jobs: OwnedJobs
     store: Callable[[], JobStore | None]
 
 
 class SidecarStream:
-    def __init__(self, replica: Replica, stream: Stream, app: Identity) -> None:
+    """The scheduler's end of one sidecar's job stream, which `JobService` runs for each connection.
+
+    However the stream ends, its unanswered triggers are delivered again and its fence is closed.
+    """
+
+    def __init__(self, replica: ReplicaContext, stream: Stream, app: Identity) -> None:
         self._replica = replica
         self._stream = stream
         self._app = app
@@ -59,21 +64,21 @@ class SidecarStream:
         self._must_send.set()
 
     async def run(self, first: wire.FromSidecar) -> None:
-        """Ends with a group of `Unreachable`, `TimeoutError` or `DecodeError`."""
+        """Never returns: it raises a group of `Unreachable`, `TimeoutError` or `DecodeError`."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._send(), name="job stream sender")
                 message = first
                 while True:
                     self._handle(message, tasks)
-                    async with asyncio.timeout(self._replica.settings.stream_silence):
+                    async with asyncio.timeout(self._replica.settings.stream_timeout):
                         message = wire.FromSidecar.FromString(await self._stream.receive())
         finally:
-            self._replica.board.declare(self._app, self._deliver, frozenset())
+            self._replica.jobs.declare(self._app, self._deliver, frozenset())
             lost = [*(tick for tick, _ in self._unanswered.values()), *self._unsent]
             self._replica.metrics.parked.add(TYPE, amount=len(lost))
             for tick in lost:
-                tick.recall()
+                tick.redeliver()
             self._close_fence()
 
     def _deliver(self, tick: Tick) -> None:
@@ -90,7 +95,7 @@ class SidecarStream:
             self._replies.clear()
             now = self._replica.clock.monotonic()
             for _ in range(min(len(self._unsent), _TRIGGERS_PER_MESSAGE)):
-                if (tick := self._unsent.popleft()).slot.live:
+                if (tick := self._unsent.popleft()).entry.live:
                     self._last_trigger += 1
                     self._unanswered[self._last_trigger] = tick, now
                     fill(message.triggers.add(id=self._last_trigger).job, tick.job)
@@ -99,13 +104,13 @@ class SidecarStream:
                 await asyncio.sleep(0)
                 continue
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._replica.settings.beat_interval):
+                async with asyncio.timeout(self._replica.settings.heartbeat_interval):
                     await self._must_send.wait()
 
     def _handle(self, message: wire.FromSidecar, tasks: asyncio.TaskGroup) -> None:
         if message.HasField("serve"):
             shards = ALL_SHARDS.intersection(message.serve.shards)
-            self._replica.board.declare(self._app, self._deliver, shards)
+            self._replica.jobs.declare(self._app, self._deliver, shards)
         self._answer(message.succeeded, succeeded=True)
         self._answer(message.failed, succeeded=False)
         if not message.HasField("request"):

@@ -90,6 +90,12 @@ class _Member:
 
 
 class EtcdKeyValue:
+    """`KeyValue` on a real etcd cluster, as the scheduler process uses it.
+
+    Every call has a deadline. One that is safe to repeat is tried on each member in turn, and a
+    transaction is sent only once.
+    """
+
     def __init__(
         self,
         endpoints: Sequence[str],
@@ -178,14 +184,14 @@ class EtcdKeyValue:
             if "has been compacted" not in str(error):
                 raise
 
-    async def relieve(self) -> bool:
+    async def defragment(self) -> bool:
         for member in self._members:
             with suppress(Unavailable):
                 status = await self._on(member, member.maintenance.Status(rpc.StatusRequest()))
                 # Defragmenting stops a member for a while, so there has to be something to gain.
                 if status.dbSizeInUse < 0.9 * status.dbSize:
-                    defragment = member.maintenance.Defragment(rpc.DefragmentRequest())
-                    await self._on(member, defragment, _MAINTENANCE_DEADLINE)
+                    call = member.maintenance.Defragment(rpc.DefragmentRequest())
+                    await self._on(member, call, _MAINTENANCE_DEADLINE)
         for alarm in (await self._alarm(action=rpc.AlarmRequest.GET)).alarms:
             if alarm.alarm == rpc.NOSPACE:
                 await self._alarm(
@@ -204,7 +210,7 @@ class EtcdKeyValue:
     async def _watch_on(
         self, member: _Member, prefix: bytes, after: int
     ) -> AsyncGenerator[list[Change], None]:
-        """Yields an empty list for each sign of life."""
+        """Yields an empty list for each response that holds no change."""
         # A watch on a revision that a wiped cluster has yet to reach would wait in silence.
         probe = member.keys.Range(rpc.RangeRequest(key=_PROBE_KEY), metadata=_REQUIRE_LEADER)
         if (await self._on(member, probe)).header.revision < after:

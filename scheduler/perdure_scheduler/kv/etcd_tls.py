@@ -10,7 +10,10 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True, repr=False)
 class EtcdTls:
-    """PEM texts. With no `ca` the system's authorities are trusted."""
+    """The PEM texts with which `EtcdKeyValue` connects, which never appear in a `repr`.
+
+    With no `ca`, the system's authorities are trusted.
+    """
 
     ca: bytes | None = None
     cert: bytes | None = None
@@ -21,25 +24,29 @@ class EtcdTls:
 
 
 class EtcdTlsFiles:
-    """The latest contents of the files that were usable. Raises `ValueError` if they are not."""
+    """The etcd certificate files, which `EtcdKeyValue` reads again when a call fails.
+
+    The constructor raises `ValueError` if they are unusable. After that, `current` returns the last
+    contents that were usable.
+    """
 
     def __init__(self, ca: Path | None, cert: Path | None, key: Path | None) -> None:
         self._paths = ca, cert, key
         self._check()
         self._tls = self._read()
-        self._complaint = ""
+        self._last_error = ""
 
     def current(self) -> EtcdTls:
         try:
             if (tls := self._read()) != self._tls:
                 self._check()
-                self._tls, self._complaint = tls, ""
+                self._tls, self._last_error = tls, ""
                 log.info("loaded new certificates for etcd")
         except (OSError, ValueError) as error:
             # The files are not replaced in one step, so this often passes by itself.
-            if str(error) != self._complaint:
+            if str(error) != self._last_error:
                 log.warning("keeping the previous certificates for etcd: %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
         return self._tls
 
     def _read(self) -> EtcdTls:

@@ -45,6 +45,12 @@ class _Watcher:
 
 
 class MemoryKeyValue:
+    """`KeyValue` in memory, on which tests and the simulation run schedulers.
+
+    It keeps etcd's revisions, leases, watches and default limits, and passes the same contract
+    tests as `EtcdKeyValue`.
+    """
+
     def __init__(self) -> None:
         self.full = False
         """Set it to act as an etcd over its quota."""
@@ -150,7 +156,7 @@ class MemoryKeyValue:
                 del self._versions[key]
         self._keys = sorted(self._versions)
 
-    async def relieve(self) -> bool:
+    async def defragment(self) -> bool:
         return not self.full
 
     def _read(self, key: bytes, revision: int) -> Entry | None:

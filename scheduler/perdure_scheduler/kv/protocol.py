@@ -10,15 +10,21 @@ MAX_REQUEST_BYTES = 1536 * 1024
 
 
 class KeyValueError(Exception):
-    pass
+    """The base of every error that a `KeyValue` raises. The scheduler's services retry on these."""
 
 
 class Unavailable(KeyValueError):
-    """etcd did not answer in time. A write may have been applied, or may yet be."""
+    """etcd did not answer in time. A write may have been applied, or may be applied later.
+
+    Callers retry, so each of their writes is conditional or safe to repeat.
+    """
 
 
 class StorageFull(Unavailable):
-    """etcd is over its quota, and takes no put and grants no lease until it has been relieved."""
+    """etcd is over its quota, and refuses puts and leases until it has been defragmented.
+
+    The job service's `Session` tries to free space when it sees this.
+    """
 
     def __str__(self) -> str:
         return (
@@ -28,25 +34,32 @@ class StorageFull(Unavailable):
 
 
 class HistoryLost(KeyValueError):
-    """The revision was compacted away, or the store was wiped and has not reached it. Reload."""
+    """The revision was compacted away, or the store was wiped and has not reached it.
+
+    The caller may have missed changes, and must load its data again.
+    """
 
 
 class LeaseExpired(KeyValueError):
-    pass
+    """The lease has ended and its keys are gone. Its holder must start again with a new one."""
 
 
 class Refused(KeyValueError):
-    """The request breaks one of etcd's limits, and nothing was written."""
+    """The request breaks one of etcd's limits. Nothing was written, and a retry would fail too."""
 
 
 class Entry(NamedTuple):
+    """A key and its value, as `KeyValue.range` returns them."""
+
     key: bytes
     value: bytes
     revision: int
-    """That of the key's last write."""
+    """The revision of the key's last write."""
 
 
 class Page(NamedTuple):
+    """What one call of `KeyValue.range` read, all at one revision. `more` says that keys remain."""
+
     entries: Sequence[Entry]
     """In key order."""
     revision: int
@@ -55,6 +68,8 @@ class Page(NamedTuple):
 
 
 class Put(NamedTuple):
+    """The operation of a `Transaction` that creates or overwrites a key."""
+
     key: bytes
     value: bytes
     lease: int = 0
@@ -62,18 +77,23 @@ class Put(NamedTuple):
 
 
 class Delete(NamedTuple):
+    """The operation of a `Transaction` that deletes a key, if it exists."""
+
     key: bytes
 
 
 class RevisionIs(NamedTuple):
-    """The key was last written at this revision. 0 means that it is absent."""
+    """A transaction's condition that a key was last written at this revision (0: is absent)."""
 
     key: bytes
     revision: int
 
 
 class ValueIs(NamedTuple):
-    """The key exists and has this value. Unlike a revision, a wipe cannot make it match again."""
+    """A transaction's condition that a key exists and has this value.
+
+    Unlike a revision, a random value cannot match again after a wipe.
+    """
 
     key: bytes
     value: bytes
@@ -83,10 +103,10 @@ Condition: TypeAlias = RevisionIs | ValueIs
 
 
 class Transaction(NamedTuple):
-    """Applies every operation if every condition holds. A key that is put appears only once.
+    """An atomic write for `KeyValue.commit`: every operation applies if every condition holds.
 
-    A nested transaction's conditions see the store as it was before the outer one, and their
-    failure skips only that transaction.
+    A key that is put may appear only once. A nested transaction's conditions see the store as it
+    was before the outer one, and their failure skips only that transaction.
     """
 
     conditions: Sequence[Condition]
@@ -97,6 +117,8 @@ Operation: TypeAlias = Put | Delete | Transaction
 
 
 class Outcome(NamedTuple):
+    """What `KeyValue.commit` returns once etcd has decided a transaction."""
+
     succeeded: bool
     """Whether the outermost conditions held."""
     revision: int
@@ -104,6 +126,8 @@ class Outcome(NamedTuple):
 
 
 class Change(NamedTuple):
+    """One write or deletion of a key, as `KeyValue.watch` reports it."""
+
     key: bytes
     value: bytes | None
     """None for a deletion."""
@@ -111,7 +135,11 @@ class Change(NamedTuple):
 
 
 class KeyValue(Protocol):
-    """Any call may raise `Unavailable`."""
+    """The scheduler's only access to etcd, shared by the job service and placement.
+
+    `EtcdKeyValue` and `MemoryKeyValue` implement it. Every call is linearizable, and any may raise
+    `Unavailable`.
+    """
 
     async def range(
         self, prefix: bytes, *, after: bytes = b"", limit: int = 1000, revision: int = 0
@@ -143,7 +171,7 @@ class KeyValue(Protocol):
     async def compact(self, revision: int) -> None:
         """Discards the history before `revision`, unless that has been done."""
 
-    async def relieve(self) -> bool:
+    async def defragment(self) -> bool:
         """After `StorageFull`: reclaims compacted space. Returns whether puts are taken again."""
 
 

@@ -6,18 +6,18 @@ from math import inf
 
 from perdure.limits import LimitKey, effective_limit
 from perdure.wire import limits_pb2 as wire
-from perdure_scheduler.limits.shares import Claimant, apportion
+from perdure_scheduler.limits.shares import Demand, apportion
 
-SHORTEST_TURN = 0.25
+SHORTEST_TIME_SLICE = 0.25
 """Seconds that a sidecar keeps a permit when there are too few for one each."""
-LONGEST_IDLE_TURN = 1.0
-"""And how long it keeps one that it cannot use, because it is full or lacks another."""
+LONGEST_IDLE_TIME_SLICE = 1.0
+"""Seconds that it keeps a permit that it cannot use, being full or lacking another permit."""
 
 _UNUSED = wire.Use()
 
 
 @dataclass(slots=True)
-class _Turn:
+class _TimeSlice:
     queued_at: float = 0.0
     granted_at: float = 0.0
     started_before: int = 0
@@ -25,7 +25,11 @@ class _Turn:
 
 @dataclass(eq=False, slots=True)
 class Account:
-    """One sidecar's. A new allowance waits until the last one has been acknowledged."""
+    """What one sidecar reports that it uses of each limit, and what it has been allowed.
+
+    Its heartbeats update the usage, and `PermitAllocator` sets the allowances. A new allowance is
+    not sent until the last one has been acknowledged.
+    """
 
     usage: wire.Usage | None = None
     uses: dict[LimitKey, wire.Use] = field(default_factory=dict)
@@ -35,10 +39,10 @@ class Account:
     binding: bool = False
     """`sent` was sent after every earlier leader's messages had expired."""
     charged: dict[LimitKey, int] = field(default_factory=dict)
-    """A key that is missing is one that it may not be obeying at all."""
-    turns: dict[LimitKey, _Turn] = field(default_factory=dict)
+    """The most that it can have in flight. It may not be obeying a limit that is missing here."""
+    time_slices: dict[LimitKey, _TimeSlice] = field(default_factory=dict)
 
-    def hear(self, usage: wire.Usage) -> None:
+    def record_usage(self, usage: wire.Usage) -> None:
         self.usage, self.uses = usage, {LimitKey.of(use.key): use for use in usage.uses}
         if self.sent and (usage.term, usage.serial) == (self.sent.term, self.sent.serial):
             self.acknowledged = True
@@ -49,12 +53,16 @@ class Account:
         return self.uses.get(key, _UNUSED)
 
     def held(self, key: LimitKey) -> int:
-        """Until this leader has spoken, what the last one allowed."""
+        """The permits that this leader last sent, or else those that the previous one allowed."""
         return self.permits.get(key, 0) if self.sent else self.use(key).permits
 
 
-class Treasurer:
-    """One for each term of a leader."""
+class PermitAllocator:
+    """Divides each of an app's global concurrency limits into permits for its sidecars.
+
+    It grants a permit only when no other sidecar can still be using it, even one that obeys an
+    earlier leader. The placement leader's `Term` has one, and calls it on heartbeats.
+    """
 
     def __init__(self, term: str, scheduler_replicas: int, binding_from: float) -> None:
         self._term = term
@@ -96,8 +104,8 @@ class Treasurer:
         permits = {LimitKey.of(allowance.key): allowance.permits for allowance in offer}
         for key, count in permits.items():
             if count and not account.permits.get(key):
-                turn = account.turns.setdefault(key, _Turn())
-                turn.granted_at, turn.started_before = now, account.use(key).started
+                time_slice = account.time_slices.setdefault(key, _TimeSlice())
+                time_slice.granted_at, time_slice.started_before = now, account.use(key).started
         account.charged = {
             g: max(n, permits[g]) for g, n in account.charged.items() if g in permits
         }
@@ -127,13 +135,13 @@ def _divide(
     if sum(account.use(key).in_flight for account in accounts) > limit:
         return dict.fromkeys(accounts, 0)  # The limit was lowered: let the excess end first.
     free = _uncharged(key, limit, accounts)
-    queue = _in_turn(key, limit, accounts, now)
-    claimants = [Claimant(a.held(key), a.use(key).wanted, a.use(key).capacity) for a in queue]
-    if not may_grant and sum(claimant.held for claimant in claimants) <= limit:
+    queue = _round_robin(key, limit, accounts, now)
+    demands = [Demand(a.held(key), a.use(key).wanted, a.use(key).capacity) for a in queue]
+    if not may_grant and sum(demand.held for demand in demands) <= limit:
         return {account: account.held(key) for account in accounts}
 
     division = {}
-    for account, share in zip(queue, apportion(limit, claimants), strict=True):
+    for account, share in zip(queue, apportion(limit, demands), strict=True):
         most = account.held(key)
         if may_grant and free >= 0 and account.acknowledged:
             most = account.charged[key] + int(free)
@@ -142,12 +150,19 @@ def _divide(
     return division
 
 
-def _in_turn(key: LimitKey, limit: int, accounts: Sequence[Account], now: float) -> list[Account]:
-    """With too few permits for one each, a sidecar goes to the back once it has had its turn."""
+def _round_robin(
+    key: LimitKey, limit: int, accounts: Sequence[Account], now: float
+) -> list[Account]:
+    """With too few permits for one each, a sidecar goes last once its time slice is over."""
     scarce = sum(account.use(key).wanted > 0 for account in accounts) > limit
     for account in accounts:
-        turn, started = account.turns.setdefault(key, _Turn()), account.use(key).started
-        length = SHORTEST_TURN if started > turn.started_before else LONGEST_IDLE_TURN
-        if scarce and account.held(key) and now - turn.granted_at >= length:
-            account.turns[key] = _Turn(now, now, started)
-    return sorted(accounts, key=lambda account: account.turns[key].queued_at)
+        time_slice, started = (
+            account.time_slices.setdefault(key, _TimeSlice()),
+            account.use(key).started,
+        )
+        length = (
+            SHORTEST_TIME_SLICE if started > time_slice.started_before else LONGEST_IDLE_TIME_SLICE
+        )
+        if scarce and account.held(key) and now - time_slice.granted_at >= length:
+            account.time_slices[key] = _TimeSlice(now, now, started)
+    return sorted(accounts, key=lambda account: account.time_slices[key].queued_at)

@@ -7,8 +7,22 @@ from perdure.metrics import Gauge, Registry
 from perdure.transport import Identity
 from perdure_scheduler.limits.accounts import Account
 
+_LIMIT_GAUGES = {
+    "configured": "Turns or activities that may run at once: the app's lowest configured limit.",
+    "effective": "Turns or activities that may run at once, after rounding for scheduler replicas.",
+    "inflight": "Turns or activities that the app's workers are running under this limit.",
+    "pending": "Turns or activities queued under this limit in all of the app's sidecars.",
+    "oldest_wait_seconds": "Seconds that the oldest work queued under this limit has waited.",
+}
+_BACKLOG_HELP = "Turns and activities that no worker has answered yet, across the app's sidecars."
+
 
 class LimitGauges:
+    """Publishes each app's concurrency limits and backlog, computed afresh at every scrape.
+
+    `PlacementService` creates it. A scheduler that is not the placement leader publishes no series.
+    """
+
     def __init__(
         self, registry: Registry, apps: Callable[[], Iterable[tuple[Identity, Sequence[Account]]]]
     ) -> None:
@@ -17,15 +31,14 @@ class LimitGauges:
             self._all.append(made)
             return made
 
-        of_app, of_limit = ("namespace", "app_id"), ("kind", "name")
+        of_app = ("namespace", "app_id")
         self._apps = apps
         self._all: list[Gauge] = []
-        self._configured = gauge("concurrency_configured", "The lowest configured.", *of_limit)
-        self._effective = gauge("concurrency_effective", "What is enforced.", *of_limit)
-        self._in_flight = gauge("concurrency_inflight", "With workers.", *of_limit)
-        self._waiting = gauge("concurrency_pending", "Queued in sidecars.", *of_limit)
-        self._oldest = gauge("concurrency_oldest_wait_seconds", "Of those queued.", *of_limit)
-        self._backlog = gauge("workflow_backlog", "Turns and activities with no answer.", "state")
+        self._configured, self._effective, self._in_flight, self._waiting, self._oldest = (
+            gauge(f"concurrency_{name}", description, "kind", "name")
+            for name, description in _LIMIT_GAUGES.items()
+        )
+        self._backlog = gauge("workflow_backlog", _BACKLOG_HELP, "state")
         registry.before_scrape(self._measure)
 
     def _measure(self) -> None:

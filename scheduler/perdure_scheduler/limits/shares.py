@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Claimant(NamedTuple):
+class Demand(NamedTuple):
+    """One sidecar's input to `apportion`: the permits that it has, wants now, and could use."""
+
     held: int
     wanted: int
     capacity: int
 
 
-def apportion(limit: int, claimants: Sequence[Claimant]) -> list[int]:
+def apportion(limit: int, demands: Sequence[Demand]) -> list[int]:
     """Equal shares up to what each wants, and then what is left over, to be ready for more.
 
-    Earlier claimants get the permits that do not divide. A division that already gives everybody
+    Earlier sidecars get any remainder of a division. A division that already gives everybody
     what they want is left alone.
     """
-    held = [claimant.held for claimant in claimants]
-    ceilings = [max(claimant.wanted, claimant.capacity) for claimant in claimants]
-    content = all(c.wanted <= c.held <= top for c, top in zip(claimants, ceilings, strict=True))
-    if content and sum(held) == limit:
+    held = [demand.held for demand in demands]
+    ceilings = [max(demand.wanted, demand.capacity) for demand in demands]
+    satisfied = all(c.wanted <= c.held <= top for c, top in zip(demands, ceilings, strict=True))
+    if satisfied and sum(held) == limit:
         return held
-    shares = [0] * len(claimants)
-    left = _fill(shares, [claimant.wanted for claimant in claimants], limit)
+    shares = [0] * len(demands)
+    left = _fill(shares, [demand.wanted for demand in demands], limit)
     _fill(shares, ceilings, left)
     return shares
 

@@ -8,7 +8,7 @@ written only when it changes; heartbeats are not stored.
 others say "standby". Whichever leads invites it, and it sends a heartbeat every 0.5 s. Each renews
 a 5 s lease, which the scheduler counts from the heartbeat's arrival and the sidecar from its
 departure. The sidecar reports lost contact 0.5 s early, and ignores an answer that old, so nothing
-that a deposed leader left on its way can undo a newer table.
+that a former leader sent late can undo a newer table.
 
 **A table changes in two steps.** It is stored and sent to be prepared; once every member has
 acknowledged it, it is activated. A member that takes over 3 s is no longer renewed, and is left

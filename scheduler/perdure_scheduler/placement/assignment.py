@@ -10,6 +10,8 @@ NO_OWNERS: tuple[Member | None, ...] = (None,) * SHARD_COUNT
 
 
 class Candidate(NamedTuple):
+    """A member, with the facts by which `assign` decides whether it gets shards."""
+
     member: Member
     had_worker: bool
     draining: bool

@@ -20,12 +20,19 @@ from perdure_scheduler.kv.protocol import (
 from perdure_scheduler.placement.records import LEADER_KEY
 
 
-class Deposed(Exception):
-    pass
+class LeadershipLost(Exception):
+    """This scheduler can no longer be sure that it is the placement leader.
+
+    `Leadership` raises it, and `PlacementService` ends the term and stands by again.
+    """
 
 
 class Leadership:
-    """One attempt to lead, and the term that follows if it succeeds."""
+    """One attempt to become the placement leader, and the etcd lease that is held if it succeeds.
+
+    Its writes apply only while etcd still names this scheduler. `PlacementService` creates one for
+    each election, and the `Term` writes through it.
+    """
 
     def __init__(self, kv: KeyValue, clock: Clock, settings: PlacementSettings, name: bytes):
         self._kv = kv
@@ -33,14 +40,14 @@ class Leadership:
         self._settings = settings
         self._name = name
         self._lease = 0
-        self._certain_until = 0.0
+        self._valid_until = 0.0
         self.revision = 0
-        """That of this leader's last write."""
+        """The revision of this leader's last write."""
 
     @property
-    def certain(self) -> bool:
-        """No other scheduler can have been elected, short of a wipe."""
-        return self._clock.monotonic() < self._certain_until
+    def valid(self) -> bool:
+        """Whether the lease surely holds, so that only a wipe could have let another be elected."""
+        return self._clock.monotonic() < self._valid_until
 
     async def win(self) -> bool:
         asked = self._clock.monotonic()
@@ -49,26 +56,26 @@ class Leadership:
         won, self.revision = await self._kv.commit(
             Transaction([RevisionIs(LEADER_KEY, 0)], [claim])
         )
-        self._certain_until = asked + self._settings.leader_lease
+        self._valid_until = asked + self._settings.leader_lease
         return won
 
     async def hold(self) -> None:
-        """Raises `Deposed` or `LeaseExpired` in the end."""
+        """Renews the lease until that fails, and raises `LeadershipLost` or `LeaseExpired`."""
         with suppress(TimeoutError):
-            while self.certain:
-                async with asyncio.timeout(self._certain_until - self._clock.monotonic()):
+            while self.valid:
+                async with asyncio.timeout(self._valid_until - self._clock.monotonic()):
                     await asyncio.sleep(self._settings.leader_renewal_period)
                     asked = self._clock.monotonic()
                     with suppress(Unavailable):
                         await self._kv.keep_alive(self._lease)
                         await self._check_key()  # Deleting every key leaves the leases alive.
-                        # A term that was once in doubt has missed heartbeats, and must end.
-                        if self.certain:
-                            self._certain_until = asked + self._settings.leader_lease
-        raise Deposed("etcd did not renew the lease in time")
+                        # A term whose lease once ran out has missed heartbeats, and must end.
+                        if self.valid:
+                            self._valid_until = asked + self._settings.leader_lease
+        raise LeadershipLost("etcd did not renew the lease in time")
 
     async def write(self, changes: Sequence[Put | Delete]) -> None:
-        """Applies `changes` exactly once, or raises `Deposed` or `LeaseExpired`. One at a time."""
+        """Applies `changes` exactly once, or raises as `hold` does. Calls must not overlap."""
         # Each write rewrites the leader's key, so that a copy which etcd gets late does nothing.
         transaction = Transaction(
             [ValueIs(LEADER_KEY, self._name), RevisionIs(LEADER_KEY, self.revision)],
@@ -78,14 +85,14 @@ class Leadership:
             with suppress(Unavailable):
                 applied, revision = await self._kv.commit(transaction)
                 if not applied and (revision := await self._check_key()) <= self.revision:
-                    raise Deposed("etcd was restored from a backup")
+                    raise LeadershipLost("etcd was restored from a backup")
                 self.revision = revision
                 return
             await asyncio.sleep(self._settings.check_period)
 
     async def resign(self) -> None:
         """Lets another lead at once. If etcd does not answer, the lease runs out by itself."""
-        self._certain_until = 0.0
+        self._valid_until = 0.0
         if self._lease:
             with suppress(Unavailable, LeaseExpired, TimeoutError):
                 async with asyncio.timeout(self._settings.leave_deadline):
@@ -94,5 +101,5 @@ class Leadership:
     async def _check_key(self) -> int:
         entry = await get(self._kv, LEADER_KEY)
         if entry is None or entry.value != self._name:
-            raise Deposed("etcd no longer names this scheduler")
+            raise LeadershipLost("etcd no longer names this scheduler")
         return entry.revision

@@ -24,12 +24,20 @@ APPS_PREFIX = b"perdure/placement/apps/"
 SETTLED = pb.StoredSettled(format=FORMAT).SerializeToString()
 
 
-class Unreadable(Exception):
-    """The message gives the cause and the remedy."""
+class UnreadableRecord(Exception):
+    """A placement key in etcd is damaged, or is in a later release's format.
+
+    `PlacementService` logs the message, which gives the cause and the remedy.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
+    """An app's placement as etcd stores it, from which a new leader restores the `App`.
+
+    `store` identifies the state store that the app's sidecars share.
+    """
+
     app: Identity
     store: str
     table: Table
@@ -76,14 +84,14 @@ def check_format(entry: Entry) -> None:
     except DecodeError:
         raise _damaged(entry) from None
     if found > FORMAT:
-        raise Unreadable(
+        raise UnreadableRecord(
             f"The etcd key {_name(entry)} has format {found}, and this scheduler reads up to "
             f"{FORMAT}. Upgrade it."
         )
 
 
-def _damaged(entry: Entry) -> Unreadable:
-    return Unreadable(
+def _damaged(entry: Entry) -> UnreadableRecord:
+    return UnreadableRecord(
         f"The etcd key {_name(entry)} is damaged. Delete every key under perdure/placement/: "
         "they are rebuilt from what the sidecars report."
     )

@@ -21,7 +21,7 @@ from perdure_scheduler.kv.protocol import KeyValue, KeyValueError, LeaseExpired,
 from perdure_scheduler.limits.accounts import Account
 from perdure_scheduler.limits.gauges import LimitGauges
 from perdure_scheduler.placement import records
-from perdure_scheduler.placement.leadership import Deposed, Leadership
+from perdure_scheduler.placement.leadership import Leadership, LeadershipLost
 from perdure_scheduler.placement.session import Session, app_of
 from perdure_scheduler.placement.term import Term
 
@@ -33,6 +33,12 @@ _MALFORMED = "The message is not one of placement's. Check that both ends run th
 
 
 class PlacementService:
+    """Serves placement and global limits to sidecars, whenever this scheduler is the leader.
+
+    It stands by while another scheduler leads, and runs for election when none does. `Scheduler`
+    registers its handlers and runs it.
+    """
+
     def __init__(
         self,
         scheduler_id: str,
@@ -52,65 +58,68 @@ class PlacementService:
         self._settings = settings or PlacementSettings()
         self._term: Term | None = None
         self._elected = asyncio.Event()
-        self._in_touch_since: float | None = None
+        self._connected_since: float | None = None
         self._unreadable = False
         self._connected = registry.gauge(
-            "dapr_scheduler_sidecars_connected", "Sidecars with a stream to this scheduler."
+            "dapr_scheduler_sidecars_connected",
+            "Sidecars that have a placement stream open to this scheduler.",
         )
         self._leader = registry.gauge(
-            "dapr_scheduler_placement_leader", "1 while this scheduler is in charge of placement."
+            "dapr_scheduler_placement_leader",
+            "1 while this scheduler is the placement leader, and 0 otherwise.",
         )
         self._table_changes = registry.counter(
-            "dapr_scheduler_placement_table_changes_total", "Placement tables published."
+            "dapr_scheduler_placement_table_changes_total",
+            "Placement tables that this scheduler has stored and sent to sidecars as leader.",
         )
         for metric in (self._connected, self._leader, self._table_changes):
             metric.add(amount=0)
         LimitGauges(registry, self._accounts)
 
     def register(self, handlers: Handlers) -> None:
-        handlers.add_stream(ATTEND, self._attend)
+        handlers.add_stream(ATTEND, self._serve_sidecar)
         handlers.add_unary(LEAVE, self._leave)
         handlers.add_unary(LOOK_UP, self._look_up)
 
     @property
     def ready(self) -> bool:
-        """It leads, or could if the leader failed."""
-        return self._in_touch_since is not None and not self._unreadable
+        """Whether it leads, or could lead if the leader failed."""
+        return self._connected_since is not None and not self._unreadable
 
     @property
     def leading(self) -> bool:
-        return self._term is not None and self._term.in_charge
+        return self._term is not None and self._term.leading
 
     async def run(self) -> None:
-        """Until cancelled, when it hands over to another scheduler."""
+        """Runs until it is cancelled, and then resigns so that another scheduler can lead."""
         while True:
             pause = self._settings.check_period
             try:
                 if self._unreadable:
                     await self._load()
                 vacant = await get(self._kv, records.LEADER_KEY) is None
-                if self._in_touch_since is None:
-                    self._in_touch_since = self._clock.monotonic()
+                if self._connected_since is None:
+                    self._connected_since = self._clock.monotonic()
                 if vacant:
-                    await self._stand_for_election(self._in_touch_since)
-            except (Deposed, LeaseExpired) as ended:
+                    await self._campaign(self._connected_since)
+            except (LeadershipLost, LeaseExpired) as ended:
                 log.warning("no longer in charge of placement: %s", ended)
-                self._in_touch_since = None
+                self._connected_since = None
             except KeyValueError as failed:
-                if self._in_touch_since is not None:
+                if self._connected_since is not None:
                     log.debug("placement cannot use etcd: %s", failed)
-                self._in_touch_since = None
-            except records.Unreadable as unreadable:
+                self._connected_since = None
+            except records.UnreadableRecord as unreadable:
                 log.error("cannot take charge of placement: %s", unreadable)
                 self._unreadable, pause = True, self._settings.lease
             await asyncio.sleep(pause)
 
-    async def _stand_for_election(self, in_touch_since: float) -> None:
+    async def _campaign(self, connected_since: float) -> None:
         name = records.encode_leader(self._id, new_id(self._rng))
         leadership = Leadership(self._kv, self._clock, self._settings, name)
         try:
             if await leadership.win():
-                await until_one_ends(leadership.hold(), self._lead(leadership, in_touch_since))
+                await until_one_ends(leadership.hold(), self._lead(leadership, connected_since))
         finally:
             await leadership.resign()
 
@@ -125,7 +134,7 @@ class PlacementService:
         self._unreadable = False
         return stored, settled is not None
 
-    async def _lead(self, leadership: Leadership, in_touch_since: float) -> None:
+    async def _lead(self, leadership: Leadership, connected_since: float) -> None:
         stored, settled = await self._load()
         term = self._term = Term(
             leadership,
@@ -135,7 +144,7 @@ class PlacementService:
             incarnation=await incarnation(self._kv, self._rng),
             stored=stored,
             settled=settled,
-            in_touch_since=in_touch_since,
+            connected_since=connected_since,
             name=new_id(self._rng),
             scheduler_replicas=self._replicas,
         )
@@ -150,7 +159,7 @@ class PlacementService:
             self._leader.set(0)
             term.end()
 
-    async def _attend(self, stream: Stream, caller: Identity | None) -> None:
+    async def _serve_sidecar(self, stream: Stream, caller: Identity | None) -> None:
         self._connected.add()
         try:
             term = await self._stand_by(stream)
@@ -180,16 +189,16 @@ class PlacementService:
         return [(app.identity, app.accounts) for app in self._term.apps()] if self._term else []
 
     async def _look_up(self, request: bytes, caller: Identity | None) -> bytes:
-        wish, asker = _checked(pb.LookUp, request, caller)
+        look_up, identity = _checked(pb.LookUp, request, caller)
         if self._term is None or not self.leading:
             raise Refused("This scheduler is not in charge of placement.")
-        table = self._term.table_of(Identity(asker.namespace, wish.wanted_app_id))
+        table = self._term.table_of(Identity(identity.namespace, look_up.wanted_app_id))
         return pb.LookedUp(table=encode_table(table) if table else None).SerializeToString()
 
     async def _leave(self, request: bytes, caller: Identity | None) -> bytes:
         leave, identity = _checked(pb.Leave, request, caller)
         if term := self._term:
-            term.app(identity).seats.pop(leave.member_id, None)
+            term.app(identity).members.pop(leave.member_id, None)
             term.replan()
         return pb.Left(done=self.leading).SerializeToString()
 

@@ -8,7 +8,7 @@ from perdure.placement_wire import decode_table, encode_table
 from perdure.together import until_one_ends
 from perdure.transport import Identity, Refused, Stream
 from perdure.wire import placement_pb2 as pb
-from perdure_scheduler.placement.app import Applicant, Seat
+from perdure_scheduler.placement.app import JoinRequest, MemberState
 from perdure_scheduler.placement.term import Term
 
 MAX_NAME_BYTES = 300
@@ -35,7 +35,7 @@ def _check_name(what: str, name: str) -> None:
         )
 
 
-def _applicant(hello: pb.Hello, now: float) -> Applicant:
+def _join_request(hello: pb.Hello, now: float) -> JoinRequest:
     _check_name("member id", hello.member.id)
     _check_name("address", hello.member.address)
     _check_name("state store identity", hello.store)
@@ -45,68 +45,74 @@ def _applicant(hello: pb.Hello, now: float) -> Applicant:
         table = decode_table(hello.table) if hello.HasField("table") else None
     except ValueError as error:
         raise Refused(f"The table is malformed: {error}.") from None
-    return Applicant(Member(hello.member.id, hello.member.address), hello.store, table, now)
+    return JoinRequest(Member(hello.member.id, hello.member.address), hello.store, table, now)
 
 
-def _wishes(beat: pb.Heartbeat | None) -> tuple[bool, bool] | None:
-    return (beat.had_worker, beat.draining) if beat else None
+def _preferences(heartbeat: pb.Heartbeat | None) -> tuple[bool, bool] | None:
+    return (heartbeat.had_worker, heartbeat.draining) if heartbeat else None
 
 
 class Session:
+    """The leader's end of one sidecar's placement stream, which `PlacementService` runs.
+
+    It answers heartbeats with the lease, the table and the permits, and sends nothing once this
+    scheduler has stopped leading.
+    """
+
     def __init__(self, term: Term, stream: Stream, hello: pb.Hello, caller: Identity | None):
         self._term = term
         self._stream = stream
         self._identity = app_of(hello, caller)
-        self._applicant = _applicant(hello, term.clock.monotonic())
+        self._join_request = _join_request(hello, term.clock.monotonic())
         self._app = term.app(self._identity)
-        self._seat: Seat | None = None
+        self._state: MemberState | None = None
         self._answer: pb.Update | None = None
-        """To the latest heartbeat."""
+        """The answer to the latest heartbeat."""
         self._sent: Table | None = None
         self._woken = asyncio.Event()
 
     async def run(self) -> None:
-        """Returns when the term or the seat has ended. Raises `MembershipRefused`."""
+        """Returns when the term or the membership has ended. Raises `MembershipRefused`."""
         self._term.watch(self._identity, self._woken)
         try:
-            await until_one_ends(self._listen(), self._tell())
+            await until_one_ends(self._receive_heartbeats(), self._send_updates())
         finally:
             self._term.unwatch(self._identity, self._woken)
 
     @property
     def _current(self) -> bool:
-        return self._term.in_charge and (self._seat is None or self._app.seated(self._seat))
+        return self._term.leading and (self._state is None or self._app.is_member(self._state))
 
-    async def _listen(self) -> None:
+    async def _receive_heartbeats(self) -> None:
         while True:
             async with asyncio.timeout(self._term.settings.lease):
-                beat = pb.Heartbeat.FromString(await self._stream.receive())
-            if not isfinite(beat.sent_at):
+                heartbeat = pb.Heartbeat.FromString(await self._stream.receive())
+            if not isfinite(heartbeat.sent_at):
                 raise Refused("A heartbeat's time must be a number.")
             if not self._current:
                 return
-            lease = self._term.settings.lease if self._hear(beat) else 0
-            self._answer = pb.Update(sent_at=beat.sent_at, lease=lease)
+            lease = self._term.settings.lease if self._record_heartbeat(heartbeat) else 0
+            self._answer = pb.Update(sent_at=heartbeat.sent_at, lease=lease)
             self._woken.set()
 
-    def _hear(self, beat: pb.Heartbeat) -> bool:
+    def _record_heartbeat(self, heartbeat: pb.Heartbeat) -> bool:
         app, now = self._app, self._term.clock.monotonic()
-        known = self._seat is not None
-        self._seat = seat = self._seat or app.admit(self._applicant, beat, now)
-        if seat is None:
+        known = self._state is not None
+        self._state = state = self._state or app.admit(self._join_request, heartbeat, now)
+        if state is None:
             return False
-        if not known or _wishes(seat.latest) != _wishes(beat):
+        if not known or _preferences(state.latest) != _preferences(heartbeat):
             self._term.replan()
         was_active = app.active
-        renewed = app.hear(seat, beat, now)
-        # Whoever has or obeys a limit has it divided among all, so the rest can be passed over.
-        if seat.account.uses or seat.account.permits or not known:
+        renewed = app.record_heartbeat(state, heartbeat, now)
+        # One sidecar's heartbeat divides a limit among all, so those with no limit skip this.
+        if state.account.uses or state.account.permits or not known:
             self._term.divide_limits(app)
         if app.active and not was_active:
-            self._term.announce(self._identity)
+            self._term.notify(self._identity)
         return renewed
 
-    async def _tell(self) -> None:
+    async def _send_updates(self) -> None:
         while True:
             await self._woken.wait()
             self._woken.clear()
@@ -115,11 +121,11 @@ class Session:
             if self._answer is None:
                 continue
             message = pb.FromScheduler(update=self._answer)
-            if not (self._seat and self._app.may_hold_lease(self._seat)):
+            if not (self._state and self._app.may_hold_lease(self._state)):
                 message.update.lease = 0
-            if self._seat and self._seat.account.sent:
-                message.update.allowances.CopyFrom(self._seat.account.sent)
-            if self._seat and (table := self._app.table_for(self._seat)):
+            if self._state and self._state.account.sent:
+                message.update.allowances.CopyFrom(self._state.account.sent)
+            if self._state and (table := self._app.table_for(self._state)):
                 message.update.active = self._app.active
                 if table is not self._sent:
                     message.update.table.CopyFrom(encode_table(table))

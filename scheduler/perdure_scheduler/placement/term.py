@@ -11,7 +11,7 @@ from perdure.metrics import Counter
 from perdure.placement import PlacementSettings, Table
 from perdure.transport import Identity, Refused
 from perdure_scheduler.kv.protocol import MAX_OPERATIONS, MAX_REQUEST_BYTES, Delete, Put
-from perdure_scheduler.limits.accounts import Treasurer
+from perdure_scheduler.limits.accounts import PermitAllocator
 from perdure_scheduler.placement import records
 from perdure_scheduler.placement.app import App
 from perdure_scheduler.placement.leadership import Leadership
@@ -21,10 +21,16 @@ log = logging.getLogger(__name__)
 
 _BATCH_RECORDS = MAX_OPERATIONS - 2
 _BATCH_BYTES = MAX_REQUEST_BYTES // 2
-"""The record that crosses this is smaller than the other half."""
+"""A batch may exceed this by one record, which always fits in the other half of a request."""
 
 
 class Term:
+    """One scheduler's time as placement leader: every app's state, and the loop that stores it.
+
+    A table is sent to sidecars only after it has been stored. `PlacementService` creates a term
+    when it wins an election, and discards it when leadership ends.
+    """
+
     def __init__(
         self,
         leadership: Leadership,
@@ -35,7 +41,7 @@ class Term:
         incarnation: str,
         stored: Sequence[Record],
         settled: bool,
-        in_touch_since: float,
+        connected_since: float,
         name: str,
         scheduler_replicas: int,
     ) -> None:
@@ -51,22 +57,22 @@ class Term:
         self._due = asyncio.Event()
 
         now = clock.monotonic()
-        self._blind_until = -inf if settled else now + settings.time_to_report
+        self._grace_until = -inf if settled else now + settings.time_to_report
         # Sidecars obey the last leader's messages until those are a lease old.
-        binding_from = max(now + settings.lease, self._blind_until)
-        self._treasurer = Treasurer(name, scheduler_replicas, binding_from)
+        binding_from = max(now + settings.lease, self._grace_until)
+        self._allocator = PermitAllocator(name, scheduler_replicas, binding_from)
         # The last leader may have renewed any lease just before this one was elected.
-        expiry = max(now + settings.lease, in_touch_since + settings.time_to_report)
+        expiry = max(now + settings.lease, connected_since + settings.time_to_report)
         for record in stored:
             self.app(record.app).restore(record, expiry)
 
     @property
-    def in_charge(self) -> bool:
-        return not self._over and self._leadership.certain
+    def leading(self) -> bool:
+        return not self._over and self._leadership.valid
 
     def app(self, identity: Identity) -> App:
         if identity not in self._apps:
-            self._apps[identity] = App(identity, self.settings, self._blind_until)
+            self._apps[identity] = App(identity, self.settings, self._grace_until)
         return self._apps[identity]
 
     def apps(self) -> list[App]:
@@ -77,13 +83,13 @@ class Term:
         app = self._apps.get(identity)
         if app and app.record:
             return app.record.table
-        if self.clock.monotonic() < self._blind_until or (app and app.seats):
+        if self.clock.monotonic() < self._grace_until or (app and app.members):
             raise Refused("The app's sidecars are still reporting in.")
         return None
 
     def divide_limits(self, app: App) -> None:
-        if self._treasurer.rebalance(app.accounts, app.active, self.clock.monotonic()):
-            self.announce(app.identity)
+        if self._allocator.rebalance(app.accounts, app.active, self.clock.monotonic()):
+            self.notify(app.identity)
 
     def watch(self, identity: Identity, woken: asyncio.Event) -> None:
         self._watchers.setdefault(identity, {})[woken] = None
@@ -93,7 +99,7 @@ class Term:
         if not self._watchers[identity]:
             del self._watchers[identity]
 
-    def announce(self, identity: Identity) -> None:
+    def notify(self, identity: Identity) -> None:
         for woken in self._watchers.get(identity, ()):
             woken.set()
 
@@ -103,13 +109,13 @@ class Term:
     def end(self) -> None:
         self._over = True
         for identity in self._watchers:
-            self.announce(identity)
+            self.notify(identity)
 
     async def run(self) -> None:
         while True:
             self._due.clear()
             # A leader that was frozen would take every lease for lapsed.
-            if self.in_charge:
+            if self.leading:
                 await self._store_plans()
                 await self._settle()
             with suppress(TimeoutError):
@@ -130,16 +136,16 @@ class Term:
                 size += len(put.key) + len(put.value)
                 changes.append(put)
                 plans.append((app, record))
-            elif not app.seats and app.record:
+            elif not app.members and app.record:
                 changes.append(Delete(records.key_of(app.identity)))
                 plans.append((app, None))
-            elif not app.seats and app.identity not in self._watchers:
+            elif not app.members and app.identity not in self._watchers:
                 del self._apps[app.identity]
         if changes:
             await self._leadership.write(changes)
         for app, record in plans:
             app.stored(record)
-            self.announce(app.identity)
+            self.notify(app.identity)
             if record:
                 self._table_changes.add()
                 fields = {"version": record.table.version, "members": len(record.table.members)}
@@ -149,12 +155,12 @@ class Term:
         for member in app.expire(now):
             fields = {"app": str(app.identity), "address": member.address}
             log.warning("a sidecar lost its lease", extra=fields)
-            self.announce(app.identity)
+            self.notify(app.identity)
 
     async def _settle(self) -> None:
         """Tells later leaders that every sidecar with a lease is in a record."""
-        if self._settled or self.clock.monotonic() < self._blind_until:
+        if self._settled or self.clock.monotonic() < self._grace_until:
             return
-        if all(app.record or not app.seats for app in self._apps.values()):
+        if all(app.record or not app.members for app in self._apps.values()):
             await self._leadership.write([Put(records.SETTLED_KEY, records.SETTLED)])
             self._settled = True

@@ -21,23 +21,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class RemoteJobsSettings:
-    """Periods are in seconds."""
+    """The timeouts, in seconds, and the queue bound of `RemoteJobs` and its links."""
 
-    beat_interval: float = 1.0
-    silence: float = 5.0
-    """A scheduler that has sent nothing for this long is taken for gone."""
+    heartbeat_interval: float = 1.0
+    stream_timeout: float = 5.0
+    """A scheduler that has sent nothing for this long is treated as disconnected."""
     longest_reconnect_delay: float = 1.0
     attempt_deadline: float = 2.5
-    """For one replica to store one batch, before the next is tried."""
+    """How long one replica has to store one batch, before the next is tried."""
     write_deadline: float = 6.0
-    """For any replica to store one batch."""
+    """How long the replicas have, between them, to store one batch."""
     list_deadline: float = 5.0
-    """For one replica to read one page of jobs, before the next is tried."""
+    """How long one replica has to read one page of jobs, before the next is tried."""
     max_queued_writes: int = 100_000
 
 
-class _Outbox:
-    """What the next message on one stream will say."""
+class _SendBuffer:
+    """Collects the contents of the next message on one stream."""
 
     def __init__(self) -> None:
         self.message = wire.FromSidecar()
@@ -45,22 +45,28 @@ class _Outbox:
 
 
 class _Trigger:
-    __slots__ = ("_id", "_outbox", "job")
+    __slots__ = ("_buffer", "_id", "job")
 
-    def __init__(self, outbox: _Outbox, trigger_id: int, job: Job) -> None:
-        self._outbox: _Outbox | None = outbox
+    def __init__(self, buffer: _SendBuffer, trigger_id: int, job: Job) -> None:
+        self._buffer: _SendBuffer | None = buffer
         self._id = trigger_id
         self.job = job
 
     def answer(self, succeeded: bool) -> None:
-        # If the stream has closed, nobody reads its outbox, and the job is delivered again.
-        outbox, self._outbox = self._outbox, None
-        if outbox:
-            (outbox.message.succeeded if succeeded else outbox.message.failed).append(self._id)
-            outbox.filled.set()
+        # If the stream has closed, nobody reads its buffer, and the job is delivered again.
+        buffer, self._buffer = self._buffer, None
+        if buffer:
+            (buffer.message.succeeded if succeeded else buffer.message.failed).append(self._id)
+            buffer.filled.set()
 
 
 class JobLink:
+    """A sidecar's job stream to one scheduler replica. `RemoteJobs` has one for each replica.
+
+    It reconnects when the stream breaks or falls silent. Requests under way then fail, and the
+    scheduler delivers unanswered triggers again.
+    """
+
     def __init__(
         self,
         address: str,
@@ -80,25 +86,25 @@ class JobLink:
         longest = settings.longest_reconnect_delay
         self._backoff = Backoff(rng, shortest=longest / 20, longest=longest)
         self._shards: frozenset[int] = frozenset()
-        self._outbox: _Outbox | None = None
+        self._buffer: _SendBuffer | None = None
         self._replies: dict[int, asyncio.Future[wire.Reply]] = {}
         self._last_request = 0
 
     def serve(self, shards: frozenset[int]) -> None:
         self._shards = shards
-        if self._outbox:
-            self._outbox.message.serve.CopyFrom(wire.Serve(shards=sorted(shards)))
-            self._outbox.filled.set()
+        if self._buffer:
+            self._buffer.message.serve.CopyFrom(wire.Serve(shards=sorted(shards)))
+            self._buffer.filled.set()
 
     async def request(self, request: wire.Request) -> wire.Reply:
         """Raises `SchedulerUnavailable`. The caller sets the deadline."""
-        if (outbox := self._outbox) is None:
+        if (buffer := self._buffer) is None:
             raise SchedulerUnavailable(self.trouble)
         request_id = request.id = self._last_request = self._last_request + 1
         self._replies[request_id] = asyncio.get_running_loop().create_future()
         # There is one writer, so any request that is still here is one that it gave up on.
-        outbox.message.request.CopyFrom(request)
-        outbox.filled.set()
+        buffer.message.request.CopyFrom(request)
+        buffer.filled.set()
         try:
             reply = await self._replies[request_id]
         finally:
@@ -127,9 +133,9 @@ class JobLink:
             try:
                 await self._connect(listener)
             except* (TransportError, DecodeError, TimeoutError) as group:
-                self._note(str(group.exceptions[0]) or "The connection fell silent.")
+                self._set_trouble(str(group.exceptions[0]) or "The connection fell silent.")
             finally:
-                self._outbox = None
+                self._buffer = None
                 self.trouble = self.trouble or "Disconnected."
                 for waiting in self._replies.values():
                     if not waiting.done():
@@ -140,46 +146,48 @@ class JobLink:
     async def _connect(self, listener: JobListener) -> None:
         loop = asyncio.get_running_loop()
         async with (
-            asyncio.timeout(self._settings.silence) as silence,
+            asyncio.timeout(self._settings.stream_timeout) as deadline,
             self._transport.stream(self.address, METHOD, expect=SCHEDULER) as stream,
         ):
-            outbox = self._outbox = _Outbox()
+            buffer = self._buffer = _SendBuffer()
             hello = wire.Hello(namespace=self._app.namespace, app_id=self._app.app_id)
-            outbox.message.hello.CopyFrom(hello)
+            buffer.message.hello.CopyFrom(hello)
             self.serve(self._shards)
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._send(stream, outbox), name="job stream sender")
+                tasks.create_task(self._send(stream, buffer), name="job stream sender")
                 epoch = 0
                 while True:
                     message = wire.FromScheduler.FromString(await stream.receive())
-                    silence.reschedule(loop.time() + self._settings.silence)
-                    self._note(message.trouble)
+                    deadline.reschedule(loop.time() + self._settings.stream_timeout)
+                    self._set_trouble(message.trouble)
                     if message.ready_epoch not in (0, epoch):
                         epoch = message.ready_epoch
                         self._backoff.reset()
                         self._became_ready()
                         listener.reconnected()
-                    self._handle(message, outbox, listener)
+                    self._handle(message, buffer, listener)
 
-    def _handle(self, message: wire.FromScheduler, outbox: _Outbox, listener: JobListener) -> None:
+    def _handle(
+        self, message: wire.FromScheduler, buffer: _SendBuffer, listener: JobListener
+    ) -> None:
         for reply in message.replies:
             if (waiting := self._replies.get(reply.id)) and not waiting.done():
                 waiting.set_result(reply)
         for trigger in message.triggers:
-            listener.triggered(_Trigger(outbox, trigger.id, job_from(trigger.job)))
+            listener.triggered(_Trigger(buffer, trigger.id, job_from(trigger.job)))
 
-    async def _send(self, stream: Stream, outbox: _Outbox) -> None:
+    async def _send(self, stream: Stream, buffer: _SendBuffer) -> None:
         # When this fails, so does the receiver, which is the one that learns the reason.
         with suppress(TransportError):
             while True:
-                outbox.filled.clear()
-                message, outbox.message = outbox.message, wire.FromSidecar()
+                buffer.filled.clear()
+                message, buffer.message = buffer.message, wire.FromSidecar()
                 await stream.send(message.SerializeToString())
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._settings.beat_interval):
-                        await outbox.filled.wait()
+                    async with asyncio.timeout(self._settings.heartbeat_interval):
+                        await buffer.filled.wait()
 
-    def _note(self, trouble: str) -> None:
+    def _set_trouble(self, trouble: str) -> None:
         if trouble == self.trouble:
             return
         self.trouble = trouble

@@ -21,6 +21,12 @@ __all__ = ["RemoteJobs", "RemoteJobsSettings"]
 
 
 class RemoteJobs:
+    """`Jobs` for a sidecar in a cluster, kept by the scheduler replicas.
+
+    Writes take effect in the order of the calls, even across a fail-over. A write that no replica
+    stores in time raises `SchedulerUnavailable`.
+    """
+
     def __init__(
         self,
         app: Identity,
@@ -61,7 +67,7 @@ class RemoteJobs:
                     await self._write_queued()
         finally:
             self._running = False
-            _settle(self._take_queued()[1], "The sidecar is stopping.")
+            _resolve(self._take_queued()[1], "The sidecar is stopping.")
 
     def serve(self, shards: frozenset[int]) -> None:
         for link in self._links:
@@ -114,7 +120,7 @@ class RemoteJobs:
         except SchedulerUnavailable as failure:
             error = str(failure)
         finally:
-            _settle(waiters, error)
+            _resolve(waiters, error)
 
     async def _store(self, request: wire.Request) -> None:
         failures: dict[JobLink, str] = {}
@@ -169,7 +175,7 @@ def _request(writes: Sequence[tuple[JobKey, Job | None]]) -> wire.Request:
     return request
 
 
-def _settle(waiters: Sequence[asyncio.Future[str]], error: str) -> None:
+def _resolve(waiters: Sequence[asyncio.Future[str]], error: str) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(error)

@@ -26,6 +26,12 @@ class _Entry:
 
 
 class Channels:
+    """The gRPC channels of a `GrpcTransport`, one for each peer, opened when first needed.
+
+    A channel is replaced when the certificates change, and closed once it has been idle for a
+    while, but never while a call uses it.
+    """
+
     def __init__(self, settings: GrpcSettings, tls: WatchedFiles | None) -> None:
         self._settings = settings
         self._tls = tls

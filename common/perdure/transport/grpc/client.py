@@ -18,6 +18,12 @@ from perdure.transport.tls import TlsFiles, WatchedFiles, expired
 
 
 class GrpcTransport:
+    """The `Transport` that real sidecars and schedulers use, over gRPC.
+
+    Given certificate files, it uses mutual TLS on every link and picks up renewed files with no
+    restart.
+    """
+
     def __init__(
         self,
         tls: TlsFiles | None = None,

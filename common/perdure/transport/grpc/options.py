@@ -19,7 +19,7 @@ MESSAGE, END_REFUSED, END = b"m", b"r", b"e"
 
 @dataclass(frozen=True, slots=True)
 class GrpcSettings:
-    """Periods are in seconds."""
+    """The size limit and the timeouts, in seconds, of a `GrpcTransport`'s channels and servers."""
 
     max_message_bytes: int = MAX_MESSAGE_BYTES
     ping_period: float = 2.0

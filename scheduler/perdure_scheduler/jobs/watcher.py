@@ -1,4 +1,4 @@
-"""Keeps the board equal to what etcd holds in the partitions that this replica owns.
+"""Keeps the jobs in memory equal to what etcd holds in the partitions that this replica owns.
 
 The watch never waits for a partition to load. From the revision at which a partition is taken,
 its changes are applied as they come, and the load fills in only the jobs that they left alone.
@@ -11,8 +11,8 @@ from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from perdure_scheduler.jobs import layout
-from perdure_scheduler.jobs.board import Board
 from perdure_scheduler.jobs.metrics import JobMetrics
+from perdure_scheduler.jobs.owned import OwnedJobs
 from perdure_scheduler.jobs.partitions import assign
 from perdure_scheduler.kv.protocol import Change, KeyValue, Unavailable, pages
 from perdure_scheduler.settings import SchedulerSettings
@@ -31,18 +31,24 @@ class _Partition:
     changed_while_loading: set[bytes] = field(default_factory=set)
 
 
-class Follower:
+class JobWatcher:
+    """Watches etcd to learn which partitions this replica owns, and which jobs they hold.
+
+    It applies every change to `OwnedJobs` in etcd's order, or raises `HistoryLost` if it has missed
+    one. A `Session` creates one, and runs `watch` and `load` side by side.
+    """
+
     def __init__(
         self,
         kv: KeyValue,
-        board: Board,
+        jobs: OwnedJobs,
         metrics: JobMetrics,
         settings: SchedulerSettings,
         replica_key: bytes,
         replica_count: int,
     ) -> None:
         self._kv = kv
-        self._board = board
+        self._jobs = jobs
         self._metrics = metrics
         self._settings = settings
         self._me = replica_key
@@ -56,16 +62,16 @@ class Follower:
 
     @property
     def leads(self) -> bool:
-        """True on one replica, which does the chores."""
+        """Whether this is the one replica that compacts etcd."""
         return layout.partition_prefix(0) in self._owned
 
-    async def reach(self, revision: int) -> None:
+    async def wait_for_revision(self, revision: int) -> None:
         while self.revision < revision:
             self._advanced.clear()
             await self._advanced.wait()
 
-    async def follow(self) -> None:
-        """Raises `HistoryLost` when it has missed changes. Empties the board as it ends."""
+    async def watch(self) -> None:
+        """Raises `HistoryLost` when it has missed changes. Gives up every partition as it ends."""
         try:
             async for page in pages(self._kv, layout.REPLICAS):
                 self._replicas.update(entry.key for entry in page.entries)
@@ -99,7 +105,7 @@ class Follower:
             return
         for key, value, revision in page.entries:
             if revision <= partition.taken_at and key not in partition.changed_while_loading:
-                self._mirror(key, value, revision)
+                self._apply_job(key, value, revision)
             partition.loaded_up_to = key
         if not page.more:
             partition.loaded = True
@@ -110,7 +116,7 @@ class Follower:
             if partition := self._owned.get(layout.partition_prefix_of(key)):
                 if not partition.loaded:
                     partition.changed_while_loading.add(key)
-                self._mirror(key, value, revision)
+                self._apply_job(key, value, revision)
             elif key.startswith(layout.REPLICAS) and (value is None) == (key in self._replicas):
                 self._replicas ^= {key}
                 self._rebalance(revision)
@@ -119,15 +125,15 @@ class Follower:
         self.revision = changes[-1].revision
         self._advanced.set()
 
-    def _mirror(self, stored_key: bytes, value: bytes | None, revision: int) -> None:
+    def _apply_job(self, stored_key: bytes, value: bytes | None, revision: int) -> None:
         try:
             app, key = layout.parse_job_key(stored_key)
             if value is None:
-                self._board.remove(app, key)
+                self._jobs.remove(app, key)
             else:
-                self._board.put(app, layout.decode_job(key, value), revision)
+                self._jobs.put(app, layout.decode_job(key, value), revision)
         except ValueError:
-            log.error("passing over a damaged job in etcd", extra={"key": repr(stored_key[:200])})
+            log.error("ignoring a damaged job in etcd", extra={"key": repr(stored_key[:200])})
 
     def _rebalance(self, revision: int) -> None:
         owners = assign(self._replicas)
@@ -143,7 +149,7 @@ class Follower:
         for prefix, partition in list(self._owned.items()):
             if partition.number not in numbers:
                 del self._owned[prefix]
-                self._board.drop(partition.number)
+                self._jobs.drop(partition.number)
         for number in numbers:
             self._owned.setdefault(layout.partition_prefix(number), _Partition(number, revision))
         self._metrics.partitions.set(len(self._owned))
