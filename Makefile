@@ -12,7 +12,7 @@ $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Perdure needs Python 3.11 or later. Name one with: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile -c constraints.txt -e '.[dev]'
-	-$(BIN)/python -m compileall -qq -j0 -x /kubernetes/aio/ $(VENV)/lib
+	-$(BIN)/python -m compileall -qq -j0 -x '/kubernetes/(aio/)?client/(api|models)/.*[^_]\.py' $(VENV)/lib
 	@touch $@
 
 demo: $(READY)

@@ -1,59 +1,57 @@
-"""The Kubernetes API as plain dicts.
+"""Reads and writes Kubernetes objects as plain dicts, through the `kubernetes.aio` client.
 
-The `kubernetes` client finds and refreshes the credentials. The requests go through aiohttp,
-because that client blocks a thread for each, and a thread cannot be cancelled.
+The few kinds that the operator uses are declared here. The client's typed APIs take long to import,
+and its discovery would ask the server about every API group.
 """
 
+import asyncio
 import json
 import re
-import ssl
-from collections.abc import Mapping
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any
 from urllib.parse import quote
 
 import aiohttp
-from kubernetes import client, config
-from yarl import URL
+from kubernetes.aio import client, config
+from kubernetes.aio.dynamic import DynamicClient, Resource
+from kubernetes.aio.dynamic.exceptions import DynamicApiError
 
 Object = dict[str, Any]
 
-DEADLINE = 10.0
+REQUEST_TIMEOUT_SECONDS = 10.0
 MERGE_PATCH = "application/merge-patch+json"
 JSON_PATCH = "application/json-patch+json"
 STRATEGIC_PATCH = "application/strategic-merge-patch+json"
 
-_DEEPEST = 100
+_MAX_DEPTH = 100
 """Far more than a sidecar accepts, so a resource that is cut off here is refused all the same."""
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 
 
-class Kind(NamedTuple):
-    api: str
-    plural: str
-
-    def path(self, namespace: str | None, name: str | None = None) -> str:
-        within = () if namespace is None else ("namespaces", namespace)
-        parts = (*within, self.plural, *(() if name is None else (name,)))
-        for part in parts:
-            if part in ("", ".", "..") or "/" in part:
-                raise KubeError(HTTPStatus.BAD_REQUEST, f"{part!r} is not a Kubernetes name")
-        return "/".join((self.api, *(quote(part, safe="") for part in parts)))
+def _kind(group: str, version: str, kind: str) -> Resource:
+    # With `namespaced`, a path includes a namespace only if the caller gives one.
+    prefix, plural = "apis" if group else "api", f"{kind.lower()}s"
+    return Resource(prefix, group, version, kind, name=plural, namespaced=True)
 
 
-PODS = Kind("/api/v1", "pods")
-SECRETS = Kind("/api/v1", "secrets")
-EVENTS = Kind("/api/v1", "events")
-NAMESPACES = Kind("/api/v1", "namespaces")
-CONFIGURATIONS = Kind("/apis/dapr.io/v1alpha1", "configurations")
-COMPONENTS = Kind("/apis/dapr.io/v1alpha1", "components")
-TOKEN_REVIEWS = Kind("/apis/authentication.k8s.io/v1", "tokenreviews")
-MUTATING_WEBHOOKS = Kind("/apis/admissionregistration.k8s.io/v1", "mutatingwebhookconfigurations")
+PODS = _kind("", "v1", "Pod")
+SECRETS = _kind("", "v1", "Secret")
+EVENTS = _kind("", "v1", "Event")
+NAMESPACES = _kind("", "v1", "Namespace")
+CONFIGURATIONS = _kind("dapr.io", "v1alpha1", "Configuration")
+COMPONENTS = _kind("dapr.io", "v1alpha1", "Component")
+TOKEN_REVIEWS = _kind("authentication.k8s.io", "v1", "TokenReview")
+MUTATING_WEBHOOKS = _kind("admissionregistration.k8s.io", "v1", "MutatingWebhookConfiguration")
 
 
 class KubeError(Exception):
-    """A request failed. `status` is the HTTP status, or 0 if there was no answer."""
+    """A request to the Kubernetes API failed. `Kube` raises it, and its callers retry or report it.
+
+    `status` is the HTTP status, or 0 if there was no readable answer.
+    """
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -61,117 +59,100 @@ class KubeError(Exception):
 
 
 class NotFound(KubeError):
-    pass
+    """The object does not exist, or its kind's CRD is not installed. `Kube.get` returns None."""
 
 
 class Conflict(KubeError):
-    """The object already exists, or has changed since the resourceVersion given."""
+    """The object already exists, or has changed since the resourceVersion in the request.
+
+    Nothing was written. The PKI and the reconciler take it to mean that another writer was first.
+    """
 
 
 class Kube:
-    """`namespace` is None for a cluster-wide kind, and to list all namespaces."""
+    """The client through which the operator reads and writes the cluster. `connect` makes one.
 
-    def __init__(self, kubeconfig: Path | str | None) -> None:
-        """None means the pod's service account, never the user's own kubeconfig."""
-        self.access = client.Configuration()
-        if kubeconfig is None:
-            config.load_incluster_config(client_configuration=self.access)  # type: ignore[no-untyped-call]
-        else:
-            config.load_kube_config(str(kubeconfig), client_configuration=self.access)  # type: ignore[no-untyped-call]
-        self._tls = ssl.create_default_context(cafile=self.access.ssl_ca_cert)
-        # Python 3.13 would refuse the authorities of older clusters, which lack key identifiers.
-        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        if not self.access.verify_ssl:
-            self._tls.check_hostname = False
-            self._tls.verify_mode = ssl.CERT_NONE
-        if self.access.cert_file:
-            self._tls.load_cert_chain(self.access.cert_file, self.access.key_file)
-        self._session: aiohttp.ClientSession | None = None
+    Every request ends within `REQUEST_TIMEOUT_SECONDS`, can be cancelled, and raises `KubeError` if
+    it fails. Pass None as `namespace` for a cluster-wide kind, or to list all namespaces.
+    """
 
-    async def __aenter__(self) -> Self:
-        return self
+    def __init__(self, api: client.ApiClient) -> None:
+        self.configuration = api.configuration
+        self._client = DynamicClient(api)
 
-    async def __aexit__(self, *_: object) -> None:
-        await self.close()
-
-    async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    def authorization(self) -> str | None:
-        """The header's value as of now: a service account's token is replaced as it ages."""
-        bearer = self.access.auth_settings().get("BearerToken")
-        return bearer["value"] if bearer else None
-
-    async def get(self, kind: Kind, namespace: str | None, name: str) -> Object | None:
+    async def get(self, kind: Resource, namespace: str | None, name: str) -> Object | None:
         try:
-            return await self.request("GET", kind.path(namespace, name))
+            return await self.request("GET", path_of(kind, namespace, name))
         except NotFound:
             return None
 
-    async def create(self, kind: Kind, namespace: str | None, body: Object) -> Object:
-        return await self.request("POST", kind.path(namespace), body)
+    async def create(self, kind: Resource, namespace: str | None, body: Object) -> Object:
+        return await self.request("POST", path_of(kind, namespace), body)
 
-    async def replace(self, kind: Kind, namespace: str | None, name: str, body: Object) -> Object:
-        return await self.request("PUT", kind.path(namespace, name), body)
+    async def replace(self, kind: Resource, namespace: str, name: str, body: Object) -> Object:
+        return await self.request("PUT", path_of(kind, namespace, name), body)
 
-    async def patch(
-        self,
-        kind: Kind,
-        namespace: str | None,
-        name: str,
-        body: object,
-        content_type: str = MERGE_PATCH,
-    ) -> Object:
-        return await self.request("PATCH", kind.path(namespace, name), body, content_type)
+    async def patch(self, path: str, body: object, content_type: str = MERGE_PATCH) -> Object:
+        return await self.request("PATCH", path, body, content_type=content_type)
 
     async def review_token(self, token: str, audience: str) -> Object:
-        """The TokenReview's status: `authenticated`, `audiences`, `user`, `error`."""
+        """Returns the TokenReview's status: `authenticated`, `audiences`, `user` and `error`."""
         review = {"spec": {"token": token, "audiences": [audience]}}
         return dict((await self.create(TOKEN_REVIEWS, None, review)).get("status", {}))
 
-    async def list(self, kind: Kind, namespace: str | None, labels: str = "") -> list[Object]:
-        query = {"labelSelector": labels} if labels else {}
-        return list((await self.request("GET", kind.path(namespace), query=query))["items"] or ())
+    async def has_status(self, kind: Resource) -> bool:
+        """Whether the server gives this kind a status subresource."""
+        served = await self.request("GET", f"/{kind.prefix}/{kind.group_version}")
+        return any(each["name"] == f"{kind.name}/status" for each in served["resources"])
 
-    async def request(
-        self,
-        method: str,
-        path: str,
-        body: object = None,
-        content_type: str = "application/json",
-        query: Mapping[str, str] | None = None,
-    ) -> Object:
-        if self._session is None:
-            self._session = aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=DEADLINE))
-        headers = {"Accept": "application/json", "Content-Type": content_type}
-        if authorization := self.authorization():
-            headers["Authorization"] = authorization
+    async def list(self, kind: Resource, namespace: str | None, labels: str = "") -> list[Object]:
+        found = await self.request("GET", path_of(kind, namespace), label_selector=labels or None)
+        return list(found["items"] or ())
+
+    async def request(self, method: str, path: str, body: object = None, **options: Any) -> Object:
+        """`options` are those of the dynamic client, such as `label_selector`."""
         try:
-            async with self._session.request(
-                method,
-                URL(self.access.host.rstrip("/") + path, encoded=True),
-                params=query,
-                data=None if body is None else json.dumps(body),
-                headers=headers,
-                ssl=self._tls,
-            ) as response:
-                is_json = response.content_type == "application/json"
-                answer: Object = await response.json(loads=_loads) if is_json else {}
-        except (aiohttp.ClientError, TimeoutError) as error:
-            cause = str(error) or f"nothing came in {DEADLINE:g} s"
-            raise KubeError(0, f"the Kubernetes API did not answer: {cause}") from error
-        except ValueError as error:
+            async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
+                reply = await self._client.request(method, path, body, serialize=False, **options)
+                answer: Object = await reply.json(loads=_loads)
+                return answer
+        except DynamicApiError as error:
+            failure = {404: NotFound, 409: Conflict}.get(error.status, KubeError)
+            raise failure(error.status, error.summary().strip()) from None
+        except (aiohttp.ContentTypeError, ValueError) as error:
             raise KubeError(0, f"the answer to {method} {path} is unreadable: {error}") from None
-        if response.ok:
-            return answer
-        failure = {404: NotFound, 409: Conflict}.get(response.status, KubeError)
-        message = answer.get("message") or f"{method} {path}: {response.status} {response.reason}"
-        raise failure(response.status, message)
+        except (aiohttp.ClientError, OSError, config.ConfigException) as error:
+            cause = str(error) or f"nothing came in {REQUEST_TIMEOUT_SECONDS:g} s"
+            raise KubeError(0, f"the Kubernetes API did not answer: {cause}") from error
+
+
+@asynccontextmanager
+async def connect(kubeconfig: Path | None) -> AsyncIterator[Kube]:
+    """None means the pod's service account, whose token the client reads again every minute."""
+    # A proxy in the environment is meant for other hosts, and the watches would not use it.
+    configuration = client.Configuration(client_session_kwargs={"trust_env": False})
+    # Python 3.13 would refuse the authorities of older clusters, which lack key identifiers.
+    configuration.disable_strict_ssl_verification = True
+    if kubeconfig is None:
+        config.load_incluster_config(configuration)
+    else:
+        loader = await config.load_kube_config(str(kubeconfig), client_configuration=configuration)
+        if hasattr(loader, "exec_plugin_expiry"):  # It runs the plugin again near that time.
+            configuration.refresh_api_key_hook = loader.load_and_set
+    async with client.ApiClient(configuration) as api:
+        yield Kube(api)
+
+
+def path_of(kind: Resource, namespace: str | None, name: str | None = None) -> str:
+    """The client does not check names, and a tenant's name must not reach another object."""
+    for part in (namespace, name):
+        if part is not None and (part in ("", ".", "..") or "/" in part):
+            raise KubeError(HTTPStatus.BAD_REQUEST, f"{part!r} is not a Kubernetes name")
+    return str(kind.path(name and quote(name), namespace and quote(namespace)))
 
 
 def _loads(text: str) -> Any:
-    """The API server stores deeper nesting than Python reads, and a list holds every tenant's."""
+    """Parses JSON of any depth, so that one tenant's deep resource cannot break a whole list."""
     try:
         return json.loads(text)
     except RecursionError:
@@ -179,15 +160,15 @@ def _loads(text: str) -> Any:
 
 
 def _cut_off(text: str) -> str:
-    """JSON with null in place of whatever is nested too deeply."""
+    """Returns the JSON with null in place of whatever is nested too deeply."""
     kept, start, depth = [], 0, 0
     for token in _STRING_OR_BRACKET.finditer(text):
         if token[0] in ("[", "{"):
             depth += 1
-            if depth == _DEEPEST:
+            if depth == _MAX_DEPTH:
                 kept += [text[start : token.start()], "null"]
         elif token[0] in ("]", "}"):
-            if depth == _DEEPEST:
+            if depth == _MAX_DEPTH:
                 start = token.end()
             depth -= 1
     return "".join(kept) + text[start:]

@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 import signal
-import ssl
 from contextlib import AsyncExitStack, suppress
 
 import yaml
-from kubernetes.config import ConfigException
+from kubernetes.aio.config import ConfigException
 
 from perdure.clock import SystemClock
 from perdure.metrics import Registry
@@ -18,7 +17,7 @@ from perdure.transport import CannotListen
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery
 from perdure_operator.inject import webhook
-from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, NAMESPACES, Kube, KubeError
+from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, NAMESPACES, Kube, KubeError, connect
 from perdure_operator.pki.keeper import DamagedAuthority, Pki
 from perdure_operator.reconcile.feed import BadSelector, Feed
 from perdure_operator.reconcile.reconciler import Reconciler
@@ -48,7 +47,7 @@ async def serve(settings: OperatorSettings) -> None:
         loop.add_signal_handler(number, stop)
     try:
         async with AsyncExitStack() as opened:
-            replica = _Replica(await opened.enter_async_context(_connect(settings)), settings)
+            replica = _Replica(await _connect(settings, opened), settings)
             host = settings.listen_address.strip("[]")
             for flag, port, app in (
                 ("--healthz-port", settings.healthz_port, health_application(replica.trouble)),
@@ -67,12 +66,13 @@ def _give_up() -> None:
     os._exit(1)
 
 
-def _connect(settings: OperatorSettings) -> Kube:
+async def _connect(settings: OperatorSettings, opened: AsyncExitStack) -> Kube:
     try:
-        return Kube(settings.kubeconfig)
-    except (ConfigException, OSError, ssl.SSLError, yaml.YAMLError) as error:
-        # A YAML error quotes the line, which may hold a token.
-        cause = "it is not YAML" if isinstance(error, yaml.YAMLError) else str(error).rstrip(".")
+        return await opened.enter_async_context(connect(settings.kubeconfig))
+    except (ConfigException, OSError, TypeError, ValueError, yaml.YAMLError) as error:
+        # A YAML error quotes the line, which may hold a token. An empty file gives a TypeError.
+        is_malformed = isinstance(error, yaml.YAMLError | TypeError)
+        cause = "it is not a kubeconfig in YAML" if is_malformed else str(error).rstrip(".")
         source = settings.kubeconfig or "the pod's service account"
         raise CannotRun(
             f"Cannot use {source}: {cause}. Run in a pod, or give a working --kubeconfig."

@@ -15,7 +15,7 @@ import yaml
 from perdure.clock import SystemClock
 from perdure.units import TRUE
 from perdure_operator.annotations import is_enabled
-from perdure_operator.kube import Kube
+from perdure_operator.kube import connect
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import CHART, IMAGE, NAMESPACE, container_of, pod_of, render
@@ -51,7 +51,7 @@ def cluster(tmp_path_factory):
 @pytest.fixture
 async def certificates(cluster, tmp_path):
     """Written by the operator's code, with no rights but those that the chart grants."""
-    async with Kube(cluster.kubeconfig_for(NAMESPACE, "perdure-operator")) as kube:
+    async with connect(cluster.kubeconfig_for(NAMESPACE, "perdure-operator")) as kube:
         settings = OperatorSettings(namespace=NAMESPACE, work_dir=tmp_path)
         await Pki(kube, settings, SystemClock()).start()
 

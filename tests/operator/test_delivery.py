@@ -21,7 +21,7 @@ from perdure.transport import Identity, tls
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery, RunningSidecar
-from perdure_operator.kube import Kube
+from perdure_operator.kube import connect
 from perdure_operator.pki.authority import Authority, new_key
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
@@ -150,7 +150,7 @@ class World:
 
 @pytest.fixture
 async def world(api_server, tmp_path):
-    async with Kube(api_server.kubeconfig) as kube:
+    async with connect(api_server.kubeconfig) as kube:
         world = World(api_server, kube, tmp_path)
         await world.start()
         yield world

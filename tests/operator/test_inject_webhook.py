@@ -11,7 +11,7 @@ from cryptography import x509
 
 from perdure.clock import SystemClock
 from perdure_operator.inject import webhook
-from perdure_operator.kube import JSON_PATCH, MUTATING_WEBHOOKS, PODS, Kube, KubeError
+from perdure_operator.kube import JSON_PATCH, MUTATING_WEBHOOKS, PODS, KubeError, connect, path_of
 from perdure_operator.pki.keeper import WEBHOOK, Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import IMAGE, render
@@ -102,11 +102,11 @@ class Admission:
 
 @pytest.fixture
 async def admission(api_server, tmp_path):
-    async with Kube(api_server.kubeconfig) as kube:
+    async with connect(api_server.kubeconfig) as kube:
         admission = Admission(api_server, kube, tmp_path)
         await kube.create(MUTATING_WEBHOOKS, None, admission.configuration())
         yield admission
-        await kube.request("DELETE", MUTATING_WEBHOOKS.path(None, WEBHOOK))
+        await kube.request("DELETE", path_of(MUTATING_WEBHOOKS, None, WEBHOOK))
 
 
 async def test_a_restricted_namespace_admits_injected_pods(admission):
@@ -160,7 +160,7 @@ async def test_a_cleared_bundle_is_restored_and_nothing_else_changes(admission):
     async with admission.serving():
         before = await webhooks()
         clear = [{"op": "remove", "path": "/webhooks/0/clientConfig/caBundle"}]
-        await admission.kube.patch(MUTATING_WEBHOOKS, None, WEBHOOK, clear, JSON_PATCH)
+        await admission.kube.patch(path_of(MUTATING_WEBHOOKS, None, WEBHOOK), clear, JSON_PATCH)
         async with asyncio.timeout(TIMEOUT_SECONDS):
             while await webhooks() != before:  # noqa: ASYNC110
                 await asyncio.sleep(0.1)

@@ -12,7 +12,7 @@ from perdure.clock import SystemClock
 from perdure.instants import after
 from perdure.transport import tls
 from perdure.transport.identity import SCHEDULER, Identity
-from perdure_operator.kube import Kube
+from perdure_operator.kube import connect
 from perdure_operator.pki.authority import key_pem, names_in, new_key
 from perdure_operator.pki.keeper import (
     CA_SECRET,
@@ -74,7 +74,7 @@ class ControlPlane:
 
 @pytest.fixture
 async def plane(api_server, tmp_path):
-    async with Kube(api_server.kubeconfig) as kube:
+    async with connect(api_server.kubeconfig) as kube:
         yield ControlPlane(api_server, kube, tmp_path)
 
 

@@ -12,7 +12,15 @@ from perdure.clock import SystemClock
 from perdure.metrics import Registry
 from perdure.tasks import Tasks
 from perdure_operator.catalog import Catalog
-from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, EVENTS, NAMESPACES, PODS, Kube
+from perdure_operator.kube import (
+    COMPONENTS,
+    CONFIGURATIONS,
+    EVENTS,
+    NAMESPACES,
+    PODS,
+    connect,
+    path_of,
+)
 from perdure_operator.reconcile.feed import Feed
 from perdure_operator.reconcile.reconciler import Reconciler
 from perdure_operator.reconcile.watch import watch
@@ -85,19 +93,21 @@ class Cluster:
         await self.kube.create(PODS, self.namespace, {"metadata": {"name": name}, "spec": spec})
 
     async def create(self, kind, name, spec):
-        header = {"apiVersion": "dapr.io/v1alpha1", "kind": kind.plural.title()[:-1]}
+        header = {"apiVersion": "dapr.io/v1alpha1", "kind": kind.kind}
         body = header | {"metadata": {"name": name}, "spec": spec}
         await self.kube.create(kind, self.namespace, body)
 
     async def edit(self, **spec):
-        await self.kube.patch(CONFIGURATIONS, self.namespace, "app", {"spec": spec})
+        await self.kube.patch(path_of(CONFIGURATIONS, self.namespace, "app"), {"spec": spec})
 
     async def delete(self, kind, name):
-        await self.kube.request("DELETE", kind.path(self.namespace, name))
+        await self.kube.request("DELETE", path_of(kind, self.namespace, name))
 
     async def select(self, chosen):
         labels = {"served": self.namespace if chosen else None}
-        await self.kube.patch(NAMESPACES, None, self.namespace, {"metadata": {"labels": labels}})
+        await self.kube.patch(
+            path_of(NAMESPACES, None, self.namespace), {"metadata": {"labels": labels}}
+        )
 
     async def read(self):
         return await self.kube.get(CONFIGURATIONS, self.namespace, "app")
@@ -117,7 +127,7 @@ def crds(api_server):
 @pytest.fixture
 async def cluster(api_server, crds):
     async with AsyncExitStack() as stack:
-        kube = await stack.enter_async_context(Kube(api_server.kubeconfig))
+        kube = await stack.enter_async_context(connect(api_server.kubeconfig))
         cluster = Cluster(kube, api_server.namespace(), Tasks())
         stack.push_async_callback(cluster.tasks.close)
         await cluster.select(True)
@@ -219,8 +229,8 @@ async def test_two_replicas_add_up_and_settle_and_one_outlives_the_other(cluster
         await cluster.delete(PODS, "b")
     else:
         unready = {"status": {"conditions": [{"type": "Ready", "status": "False"}]}}
-        path = f"{PODS.path(cluster.namespace, 'b')}/status"
-        await cluster.kube.request("PATCH", path, unready, "application/merge-patch+json")
+        path = f"{path_of(PODS, cluster.namespace, 'b')}/status"
+        await cluster.kube.patch(path, unready)
     status = await settle(cluster, a, b)
     assert status["sidecars"]["podsToRestart"] == ["on-a"]
     assert status["limits"][0]["effective"] == 99
@@ -274,9 +284,8 @@ async def test_a_watch_that_goes_quiet_is_renewed(cluster, api_server, tmp_path)
         config = json.loads(api_server.kubeconfig.read_text())
         config["clusters"][0]["cluster"]["server"] = f"https://{HOST}:{port}"
         (tmp_path / "kubeconfig").write_text(json.dumps(config))
-        watching = watch(
-            Kube(tmp_path / "kubeconfig"), [COMPONENTS], lambda *hint: hints.append(hint), period=2
-        )
+        async with connect(tmp_path / "kubeconfig") as kube:
+            watching = watch(kube, [COMPONENTS], lambda *hint: hints.append(hint), period=2)
         cluster.tasks.spawn(watching, "watch")
         for name in ("listed", "watched"):
             await cluster.create(COMPONENTS, name, {"type": "state.redis"})
@@ -289,8 +298,7 @@ async def test_a_watch_that_goes_quiet_is_renewed(cluster, api_server, tmp_path)
 
 async def test_under_a_crd_with_no_status_it_serves_and_says_so_once(cluster, api_server, caplog):
     async def has_status():
-        served = await cluster.kube.request("GET", CONFIGURATIONS.api)
-        return "configurations/status" in [each["name"] for each in served["resources"]]
+        return await cluster.kube.has_status(CONFIGURATIONS)
 
     async def has_none():
         return not await has_status()

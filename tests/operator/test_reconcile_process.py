@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from perdure_operator.process import CannotRun, serve
+from perdure_operator.settings import OperatorSettings
 from tests.support.crds import install_crds
 from tests.support.http import call
 from tests.support.servers import HOST, free_port
@@ -115,6 +117,14 @@ def test_a_bad_flag_ends_it_with_the_remedy(api_server, home, tmp_path, flag, ad
     log = (tmp_path / "log").read_text()
     assert advice in log
     assert "Traceback" not in log
+
+
+@pytest.mark.parametrize("text", ["", "token: [s3cret"])
+async def test_an_unusable_kubeconfig_is_explained_without_quoting_it(tmp_path, text):
+    (tmp_path / "kubeconfig").write_text(text)
+    with pytest.raises(CannotRun, match=r"not a kubeconfig in YAML\. Run in a pod") as caught:
+        await serve(OperatorSettings(kubeconfig=tmp_path / "kubeconfig"))
+    assert "s3cret" not in str(caught.value)
 
 
 def test_the_other_commands_do_not_load_the_operator():

@@ -29,6 +29,7 @@ from perdure_operator.kube import (
     Kube,
     KubeError,
     Object,
+    path_of,
 )
 from perdure_operator.pki.authority import (
     CLIENT,
@@ -269,7 +270,8 @@ class Pki:
     async def _restore_bundle(self) -> None:
         if patch := await self._bundle_patch():
             with suppress(Conflict):
-                await self._kube.patch(MUTATING_WEBHOOKS, None, WEBHOOK, patch, STRATEGIC_PATCH)
+                path = path_of(MUTATING_WEBHOOKS, None, WEBHOOK)
+                await self._kube.patch(path, patch, STRATEGIC_PATCH)
                 log.info("set the webhook's caBundle")
 
     def _complain(self, complaint: str) -> None:

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 
+from kubernetes.aio.dynamic import Resource
+
 from perdure.clock import Clock
 from perdure.metrics import Registry
 from perdure_operator.catalog import Catalog
@@ -18,7 +20,6 @@ from perdure_operator.kube import (
     COMPONENTS,
     CONFIGURATIONS,
     NAMESPACES,
-    Kind,
     Kube,
     KubeError,
     NotFound,
@@ -51,8 +52,11 @@ class Feed:
     ) -> None:
         self._kube, self._catalog, self._selector = kube, catalog, selector
         self._clock, self._period = clock, period
-        self._known: dict[Kind, set[tuple[str, str]]] = {CONFIGURATIONS: set(), COMPONENTS: set()}
-        self._hints: dict[tuple[Kind, str, str], None] = {}
+        self._known: dict[Resource, set[tuple[str, str]]] = {
+            CONFIGURATIONS: set(),
+            COMPONENTS: set(),
+        }
+        self._hints: dict[tuple[Resource, str, str], None] = {}
         self._hinted = asyncio.Event()
         self._listed_at: float | None = None
         self._failure = ""
@@ -73,7 +77,7 @@ class Feed:
             return f"the resources were last read {age:.0f} s ago: {self._failure}"
         return None
 
-    def hint(self, kind: Kind, namespace: str, name: str) -> None:
+    def hint(self, kind: Resource, namespace: str, name: str) -> None:
         if len(self._hints) <= _MOST_HINTS:
             self._hints[(kind, "", "") if kind == NAMESPACES else (kind, namespace, name)] = None
         self._hinted.set()
@@ -117,8 +121,7 @@ class Feed:
             found = {(r["metadata"]["namespace"], r["metadata"]["name"]): r for r in listed}
             for namespace, name in sorted(known.union(found)):
                 self._take(kind, namespace, name, found.get((namespace, name)))
-        served = (await self._kube.request("GET", CONFIGURATIONS.api))["resources"]
-        has_status = any(each["name"] == "configurations/status" for each in served)
+        has_status = await self._kube.has_status(CONFIGURATIONS)
         if not has_status and self.has_status is not False:
             log.warning(
                 "The Configuration CRD has no status, so it is probably Dapr's own. Sidecars are "
@@ -130,7 +133,7 @@ class Feed:
         self.has_status, self._listed_at, self._failure = has_status, self._clock.monotonic(), ""
         self._catalog.mark_synced()
 
-    async def _read(self, kind: Kind, namespace: str, name: str) -> None:
+    async def _read(self, kind: Resource, namespace: str, name: str) -> None:
         if kind == NAMESPACES:
             await self._read_namespaces()
         else:
@@ -150,7 +153,7 @@ class Feed:
             raise
         self._catalog.serve_only(frozenset(each["metadata"]["name"] for each in selected))
 
-    def _take(self, kind: Kind, namespace: str, name: str, resource: Object | None) -> None:
+    def _take(self, kind: Resource, namespace: str, name: str, resource: Object | None) -> None:
         catalog = self._catalog
         if resource is None:
             self._known[kind].discard((namespace, name))

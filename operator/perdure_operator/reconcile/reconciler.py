@@ -28,6 +28,7 @@ from perdure_operator.kube import (
     Kube,
     KubeError,
     Object,
+    path_of,
 )
 from perdure_operator.reconcile.status import Notice, grouped, notices, status_of
 from perdure_operator.settings import OperatorSettings
@@ -209,8 +210,8 @@ class Reconciler:
             {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
             {"op": "add", "path": "/status", "value": status},
         ]
-        path = CONFIGURATIONS.path(metadata["namespace"], metadata["name"])
-        await self._kube.request("PATCH", f"{path}/status", patch, JSON_PATCH)
+        path = path_of(CONFIGURATIONS, metadata["namespace"], metadata["name"])
+        await self._kube.patch(f"{path}/status", patch, JSON_PATCH)
         self._writes.add("written")
 
     async def _tell(

@@ -13,8 +13,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import kopf
+from kubernetes.aio.dynamic import Resource
 
-from perdure_operator.kube import DEADLINE, Kind, Kube
+from perdure_operator.kube import REQUEST_TIMEOUT_SECONDS, Kube
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +25,11 @@ _LOGIN_PERIOD = timedelta(minutes=5)
 _RESTART_DELAY = 2.0
 _STOP_DEADLINE = 2.0
 
-Hint = Callable[[Kind, str, str], None]
+Hint = Callable[[Resource, str, str], None]
 
 
 async def watch(
-    kube: Kube, kinds: Sequence[Kind], hint: Hint, period: float = WATCH_PERIOD
+    kube: Kube, kinds: Sequence[Resource], hint: Hint, period: float = WATCH_PERIOD
 ) -> None:
     """Until cancelled. The kinds must exist by now."""
     loop, stop, stopped = asyncio.get_running_loop(), threading.Event(), asyncio.Event()
@@ -68,7 +69,7 @@ async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threadi
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It would need the right to watch CRDs.
     settings.process.ultimate_exiting_timeout = None
-    settings.networking.request_timeout = DEADLINE
+    settings.networking.request_timeout = REQUEST_TIMEOUT_SECONDS
     settings.watching.client_timeout = period
     # Given no identity, kopf looks up the user's name, and a container's user may have none.
     identity: Any = "perdure-operator"
@@ -90,27 +91,28 @@ async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threadi
         operating.result()
 
 
-def _registry(kube: Kube, kinds: Sequence[Kind], hint: Hint) -> kopf.OperatorRegistry:
+def _registry(kube: Kube, kinds: Sequence[Resource], hint: Hint) -> kopf.OperatorRegistry:
     registry = kopf.OperatorRegistry()
 
     @kopf.on.login(registry=registry)
     async def log_in(**_: Any) -> kopf.ConnectionInfo:
-        scheme, _space, token = (kube.authorization() or "").partition(" ")
+        access = kube.configuration
+        header = await access.get_api_key_with_prefix("BearerToken")  # Renews it if it is due.
+        scheme, _space, token = (header or "").partition(" ")
         return kopf.ConnectionInfo(
-            server=kube.access.host,
-            ca_path=kube.access.ssl_ca_cert,
-            insecure=not kube.access.verify_ssl,
+            server=access.host,
+            ca_path=access.ssl_ca_cert,
+            insecure=not access.verify_ssl,
             scheme=scheme.capitalize() or None,
             token=token or None,
-            certificate_path=kube.access.cert_file,
-            private_key_path=kube.access.key_file,
+            certificate_path=access.cert_file,
+            private_key_path=access.key_file,
+            proxy_url=access.proxy,
             expiration=datetime.now(UTC) + _LOGIN_PERIOD,
         )
 
-    def follow(kind: Kind) -> None:
-        group_version = kind.api.split("/", 2)[2]
-
-        @kopf.on.event(group_version, kind.plural, id=kind.plural, registry=registry)
+    def follow(kind: Resource) -> None:
+        @kopf.on.event(kind.group_version, kind.name, id=kind.name, registry=registry)
         async def changed(namespace: str | None, name: str | None, **_: Any) -> None:
             hint(kind, namespace or "", name or "")
 
