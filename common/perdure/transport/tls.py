@@ -43,24 +43,39 @@ _MAX_FILE_BYTES = 1024 * 1024
 
 
 class BadCertificate(Exception):
-    """The message names the file, the cause and the remedy."""
+    """A certificate, key or CA file cannot be used. The message names the file, cause and remedy.
+
+    `load` raises it. A process that is starting exits, and one that runs keeps its last good files.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class TlsFiles:
+    """The paths of a process's certificate, key and trusted CAs, which `load` reads and checks."""
+
     cert: Path
     key: Path
     ca: Path
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Credentials:
-    """The files' contents, checked and written out again as clean PEM."""
+class ServedCertificate:
+    """What a gRPC server needs for a handshake, as PEM. Its `repr` never shows the key.
 
-    identity: Identity
+    `roots` are the CAs that clients are checked against, or None if clients are not checked.
+    """
+
     chain: bytes
     key: bytes
+    roots: bytes | None
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Credentials(ServedCertificate):
+    """The contents of `TlsFiles` that passed every check, for the transport's server and client."""
+
     roots: bytes
+    identity: Identity
     expiry: datetime
 
 
@@ -89,20 +104,24 @@ def load(files: TlsFiles, identity: Identity | None = None) -> Credentials:
 
 
 class WatchedFiles:
-    """The latest contents of the files that were usable. gRPC asks from threads of its own."""
+    """Gives the transport the latest usable contents of certificate files that may be replaced.
+
+    If new files are unusable or name another identity, it warns and keeps the previous ones. It is
+    safe to call from any thread, because gRPC asks from threads of its own.
+    """
 
     def __init__(self, files: TlsFiles, identity: Identity | None) -> None:
         self.files = files
         self._lock = threading.Lock()
         self._stamps = self._stat()
         self._credentials = load(files, identity)
-        self._complaint = ""
+        self._last_error = ""
 
     def current(self) -> Credentials:
         with self._lock:
             stamps = self._stat()
             # Files that were refused may only have been early: not valid yet by this clock.
-            if stamps != self._stamps or self._complaint:
+            if stamps != self._stamps or self._last_error:
                 self._stamps = stamps
                 self._reload()
             return self._credentials
@@ -111,12 +130,12 @@ class WatchedFiles:
         try:
             self._credentials = load(self.files, self._credentials.identity)
         except BadCertificate as error:
-            # The three files are not replaced in one step, so this often passes by itself.
-            if str(error) != self._complaint:
+            # The three files are not replaced in one step, so this is often temporary.
+            if str(error) != self._last_error:
                 log.warning("keeping the previous certificate: %s", error)
-            self._complaint = str(error)
+            self._last_error = str(error)
         else:
-            self._complaint = ""
+            self._last_error = ""
             log.info("loaded a new certificate", extra={"path": str(self.files.cert)})
 
     def _stat(self) -> list[tuple[int, int, int]]:
@@ -160,7 +179,7 @@ def _check_key(files: TlsFiles, certificate: x509.Certificate, key: PrivateKeyTy
 def _check_chain(
     files: TlsFiles, chain: list[x509.Certificate], roots: list[x509.Certificate]
 ) -> None:
-    """Only for a clear error at the start. What peers trust is decided by TLS."""
+    """This only gives a clear error at start-up. The TLS handshake decides what peers trust."""
     for position, certificate in enumerate(chain):
         _check_dates(files.cert, certificate)
         if issuers := [root for root in roots if _issued_by(certificate, root)]:

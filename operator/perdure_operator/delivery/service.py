@@ -12,6 +12,7 @@ import grpc
 from perdure import delivery
 from perdure.clock import Clock
 from perdure.transport import CannotListen
+from perdure.transport.grpc.server import reloading_credentials
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.identity import (
@@ -22,7 +23,6 @@ from perdure_operator.delivery.identity import (
     public_key_of,
 )
 from perdure_operator.delivery.manifests import View, manifests_for
-from perdure_operator.delivery.tls import server_credentials
 from perdure_operator.kube import Kube, KubeError
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
@@ -95,7 +95,10 @@ class Delivery:
         )
         host, port = self._settings.listen_address.strip("[]"), self._settings.delivery_port
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        credentials = server_credentials(*self._pki.server_files)
+        # A sidecar has no certificate yet when it calls, so its token identifies it.
+        credentials = reloading_credentials(
+            self._pki.server_certificate, authenticate_clients=False
+        )
         try:
             server.add_secure_port(address, credentials)
         except RuntimeError:

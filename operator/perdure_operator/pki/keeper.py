@@ -9,7 +9,7 @@ import logging
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 from perdure.clock import Clock
 from perdure.instants import SECOND
 from perdure.transport.identity import SCHEDULER, Identity
+from perdure.transport.tls import ServedCertificate
 from perdure_operator.kube import (
     MUTATING_WEBHOOKS,
     SECRETS,
@@ -122,6 +123,7 @@ class Pki:
         self._authorities: _Authorities | None = None
         # One key for the life of the process, so that a renewal replaces a single file in one step.
         self._server_key = new_key()
+        self._served = ServedCertificate(b"", key_pem(self._server_key), None)
         self._server_due = datetime.min.replace(tzinfo=UTC)
         self._secrets_due = 0.0
         self._complaint = ""
@@ -132,9 +134,13 @@ class Pki:
 
     @property
     def server_files(self) -> tuple[Path, Path]:
-        """The certificate and key for the operator's Service."""
+        """The files of `server_certificate`, for the webhook, since `ssl` reads only files."""
         directory = self._settings.work_dir / "tls"
         return directory / "tls.crt", directory / "tls.key"
+
+    def server_certificate(self) -> ServedCertificate:
+        """The current certificate and key for the operator's Service."""
+        return self._served
 
     def issue(
         self, identity: Identity, public_key: CertificatePublicKeyTypes, lifetime: timedelta
@@ -144,7 +150,7 @@ class Pki:
     async def start(self) -> None:
         """Raises `DamagedAuthority` or `KubeError`. Other trouble is logged, and `run` retries."""
         await self._load_authorities()
-        _write_file(self.server_files[1], key_pem(self._server_key))
+        _write_file(self.server_files[1], self._served.key)
         await self.refresh()
 
     async def run(self) -> None:
@@ -215,6 +221,7 @@ class Pki:
         key, lifetime = self._server_key.public_key(), settings.certificate_lifetime
         pem = self._started.mesh.sign(subject, key, now, lifetime)
         _write_file(self.server_files[0], pem)
+        self._served = replace(self._served, chain=pem)
         self._server_due = half_life(x509.load_pem_x509_certificate(pem))
 
     def _leaves(self) -> list[tuple[str, Authority, Subject]]:

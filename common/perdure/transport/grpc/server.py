@@ -1,6 +1,7 @@
-"""Serves handlers, telling each who its caller is."""
+"""The gRPC server that sidecars and schedulers listen on for each other's calls."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -19,13 +20,19 @@ from perdure.transport.grpc.options import (
 from perdure.transport.handling import STREAM_ENDED, check_size, for_caller
 from perdure.transport.identity import Identity
 from perdure.transport.protocol import CannotListen, Handlers, Refused, Unreachable
-from perdure.transport.tls import Credentials, WatchedFiles, identity_among
+from perdure.transport.tls import ServedCertificate, WatchedFiles, identity_among
 
-_WIND_DOWN = 5.0
+_CLOSE_TIMEOUT_SECONDS = 5.0
 """Seconds for a caller to read the end of its stream, and for cancelled handlers to return."""
 
 
 class GrpcServer:
+    """Serves a set of handlers on one port, and tells each handler who its caller is.
+
+    With TLS, a caller needs a certificate that names an identity, and replaced certificate files
+    are used from the next handshake. The gRPC transport makes one for each address it listens on.
+    """
+
     def __init__(
         self,
         address: str,
@@ -50,7 +57,8 @@ class GrpcServer:
         )
         try:
             if tls:
-                port = self._server.add_secure_port(f"{host}:{port}", _server_credentials(tls))
+                credentials = reloading_credentials(tls.current, authenticate_clients=True)
+                port = self._server.add_secure_port(f"{host}:{port}", credentials)
             else:
                 port = self._server.add_insecure_port(f"{host}:{port}")
         except RuntimeError:
@@ -66,7 +74,7 @@ class GrpcServer:
     async def close(self, grace: float = 0) -> None:
         await self._server.stop(grace or None)
         if self._running:
-            await asyncio.wait(self._running, timeout=_WIND_DOWN)
+            await asyncio.wait(self._running, timeout=_CLOSE_TIMEOUT_SECONDS)
 
     async def _unary(self, method: str, request: bytes, context: Any) -> bytes:
         self._track()
@@ -74,9 +82,9 @@ class GrpcServer:
             reply = await self._handlers.unary[method](request, self._caller(context))
             return check_size(reply, self._limit)
         except Exception as error:
-            told = for_caller(method, error)
-        context.set_code(REFUSED if isinstance(told, Refused) else grpc.StatusCode.UNAVAILABLE)
-        context.set_details(str(told))
+            reported = for_caller(method, error)
+        context.set_code(REFUSED if isinstance(reported, Refused) else grpc.StatusCode.UNAVAILABLE)
+        context.set_details(str(reported))
         return b""
 
     async def _stream(self, method: str, _requests: object, context: Any) -> None:
@@ -86,10 +94,10 @@ class GrpcServer:
         try:
             await self._handlers.streams[method](stream, self._caller(context))
         except Exception as error:
-            told = for_caller(method, error)
-            end = (END_REFUSED if isinstance(told, Refused) else END) + str(told).encode()
+            reported = for_caller(method, error)
+            end = (END_REFUSED if isinstance(reported, Refused) else END) + str(reported).encode()
         with suppress(Unreachable, TimeoutError):
-            async with asyncio.timeout(_WIND_DOWN):
+            async with asyncio.timeout(_CLOSE_TIMEOUT_SECONDS):
                 await stream.write(end)
                 while True:
                     await stream.receive()
@@ -154,22 +162,20 @@ class _HandlerStream:
         return None
 
 
-def _server_credentials(tls: WatchedFiles) -> grpc.ServerCredentials:
-    served = tls.current()
+def reloading_credentials(
+    current: Callable[[], ServedCertificate], *, authenticate_clients: bool
+) -> grpc.ServerCredentials:
+    """Serves what `current` returns at each handshake. gRPC calls it from threads of its own."""
+    served = current()
+
+    def configuration() -> grpc.ServerCertificateConfiguration:
+        return grpc.ssl_server_certificate_configuration([(served.key, served.chain)], served.roots)
 
     def changed() -> Any:
         nonlocal served
-        if (latest := tls.current()) is served:
+        if (latest := current()) is served:
             return None
         served = latest
-        return _configuration(served)
+        return configuration()
 
-    return grpc.dynamic_ssl_server_credentials(
-        _configuration(served), changed, require_client_authentication=True
-    )
-
-
-def _configuration(credentials: Credentials) -> grpc.ServerCertificateConfiguration:
-    return grpc.ssl_server_certificate_configuration(
-        [(credentials.key, credentials.chain)], credentials.roots
-    )
+    return grpc.dynamic_ssl_server_credentials(configuration(), changed, authenticate_clients)
