@@ -39,6 +39,7 @@ from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.stores.checking import CheckedStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
 
@@ -125,7 +126,7 @@ class Sidecar:
             if (store := await self._open_store(stop)) is None:
                 return
             stores.push_async_callback(store.close)
-            store = protect(store, self._app.state_store)
+            store = protect(CheckedStore(store, self._clock, self._registry), self._app.state_store)
             blob_stores = await self._open_blob_stores(stores)
             watcher = tracing.start(
                 self._app.configuration,

@@ -17,8 +17,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from perdure.clock import Clock
 from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
-from perdure_sidecar.payloads.forwarding import ForwardingStore
 from perdure_sidecar.payloads.protocol import BlobCorrupt, BlobUnavailable, Cipher
+from perdure_sidecar.stores.forwarding import ForwardingStore
 from perdure_sidecar.stores.protocol import Store
 
 log = logging.getLogger(__name__)

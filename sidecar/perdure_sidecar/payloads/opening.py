@@ -16,9 +16,11 @@ from perdure.manifests.checks.blob_stores import KEY_DIRECTORY, TARGETS
 from perdure.manifests.checks.offload import exposure
 from perdure.manifests.problems import quoted
 from perdure.manifests.schema.component import PRIMARY_KEY, SECONDARY_KEY, parse_key
+from perdure.metrics import Registry
 from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
-from perdure_sidecar.payloads.forwarding import ForwardingStore
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher, Target
+from perdure_sidecar.stores.checking import CheckedStore
+from perdure_sidecar.stores.forwarding import ForwardingStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
 
@@ -155,6 +157,8 @@ class ComponentBlobStores:
             namespace=self._namespace,
             app_id=f"{self._app_id}.payloads",
         )
+        # Its rows are no instances, so they stay out of the sidecar's count of unreadable ones.
+        store = CheckedStore(store, self._clock, Registry(), holds_workflows=False)
         return StateTarget(_Legible(protect(store, component), component.name), self._clock)
 
 

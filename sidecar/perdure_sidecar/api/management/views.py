@@ -11,6 +11,7 @@ from perdure.jobs import Job
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.envelopes import ref_of
+from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.view import view
 
@@ -55,7 +56,12 @@ def failure(details: pb.TaskFailureDetails) -> Json:
 
 
 def row(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
-    return _row(summary, view(summary, details), limit)
+    """One line of a list. An instance that a newer release wrote must not fail the others."""
+    try:
+        state = view(summary, details)
+    except (Unsupported, ValueError) as error:  # A newer format, or an unknown stall reason.
+        state = pb.WorkflowState(failureDetails=pb.TaskFailureDetails(errorMessage=str(error)))
+    return _row(summary, state, limit)
 
 
 def _row(summary: Summary, state: pb.WorkflowState, limit: int) -> Json:

@@ -7,7 +7,7 @@ from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.stores import rows
 from perdure_sidecar.stores.listing import PERIOD, periods
 from perdure_sidecar.stores.pool import Pool
-from perdure_sidecar.stores.postgres.schema import LISTED, SUMMARY, summary_of
+from perdure_sidecar.stores.postgres.schema import LISTED, SUMMARY, decoded
 from perdure_sidecar.stores.protocol import Counts, Position, Query
 
 _NEWEST_FIRST = "ORDER BY created_at DESC, instance_id DESC"
@@ -154,7 +154,7 @@ class Lister:
         )
 
     async def _page(self, statement: str, values: Sequence[object]) -> list[Summary]:
-        return [summary_of(*row) for row in await self._fetch(statement, values)]
+        return [rows.summary(decoded(row)) for row in await self._fetch(statement, values)]
 
     async def _fetch(self, statement: str, values: Sequence[object]) -> Any:
         return await self._pool.run(lambda link: link.fetch(statement, *values), aside=True)

@@ -6,15 +6,16 @@ Ids and names are `bytea`, since `text` can hold no NUL and sorts by locale.
 """
 
 import uuid
+from collections.abc import Sequence
 from typing import Any
 
 import asyncpg
 
-from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.records import Summary
 from perdure_sidecar.stores.listing import PERIOD
 from perdure_sidecar.stores.postgres.settings import Settings
 from perdure_sidecar.stores.protocol import StoreUnusable
-from perdure_sidecar.stores.rows import check_format
+from perdure_sidecar.stores.rows import check_format, text
 
 FORMAT = 1
 OLDEST_SERVER = 12
@@ -211,18 +212,11 @@ def names(settings: Settings) -> dict[str, str]:
     return {name: f'{schema}"{settings.prefix}perdure_{name}"' for name in objects}
 
 
-def summary_of(
-    instance_id: bytes,
-    execution_id: bytes,
-    version: int,
-    name: bytes,
-    status: int,
-    parent_id: bytes | None,
-    *rest: Any,
-) -> Summary:
-    parent = None if parent_id is None else parent_id.decode()
-    ids = (instance_id.decode(), execution_id.decode())
-    return Summary(*ids, version, name.decode(), Status(status), parent, *rest)
+def decoded(row: Sequence[Any]) -> tuple[Any, ...]:
+    """The values of `SUMMARY`, with the ids and the name as text."""
+    instance_id, execution_id, version, name, status, parent_id, *rest = row
+    ids = text(instance_id), text(execution_id)
+    return *ids, version, text(name), status, text(parent_id), *rest
 
 
 async def register(

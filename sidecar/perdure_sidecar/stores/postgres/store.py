@@ -76,7 +76,7 @@ class PostgresStore:
         if not found:
             return None
         *summary, entries = found[0]
-        return rows.snapshot(schema.summary_of(*summary), sections, entries)
+        return rows.snapshot(schema.decoded(summary), sections, entries)
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
         return await self._lister.find(query, after, limit)
@@ -113,14 +113,13 @@ class PostgresStore:
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         found = await self._fetch(
             "SELECT execution_id, task_id, host, heartbeat, completed "
-            f"FROM {self._names['claims']} WHERE app = $1 AND instance_id = $2 "
-            "ORDER BY execution_id, task_id, host",
+            f"FROM {self._names['claims']} WHERE app = $1 AND instance_id = $2",
             instance_id.encode(),
         )
-        return [
-            Claim(ClaimKey(instance_id, execution.decode(), task, host.decode()), *state)
-            for execution, task, host, *state in found
-        ]
+        decoded = (
+            (rows.text(run), task, rows.text(host), *rest) for run, task, host, *rest in found
+        )
+        return rows.claims(instance_id, decoded)
 
     async def write_claims(self, put: Sequence[Claim], remove: Sequence[ClaimKey]) -> None:
         changes = [
@@ -171,7 +170,9 @@ class PostgresStore:
     async def _page(self, condition: str, limit: int, *values: object) -> list[Summary]:
         table = self._names["instances"]
         select = f"SELECT {schema.SUMMARY} FROM {table} WHERE app = $1 AND {condition} LIMIT $2"
-        return [schema.summary_of(*row) for row in await self._fetch(select, limit, *values)]
+        return [
+            rows.summary(schema.decoded(row)) for row in await self._fetch(select, limit, *values)
+        ]
 
     async def _fetch(self, statement: str, *values: object) -> Any:
         return await self._pool.run(lambda link: link.fetch(statement, self._app, *values))

@@ -42,7 +42,7 @@ def groups(query: Query) -> tuple[str, list[bytes]]:
 
 def counted(group: bytes) -> tuple[int, int | None]:
     """The status and stall reason of a group in `statuses` or `stalled`."""
-    return group[-1], int.from_bytes(group[:-1]) + rows.EARLIEST if group[:-1] else None
+    return group[-1], number_in(group) if group[:-1] else None
 
 
 def timed(instant: Instant | None, instance_id: str) -> bytes:
@@ -51,6 +51,11 @@ def timed(instant: Instant | None, instance_id: str) -> bytes:
 
 def number(value: int) -> bytes:
     return (value - rows.EARLIEST).to_bytes(NUMBER_BYTES)
+
+
+def number_in(member: bytes) -> int:
+    """The number with which a member or a group begins."""
+    return int.from_bytes(member[:NUMBER_BYTES]) + rows.EARLIEST
 
 
 def _family(parent_id: str) -> bytes:

@@ -104,48 +104,64 @@ end
 return outcomes
 """)
 
-LOAD = Script("""
-local prefix, id = ARGV[1], ARGV[2]
-local found = redis.call('HMGET', prefix .. 'instance:' .. id, 'summary', 'header')
-if not found[1] then return false end
-for i = 3, #ARGV do
-  found[i] = redis.call('HGETALL', prefix .. 'entries:' .. ARGV[i] .. ':' .. id)
-end
-return found
-""")
+# `read` gives an instance's row, or nil if it has none. Any field but the id may be missing, since
+# another program may have changed the key. `holds` is a rough test of the filters on text, which
+# keeps most rows that fail them off the network.
+_READING = """
+local SUMMARY, STATUS, CREATED, SHARD = 2, 5, 6, 8
 
-# A first sieve for the filters on text, which keeps most rows that fail them off the network.
-_HOLDS = """
-local function holds(summary, first, last)
+local function read(id)
+  local key = ARGV[1] .. 'instance:' .. id
+  local stored = redis.pcall(
+    'HMGET', key, 'summary', 'header', 'fence', 'status', 'created', 'due', 'shard')
+  if not stored[1] and redis.call('TYPE', key).ok == 'none' then return nil end
+  local row = {id}
+  for i = 1, 7 do row[i + 1] = stored[i] or false end
+  return row
+end
+
+local function holds(row, first, last)
   for i = first, last do
-    if not string.find(summary, ARGV[i], 1, true) then return false end
+    if not string.find(row[SUMMARY] or '', ARGV[i], 1, true) then return false end
   end
   return true
 end
 """
 
-# Looks at a bounded stretch of an index, so that it never holds the server for long. It returns
-# where to go on from, or '' at the end, and then the summary and header of each match.
-SCAN = Script(
-    _HOLDS
+LOAD = Script(
+    _READING
     + """
-local prefix, index, id_offset, field, wanted = ARGV[1], ARGV[2], tonumber(ARGV[3]), ARGV[6], {}
+local found = {read(ARGV[2])}
+if not found[1] then return false end
+for i = 3, #ARGV do
+  found[i - 1] = redis.call('HGETALL', ARGV[1] .. 'entries:' .. ARGV[i] .. ':' .. ARGV[2])
+end
+return found
+"""
+)
+
+# Looks at a bounded part of an index, so that it never holds the server for long. It returns where
+# to go on from, or '' at the end, and then each row that matches or is too damaged to tell.
+SCAN = Script(
+    _READING
+    + """
+local index, id_offset, wanted = ARGV[1] .. ARGV[2], tonumber(ARGV[3]), {}
+local field = ARGV[6] == 'status' and STATUS or SHARD
 local earliest, latest = tonumber(ARGV[8]), tonumber(ARGV[9])
-local room, stretch = tonumber(ARGV[10]), 1000
+local room, most = tonumber(ARGV[10]), 1000
 for value in string.gmatch(ARGV[7], '%d+') do wanted[value] = true end
 
-local members = redis.call('ZRANGEBYLEX', prefix .. index, ARGV[4], ARGV[5], 'LIMIT', 0, stretch)
+local function matches(row)
+  local created = tonumber(row[CREATED])
+  return (wanted[row[field]] or not tonumber(row[field]))
+    and (not created or created >= earliest and created <= latest) and holds(row, 11, 13)
+end
+
 local reply = {''}
-for i, member in ipairs(members) do
-  local key = prefix .. 'instance:' .. string.sub(member, id_offset + 1)
-  local row = redis.pcall('HMGET', key, field, 'created', 'summary', 'header')
-  if wanted[row[1] or ''] and tonumber(row[2]) >= earliest and tonumber(row[2]) <= latest
-    and holds(row[3], 11, 13) then
-    reply[#reply + 1] = row[3]
-    reply[#reply + 1] = row[4]
-    room = room - 1
-  end
-  if room == 0 or i == stretch then
+for i, member in ipairs(redis.call('ZRANGEBYLEX', index, ARGV[4], ARGV[5], 'LIMIT', 0, most)) do
+  local row = read(string.sub(member, id_offset + 1))
+  if row and matches(row) then reply[#reply + 1] = row end
+  if #reply > room or i == most then
     reply[1] = member
     break
   end
@@ -168,15 +184,12 @@ return reply
 """)
 
 ROWS = Script(
-    _HOLDS
+    _READING
     + """
 local reply = {}
 for i = 5, #ARGV do
-  local row = redis.pcall('HMGET', ARGV[1] .. 'instance:' .. ARGV[i], 'summary', 'header')
-  if row[1] and holds(row[1], 2, 4) then
-    reply[#reply + 1] = row[1]
-    reply[#reply + 1] = row[2]
-  end
+  local row = read(ARGV[i])
+  if row and holds(row, 2, 4) then reply[#reply + 1] = row end
 end
 return reply
 """

@@ -67,13 +67,13 @@ class RedisStore:
         found = await self._run(scripts.LOAD, instance_id.encode(), *numbers)
         if found is None:
             return None
-        summary, header, *hashes = found
-        entries = (
-            (section, int(number), data)
+        row, *hashes = found
+        entries = [
+            (section, _parsed(number), data)
             for section, flat in zip(numbers, hashes, strict=True)
             for number, data in _pairs(flat)
-        )
-        return rows.snapshot(_summary(summary, header), sections, entries)
+        ]
+        return rows.snapshot(_values(row), sections, entries)
 
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
         first, beyond = rows.id_bounds(query)
@@ -118,10 +118,8 @@ class RedisStore:
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         found = await self._run(scripts.CLAIMS, instance_id.encode())
-        return sorted(
-            Claim(ClaimKey(instance_id, *json.loads(key)), *json.loads(state))
-            for key, state in _pairs(found)
-        )
+        joined = (key[:-1] + b"," + state[1:] for key, state in _pairs(found))  # Two JSON arrays.
+        return rows.claims(instance_id, map(_parsed, joined))
 
     async def write_claims(self, put: Sequence[Claim], remove: Sequence[ClaimKey]) -> None:
         arguments: list[Argument] = []
@@ -166,9 +164,9 @@ class RedisStore:
         while len(page) < limit and wanted[1]:
             arguments: list[Argument] = [*index, start, end, *wanted, *created]
             arguments += (limit - len(page), *texts)
-            last, *flat = await self._run(scripts.SCAN, *arguments, aside=query is not None)
+            last, *stored = await self._run(scripts.SCAN, *arguments, aside=query is not None)
             # The script lets a few too many through: it compares instants as floats, for one.
-            found = (_summary(summary, header) for summary, header in _pairs(flat))
+            found = map(_summary, stored)
             page += (row for row in found if query is None or query.matches(row))
             if not last:
                 break
@@ -182,13 +180,17 @@ class RedisStore:
             candidates := [instance_id for instance_id in ids if instance_id.startswith(prefix)]
         ):
             return []
-        flat = await self._run(scripts.ROWS, *_texts(query), *candidates, aside=True)
+        stored = await self._run(scripts.ROWS, *_texts(query), *candidates, aside=True)
         # An id that has just been used again belongs on another page.
         asked = set(positions)
         return [
             row
-            for row in (_summary(summary, header) for summary, header in _pairs(flat))
-            if query.matches(row) and members.timed(row.created_at, row.instance_id) in asked
+            for row in map(_summary, stored)
+            if query.matches(row)
+            and (
+                isinstance(row, rows.DamagedSummary)
+                or members.timed(row.created_at, row.instance_id) in asked
+            )
         ]
 
     async def _run(self, script: scripts.Script, *arguments: Argument, aside: bool = False) -> Any:
@@ -223,10 +225,31 @@ def _encode(write: Write) -> _Encoded:
     return _Encoded(instance_id, arguments)
 
 
-def _summary(summary: bytes, header: bytes) -> Summary:
-    fields = json.loads(summary)
-    fields[4] = Status(fields[4])
-    return Summary._make((*fields, header))
+def _summary(row: Sequence[Any]) -> Summary:
+    return rows.summary(_values(row))
+
+
+def _values(row: Sequence[Any]) -> tuple[Any, ...]:
+    """The values of a summary, from a row as the scripts return it."""
+    instance_id, summary, header, fence, status, created, due, _ = row
+    fields = _parsed(summary)
+    if isinstance(fields, list) and len(fields) == len(Summary._fields) - 1:
+        return *fields, header
+    # The scripts keep copies of some values, which are enough to page past it and to purge it.
+    version, _, execution_id = (fence or b"").partition(b":")
+    due_at = members.number_in(due) if due else b""
+    return (
+        *(rows.text(instance_id), rows.text(execution_id), _parsed(version), None, _parsed(status)),
+        *(None, None, _parsed(created), None, None, due_at, header),
+    )
+
+
+def _parsed(stored: bytes | None) -> Any:
+    """None for anything that is not JSON."""
+    try:
+        return json.loads((stored or b"").decode())
+    except ValueError:
+        return None
 
 
 def _fence(fence: Fence | None) -> bytes:

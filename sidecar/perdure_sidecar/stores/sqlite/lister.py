@@ -51,7 +51,7 @@ class Lister(Reader):
             f"WHERE {' AND '.join(conditions)} ORDER BY instance_id LIMIT :limit",
             **_values(query) | {"first_id": first, "limit": limit},
         )
-        return [self._summary(row) for row in found.fetchall()]
+        return [rows.summary(row) for row in found.fetchall()]
 
     def has_more_ids(self, prefix: str, than: int) -> bool:
         found = self._select(
@@ -114,7 +114,7 @@ class Lister(Reader):
             id=instance_id if instance_id == rows.BEYOND_TEXT else instance_id.decode(),
             limit=limit,
         )
-        return [self._summary(row) for row in found.fetchall()]
+        return [rows.summary(row) for row in found.fetchall()]
 
     def _select(self, statement: str, **values: object) -> sqlite3.Cursor:
         return self._connected().execute(statement, {"app": self._app, **values})

@@ -1,16 +1,14 @@
 """The queries, on a connection of their own so that they never wait for a sync."""
 
 import sqlite3
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
 
 from perdure.instants import Instant
 from perdure.placement import ALL_SHARDS
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.core.records import Section, Snapshot, Summary
 from perdure_sidecar.stores import rows
-from perdure_sidecar.stores.protocol import Claim, ClaimKey
+from perdure_sidecar.stores.protocol import Claim
 from perdure_sidecar.stores.sqlite import files
-from perdure_sidecar.stores.sqlite.errors import damaged
 
 SUMMARY = ", ".join(Summary._fields)
 
@@ -30,7 +28,7 @@ class Reader:
         cursor = self._execute(select, instance_id)
         found = cursor.fetchall()
         if not found or not sections:
-            return Snapshot(self._summary(found[0][:-1]), {}) if found else None
+            return Snapshot(rows.summary(found[0][:-1]), {}) if found else None
         # Most loads end above, in one statement. The rest read again, within one snapshot.
         cursor.execute("BEGIN")
         with cursor.connection:
@@ -42,7 +40,7 @@ class Reader:
                 f"WHERE instance = ? AND section IN ({rows.listed(sections)})",
                 (instance,),
             ).fetchall()
-        return rows.snapshot(self._summary(summary), sections, entries)
+        return rows.snapshot(summary, sections, entries)
 
     def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int
@@ -68,10 +66,10 @@ class Reader:
     def claims(self, instance_id: str) -> list[Claim]:
         found = self._execute(
             "SELECT execution_id, task_id, host, heartbeat, completed FROM perdure_claims "
-            "WHERE app = ? AND instance_id = ? ORDER BY execution_id, task_id, host",
+            "WHERE app = ? AND instance_id = ?",
             instance_id,
         )
-        return [Claim(ClaimKey(instance_id, *key), beat, bool(done)) for *key, beat, done in found]
+        return rows.claims(instance_id, found)
 
     def close(self) -> None:
         if self._connection:
@@ -79,7 +77,7 @@ class Reader:
 
     def _page(self, condition: str, *values: object) -> list[Summary]:
         select = f"SELECT {SUMMARY} FROM perdure_instances WHERE app = ? AND {condition} LIMIT ?"
-        return [self._summary(row) for row in self._execute(select, *values).fetchall()]
+        return [rows.summary(row) for row in self._execute(select, *values).fetchall()]
 
     def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
         return self._connected().execute(statement, (self._app, *values))
@@ -87,13 +85,8 @@ class Reader:
     def _connected(self) -> sqlite3.Connection:
         if self._connection is None:
             self._connection = files.connect(self._location, "ro")
+            self._connection.text_factory = rows.text  # The default fails a page on bad UTF-8.
         return self._connection
-
-    def _summary(self, row: Sequence[Any]) -> Summary:
-        try:
-            return Summary._make((*row[:4], Status(row[4]), *row[5:9], bool(row[9]), *row[10:]))
-        except ValueError:
-            raise damaged(self._location.path, "a row has an unknown status") from None
 
 
 def _within(shards: frozenset[int]) -> str:
