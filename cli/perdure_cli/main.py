@@ -1,5 +1,7 @@
 """The `perdure` command. Each subcommand imports what it needs only when it runs."""
 
+import io
+import sys
 from importlib import import_module
 from typing import Annotated, Any
 
@@ -63,6 +65,10 @@ def _perdure(
     ] = False,
 ) -> None:
     """A durable workflow runtime for unmodified Dapr Workflow SDKs."""
+    # Names and payloads may hold characters that the terminal's encoding does not have.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
 
 
 def main() -> None:

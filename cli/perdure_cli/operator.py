@@ -4,16 +4,14 @@ import os
 import socket
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
+from perdure_cli.server_flags import port_option
+
 _PULL_POLICIES = ("Always", "IfNotPresent", "Never")
 _SHORTEST_LIFETIME, _LONGEST_LIFETIME = 2, 365 * 86400
-
-
-def _port(help_text: str) -> Any:
-    return typer.Option(min=1, max=65535, metavar="PORT", help=help_text)
 
 
 def operator(
@@ -33,10 +31,14 @@ def operator(
     native_sidecar: Annotated[
         bool, typer.Option(help="Inject a sidecar that starts before its app and outlives it.")
     ] = True,
-    webhook_port: Annotated[int, _port("Serves the admission webhook, at /mutate.")] = 9443,
-    delivery_port: Annotated[int, _port("Where sidecars get certificates and manifests.")] = 6500,
-    healthz_port: Annotated[int, _port("Serves /healthz.")] = 8080,
-    metrics_port: Annotated[int, _port("Serves Prometheus metrics.")] = 9090,
+    webhook_port: Annotated[
+        int, port_option("Serves the admission webhook, at /mutate.", minimum=1)
+    ] = 9443,
+    delivery_port: Annotated[
+        int, port_option("Where sidecars get certificates and manifests.", minimum=1)
+    ] = 6500,
+    healthz_port: Annotated[int, port_option("Serves /healthz.", minimum=1)] = 8080,
+    metrics_port: Annotated[int, port_option("Serves Prometheus metrics.", minimum=1)] = 9090,
     listen_address: Annotated[
         str,
         typer.Option(

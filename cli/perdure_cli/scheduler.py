@@ -3,11 +3,11 @@
 import re
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from perdure_cli.tls_flags import all_or_none, file_option, tls_files
+from perdure_cli.server_flags import all_or_none, file_option, port_option, tls_files
 
 if TYPE_CHECKING:
     from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
@@ -15,15 +15,11 @@ if TYPE_CHECKING:
 _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?", re.ASCII)
 
 
-def _port(help_text: str) -> Any:
-    return typer.Option(min=0, max=65535, metavar="PORT", help=help_text)
-
-
 def scheduler(
     replica_id: Annotated[
         str, typer.Option("--id", help="This replica's name.", show_default="host name and port")
     ] = "",
-    port: Annotated[int, _port("Where sidecars connect.")] = 50006,
+    port: Annotated[int, port_option("Where sidecars connect.")] = 50006,
     listen_address: Annotated[
         str,
         typer.Option(
@@ -35,8 +31,8 @@ def scheduler(
         str, typer.Option(metavar="HOST:PORT,...", help="The members of the etcd cluster.")
     ] = "127.0.0.1:2379",
     replica_count: Annotated[int, typer.Option(min=1, help="How many schedulers you run.")] = 1,
-    healthz_port: Annotated[int, _port("Serves /healthz.")] = 8080,
-    metrics_port: Annotated[int, _port("Serves Prometheus metrics.")] = 9090,
+    healthz_port: Annotated[int, port_option("Serves /healthz.")] = 8080,
+    metrics_port: Annotated[int, port_option("Serves Prometheus metrics.")] = 9090,
     log_level: Annotated[str, typer.Option(help="debug, info, warn, error or fatal.")] = "info",
     log_as_json: Annotated[bool, typer.Option("--log-as-json", help="Log in JSON.")] = False,
     tls_cert: Annotated[

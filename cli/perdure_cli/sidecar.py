@@ -14,7 +14,7 @@ import typer
 from perdure import logs
 from perdure.units import parse_duration, parse_quantity
 from perdure_cli.daprd_flags import UNUSED
-from perdure_cli.tls_flags import file_option, tls_files
+from perdure_cli.server_flags import file_option, port_option, tls_files
 
 if TYPE_CHECKING:
     from perdure_sidecar.options import Options
@@ -33,10 +33,6 @@ _MAX_TERMINATION_BYTES = 4096
 """The kubelet keeps only the end of a longer message."""
 
 
-def _port(purpose: str) -> Any:
-    return typer.Option(min=0, max=65535, metavar="PORT", help=f"{purpose} 0 picks a free one.")
-
-
 def _addresses(purpose: str) -> Any:
     return typer.Option(metavar="IP,...", help=f"{purpose}  [default: loopback]")
 
@@ -44,13 +40,15 @@ def _addresses(purpose: str) -> Any:
 def sidecar(
     ctx: typer.Context,
     app_id: Annotated[str, typer.Option(metavar="ID", help="The app whose workflows these are.")],
-    dapr_grpc_port: Annotated[int, _port("Where workflow SDKs connect.")] = 50001,
-    dapr_http_port: Annotated[int, _port("The HTTP API.")] = 3500,
+    dapr_grpc_port: Annotated[int, port_option("Where workflow SDKs connect.")] = 50001,
+    dapr_http_port: Annotated[int, port_option("The HTTP API.")] = 3500,
     dapr_listen_addresses: Annotated[str, _addresses("For the gRPC and HTTP ports.")] = "",
-    dapr_public_port: Annotated[int | None, _port("A port for health and metadata alone.")] = None,
+    dapr_public_port: Annotated[
+        int | None, port_option("A port for health and metadata alone.")
+    ] = None,
     dapr_public_listen_address: Annotated[str, _addresses("For the public port.")] = "",
     enable_metrics: Annotated[bool, typer.Option(help="Serve Prometheus metrics.")] = True,
-    metrics_port: Annotated[int, _port("Where metrics are served.")] = 9090,
+    metrics_port: Annotated[int, port_option("Where metrics are served.")] = 9090,
     metrics_listen_address: Annotated[str, _addresses("For the metrics port.")] = "",
     config: Annotated[
         list[Path] | None,
@@ -88,7 +86,7 @@ def sidecar(
     scheduler_host_address: Annotated[
         str, typer.Option(metavar="HOST:PORT,...", help="The schedulers of a cluster.")
     ] = "",
-    dapr_internal_grpc_port: Annotated[int, _port("For calls between sidecars.")] = 0,
+    dapr_internal_grpc_port: Annotated[int, port_option("For calls between sidecars.")] = 0,
     dapr_internal_grpc_listen_address: Annotated[
         str,
         typer.Option(

@@ -4,9 +4,11 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from perdure.logs import printable
 
 if TYPE_CHECKING:
     from perdure.manifests import Component, Configuration
@@ -23,12 +25,11 @@ def validate(
     """Check Configuration and Component files offline, and show what they come to."""
     from perdure.manifests import Configuration, ManifestError
     from perdure.manifests.offline import survey
-    from perdure.manifests.problems import printable
 
     try:
         result = survey(files, os.environ)
     except ManifestError as error:
-        _say(str(error), sys.stderr)
+        print(error, file=sys.stderr)
         raise typer.Exit(1) from None
 
     for file, resource in result.understood:
@@ -36,19 +37,14 @@ def validate(
             kind, lines = "Configuration", _configuration_lines(resource)
         else:
             kind, lines = "Component", _store_lines(resource)
-        _say(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()), sys.stdout)
+        print(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()))
         for line in lines:
-            _say(f"  {printable(line)}", sys.stdout)
+            print(f"  {printable(line)}")
     for note in result.notes:
-        _say(note, sys.stdout)
+        print(note)
     for warning in result.warnings:
-        _say(f"Warning: {warning}", sys.stdout)
-    _say("No problems found.", sys.stdout)
-
-
-def _say(text: str, stream: TextIO) -> None:
-    encoding = stream.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+        print(f"Warning: {warning}")
+    print("No problems found.", flush=True)
 
 
 def _configuration_lines(configuration: "Configuration") -> Iterator[str]:

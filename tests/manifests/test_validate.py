@@ -1,13 +1,10 @@
-import typer
 from typer.testing import CliRunner
 
-from perdure_cli.validate import validate
+from perdure_cli.main import app
 
 
 def run(*paths, **options):
-    app = typer.Typer()
-    app.command()(validate)
-    return CliRunner(**options).invoke(app, [str(path) for path in paths], catch_exceptions=False)
+    return CliRunner(**options).invoke(app, ["validate", *map(str, paths)], catch_exceptions=False)
 
 
 def test_it_shows_what_was_understood_and_no_value(files):
@@ -63,4 +60,4 @@ def test_two_stores_clash_only_if_an_app_would_load_both(files):
 
 def test_text_from_a_file_stays_text_in_any_terminal(files):
     files.store(name=r'"[bold]\e[31m\u65e5"')
-    assert r"Component [bold]\x1b[31m\u65e5" in run(files.resources, charset="latin-1").output
+    assert r"Component [bold]\u001b[31m\u65e5" in run(files.resources, charset="latin-1").output

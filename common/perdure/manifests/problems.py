@@ -5,14 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
+from perdure.logs import printable
+
 KeyPath: TypeAlias = tuple[str | int, ...]
 
 _MOST_SHOWN = 50
-
-
-def printable(text: str) -> str:
-    """Escapes what a terminal would act on or hide."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def shortened(text: str) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from perdure.logs import printable
 from perdure.manifests import Configuration, Location
 from perdure.manifests.checks.features import configure
 from perdure.manifests.delivered import TOO_WIDE, is_too_wide
-from perdure.manifests.problems import Findings, printable
+from perdure.manifests.problems import Findings
 from perdure.manifests.source.documents import MAX_DEPTH, Document
 
 _NOWHERE = Location(Path("Configuration"))

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
+from perdure.logs import printable
 from perdure.manifests import Configuration, delivered
-from perdure.manifests.problems import printable, quoted
+from perdure.manifests.problems import quoted
 from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
 from perdure_operator.kube import Object
 from perdure_operator.reconcile.review import review

@@ -1,4 +1,4 @@
-"""The certificate flags that the sidecar and the scheduler share."""
+"""The port and certificate flags that the sidecar, the scheduler and the operator share."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -7,6 +7,11 @@ import typer
 
 if TYPE_CHECKING:
     from perdure.transport.tls import TlsFiles
+
+
+def port_option(purpose: str, minimum: int = 0) -> Any:
+    help_text = purpose if minimum else f"{purpose} 0 picks a free one."
+    return typer.Option(min=minimum, max=65535, metavar="PORT", help=help_text)
 
 
 def file_option(help_text: str) -> Any:
