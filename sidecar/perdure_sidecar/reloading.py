@@ -35,24 +35,24 @@ class ConfigurationWatch:
             # A file that is still being written may be valid, and lack its limits.
             if last == previous and last != self._applied:
                 self._applied = last
-                if configuration := self._read():
-                    apply(configuration)
+                self._reload(apply)
 
     def _stamps(self) -> list[_Stamp | None]:
         return [_stamp(path) for path in self._options.config_files]
 
-    def _read(self) -> Configuration | None:
+    def _reload(self, apply: Callable[[Configuration], None]) -> None:
         try:
             configuration = load_configuration(self._options.config_files, self._environ)
+            if configuration == Configuration():
+                log.error("the Configuration file is now empty, and the last Configuration stays")
+            else:
+                apply(configuration)
         except ManifestError as error:
             log.error(
                 "the changed Configuration is refused, and the last Configuration stays: %s", error
             )
-            return None
-        if configuration == Configuration():
-            log.error("the Configuration file has been emptied, and the last Configuration stays")
-            return None
-        return configuration
+        except Exception:
+            log.exception("the changed Configuration was not applied. Save it again, or restart")
 
 
 def _stamp(path: Path) -> _Stamp | None:

@@ -14,7 +14,7 @@ from concurrent.futures import Future
 log = logging.getLogger(__name__)
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_LAST_WORDS = 0.2
+_LOG_TIMEOUT = 0.2
 """Seconds for the last log line, whose stream may be the very thing that blocks."""
 
 
@@ -29,11 +29,15 @@ def watch_for_stop(deadline: float) -> Future[None]:
 
     def watch() -> None:
         signal.sigwait(_SIGNALS)
-        # The kernel's timer is for when no Python thread can run at all.
-        signal.setitimer(signal.ITIMER_REAL, deadline + 1)
-        overdue = threading.Timer(deadline - _LAST_WORDS, _exit, ["the stop ran out of time"])
-        overdue.daemon = True
-        overdue.start()
+        try:
+            # The kernel's timer covers the case that no Python thread can run at all.
+            signal.setitimer(signal.ITIMER_REAL, deadline + 1)
+            overdue = threading.Timer(deadline - _LOG_TIMEOUT, _exit, ["the stop ran out of time"])
+            overdue.daemon = True
+            overdue.start()
+        except Exception:  # No other thread takes these signals, so nothing else would end it.
+            log.exception("exiting at once, because the deadline for stopping cannot be set")
+            os._exit(1)
         requested.set_result(None)
         signal.sigwait(_SIGNALS)
         _exit("a second signal arrived")
@@ -44,7 +48,7 @@ def watch_for_stop(deadline: float) -> Future[None]:
 
 def _exit(cause: str) -> None:
     message = "exiting at once: %s. Unfinished work resumes at the next start"
-    _start(lambda: log.warning(message, cause)).join(_LAST_WORDS)
+    _start(lambda: log.warning(message, cause)).join(_LOG_TIMEOUT)
     os._exit(0)
 
 

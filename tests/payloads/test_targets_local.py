@@ -100,3 +100,19 @@ async def test_a_root_that_is_absent_or_a_file_says_so(target, root):
     root.write_text("")
     with pytest.raises(BlobUnavailable, match="Not a directory"):
         await target.put("a/b", b"x")
+
+
+async def test_a_directory_that_cannot_be_read_hides_no_other(target, root, monkeypatch, caplog):
+    for name in "abc":
+        await target.put(f"top/{name}/blob", b"")
+    scandir = os.scandir
+
+    def denying(path):
+        if path == root / "top/b":
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return scandir(path)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "scandir", denying)
+        assert {blob.key async for blob in target.list("top/")} == {"top/a/blob", "top/c/blob"}
+    assert "top/b" in caplog.text

@@ -62,3 +62,25 @@ def test_close_ends_on_time_and_answers_everyone_when_the_store_hangs():
     _, results, elapsed = run([create("a")] * 2, seconds_per_batch=1000, close_after=1)
     assert results == [StoreUnavailable] * 2
     assert elapsed == pytest.approx(1 + group_commit.CLOSE_GRACE)
+
+
+@pytest.mark.parametrize("fault", [KeyError("bug"), asyncio.CancelledError(), "no outcomes"])
+def test_an_unexpected_error_fails_its_batch_as_unknown_and_the_next_batch_runs(fault, caplog):
+    faults = [fault]
+
+    async def apply(batch):
+        if not faults:
+            return [None] * len(batch)
+        if isinstance(faults.pop(), str):
+            return []
+        raise fault
+
+    async def scenario():
+        commits = GroupCommit(lambda write: write, apply, timeout=10)
+        calls = asyncio.gather(*map(commits.commit, [create()] * 2), return_exceptions=True)
+        return await asyncio.wait_for(calls, 60)
+
+    with asyncio.Runner(loop_factory=async_solipsism.EventLoop) as runner:
+        first, second = runner.run(scenario())
+    assert (type(first), second) == (StoreUnavailable, None)
+    assert "Traceback" in caplog.text

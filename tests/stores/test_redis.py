@@ -6,7 +6,9 @@ from redis import Redis as Client
 from redis.exceptions import ResponseError
 
 from perdure_sidecar.core.records import Section
+from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.redis import driver, settings
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.store_records import create, deleting, following
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
@@ -207,3 +209,22 @@ async def test_sentinels_lead_to_the_master_before_and_after_a_fail_over(opened,
                     await asyncio.sleep(0.05)
             master.kill()
             await store.commit(following(first))
+
+
+async def test_sentinels_are_asked_again_after_any_failure_which_is_logged_once(
+    monkeypatch, caplog
+):
+    answers = [TimeoutError(), ValueError(), ValueError(), (HOST, 7), asyncio.CancelledError()]
+
+    async def ask():
+        if isinstance(answer := answers.pop(0), BaseException):
+            raise answer
+        return answer
+
+    polling = driver.RedisDriver(settings.read(Metadata(KIND, {"redishost": HOST})), "n", "a")
+    monkeypatch.setattr(driver, "SENTINEL_POLL_INTERVAL", 0)
+    monkeypatch.setattr(polling, "_ask_sentinels", ask)
+    with pytest.raises(asyncio.CancelledError):
+        await polling.follow_sentinels()
+    assert polling._master == (HOST, 7)
+    assert caplog.text.count("would go unnoticed") == 1

@@ -13,7 +13,9 @@ import uvloop
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Query, StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.sqlite.thread import JobThread
 from tests.support.store_records import create, following
+from tests.support.waiting import TIMEOUT_SECONDS
 
 HISTORY = Section.HISTORY
 PAGE = 4096
@@ -337,3 +339,14 @@ def test_a_place_that_cannot_be_written_to(read_only):
         message = child(body, directory).communicate()[0]
     assert "cannot be opened for writing" in message
     assert "--data-dir" in message
+
+
+@pytest.mark.parametrize("fault", [SystemExit, StopIteration])
+async def test_a_job_that_raises_what_no_future_can_carry_fails_alone(fault):
+    def broken():
+        raise fault
+
+    thread = JobThread("test")
+    jobs = asyncio.gather(thread.run(broken), thread.finish(lambda: 7), return_exceptions=True)
+    first, second = await asyncio.wait_for(jobs, TIMEOUT_SECONDS)
+    assert (type(first.__cause__), second) == (fault, 7)

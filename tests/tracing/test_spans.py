@@ -242,3 +242,13 @@ def test_any_run_gives_the_same_connected_spans_whatever_is_forgotten(steps):
     assert len(ids) == len(found)
     assert all((s.ref.trace_id, s.parent_id) in ids for s in found if s.parent_id)
     assert sorted(s.ref for s in found if s.name == "activity||work") == sorted(handed)
+
+
+def test_a_failure_to_trace_fails_no_commit_and_is_logged_at_a_bounded_rate(caplog):
+    core = Traced()
+    core.recorder = recorder.Recorder(lambda _: 1 / 0, lambda: core.now)
+    for number, (seconds, lines) in enumerate([(0, 1), (1, 1), (3600, 2)]):
+        core.now += seconds * SECOND
+        core.begin(do.finish(), instance_id=f"w{number}")
+        assert caplog.text.count("could not be traced") == lines
+    caplog.clear()

@@ -1,6 +1,7 @@
 """Gathers the writes that arrive while the store is busy into its next transaction."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
@@ -8,6 +9,8 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 from perdure.tasks import Tasks
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.stores.protocol import StoreUnavailable
+
+log = logging.getLogger(__name__)
 
 MAX_BATCH_WRITES = 256
 MAX_BATCH_BYTES = 4 << 20
@@ -79,7 +82,7 @@ class GroupCommit(Generic[T]):
             self._idle_lanes -= 1
             self._lane_starting = True
             self._drained.clear()
-            self._tasks.spawn(self._run_lane(), "group commit")
+            self._tasks.spawn_critical(self._run_lane(), "group commit")
         await outcome
 
     async def close(self) -> None:
@@ -106,16 +109,22 @@ class GroupCommit(Generic[T]):
     async def _run_batch(self, batch: Sequence[_Waiting[T]]) -> None:
         try:
             outcomes = await self._apply([waiting.encoded for waiting in batch])
-        except asyncio.CancelledError:
+            for waiting, outcome in zip(batch, outcomes, strict=True):
+                _settle(waiting.outcome, outcome)
+        except (Exception, asyncio.CancelledError) as error:
+            # The batch may have been committed, which only `StoreUnavailable` tells its callers.
+            cancelled = (task := asyncio.current_task()) and task.cancelling()
+            if isinstance(error, StoreUnavailable):
+                message = str(error)
+            elif cancelled:
+                message = CLOSED
+            else:
+                log.exception("a write to the state store failed unexpectedly")
+                message = "A write to the state store failed unexpectedly. See the sidecar's log."
             for waiting in batch:
-                _settle(waiting.outcome, StoreUnavailable(CLOSED))
-            raise
-        except StoreUnavailable as error:
-            outcomes = [StoreUnavailable(*error.args) for _ in batch]
-        except Exception as error:
-            outcomes = [error] * len(batch)
-        for waiting, outcome in zip(batch, outcomes, strict=True):
-            _settle(waiting.outcome, outcome)
+                _settle(waiting.outcome, StoreUnavailable(message))
+            if cancelled:
+                raise
 
     def _next_batch(self) -> list[_Waiting[T]]:
         now = asyncio.get_running_loop().time()

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from perdure.instants import Instant
+from perdure.instants import SECOND, Instant
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.instance import Detail, Instance
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 MAX_REMEMBERED = 50_000
 """Executions and their open actions together. Past it, the least recently active are forgotten."""
+ERROR_LOG_INTERVAL = 60 * SECOND
 
 
 @dataclass(slots=True)
@@ -57,16 +58,17 @@ class Recorder:
         self._capacity = capacity
         self._followed: OrderedDict[str, _Followed] = OrderedDict()
         self._weight = 0
-        self._failed = False
+        self._quiet_until: Instant = 0
 
     def committed(self, before: Instance | None, after: Instance | None) -> None:
         try:
             for span in self._spans(before, after):
                 self._emit(span)
-        except Exception:  # The commit stands, and its caller must hear so.
-            if not self._failed:
-                log.exception("a commit could not be traced. Further ones are not reported")
-            self._failed = True
+        except Exception:  # The commit is durable, so its caller must not get an error.
+            if (now := self._now()) >= self._quiet_until:
+                self._quiet_until = now + ERROR_LOG_INTERVAL
+                fields = {"instance_id": (instance := after or before) and instance.id}
+                log.exception("a commit could not be traced, so its spans are lost", extra=fields)
 
     def _spans(self, before: Instance | None, after: Instance | None) -> Iterator[Span]:
         same = before and after and before.execution_id == after.execution_id

@@ -4,6 +4,7 @@ The cloud driver has a local store too, but it does not sync what it writes.
 """
 
 import asyncio
+import logging
 import os
 import secrets
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -18,6 +19,8 @@ from perdure.instants import SECOND
 from perdure_sidecar.payloads.protocol import Blob, BlobUnavailable
 from perdure_sidecar.payloads.targets.keys import check_key, check_prefix, is_key, missing
 from perdure_sidecar.stores.metadata import Metadata
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -162,7 +165,7 @@ class LocalTarget:
             entry = None
             for entry in entries:
                 key, blob = prefix + entry.name, None
-                with suppress(FileNotFoundError):
+                try:
                     written_at = entry.stat(follow_symlinks=False).st_mtime_ns // 1000
                     if entry.name.startswith(UNFINISHED) and written_at < abandoned:
                         self._remove(Path(entry.path))
@@ -170,6 +173,11 @@ class LocalTarget:
                         yield from self._walk(key + "/")
                     elif is_key(key) and entry.is_file(follow_symlinks=False):
                         blob = Blob(key, written_at)
+                except FileNotFoundError:
+                    pass
+                except OSError as error:  # One unreadable directory must not hide the others.
+                    message = "cannot look for unused payloads in %s (%s). Check its permissions"
+                    log.warning(message, entry.path, error.strerror)
                 yield blob
             if entry is None:
                 self._prune(directory / UNFINISHED)

@@ -7,7 +7,6 @@ import asyncio
 import logging
 import ssl
 import uuid
-from contextlib import suppress
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
@@ -57,10 +56,16 @@ class RedisDriver:
 
     async def follow_sentinels(self) -> None:
         """A deposed master goes on taking writes for a while, so no error would tell us."""
+        failing = False
         while True:
             await asyncio.sleep(SENTINEL_POLL_INTERVAL)
-            with suppress(TimeoutError, exceptions.RedisError, StoreUnusable):
-                self._master = await self._ask_sentinels()
+            try:
+                self._master, failing = await self._ask_sentinels(), False
+            except Exception as error:
+                if not failing:
+                    message = "no sentinel names the master, so a fail-over would go unnoticed: %s"
+                    log.warning(message, self.explain(error) or repr(error))
+                failing = True
 
     async def is_open(self, connection: Connection) -> bool:
         if (connection.host, connection.port) != self._master:
@@ -151,7 +156,7 @@ class RedisDriver:
                 async with asyncio.timeout(settings.connect_timeout):
                     question = ("SENTINEL", "GET-MASTER-ADDR-BY-NAME", settings.master_name)
                     master = await _command(connection, *question)
-            except (TimeoutError, exceptions.RedisError) as error:
+            except Exception as error:  # The next sentinel may still answer.
                 failure = error
                 continue
             finally:

@@ -44,7 +44,7 @@ class RedisStore:
         await store.claims("")  # The first connection checks the server and fetches the identity.
         store._pool.opening = False
         if settings.master_name:
-            store._tasks.spawn(store._driver.follow_sentinels(), "follow the sentinels")
+            store._tasks.spawn_critical(store._driver.follow_sentinels(), "follow the sentinels")
         return store
 
     def __init__(self, settings: Settings, driver: RedisDriver) -> None:

@@ -147,20 +147,8 @@ class _Indexes:
         self._lister = lister
         self._call = call
 
-    def has_more_ids(self, prefix: str, than: int) -> Awaitable[bool]:
-        return self._call(lambda: self._lister.has_more_ids(prefix, than))
-
-    def crowded_period(self, query: Query, than: int) -> Awaitable[int | None]:
-        return self._call(lambda: self._lister.crowded_period(query, than))
-
-    def by_id(self, query: Query, after: Position | None, limit: int) -> listing.Page:
-        return self._call(lambda: self._lister.by_id(query, after, limit))
-
-    def by_period(self, query: Query, after: Position | None, limit: int) -> listing.Page:
-        return self._call(lambda: self._lister.by_period(query, after, limit))
-
-    def by_time(self, query: Query, after: Position | None, limit: int) -> listing.Page:
-        return self._call(lambda: self._lister.by_time(query, after, limit))
+    def __getattr__(self, step: str) -> Callable[..., Awaitable[Any]]:
+        return lambda *arguments: self._call(partial(getattr(self._lister, step), *arguments))
 
 
 async def _bounded(location: files.Location, result: asyncio.Future[T]) -> T:

@@ -81,10 +81,19 @@ class JobThread:
             job, future = item
             try:
                 results.append((future, None if future.cancelled() else job(), None))
-            except Exception as error:
-                results.append((future, None, error))
+            except BaseException as error:
+                results.append((future, None, _raisable(error)))
             if self._jobs.empty() or len(results) == MAX_JOBS_PER_HANDOVER:
                 break
         with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
             self._loop.call_soon_threadsafe(self._deliver, results)
         return item is not None
+
+
+def _raisable(error: BaseException) -> Exception:
+    """A future refuses `StopIteration`, and `SystemExit` would end the event loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    failure = RuntimeError(f"An SQLite job raised {type(error).__name__}.")
+    failure.__cause__ = error
+    return failure
