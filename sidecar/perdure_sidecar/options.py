@@ -27,11 +27,19 @@ FAST_PATH_DISABLED = (
 
 
 class BadOption(Exception):
-    """The message names the flag or variable, and the remedy."""
+    """A flag or environment variable has a value with which the sidecar cannot start.
+
+    The message names it and gives the remedy. `perdure sidecar` prints the message and exits.
+    """
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ClusterOptions:
+    """How a sidecar that is one of several replicas reaches the schedulers and its peers.
+
+    The command line builds it, and `join_cluster` uses it.
+    """
+
     schedulers: tuple[str, ...]
     port: int
     listen_host: str
@@ -43,6 +51,11 @@ class ClusterOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PodOptions:
+    """How a sidecar in Kubernetes reaches the operator and proves which pod it is in.
+
+    The command line builds it, and `OperatorLink` uses it.
+    """
+
     operator: str
     """HOST:PORT. The operator's certificate has to be valid for the host."""
     configuration: str
@@ -54,6 +67,12 @@ class PodOptions:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
+    """Everything that the command line tells one sidecar process.
+
+    `perdure sidecar` builds it from its flags and passes it to `serve`. It does not change while
+    the process runs.
+    """
+
     app_id: str
     namespace: str
     grpc: Endpoint

@@ -21,6 +21,12 @@ class _Stamp(NamedTuple):
 
 
 class ConfigurationWatch:
+    """Watches a standalone sidecar's Configuration files, and passes on each valid edit.
+
+    The sidecar runs `run` in the background. An edit counts once the files have stopped changing.
+    One that is invalid or cannot be applied is logged, and the watch goes on.
+    """
+
     def __init__(self, options: Options, environ: Mapping[str, str]) -> None:
         """Make it before the files are first read, so that no change goes unseen."""
         self._options = options

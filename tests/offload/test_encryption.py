@@ -33,7 +33,7 @@ def encrypted_pair(*values):
     return offloading(target, encrypted_store(*values))
 
 
-def legible(sidecar):
+def in_plaintext(sidecar):
     """Of all that it wrote: databases with their journals, blobs and the log."""
     files = (path for path in sidecar.directory.rglob("*") if path.is_file())
     return sorted(path for path in files if PLAINTEXT.encode() in path.read_bytes())
@@ -74,7 +74,7 @@ def test_an_unprotected_target_is_refused_until_that_is_acknowledged(tmp_path):
     with Sidecar(tmp_path, **offloading(*components, acknowledgeUnencrypted=True)) as sidecar:
         begin(sidecar)
         assert len(blobs(sidecar)) == 2
-        assert legible(sidecar) == blobs(sidecar)
+        assert in_plaintext(sidecar) == blobs(sidecar)
 
 
 def test_a_crypto_component_protects_the_target_and_its_missing_key_only_stalls(tmp_path):
@@ -93,14 +93,14 @@ def test_a_crypto_component_protects_the_target_and_its_missing_key_only_stalls(
             key.write_text(NEW)
             client.reaches(instance_id, "COMPLETED")
             assert client.output(instance_id) == digests
-        assert legible(sidecar) == []
+        assert in_plaintext(sidecar) == []
 
 
 def test_an_encrypted_state_target_through_a_botched_rotation_and_a_good_one(tmp_path):
     with Sidecar(tmp_path, **encrypted_pair(OLD)) as sidecar:
         instance_id, digests = begin(sidecar)
         assert sum(path.stat().st_size for path in tmp_path.glob("blobs.db*")) > 2 * THRESHOLD
-        assert legible(sidecar) == []
+        assert in_plaintext(sidecar) == []
 
         restart(sidecar, **encrypted_pair(NEW))
         more = [THRESHOLD, "m"]
@@ -111,6 +111,6 @@ def test_an_encrypted_state_target_through_a_botched_rotation_and_a_good_one(tmp
         with app(sidecar) as client:
             client.raise_workflow_event(instance_id, "more", data=more)
             assert ended(client, instance_id) == [*digests, digest(text(*more))]
-        assert legible(sidecar) == []
+        assert in_plaintext(sidecar) == []
         assert OLD not in sidecar.logs
         assert NEW not in sidecar.logs

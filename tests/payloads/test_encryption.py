@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from perdure_sidecar.core.records import Section, Status, Summary, Write
-from perdure_sidecar.payloads.encryption import COMPLAINT_PERIOD, AesCipher, EncryptedStore
+from perdure_sidecar.payloads.encryption import ERROR_LOG_INTERVAL, AesCipher, EncryptedStore
 from perdure_sidecar.payloads.protocol import BlobCorrupt, BlobUnavailable
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.protocol import Store
@@ -78,7 +78,7 @@ async def test_the_cause_is_logged_at_a_bounded_rate(caplog):
     await put(encrypted(store := MemoryStore(), OLD), *((HISTORY, n, b"secret") for n in range(5)))
     clock = SimpleNamespace(monotonic=lambda: 0)
     reader = encrypted(store, NEW, clock=clock)
-    for now, lines in (0, 1), (1, 1), (COMPLAINT_PERIOD, 2):
+    for now, lines in (0, 1), (1, 1), (ERROR_LOG_INTERVAL, 2):
         clock.monotonic = lambda now=now: now
         await read(reader)
         assert caplog.text.count("Put the earlier key back") == lines

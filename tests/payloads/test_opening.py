@@ -81,9 +81,9 @@ async def test_a_target_opens_once_and_again_after_a_failure(tmp_path):
         with pytest.raises(BlobUnavailable, match="not a directory"):
             await blob_stores.target("blobs")
         obstacle.unlink()
-        impatient, *others = (asyncio.create_task(blob_stores.target("blobs")) for _ in range(3))
+        cancelled, *others = (asyncio.create_task(blob_stores.target("blobs")) for _ in range(3))
         await asyncio.sleep(0)
-        impatient.cancel()
+        cancelled.cancel()
         one, other = await asyncio.gather(*others)
         assert one is other
         await one.put("p/a", PAYLOAD)

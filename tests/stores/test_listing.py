@@ -82,7 +82,7 @@ async def test_slow_listings_leave_connections_for_other_work(connect):
     store = await connect()
     finished = asyncio.Event()
     slow = [
-        asyncio.create_task(store._pool.run(lambda _: finished.wait(), aside=True))
+        asyncio.create_task(store._pool.run(lambda _: finished.wait(), low_priority=True))
         for _ in range(10)
     ]
     counting = asyncio.create_task(store.counts())

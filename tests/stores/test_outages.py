@@ -30,7 +30,7 @@ def through(opened):
     return connect
 
 
-async def patiently(call):
+async def retrying(call):
     """With a short timeout, a busy machine can fail a call too."""
     async with asyncio.timeout(90):
         while True:
@@ -49,7 +49,7 @@ async def test_a_server_that_is_down_is_worth_retrying(server, through):
 
 async def test_every_call_ends_when_the_server_goes_silent_and_work_resumes(server, through):
     with Proxy(server.port) as proxy:
-        store = await patiently(lambda: through(server, proxy.address, "700ms"))
+        store = await retrying(lambda: through(server, proxy.address, "700ms"))
         proxy.partition()
         results = await asyncio.gather(
             store.commit(create()),
@@ -67,7 +67,7 @@ async def test_every_call_ends_when_the_server_goes_silent_and_work_resumes(serv
         assert {type(result) for result in results} == {StoreUnavailable}
         assert all("did not answer" in str(result) for result in results)
         proxy.heal()
-        assert await patiently(lambda: store.load("other", ())) is None
+        assert await retrying(lambda: store.load("other", ())) is None
         proxy.partition()
         await store.close()
 

@@ -108,7 +108,7 @@ async def test_the_forms_that_manifests_use_reach_the_same_store(opened, postgre
         await store.commit(write := following(write))
 
 
-async def test_dead_silent_and_read_only_hosts_are_passed_over(opened, postgres):
+async def test_dead_silent_and_read_only_hosts_are_skipped(opened, postgres):
     with Proxy(postgres.port) as silent:
         silent.partition()
         hosts = f"{HOST}:{free_port()},{silent.address},{postgres.address}"

@@ -25,12 +25,12 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 HEADER_BYTES = 10
-COMPLAINT_PERIOD = 10.0
+ERROR_LOG_INTERVAL = 10.0
 """Seconds between log lines about entries that cannot be decrypted."""
 
 _NONCE_BYTES, _TAG_BYTES = 12, 16
 _BYTES_AT_A_TIME = 1 << 20
-"""About a millisecond of work, after which other tasks get their turn."""
+"""About a millisecond of work, after which other tasks may run."""
 
 
 def header_for(key: bytes) -> bytes:
@@ -78,7 +78,10 @@ def altered() -> BlobCorrupt:
 
 
 class AesCipher:
-    """Encrypts with the primary key, and decrypts with either."""
+    """The `Cipher` for AES keys, used for state store entries and for offloaded payloads.
+
+    It encrypts with the primary key and decrypts with either, so a key can be rotated.
+    """
 
     def __init__(self, primary: bytes, secondary: bytes | None = None) -> None:
         self._header = header_for(primary)
@@ -93,10 +96,10 @@ class AesCipher:
 
 
 class EncryptedStore(ForwardingStore):
-    """Encrypts every entry. Summaries and claims hold no payload, and stay readable.
+    """Encrypts every entry. `protect` wraps a store in it if the Component has keys.
 
-    An entry that cannot be decrypted is loaded as it is stored, so that it holds up one instance
-    and nothing else. Whoever reads it sees that it begins with `ENCRYPTED`.
+    Summaries and claims hold no payload, and stay readable. An entry that cannot be decrypted is
+    loaded as it is stored, beginning with `ENCRYPTED`, so that it stalls only its own instance.
     """
 
     def __init__(self, store: Store, cipher: Cipher, clock: Clock) -> None:
@@ -131,7 +134,7 @@ class EncryptedStore(ForwardingStore):
             return self._cipher.decrypt(data, _context(instance_id, section, number))
         except (BlobCorrupt, BlobUnavailable) as error:
             if (now := self._clock.monotonic()) >= self._quiet_until:
-                self._quiet_until = now + COMPLAINT_PERIOD
+                self._quiet_until = now + ERROR_LOG_INTERVAL
                 where = {"instance_id": instance_id, "section": section.name, "number": number}
                 log.error("cannot decrypt an entry of the state store. %s", error, extra=where)
             return data

@@ -26,7 +26,11 @@ _AES_BYTES = (16, 24, 32)
 
 
 class KeyDirectory:
-    """Reads a key's file each time, so that one which is put back is used without a restart."""
+    """The keys of one `crypto.dapr.localstorage` Component, for `ComponentBlobStores`.
+
+    It reads a key's file on each use, so a key that is put back works without a restart. It refuses
+    a name that leads outside the directory.
+    """
 
     def __init__(self, component: str, path: Path) -> None:
         self._component = component
@@ -68,7 +72,11 @@ class KeyDirectory:
 
 
 class RsaCipher:
-    """Encrypts with a fresh AES key, which follows the header, wrapped with RSA-OAEP."""
+    """The `Cipher` that `KeyDirectory` returns for an RSA private key.
+
+    Each payload is encrypted with a fresh AES key, which is wrapped with RSA-OAEP and stored after
+    the header.
+    """
 
     def __init__(self, key: rsa.RSAPrivateKey) -> None:
         self._key = key

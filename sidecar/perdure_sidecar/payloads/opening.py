@@ -55,7 +55,11 @@ def protect(store: Store, component: ResolvedComponent | None) -> Store:
 
 
 class ComponentBlobStores:
-    """Opens each target when it is first asked for, and again if that failed."""
+    """The `BlobStores` of a running sidecar, built from the app's Components.
+
+    A target is opened when it is first asked for, and again if that failed. So one that is down
+    delays only the workflows that need it.
+    """
 
     def __init__(
         self, app: App, *, data_dir: Path, namespace: str, app_id: str, clock: Clock
@@ -159,14 +163,14 @@ class ComponentBlobStores:
         )
         # Its rows are no instances, so they stay out of the sidecar's count of unreadable ones.
         store = CheckedStore(store, self._clock, Registry(), holds_workflows=False)
-        return StateTarget(_Legible(protect(store, component), component.name), self._clock)
+        return StateTarget(_DecryptionCheck(protect(store, component), component.name), self._clock)
 
 
 def _failed(opening: asyncio.Task[Target]) -> bool:
     return opening.done() and (opening.cancelled() or opening.exception() is not None)
 
 
-class _Legible(ForwardingStore):
+class _DecryptionCheck(ForwardingStore):
     """Tells a piece of a blob, which may begin with any byte, from one that is still encrypted.
 
     Without this a missing key would look like a corrupt payload, and fail its workflow for good.

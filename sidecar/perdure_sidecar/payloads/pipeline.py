@@ -33,7 +33,10 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
 
 class Stage(Protocol):
-    """Changes a payload's bytes before they are offloaded. Its envelope says if it applies."""
+    """A reversible change, such as encryption, that `Pipeline` makes before it offloads bytes.
+
+    The payload's reference says whether the stage applies, so older payloads stay readable.
+    """
 
     async def encode(self, ref: Ref, data: bytes) -> bytes: ...
 
@@ -56,6 +59,8 @@ class _Encryption:
 
 
 class NoBlobStores:
+    """The `BlobStores` of an engine that was given none. Every call raises `BlobUnavailable`."""
+
     async def target(self, component: str) -> Target:
         raise BlobUnavailable("This sidecar has no such Component.")
 
@@ -64,20 +69,38 @@ class NoBlobStores:
 
 
 class Pipeline:
+    """Stores, fetches and deletes offloaded payloads for the runtime, and measures each transfer.
+
+    A fetched payload is checked against the checksum in its reference. Failures are raised as
+    `PayloadUnavailable`, which may pass, or as `PayloadCorrupt`, which will not.
+    """
+
     def __init__(self, blob_stores: BlobStores, clock: Clock, registry: Registry) -> None:
         self.blob_stores = blob_stores
         self._clock = clock
         self._stages: Sequence[Stage] = (_Encryption(blob_stores),)
         labels = "component", "direction"
         self._count = registry.counter(
-            _PREFIX + "offload_total", "Blobs stored, fetched and deleted.", *labels, "result"
+            _PREFIX + "offload_total",
+            "Number of attempts to store, fetch or delete an offloaded payload, by their result.",
+            *labels,
+            "result",
         )
-        self._bytes = registry.counter(_PREFIX + "offload_bytes", "Of their payloads.", *labels)
+        self._bytes = registry.counter(
+            _PREFIX + "offload_bytes",
+            "Bytes of offloaded payloads that were stored or fetched, before any encryption.",
+            *labels,
+        )
         self._latency = registry.histogram(
-            _PREFIX + "offload_latency_seconds", "One blob's transfer.", _SECONDS, *labels
+            _PREFIX + "offload_latency_seconds",
+            "Seconds that it took to store, fetch or delete one offloaded payload successfully.",
+            _SECONDS,
+            *labels,
         )
         self.swept = registry.counter(
-            _PREFIX + "sweeper_deleted_total", "Orphaned blobs deleted.", "component"
+            _PREFIX + "sweeper_deleted_total",
+            "Number of offloaded payloads that were deleted because no workflow referred to them.",
+            "component",
         )
 
     async def store(self, uploads: Sequence[Upload]) -> None:
@@ -115,7 +138,7 @@ class Pipeline:
         await _each(self._delete, blobs)
 
     async def abandon(self, refs: Sequence[Ref]) -> None:
-        """For those that no commit can refer to. What is left of them is the sweeper's."""
+        """Deletes blobs that no commit can refer to. The sweeper deletes any that this misses."""
         with suppress(PayloadUnavailable):
             await self.delete([(ref.component, ref.key) for ref in refs])
 

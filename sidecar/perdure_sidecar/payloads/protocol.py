@@ -7,31 +7,38 @@ from perdure.instants import Instant
 
 
 class BlobUnavailable(Exception):
-    """It may be there later. The message gives the cause and the remedy, and no payload.
+    """A target or a key cannot be used now, and the caller may try again.
 
-    A put that raises this may or may not have been stored.
+    The message gives the cause and the remedy, and no payload. A put that raises this may or may
+    not have been stored.
     """
 
 
 class BlobMissing(BlobUnavailable):
-    """The target answered, and has nothing under that key."""
+    """The target answered, and has nothing under that key. The blob may still be put back."""
 
 
 class BlobCorrupt(Exception):
-    """The bytes are there, and are not those that were stored."""
+    """A cipher or a checksum found that the bytes are not those that were stored.
+
+    Trying again does not help, so `Pipeline` raises it as `PayloadCorrupt`.
+    """
 
 
 class Blob(NamedTuple):
+    """One item of `Target.list`, from which the blob sweeper learns a blob's age."""
+
     key: str
     written_at: Instant
     """By the target's clock, where it has one."""
 
 
 class Target(Protocol):
-    """Every call ends within a bounded time, and any of them may raise `BlobUnavailable`.
+    """A place that holds offloaded payloads, used by `Pipeline` and the blob sweeper.
 
-    A key has at most 900 bytes, in segments of at most 250 that are joined by `/` and consist of
-    ASCII letters, digits, `-`, `_` and `.`. A key is written once, with any number of bytes.
+    Every call ends within a bounded time, and any of them may raise `BlobUnavailable`. A key has at
+    most 900 bytes, in segments of at most 250 that are joined by `/` and consist of ASCII letters,
+    digits, `-`, `_` and `.`. A key is written once, with any number of bytes.
     """
 
     async def put(self, key: str, data: bytes) -> None:
@@ -49,7 +56,10 @@ class Target(Protocol):
 
 
 class Cipher(Protocol):
-    """One key. `context` is authenticated and not stored, so bytes cannot be moved elsewhere."""
+    """Authenticated encryption with one key, for `Pipeline` and `EncryptedStore`.
+
+    `context` is authenticated but not stored, so bytes that are moved elsewhere do not decrypt.
+    """
 
     def encrypt(self, data: bytes, context: bytes) -> bytes: ...
 
@@ -58,7 +68,10 @@ class Cipher(Protocol):
 
 
 class BlobStores(Protocol):
-    """The app's Components by name, as an envelope names them. Both raise `BlobUnavailable`."""
+    """Finds a target or a key by the Component name in a payload's reference, for `Pipeline`.
+
+    Both methods raise `BlobUnavailable` if the Component is missing or cannot be used.
+    """
 
     async def target(self, component: str) -> Target: ...
 

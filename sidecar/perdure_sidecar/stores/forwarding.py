@@ -1,4 +1,4 @@
-"""The base of a store that changes entries on their way to and from another."""
+"""The base of a store that wraps another."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -8,6 +8,12 @@ from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query, Store
 
 
 class ForwardingStore:
+    """A `Store` that passes every call on to another, unchanged.
+
+    Wrappers such as `EncryptedStore` and `CheckedStore` derive from it, and override only the calls
+    that they change.
+    """
+
     def __init__(self, store: Store) -> None:
         self._store = store
 

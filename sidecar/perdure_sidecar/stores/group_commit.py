@@ -1,4 +1,4 @@
-"""Gathers the writes that arrive while the store is busy into its next transaction."""
+"""Puts the writes that arrive while the store is busy into its next transaction."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 MAX_BATCH_WRITES = 256
 MAX_BATCH_BYTES = 4 << 20
-"""A single larger write travels alone."""
+"""A single write that is larger gets a batch of its own."""
 MAX_WAITING_WRITES = 100_000
 ENTRY_OVERHEAD_BYTES = 512
 """What an entry weighs apart from its data, so that a batch's entry count is bounded too."""
@@ -38,10 +38,11 @@ class _Waiting(NamedTuple, Generic[T]):
 
 
 class GroupCommit(Generic[T]):
-    """Keeps up to `lanes` batches in flight, and no batch names an instance twice.
+    """Combines the writes that wait at the same time into one transaction.
 
-    A write is encoded in its caller's task, so one that cannot be encoded fails alone. It waits at
-    most `timeout` for its batch to start, and `apply` has to bound its own time.
+    Every durable store commits through one. Up to `concurrency` batches are in flight, and no batch
+    names an instance twice. A write waits at most `timeout` for its batch to start, and `apply`
+    must bound its own time. Every caller gets an answer, whatever `apply` raises.
     """
 
     def __init__(
@@ -50,16 +51,16 @@ class GroupCommit(Generic[T]):
         apply: Callable[[Sequence[T]], Awaitable[Outcomes]],
         *,
         timeout: float,
-        lanes: int = 1,
+        concurrency: int = 1,
     ) -> None:
         self._encode = encode
         self._apply = apply
         self._timeout = timeout
-        self._idle_lanes = lanes
-        self._lane_starting = False
+        self._free_slots = concurrency
+        self._flush_starting = False
         self._waiting: deque[_Waiting[T]] = deque()
         self._tasks = Tasks()
-        self._lanes = lanes
+        self._concurrency = concurrency
         self._drained = asyncio.Event()
         self._drained.set()
         self._closed = False
@@ -75,14 +76,15 @@ class GroupCommit(Generic[T]):
         loop = asyncio.get_running_loop()
         outcome: asyncio.Future[None] = loop.create_future()
         deadline = loop.time() + self._timeout
+        # It is encoded in its caller's task, so a write that cannot be encoded fails alone.
         self._waiting.append(
             _Waiting(self._encode(write), write.instance_id, weight, deadline, outcome)
         )
-        if self._idle_lanes and not self._lane_starting:
-            self._idle_lanes -= 1
-            self._lane_starting = True
+        if self._free_slots and not self._flush_starting:
+            self._free_slots -= 1
+            self._flush_starting = True
             self._drained.clear()
-            self._tasks.spawn_critical(self._run_lane(), "group commit")
+            self._tasks.spawn_critical(self._flush(), "group commit")
         await outcome
 
     async def close(self) -> None:
@@ -96,14 +98,14 @@ class GroupCommit(Generic[T]):
                 _settle(self._waiting.popleft().outcome, StoreUnavailable(CLOSED))
             await self._tasks.close()
 
-    async def _run_lane(self) -> None:
-        self._lane_starting = False
+    async def _flush(self) -> None:
+        self._flush_starting = False
         try:
             while batch := self._next_batch():
                 await self._run_batch(batch)
         finally:
-            self._idle_lanes += 1
-            if self._idle_lanes == self._lanes:
+            self._free_slots += 1
+            if self._free_slots == self._concurrency:
                 self._drained.set()
 
     async def _run_batch(self, batch: Sequence[_Waiting[T]]) -> None:

@@ -28,6 +28,11 @@ Page: TypeAlias = Awaitable[Sequence[Summary]]
 
 
 class Indexes(Protocol):
+    """The index queries from which `newest` plans a page. SQLite and PostgreSQL implement them.
+
+    The `by_` methods give the same page for a query, newest first, and differ in what they cost.
+    """
+
     def has_more_ids(self, prefix: str, than: int) -> Awaitable[bool]: ...
 
     def by_id(self, query: Query, after: Position | None, limit: int) -> Page:

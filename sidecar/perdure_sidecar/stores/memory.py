@@ -1,4 +1,7 @@
-"""The store that the others are measured against: no I/O, no threads, and no durability."""
+"""A state store in memory: no I/O, no threads, and no durability.
+
+Python orders strings by code point, which is also the order of their UTF-8 bytes.
+"""
 
 import asyncio
 from collections import Counter
@@ -12,10 +15,11 @@ from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Counts, P
 
 
 class MemoryStore:
-    """Several sidecars may share one object, so `close` leaves it working.
+    """The `state.in-memory` store, which is lost when the process ends.
 
-    Every call yields to the event loop once, as a real store would, and then acts atomically.
-    Python orders strings by code point, which is also the order of their UTF-8 bytes.
+    Tests also use it as the model of what the other stores must answer. Several sidecars may share
+    one object, so `close` leaves it working. Every call yields to the event loop once, as a real
+    store would, and then acts atomically.
     """
 
     def __init__(self, identity: str = "memory") -> None:

@@ -10,6 +10,12 @@ DEFAULT_TIMEOUT = 20.0
 
 
 class Metadata:
+    """Typed access to one Component's metadata, for the stores and the offload targets.
+
+    Keys match in any case. A bad value raises `StoreUnusable`, which names the key and never
+    repeats the value, because it may be a secret.
+    """
+
     def __init__(self, kind: str, values: Mapping[str, str]) -> None:
         self.kind = kind
         self._values = values

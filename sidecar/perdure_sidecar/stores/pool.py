@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 
 class Driver(Protocol[C]):
+    """What `Pool` needs to know about one kind of database: PostgreSQL or Redis."""
+
     async def connect(self) -> C: ...
 
     async def is_open(self, connection: C) -> bool:
@@ -31,21 +33,27 @@ class Driver(Protocol[C]):
 
 
 class Pool(Generic[C]):
+    """A bounded set of connections, through which the PostgreSQL and Redis stores make every call.
+
+    A call ends within the timeout and is never repeated. Faults of the server or the network are
+    raised as `StoreUnavailable`, or as `StoreUnusable` while the store is opening.
+    """
+
     def __init__(self, driver: Driver[C], size: int, timeout: float) -> None:
         self._driver = driver
         self._timeout = timeout
-        self._room = asyncio.Semaphore(size)
-        self._room_aside = asyncio.Semaphore(max(1, size // 4))
+        self._slots = asyncio.Semaphore(size)
+        self._low_priority_slots = asyncio.Semaphore(max(1, size // 4))
         self._idle: list[C] = []
         self._closed = False
         self.opening = True
         """Once the store is open, callers expect `StoreUnavailable` whatever the cause."""
 
-    async def run(self, call: Callable[[C], Awaitable[T]], *, aside: bool = False) -> T:
-        """Calls set `aside` share a quarter of the connections, so they crowd out no others."""
-        share = self._room_aside if aside else nullcontext()
+    async def run(self, call: Callable[[C], Awaitable[T]], *, low_priority: bool = False) -> T:
+        """Calls of `low_priority` share a quarter of the connections, so they delay no others."""
+        share = self._low_priority_slots if low_priority else nullcontext()
         try:
-            async with asyncio.timeout(self._timeout), share, self._room:
+            async with asyncio.timeout(self._timeout), share, self._slots:
                 return await self._lend(call)
         except Exception as error:
             failure = self._explain(error)

@@ -9,23 +9,34 @@ from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Wri
 
 
 class Conflict(Exception):
-    """The fence did not match, and nothing was written."""
+    """`Store.commit` found another execution or version than expected, and wrote nothing.
+
+    The caller loads the instance again and repeats its decision.
+    """
 
 
 class StoreUnavailable(Exception):
-    """The store cannot serve now; the message gives the cause and the remedy, and no payload.
+    """The store cannot serve a call now, and the caller may try again.
 
-    A write that raises this may or may not have been committed.
+    The message gives the cause and the remedy, and no payload. A write that raises this may or may
+    not have been committed.
     """
 
 
 class StoreUnusable(Exception):
-    """The store cannot be opened until somebody acts; the message says how."""
+    """A store or an offload target cannot be opened until somebody acts.
+
+    The message says what to do. When it is raised during start-up, the sidecar exits with that
+    message.
+    """
 
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """Selects instances. Purged ones never match."""
+    """The filters of a listing, for `Store.find` and `Store.newest`.
+
+    An instance must match every filter that is set. Purged instances never match.
+    """
 
     statuses: frozenset[Status] | None = None
     created_from: Instant | None = None
@@ -57,6 +68,8 @@ Counts: TypeAlias = Mapping[tuple[Status, int | None], int]
 
 
 class ClaimKey(NamedTuple):
+    """Identifies a claim: one activity of one execution, and the sidecar that runs it."""
+
     instance_id: str
     execution_id: str
     task_id: int
@@ -64,7 +77,11 @@ class ClaimKey(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """The `execution-claim` record: a host says that it is still running an activity's body."""
+    """A sidecar's stored statement that an activity is still running on one of its workers.
+
+    The instance's next owner reads it, and waits while `heartbeat` keeps changing instead of
+    starting the activity again.
+    """
 
     key: ClaimKey
     heartbeat: int
@@ -72,10 +89,12 @@ class Claim(NamedTuple):
 
 
 class Store(Protocol):
-    """Every call ends within a bounded time, and any of them may raise `StoreUnavailable`.
+    """The durable state of one app's workflows, as the runtime uses it.
 
-    Pages are keyset-paged: `after` is the last row of the page before, and a page shorter than
-    `limit` is the last. Ids are ordered by their UTF-8 bytes.
+    Every call ends within a bounded time, and any of them may raise `StoreUnavailable`. In a paged
+    call, `after` is the last row of the page before, a page shorter than `limit` is the last, and
+    ids are ordered by their UTF-8 bytes. A row that cannot be decoded fails no call: see
+    `CheckedStore`.
     """
 
     @property

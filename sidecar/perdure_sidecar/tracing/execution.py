@@ -23,12 +23,19 @@ _NOTED = {
 
 
 class Note(NamedTuple):
+    """An OpenTelemetry span event: a workflow received an event, was suspended or was resumed."""
+
     name: str
     at: Instant
     attributes: Mapping[str, str]
 
 
 class Span(NamedTuple):
+    """A finished span, as `Recorder` gives it to `Export`. It holds no payload.
+
+    It is plain data, so OpenTelemetry is imported only when tracing is on.
+    """
+
     ref: SpanRef
     parent_id: str | None
     name: str
@@ -50,6 +57,12 @@ class _Action(NamedTuple):
 
 
 class TracedExecution:
+    """Builds the spans of one sampled execution from its events, for `Recorder`.
+
+    It remembers the activities, timers and children that are still open, and returns each one's
+    span once, when it ends.
+    """
+
     def __init__(self, ref: SpanRef, start: pb.HistoryEvent) -> None:
         started = start.executionStarted
         caller = caller_of(started)

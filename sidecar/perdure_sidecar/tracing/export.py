@@ -32,6 +32,12 @@ FLUSH_TIME = 1.0
 
 
 class Export:
+    """Sends the spans that `Recorder` produces to every configured exporter.
+
+    `add` never waits for a collector. If one is slow or down, its spans are dropped with a warning,
+    and workflows are not affected.
+    """
+
     def __init__(self, settings: Tracing, *, app_id: str, namespace: str) -> None:
         # Their warnings repeat for every retry, and quote headers. Their errors give the cause.
         for library in ("opentelemetry.exporter", "opentelemetry.util", "opentelemetry.trace"):

@@ -1,4 +1,4 @@
-"""Follows commits, and gives out the spans that each one ends.
+"""Follows commits, and emits the spans that each one ends.
 
 What it remembers is only a cache. It reads an execution's history when it first meets it, as after
 a restart, and from then on only what each commit adds.
@@ -47,6 +47,12 @@ class _Followed:
 
 
 class Recorder:
+    """Derives spans from commits. The runtime calls `committed` after each one.
+
+    That call never raises and does no I/O, so tracing cannot fail or block a workflow. Its memory
+    is bounded by `capacity`.
+    """
+
     def __init__(
         self,
         emit: Callable[[Span], None],
@@ -114,7 +120,7 @@ class Recorder:
             self._weight -= followed.weight
         if followed is None or followed.execution_id != instance.execution_id:
             followed = _follow(instance)
-        followed.read(instance)  # Whoever committed those events has given out their spans.
+        followed.read(instance)  # Whoever committed those events has emitted their spans.
         return followed
 
     def _keep(self, instance_id: str, followed: _Followed) -> None:

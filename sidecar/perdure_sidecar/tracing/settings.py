@@ -1,4 +1,4 @@
-"""What `spec.tracing` and the OpenTelemetry variables come to."""
+"""Combines `spec.tracing` and the OpenTelemetry variables into one set of settings."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Otlp:
+    """The OTLP collector to which `Export` sends spans. Its `repr` hides the headers."""
+
     url: str
     grpc: bool
     timeout: float
@@ -35,6 +37,8 @@ class Otlp:
 
 @dataclass(frozen=True, slots=True)
 class Tracing:
+    """The sampling rate and the exporters, as `resolve` returns them when tracing is on."""
+
     sampling: float
     otlp: Otlp | None
     zipkin_url: str | None = field(repr=False)

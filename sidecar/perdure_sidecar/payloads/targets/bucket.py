@@ -38,7 +38,11 @@ _NO_BUCKET = re.compile(r"<Code>(NoSuchBucket|ContainerNotFound)<|container does
 
 
 class BucketTarget:
-    """`where` names the bucket in errors."""
+    """The `Target` for an S3 or Cloud Storage bucket, or an Azure container.
+
+    Deadlines grow with a blob's size. Errors name the bucket by `where`, and never quote the
+    driver, whose messages can hold credentials.
+    """
 
     def __init__(
         self, store: "ObjectStore", where: str, attributes: "Attributes | None" = None

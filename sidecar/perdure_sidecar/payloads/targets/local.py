@@ -37,7 +37,10 @@ _ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 
 class LocalTarget:
-    """Several processes may share the directory."""
+    """The `Target` for a directory, which several processes may share.
+
+    A blob gets its name only once all of it is synced to disk, so a reader never sees part of one.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

@@ -16,7 +16,11 @@ ATTEMPTS = 5
 
 
 class StateTarget:
-    """`store` has a scope of its own, in which there are no workflows. `close` closes it."""
+    """The `Target` for a state store Component. Each blob is written in one commit.
+
+    `ComponentBlobStores` gives it a store under an app ID of its own, in which there are no
+    workflows. `close` closes that store.
+    """
 
     def __init__(self, store: Store, clock: Clock) -> None:
         self._store = store

@@ -12,7 +12,7 @@ from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
 
 _STANDBY = "Point the Component at the primary, or list every host."
 _RETRY = "Check that it is running and can be reached; work goes on when it is back."
-_NEEDS_A_PERSON = {
+_PERMANENT = {
     "28": "Correct the Component's user and password, or the server's pg_hba.conf.",
     "3D": "Create the database, or correct its name in the Component.",
     "3F": "Create the schema, or name another in tableName or tablePrefix.",
@@ -22,7 +22,7 @@ _NEEDS_A_PERSON = {
     "42": "Perdure's tables are missing or altered. Restore them from a backup.",
     "XX": "The database may be corrupt. See the server's log, and restore from a backup.",
 }
-_PASSING = {
+_TRANSIENT = {
     "53100": "Its disk is full. Free some space, and work goes on without a restart.",
     "53300": "Lower maxConns in the Component, or raise max_connections on the server.",
     "55P03": "Another session holds a lock on Perdure's tables. End its transaction.",
@@ -32,10 +32,19 @@ _PASSING = {
 
 
 class Rejected(StoreUnavailable):
-    """The statement changed nothing, and a single write in it may be to blame."""
+    """PostgreSQL refused a value, so the statement changed nothing.
+
+    `PostgresStore` then repeats the batch's writes one by one, so that only the one at fault fails.
+    """
 
 
 class PostgresDriver:
+    """Opens connections to PostgreSQL for `Pool`, and turns its errors into advice.
+
+    It tries each host in turn, and connects only to one that accepts writes. Its messages quote no
+    stored data.
+    """
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._hosts = list(settings.hosts)
@@ -89,11 +98,11 @@ class PostgresDriver:
         state = error.sqlstate or ""
         # Only the server's first line: its details, and the driver's messages, can quote data.
         said = f"{self.where} failed ({error.message or type(error).__name__}; SQLSTATE {state})."
-        if remedy := _NEEDS_A_PERSON.get(state) or _NEEDS_A_PERSON.get(state[:2]):
+        if remedy := _PERMANENT.get(state) or _PERMANENT.get(state[:2]):
             return StoreUnusable(f"{said} {remedy}")
         if state[:2] in ("22", "23", "54"):
             return Rejected(f"{said} A value is too large or malformed for it.")
-        return StoreUnavailable(f"{said} {_PASSING.get(state, _RETRY)}")
+        return StoreUnavailable(f"{said} {_TRANSIENT.get(state, _RETRY)}")
 
     async def _connect_to(self, host: str, port: int) -> Any:
         settings = self._settings

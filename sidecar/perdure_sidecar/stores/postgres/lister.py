@@ -43,6 +43,11 @@ class _Values(list[object]):
 
 
 class Lister:
+    """The listing and counting queries of `PostgresStore`, including its `listing.Indexes`.
+
+    They run at low priority in the pool, so a slow listing leaves connections for workflows.
+    """
+
     def __init__(self, pool: Pool[Any], table: str, app: int) -> None:
         self._pool = pool
         self._table = table
@@ -157,4 +162,4 @@ class Lister:
         return [rows.summary(decoded(row)) for row in await self._fetch(statement, values)]
 
     async def _fetch(self, statement: str, values: Sequence[object]) -> Any:
-        return await self._pool.run(lambda link: link.fetch(statement, *values), aside=True)
+        return await self._pool.run(lambda link: link.fetch(statement, *values), low_priority=True)

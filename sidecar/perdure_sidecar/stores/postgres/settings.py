@@ -52,6 +52,11 @@ _UNENFORCEABLE = {
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """A validated `state.postgresql` Component, as `read` returns it for `PostgresStore`.
+
+    Its `repr` leaves out the options, which hold the password.
+    """
+
     hosts: tuple[tuple[str, int], ...]
     options: Mapping[str, str] = field(repr=False)
     """By libpq's names. As in pgx, those that the driver does not know are server settings."""

@@ -26,7 +26,7 @@ from perdure_sidecar.stores.protocol import (
 
 log = logging.getLogger(__name__)
 
-COMMIT_LANES = 2
+CONCURRENT_BATCHES = 2
 _NO_SUMMARY = (None,) * (len(Summary._fields) - 1)
 
 
@@ -36,6 +36,12 @@ class _Encoded(NamedTuple):
 
 
 class PostgresStore:
+    """The `Store` for `state.postgresql`, which any number of replicas may share.
+
+    `open_store` opens it, and it creates its tables if they are missing. A batch of writes is one
+    procedure call that commits on the server, so a client that freezes holds no lock.
+    """
+
     @classmethod
     async def open(cls, settings: Settings, namespace: str, app_id: str) -> Self:
         driver = PostgresDriver(settings)
@@ -59,7 +65,7 @@ class PostgresStore:
         self._lock_timeout_ms = max(1, round(min(settings.timeout, 3600) * 1000))
         self._commit = f"CALL {self._names['commit']}({_parameters(25)}, NULL)"
         self._commits = GroupCommit(
-            _encode, self._apply, timeout=settings.timeout, lanes=COMMIT_LANES
+            _encode, self._apply, timeout=settings.timeout, concurrency=CONCURRENT_BATCHES
         )
 
     async def commit(self, write: Write) -> None:

@@ -29,6 +29,12 @@ _AT_RISK = "so a crash can lose workflow steps that were acknowledged"
 
 
 class RedisDriver:
+    """Opens connections to Redis for `Pool`, runs scripts on them, and explains errors.
+
+    Each new connection checks the stored format. With sentinels, it follows the master that they
+    name and drops its connections to the previous one.
+    """
+
     def __init__(self, settings: Settings, namespace: str, app_id: str) -> None:
         self._settings = settings
         self._sentinels = list(settings.hosts)
@@ -55,7 +61,7 @@ class RedisDriver:
         return connection
 
     async def follow_sentinels(self) -> None:
-        """A deposed master goes on taking writes for a while, so no error would tell us."""
+        """A former master goes on taking writes for a while, so no error would tell us."""
         failing = False
         while True:
             await asyncio.sleep(SENTINEL_POLL_INTERVAL)

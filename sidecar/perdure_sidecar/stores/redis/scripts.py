@@ -20,6 +20,8 @@ _INDEXES = ", ".join(map(repr, INDEXES))
 
 
 class Script:
+    """A Lua script and its SHA-1 digest, by which `RedisDriver` runs it once Redis has it."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.digest = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

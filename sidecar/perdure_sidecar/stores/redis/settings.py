@@ -24,12 +24,16 @@ _ADDRESS = re.compile(r"(?:\[([\w:.%]+)\]|([\w.-]+))(?::([0-9]{1,5}))?")
 
 @dataclass(frozen=True, slots=True)
 class Login:
+    """The user name and password for a Redis server or sentinel. Its `repr` hides the password."""
+
     username: str | None
     password: str | None = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """A validated `state.redis` Component, as `read` returns it for `RedisStore`."""
+
     hosts: tuple[tuple[str, int], ...]
     """The server, or the sentinels if there is a `master_name`."""
     master_name: str | None

@@ -27,8 +27,8 @@ from perdure_sidecar.stores.redis import members, scripts
 from perdure_sidecar.stores.redis.driver import Argument, RedisDriver
 from perdure_sidecar.stores.redis.settings import Settings
 
-COMMIT_LANES = 2
-MAX_STRETCH = 1000
+CONCURRENT_BATCHES = 2
+MAX_MEMBERS_PER_READ = 1000
 """How many members of a group one script reads."""
 
 
@@ -38,6 +38,13 @@ class _Encoded(NamedTuple):
 
 
 class RedisStore:
+    """The `Store` for `state.redis`, which any number of replicas may share.
+
+    `open_store` opens it. An instance and its index entries change in one script, and so
+    atomically. Writes are only as durable as the server is configured to make them, and opening
+    warns if they may be lost.
+    """
+
     @classmethod
     async def open(cls, settings: Settings, namespace: str, app_id: str) -> Self:
         store = cls(settings, RedisDriver(settings, namespace, app_id))
@@ -52,7 +59,7 @@ class RedisStore:
         self._tasks = Tasks()
         self._pool: Pool[Connection] = Pool(driver, settings.pool_size, settings.timeout)
         self._commits = GroupCommit(
-            _encode, self._apply, timeout=settings.timeout, lanes=COMMIT_LANES
+            _encode, self._apply, timeout=settings.timeout, concurrency=CONCURRENT_BATCHES
         )
 
     @property
@@ -87,13 +94,15 @@ class RedisStore:
         below = members.number(at) + instance_id
         least = members.number(rows.creation_bounds(query)[0])
         page: list[Summary] = []
-        stretch = min(limit, MAX_STRETCH)
+        count = min(limit, MAX_MEMBERS_PER_READ)
         while len(page) < limit:
-            found = await self._run(scripts.LAST, index, below, least, stretch, *groups, aside=True)
-            page += await self._matching(query, last := nlargest(stretch, found))
-            if len(last) < stretch:
+            found = await self._run(
+                scripts.LAST, index, below, least, count, *groups, low_priority=True
+            )
+            page += await self._matching(query, last := nlargest(count, found))
+            if len(last) < count:
                 break
-            below, stretch = last[-1], min(4 * stretch, MAX_STRETCH)
+            below, count = last[-1], min(4 * count, MAX_MEMBERS_PER_READ)
         return page[:limit]
 
     async def counts(self, only: Status | None = None) -> Counts:
@@ -158,13 +167,15 @@ class RedisStore:
     ) -> list[Summary]:
         """`index` is a name and where the id starts in a member; `wanted` a field and values."""
         start, end = span
-        sieve = query or Query()
-        created, texts = rows.creation_bounds(sieve), _texts(sieve)
+        filters = query or Query()
+        created, texts = rows.creation_bounds(filters), _texts(filters)
         page: list[Summary] = []
         while len(page) < limit and wanted[1]:
             arguments: list[Argument] = [*index, start, end, *wanted, *created]
             arguments += (limit - len(page), *texts)
-            last, *stored = await self._run(scripts.SCAN, *arguments, aside=query is not None)
+            last, *stored = await self._run(
+                scripts.SCAN, *arguments, low_priority=query is not None
+            )
             # The script lets a few too many through: it compares instants as floats, for one.
             found = map(_summary, stored)
             page += (row for row in found if query is None or query.matches(row))
@@ -180,7 +191,7 @@ class RedisStore:
             candidates := [instance_id for instance_id in ids if instance_id.startswith(prefix)]
         ):
             return []
-        stored = await self._run(scripts.ROWS, *_texts(query), *candidates, aside=True)
+        stored = await self._run(scripts.ROWS, *_texts(query), *candidates, low_priority=True)
         # An id that has just been used again belongs on another page.
         asked = set(positions)
         return [
@@ -193,9 +204,11 @@ class RedisStore:
             )
         ]
 
-    async def _run(self, script: scripts.Script, *arguments: Argument, aside: bool = False) -> Any:
+    async def _run(
+        self, script: scripts.Script, *arguments: Argument, low_priority: bool = False
+    ) -> Any:
         return await self._pool.run(
-            lambda link: self._driver.evaluate(link, script, *arguments), aside=aside
+            lambda link: self._driver.evaluate(link, script, *arguments), low_priority=low_priority
         )
 
 

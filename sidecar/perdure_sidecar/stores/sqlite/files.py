@@ -23,6 +23,8 @@ SMALLEST_DATABASE_BYTES = 512
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """Where an SQLite database is and how to connect to it, as `SqliteStore.open` takes it."""
+
     path: Path
     embedded: bool = False
     """The directory is ours alone."""

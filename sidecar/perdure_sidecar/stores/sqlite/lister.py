@@ -40,6 +40,11 @@ _EVERY_PERIOD = f"""(
 
 
 class Lister(Reader):
+    """The listing and counting queries of `SqliteStore`.
+
+    They have their own connection and thread, so a slow listing delays no workflow.
+    """
+
     def find(self, query: Query, after: str | None, limit: int) -> list[Summary]:
         if not rows.wanted_statuses(query):
             return []

@@ -14,7 +14,10 @@ SUMMARY = ", ".join(Summary._fields)
 
 
 class Reader:
-    """Used only by one thread, which connects on its first query."""
+    """A read-only SQLite connection, and the queries that load instances and serve the sweep.
+
+    `SqliteStore` uses each one from a single thread, which connects on its first query.
+    """
 
     def __init__(self, location: files.Location, app: int) -> None:
         self._location = location

@@ -35,6 +35,13 @@ T = TypeVar("T")
 
 
 class SqliteStore:
+    """The `Store` for the embedded default and for `state.sqlite`.
+
+    `open_store` opens it, and a lock keeps out any second sidecar of the same app. Every commit is
+    synced to disk. All SQLite calls run on other threads, and callers stop waiting for them at the
+    Component's timeout.
+    """
+
     @classmethod
     async def open(cls, location: files.Location, namespace: str, app_id: str) -> Self:
         held = ExitStack()

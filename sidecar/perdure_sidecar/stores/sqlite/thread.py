@@ -11,8 +11,8 @@ from typing import Any, TypeAlias, TypeVar
 T = TypeVar("T")
 
 MAX_JOBS_PER_HANDOVER = 32
-GIVE_WAY_EVERY = 0.003
-GIVE_WAY_FOR = 0.00002
+YIELD_EVERY = 0.003
+YIELD_FOR = 0.00002
 """Seconds."""
 
 _Job: TypeAlias = tuple[Callable[[], Any], asyncio.Future[Any]]
@@ -20,9 +20,11 @@ _Result: TypeAlias = tuple[asyncio.Future[Any], Any, Exception | None]
 
 
 class JobThread:
-    """Unlike an executor's, it is a daemon, so a disk that hangs cannot keep the process alive.
+    """Runs `SqliteStore`'s jobs for one connection in order, off the event loop.
 
-    It also wakes the event loop once for all the jobs that were waiting together.
+    A job's exception goes to that job's caller, and the thread goes on. It is a daemon thread, so a
+    disk that hangs cannot keep the process alive. It wakes the event loop once for all the jobs
+    that were waiting together.
     """
 
     def __init__(self, name: str) -> None:
@@ -30,7 +32,7 @@ class JobThread:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._unanswered = 0
         self._progressed = False
-        self._giving_way: asyncio.TimerHandle | None = None
+        self._yield_timer: asyncio.TimerHandle | None = None
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     def run(self, job: Callable[[], T]) -> asyncio.Future[T]:
@@ -38,8 +40,8 @@ class JobThread:
         future: asyncio.Future[T] = self._loop.create_future()
         self._jobs.put((job, future))
         self._unanswered += 1
-        if self._giving_way is None:
-            self._giving_way = self._loop.call_later(GIVE_WAY_EVERY, self._give_way)
+        if self._yield_timer is None:
+            self._yield_timer = self._loop.call_later(YIELD_EVERY, self._yield_gil)
         return future
 
     def finish(self, last_job: Callable[[], None]) -> asyncio.Future[None]:
@@ -47,17 +49,17 @@ class JobThread:
         self._jobs.put(None)
         return future
 
-    def _give_way(self) -> None:
-        """Lets go of the GIL for long enough that the thread can wake and take it.
+    def _yield_gil(self) -> None:
+        """Releases the GIL for long enough that the thread can wake and take it.
 
         A loop that never idles drops the GIL at each poll and has it back before the thread has
         woken. Each drop also restarts the thread's 5 ms wait to demand it, so it would starve.
         """
         if self._unanswered and not self._progressed:
-            time.sleep(GIVE_WAY_FOR)
+            time.sleep(YIELD_FOR)
         self._progressed = False
-        self._giving_way = (
-            self._loop.call_later(GIVE_WAY_EVERY, self._give_way) if self._unanswered else None
+        self._yield_timer = (
+            self._loop.call_later(YIELD_EVERY, self._yield_gil) if self._unanswered else None
         )
 
     def _deliver(self, results: list[_Result]) -> None:

@@ -121,6 +121,8 @@ def _triggers(app: int) -> str:
 
 
 class Encoded(NamedTuple):
+    """One write as the rows that `Writer` inserts into its view. `encode` makes it."""
+
     instance_id: str
     steps: list[Step]
 
@@ -159,7 +161,11 @@ def _insert(steps: int) -> str:
 
 
 class Writer:
-    """Used only by the thread that opened the connection."""
+    """Applies `SqliteStore`'s batches of writes, each batch in one transaction.
+
+    A write whose fence does not match gets `Conflict` and leaves the others alone. Only the thread
+    that opened the connection may use it.
+    """
 
     def __init__(self, connection: sqlite3.Connection, path: Path, app: int) -> None:
         self._connection = connection
