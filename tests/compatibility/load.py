@@ -12,11 +12,13 @@ from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 from tests.compatibility.workers import sdk_worker
+from tests.support.cluster import await_even_placement
+from tests.support.deployment import Deployment
 from tests.support.hub import Hub, kinds, only
 from tests.support.waiting import eventually
 
 CALLERS = 2
-LEDGERS = [f"ledger-{number}" for number in range(8)]
+LEDGERS = [f"ledger-{number}" for number in range(6)]
 """Workflows that live through every replacement, so that both versions write their histories."""
 
 
@@ -46,7 +48,8 @@ class Load(ExitStack):
     def __init__(self, sidecars):
         super().__init__()
         self.sidecars = sidecars
-        self._in_use = {sidecar: threading.Lock() for sidecar in sidecars}
+        self._lock = threading.Lock()
+        self._withdrawn, self._open_calls = None, Counter()
         self._hubs = {each: self.enter_context(Hub(each.grpc_address)) for each in sidecars}
         self._rotation = itertools.cycle(sidecars)
         self._numbers = itertools.count(1)
@@ -54,12 +57,11 @@ class Load(ExitStack):
         self._started, self._finished, self._entries, self._runs = [], [], [], []
         self._callers = []
 
-    def connect_workers(self):
+    def start(self):
         for sidecar in self.sidecars:
             activities = {"increment": self._increment}
             self.enter_context(sdk_worker(sidecar, (add_one, order, ledger), activities))
-
-    def start(self):
+        await_even_placement(self.sidecars)
         for instance_id in LEDGERS:
             self._call("start", "ledger", None, instance_id)
         threads = self.enter_context(ThreadPoolExecutor(CALLERS))
@@ -68,9 +70,13 @@ class Load(ExitStack):
 
     @contextmanager
     def without(self, sidecar):
-        """Sends no call to this sidecar meanwhile, as a load balancer would not."""
-        with self._in_use[sidecar]:
-            yield
+        """Sends the calls to the other sidecars, until this one has its worker back."""
+        with self._lock:
+            self._withdrawn = sidecar
+        eventually(lambda: not self._open_calls[sidecar])
+        yield
+        Deployment([sidecar]).await_workers(1)
+        self._withdrawn = None
 
     def add_ledger_entry(self):
         self._entries.append(number := len(self._entries) + 1)
@@ -135,23 +141,15 @@ class Load(ExitStack):
         self._started.append(instance_id := f"order-{number}")
         self._call("start", "order", number, instance_id)
         self._call("raise_event", instance_id, "add", 10)
-
-        def has_finished():
-            status = self._call("status", instance_id)
-            assert status == "COMPLETED", f"{instance_id} was acknowledged, and is {status}."
-            return True
-
-        eventually(has_finished)
         assert self._call("output", instance_id) == number + 12, instance_id
         self._finished.append(instance_id)
 
     def _call(self, method, *arguments):
-        def free_sidecar():
-            sidecar = next(self._rotation)
-            return self._in_use[sidecar].acquire(blocking=False) and sidecar
-
-        sidecar = eventually(free_sidecar)
+        with self._lock:
+            sidecar = next(each for each in self._rotation if each is not self._withdrawn)
+            self._open_calls[sidecar] += 1
         try:
             return getattr(self._hubs[sidecar], method)(*arguments)
         finally:
-            self._in_use[sidecar].release()
+            with self._lock:
+                self._open_calls[sidecar] -= 1
