@@ -94,11 +94,12 @@ def operator(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--log-level") from None
 
+    from perdure.tasks import CriticalTaskFailed
     from perdure_operator.process import CannotRun, serve
 
     try:
         uvloop.run(serve(settings))
-    except CannotRun as error:
+    except (CannotRun, CriticalTaskFailed) as error:
         typer.echo(logs.printable(str(error)), err=True)
         raise typer.Exit(1) from None
 

@@ -1,9 +1,10 @@
-"""An operator replica as a process: the real API server, real ports, and signals."""
+"""Runs one operator replica: connects its parts, opens its ports and supervises its loops."""
 
 import asyncio
 import logging
 import os
 import signal
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 
 import yaml
@@ -12,7 +13,7 @@ from kubernetes.aio.config import ConfigException
 from perdure.clock import SystemClock
 from perdure.metrics import Registry
 from perdure.status_ports import health_application, listen, metrics_application, serve_until_closed
-from perdure.together import until_one_ends
+from perdure.tasks import Tasks, supervise
 from perdure.transport import CannotListen
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery
@@ -26,43 +27,43 @@ from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
-STOP_DEADLINE = 10.0
+STOP_TIMEOUT_SECONDS = 10.0
 _RETRY_PERIOD = 2.0
 
 
 class CannotRun(Exception):
-    """Its text is a cause and a remedy."""
+    """The operator cannot run with its flags, credentials, ports or certificate authority.
+
+    `serve` raises it with a cause and a remedy, which the command prints without a traceback.
+    """
 
 
 async def serve(settings: OperatorSettings) -> None:
-    """Until SIGTERM or SIGINT. Raises `CannotRun`."""
-    loop, stopping = asyncio.get_running_loop(), asyncio.Event()
-
-    def stop() -> None:
-        log.info("the operator is stopping")
-        stopping.set()
-        loop.call_later(STOP_DEADLINE, _give_up)
-
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, stop)
+    """Runs until SIGTERM or SIGINT. Raises `CannotRun`, or `CriticalTaskFailed` if a loop fails."""
     try:
-        async with AsyncExitStack() as opened:
-            replica = _Replica(await _connect(settings, opened), settings)
-            host = settings.listen_address.strip("[]")
-            for flag, port, app in (
-                ("--healthz-port", settings.healthz_port, health_application(replica.trouble)),
-                ("--metrics-port", settings.metrics_port, metrics_application(replica.registry)),
-            ):
-                await serve_until_closed(opened, app, host, port, flag)
-            # The webhook's server would not say which flag to change.
-            listen(host, settings.webhook_port, "--webhook-port").close()
-            await until_one_ends(replica.run(), stopping.wait())
+        await supervise(_serve(settings))
     except (CannotListen, BadSelector, DamagedAuthority) as error:
         raise CannotRun(str(error)) from None
 
 
+async def _serve(settings: OperatorSettings) -> None:
+    async with AsyncExitStack() as opened:
+        replica = _Replica(await _connect(settings, opened), settings)
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, replica.stop)
+        host = settings.listen_address.strip("[]")
+        for flag, port, app in (
+            ("--healthz-port", settings.healthz_port, health_application(replica.why_not_ready)),
+            ("--metrics-port", settings.metrics_port, metrics_application(replica.registry)),
+        ):
+            await serve_until_closed(opened, app, host, port, flag)
+        # Check the port here, because the webhook's server would not say which flag to change.
+        listen(host, settings.webhook_port, "--webhook-port").close()
+        await replica.run()
+
+
 def _give_up() -> None:
-    log.error("the operator did not stop within %g s", STOP_DEADLINE)
+    log.error("the operator did not stop within %g s", STOP_TIMEOUT_SECONDS)
     os._exit(1)
 
 
@@ -84,7 +85,7 @@ class _Replica:
         self._kube, self._settings = kube, settings
         clock, self._catalog, self.registry = SystemClock(), Catalog(), Registry()
         self._pki = Pki(kube, settings, clock)
-        self._pki_trouble: str | None = "the certificate authority has not been read yet"
+        self._pki_problem: str | None = "the certificate authority has not been read yet"
         self._feed = Feed(kube, self._catalog, settings.namespace_selector, clock, self.registry)
         self._delivery = Delivery(kube, self._catalog, self._pki, settings, clock)
         self._reconciler = Reconciler(
@@ -98,39 +99,68 @@ class _Replica:
         )
         self._feed.on_read = self._reconciler.wake
         self._admitting = asyncio.Event()
+        self._tasks = Tasks()
+        self._stopped: asyncio.Future[Exception | None] = asyncio.Future()
 
     async def run(self) -> None:
-        await until_one_ends(
-            self._feed.run(), self._watch(), self._reconciler.run(), self._serve_pods()
-        )
+        self._spawn(self._feed.run, "resource feed")
+        self._spawn(self._watch, "watches")
+        self._spawn(self._reconciler.run, "reconciler")
+        self._spawn(self._start_serving_pods, "start-up")
+        try:
+            if error := await self._stopped:
+                raise error
+        finally:
+            log.info("the operator is stopping")
+            asyncio.get_running_loop().call_later(STOP_TIMEOUT_SECONDS, _give_up)
+            await self._tasks.close()
 
-    def trouble(self) -> str | None:
+    def stop(self, error: Exception | None = None) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(error)
+
+    def _spawn(self, work: Callable[[], Awaitable[None]], name: str) -> None:
+        """Any failure stops the process. One that names its own remedy needs no traceback."""
+
+        async def run() -> None:
+            try:
+                await work()
+            except (CannotRun, CannotListen, BadSelector, DamagedAuthority) as error:
+                self.stop(error)
+
+        self._tasks.spawn_critical(run(), name)
+
+    def why_not_ready(self) -> str | None:
         is_open = self._admitting.is_set() and self._delivery.listening.is_set()
         closed = None if is_open else "the webhook and delivery ports are not both open"
-        return self._pki_trouble or self._feed.trouble or closed
+        return self._pki_problem or self._feed.why_not_ready or closed
 
     async def _watch(self) -> None:
         await self._catalog.synced()
         selected_by = [NAMESPACES] if self._settings.namespace_selector else []
         await watch(self._kube, [CONFIGURATIONS, COMPONENTS, *selected_by], self._feed.hint)
 
-    async def _serve_pods(self) -> None:
-        while self._pki_trouble:
+    async def _start_serving_pods(self) -> None:
+        while self._pki_problem:
             try:
                 await self._pki.start()
-                self._pki_trouble = None
+                self._pki_problem = None
             except KubeError as error:
-                trouble = f"cannot load the certificate authority: {error}"
-                if trouble != self._pki_trouble:
-                    log.warning("%s", trouble)
-                self._pki_trouble = trouble
+                problem = f"cannot load the certificate authority: {error}"
+                if problem != self._pki_problem:
+                    log.warning("%s", problem)
+                self._pki_problem = problem
                 await asyncio.sleep(_RETRY_PERIOD)
-        await until_one_ends(
-            self._follow_sidecars(),
-            self._pki.run(),
-            webhook.serve(self._settings, self._pki),
-            self._delivery.run(),
-        )
+            except OSError as error:
+                raise CannotRun(
+                    f"Cannot write to {self._settings.work_dir}: {error.strerror}. "
+                    "Give --work-dir a directory that the operator may write to."
+                ) from None
+        self._spawn(self._pki.keep_server_certificate, "certificate renewal")
+        self._spawn(self._pki.keep_secrets, "Secret renewal")
+        self._spawn(lambda: webhook.serve(self._settings, self._pki), "webhook")
+        self._spawn(self._delivery.run, "delivery")
+        self._spawn(self._follow_sidecars, "connected sidecars")
 
     async def _follow_sidecars(self) -> None:
         await _until_open(self._settings.listen_address.strip("[]"), self._settings.webhook_port)

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives import serialization
 
 from perdure import delivery as protocol
 from perdure.clock import SystemClock
-from perdure.manifests import ManifestError
+from perdure.manifests import ManifestError, delivered
+from perdure.tasks import CriticalTaskFailed, supervise
 from perdure.transport import Identity, tls
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
@@ -71,7 +72,8 @@ class World:
         self.pki = Pki(self.kube, self.settings, SystemClock())
         await self.pki.start()
         self.delivery = Delivery(self.kube, self.catalog, self.pki, self.settings, SystemClock())
-        self.tasks = [asyncio.create_task(part.run()) for part in (self.pki, self.delivery)]
+        loops = self.pki.keep_server_certificate(), self.delivery.run()
+        self.tasks = [asyncio.create_task(loop) for loop in loops]
         await asyncio.wait_for(self.delivery.listening.wait(), TIMEOUT_SECONDS)
 
     async def stop(self):
@@ -124,7 +126,7 @@ class World:
         return caught.value.code(), caught.value.details()
 
     @asynccontextmanager
-    async def sidecar(self, trust=None):
+    async def sidecar(self, trust=None, apply=lambda limit: limit):
         """The sidecar's end, once started. `limits` grows with each Configuration it applies."""
         pod = PodOptions(
             operator=self.address, configuration="flows", token_file=self.token_file, tls=self.files
@@ -133,7 +135,7 @@ class World:
         environ = {"PERDURE_TRUST_ANCHORS": (trust or self.pki.trust_bundle).decode()}
         link, limits = OperatorLink(options, pod, environ, Random(1)), []
         following = asyncio.create_task(
-            link.follow(lambda new: limits.append(new.workflow.max_concurrent_activities))
+            link.follow(lambda new: limits.append(apply(new.workflow.max_concurrent_activities)))
         )
         try:
             yield SimpleNamespace(app=await link.start(), limits=limits)
@@ -320,6 +322,39 @@ async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
         await until(lambda: sidecar.limits == [5, 2, 1])
         assert world.running() == started, "a replica that never saw the start is told its gates"
     await until(lambda: not world.running())
+
+
+async def test_manifests_that_the_operator_fails_on_leave_the_last_good(world, monkeypatch, caplog):
+    async with world.sidecar() as sidecar:
+        with monkeypatch.context() as broken:
+            broken.setattr(delivered, "needed", lambda *_: 1 / 0)
+            world.limit(5)
+            await until(lambda: "stays: The operator failed" in caplog.text)
+        world.limit(2)
+        await until(lambda: sidecar.limits == [2])
+    assert "waiting for the operator" not in caplog.text
+
+
+async def test_a_change_that_cannot_be_applied_does_not_stop_later_ones(world, caplog):
+    async with world.sidecar(apply=lambda limit: 10 // (limit - 5)) as sidecar:
+        world.limit(5)
+        await until(lambda: "ZeroDivisionError" in caplog.text)
+        world.limit(6)
+        await until(lambda: sidecar.limits == [10])
+
+
+async def test_a_link_that_dies_stops_its_sidecar(world, monkeypatch):
+    async def cancelled(_):
+        raise asyncio.CancelledError
+
+    async def main():
+        async with world.sidecar():
+            monkeypatch.setattr(link_module, "_next", cancelled)
+            world.limit(1)
+            await asyncio.Future()
+
+    with pytest.raises(CriticalTaskFailed, match="operator link"):
+        await asyncio.wait_for(supervise(main()), TIMEOUT_SECONDS)
 
 
 async def test_certificates_are_renewed_with_the_latest_token(world, caplog):

@@ -60,14 +60,18 @@ class Admission:
     @asynccontextmanager
     async def serving(self):
         await self.pki.start()
-        both = asyncio.gather(self.pki.run(), webhook.serve(self.settings, self.pki))
+        loops = asyncio.gather(
+            self.pki.keep_server_certificate(),
+            self.pki.keep_secrets(),
+            webhook.serve(self.settings, self.pki),
+        )
         try:
             await self.until(lambda outcome: "initContainers" in outcome)
             yield
         finally:
-            both.cancel()
+            loops.cancel()
             with suppress(asyncio.CancelledError):
-                await both
+                await loops
 
     async def create(self, pod):
         return await self.kube.create(PODS, self.namespace, pod)

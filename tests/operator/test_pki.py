@@ -1,6 +1,7 @@
 """The authorities and their Secrets, on a real API server."""
 
 import asyncio
+import ssl
 from base64 import b64decode, b64encode
 from dataclasses import replace
 from datetime import timedelta
@@ -154,6 +155,36 @@ async def test_a_lost_or_spoiled_leaf_is_issued_again(plane):
     assert tls.load(plane.mount(SCHEDULER_SECRET)).identity == SCHEDULER
     for files in map(plane.mount, (ETCD_SECRET, ETCD_CLIENT_SECRET)):
         certificate_in(files.cert).verify_directly_issued_by(certificate_in(files.ca))
+
+
+async def test_a_certificate_of_an_unknown_version_is_unreadable_like_any_other(plane):
+    pki = await plane.replica()
+    files = plane.mount(SCHEDULER_SECRET)
+    der = ssl.PEM_cert_to_DER_cert(files.cert.read_text())
+    version_3, version_9 = b"\xa0\x03\x02\x01\x02", b"\xa0\x03\x02\x01\x08"
+    pem = ssl.DER_cert_to_PEM_cert(der.replace(version_3, version_9, 1)).encode()
+    plane.change(SCHEDULER_SECRET, "tls.crt", pem)
+    with pytest.raises(tls.BadCertificate):
+        tls.load(plane.mount(SCHEDULER_SECRET))
+    await pki.refresh()
+    assert tls.load(plane.mount(SCHEDULER_SECRET)).identity == SCHEDULER
+
+
+async def test_an_unexpected_error_with_one_secret_hurts_only_that_one(plane, monkeypatch, caplog):
+    pki = await plane.replica()
+    plane.delete(ETCD_SECRET)
+    plane.delete(SCHEDULER_SECRET)
+    create = pki._kube.create
+
+    async def fails_for_one(kind, namespace, secret):
+        if secret["metadata"]["name"] == ETCD_SECRET:
+            raise ZeroDivisionError
+        return await create(kind, namespace, secret)
+
+    monkeypatch.setattr(pki._kube, "create", fails_for_one)
+    await pki.refresh()
+    assert SCHEDULER_SECRET in plane.secrets()
+    assert f"{ETCD_SECRET}: ZeroDivisionError" in caplog.text
 
 
 async def test_replicas_with_different_cluster_domains_settle(plane):

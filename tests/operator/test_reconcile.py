@@ -18,6 +18,7 @@ from perdure_operator.kube import (
     EVENTS,
     NAMESPACES,
     PODS,
+    KubeError,
     connect,
     path_of,
 )
@@ -201,6 +202,36 @@ async def test_a_resource_too_deep_for_python_to_read_hurts_only_itself(cluster,
         assert "Flatten it" in refused["status"]["problems"][0]
     finally:
         await cluster.delete(CONFIGURATIONS, "deep")
+
+
+async def test_a_resource_that_cannot_be_loaded_is_reported_and_hurts_only_itself(cluster, caplog):
+    await cluster.create(CONFIGURATIONS, "a-bad-one", {})
+    path = path_of(CONFIGURATIONS, cluster.namespace, "a-bad-one")
+    await cluster.kube.patch(f"{path}/status", {"status": {"lastGood": "[" * 100_000}})
+    replica = cluster.replica()
+    try:
+        await replica.step()
+    finally:
+        await cluster.delete(CONFIGURATIONS, "a-bad-one")
+    assert replica.spec() == {"features": FAST}
+    [report] = [each for each in caplog.records if each.levelname == "ERROR"]
+    assert (report.namespace, report.resource) == (cluster.namespace, "Configuration/a-bad-one")
+
+
+async def test_a_resource_whose_requests_time_out_does_not_block_the_others(cluster, monkeypatch):
+    await cluster.create(CONFIGURATIONS, "a-slow-one", {})
+    patch = cluster.kube.patch
+
+    async def slow_for_one(path, *arguments):
+        if "a-slow-one" in path:
+            raise KubeError(0, "the Kubernetes API did not answer")
+        return await patch(path, *arguments)
+
+    monkeypatch.setattr(cluster.kube, "patch", slow_for_one)
+    replica = cluster.replica()
+    for _ in range(2):
+        await replica.step()
+    assert (await cluster.status()).get("observedGeneration") == 1
 
 
 async def settle(cluster, *replicas):

@@ -1,5 +1,6 @@
 """`perdure operator` as a process, with only the rights that the chart gives it."""
 
+import asyncio
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from perdure.tasks import CriticalTaskFailed
 from perdure_operator.process import CannotRun, serve
 from perdure_operator.settings import OperatorSettings
 from tests.support.crds import install_crds
@@ -117,6 +119,65 @@ def test_a_bad_flag_ends_it_with_the_remedy(api_server, home, tmp_path, flag, ad
     log = (tmp_path / "log").read_text()
     assert advice in log
     assert "Traceback" not in log
+
+
+def test_a_loop_that_fails_ends_it_with_a_message(api_server, home, tmp_path):
+    flags = f"--namespace-selector=served={home}", "--certificate-lifetime=2s"
+    with operator(api_server.kubeconfig, home, tmp_path, *flags) as (process, ports):
+        eventually(lambda: (reply := health(ports)) and reply.status == 200)
+        eventually(lambda: block_renewal(tmp_path / "tls" / "tls.crt.new"))
+        assert process.wait(TIMEOUT_SECONDS) == 1
+    *_, last_line = (tmp_path / "log").read_text().splitlines()
+    assert "failed, so this process has stopped" in last_line
+
+
+def block_renewal(temporary_file):
+    with suppress(FileExistsError):
+        temporary_file.mkdir()
+    return temporary_file.is_dir()
+
+
+@pytest.fixture
+def settings(api_server, home, tmp_path, monkeypatch):
+    """For an operator in the test's own process, which its stop deadline must not end."""
+    monkeypatch.setattr("perdure_operator.process._give_up", lambda: None)
+    return OperatorSettings(
+        namespace=home,
+        namespace_selector=f"served={home}",
+        kubeconfig=api_server.kubeconfig,
+        work_dir=tmp_path / "work",
+        **{f"{name}_port": free_port() for name in ("webhook", "delivery", "healthz", "metrics")},
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "loop"),
+    [
+        ("reconcile.feed.Feed._read_all", "resource feed"),
+        ("reconcile.watch._operate", "watches"),
+        ("reconcile.reconciler.Reconciler.reconcile", "reconciler"),
+        ("pki.keeper.Pki.start", "start-up"),
+        ("pki.keeper.Pki._bundle_needs_repair", "Secret renewal"),
+        ("inject.webhook.serve", "webhook"),
+        ("delivery.service.Delivery.run", "delivery"),
+        ("delivery.service.Delivery.changed", "connected sidecars"),
+    ],
+)
+async def test_a_stray_cancellation_in_any_loop_stops_it(settings, monkeypatch, step, loop):
+    """It is the failure that is easiest to miss, since it is not an `Exception`."""
+
+    async def cancelled(*_):
+        raise asyncio.CancelledError
+
+    monkeypatch.setattr(f"perdure_operator.{step}", cancelled)
+    with pytest.raises(CriticalTaskFailed, match=loop):
+        await asyncio.wait_for(serve(settings), TIMEOUT_SECONDS)
+
+
+async def test_a_work_directory_that_cannot_be_written_is_explained(settings):
+    settings.work_dir.touch()
+    with pytest.raises(CannotRun, match="Give --work-dir"):
+        await asyncio.wait_for(serve(settings), TIMEOUT_SECONDS)
 
 
 @pytest.mark.parametrize("text", ["", "token: [s3cret"])

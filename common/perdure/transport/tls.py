@@ -159,7 +159,7 @@ def _read(path: Path, expected: str, parse: Callable[[bytes], T]) -> T:
         raise BadCertificate(
             f"Cannot read {path}: {error.strerror}. Give the path of {expected}."
         ) from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):
+    except (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise BadCertificate(f"{path} is not {expected}. Give the path of one.") from None
 
 

@@ -80,6 +80,14 @@ async def manifests_for(
         await _add_spares(manifests, view, configuration, secrets)
     except (_Undeliverable, ManifestError) as problem:
         return wire.Manifests(problem=str(problem)), frozenset()
+    except KubeError:
+        raise
+    except Exception as error:
+        log.exception("cannot prepare an app's manifests", extra={"app": str(caller.identity)})
+        cause = f"The operator failed on this app's manifests, with {type(error).__name__}."
+        return wire.Manifests(
+            problem=f"{cause} Undo the last change, and see its log."
+        ), frozenset()
     return manifests, frozenset(configuration.enabled_features())
 
 

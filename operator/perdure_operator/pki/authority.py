@@ -18,7 +18,7 @@ CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
 _PEM = serialization.Encoding.PEM
 _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
 _CLOCK_SKEW = timedelta(minutes=5)
-_UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm)
+_UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 
 @dataclass(frozen=True, slots=True)

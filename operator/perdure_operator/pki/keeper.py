@@ -126,7 +126,7 @@ class Pki:
         self._served = ServedCertificate(b"", key_pem(self._server_key), None)
         self._server_due = datetime.min.replace(tzinfo=UTC)
         self._secrets_due = 0.0
-        self._complaint = ""
+        self._last_problems: list[str] = []
 
     @property
     def trust_bundle(self) -> bytes:
@@ -148,22 +148,27 @@ class Pki:
         return self._started.mesh.sign(_subject_of(identity), public_key, self._now(), lifetime)
 
     async def start(self) -> None:
-        """Raises `DamagedAuthority` or `KubeError`. Other trouble is logged, and `run` retries."""
+        """Raises `DamagedAuthority` or `KubeError`. `keep_secrets` retries any other failure."""
         await self._load_authorities()
         _write_file(self.server_files[1], self._served.key)
         await self.refresh()
 
-    async def run(self) -> None:
+    async def keep_server_certificate(self) -> None:
+        """Runs until cancelled. It is a loop of its own so that it never waits for the API."""
         period = min(_BUNDLE_PERIOD, self._settings.certificate_lifetime.total_seconds() / 10)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_stored())
-            # Apart from the rest, as it must not wait for a Kubernetes API that is down.
-            while True:
-                await asyncio.sleep(period)
-                self._renew_server()
+        while True:
+            await asyncio.sleep(period)
+            self._renew_server()
+
+    async def keep_secrets(self) -> None:
+        """Runs until cancelled, and repairs the Secrets and the webhook's bundle when needed."""
+        while True:
+            await asyncio.sleep(_BUNDLE_PERIOD)
+            if self._clock.monotonic() >= self._secrets_due or await self._bundle_needs_repair():
+                await self.refresh()
 
     async def refresh(self) -> None:
-        """Puts right whatever is missing, wrong or past half its life."""
+        """Replaces whatever is missing, wrong or past half its lifetime."""
         self._renew_server()
         problems = []
         try:
@@ -173,26 +178,19 @@ class Pki:
             problems.append(str(error))
         else:
             self._renew_server()
-            outcomes = await asyncio.gather(
-                *(self._renew_secret(*leaf) for leaf in self._leaves()),
-                self._restore_bundle(),
-                return_exceptions=True,
-            )
-            for outcome in outcomes:
-                if isinstance(outcome, KubeError):
-                    problems.append(str(outcome))
-                elif outcome is not None:
-                    raise outcome
-        self._complain("; ".join(problems))
+            repairs = {leaf[0]: self._renew_secret(*leaf) for leaf in self._leaves()}
+            repairs[WEBHOOK] = self._restore_bundle()
+            outcomes = await asyncio.gather(*repairs.values(), return_exceptions=True)
+            for name, failure in zip(repairs, outcomes, strict=True):
+                if failure is not None:  # Not its repr, which might quote a key.
+                    cause = failure if isinstance(failure, KubeError) else type(failure).__name__
+                    problems.append(f"{name}: {cause}")
+        if problems and problems != self._last_problems:
+            log.error("cannot renew certificates, and will keep trying: %s", "; ".join(problems))
+        self._last_problems = problems
         self._secrets_due = self._clock.monotonic() + (0 if problems else _SECRETS_PERIOD)
 
-    async def _keep_stored(self) -> None:
-        while True:
-            await asyncio.sleep(_BUNDLE_PERIOD)
-            if self._clock.monotonic() >= self._secrets_due or await self._bundle_needs_a_look():
-                await self.refresh()
-
-    async def _bundle_needs_a_look(self) -> bool:
+    async def _bundle_needs_repair(self) -> bool:
         try:
             return await self._bundle_patch() is not None
         except KubeError:
@@ -280,11 +278,6 @@ class Pki:
                 path = path_of(MUTATING_WEBHOOKS, None, WEBHOOK)
                 await self._kube.patch(path, patch, STRATEGIC_PATCH)
                 log.info("set the webhook's caBundle")
-
-    def _complain(self, complaint: str) -> None:
-        if complaint and complaint != self._complaint:
-            log.error("cannot renew certificates, and will keep trying: %s", complaint)
-        self._complaint = complaint
 
     @property
     def _started(self) -> _Authorities:

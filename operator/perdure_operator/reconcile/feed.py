@@ -69,7 +69,7 @@ class Feed:
         self.on_read: Callable[[], None] = lambda: None
 
     @property
-    def trouble(self) -> str | None:
+    def why_not_ready(self) -> str | None:
         if self._listed_at is None:
             return self._failure or "the Configurations and Components have not been read yet"
         age = self._clock.monotonic() - self._listed_at
@@ -120,7 +120,7 @@ class Feed:
             listed = await self._kube.list(kind, None)
             found = {(r["metadata"]["namespace"], r["metadata"]["name"]): r for r in listed}
             for namespace, name in sorted(known.union(found)):
-                self._take(kind, namespace, name, found.get((namespace, name)))
+                self._load(kind, namespace, name, found.get((namespace, name)))
         has_status = await self._kube.has_status(CONFIGURATIONS)
         if not has_status and self.has_status is not False:
             log.warning(
@@ -137,7 +137,7 @@ class Feed:
         if kind == NAMESPACES:
             await self._read_namespaces()
         else:
-            self._take(kind, namespace, name, await self._kube.get(kind, namespace, name))
+            self._load(kind, namespace, name, await self._kube.get(kind, namespace, name))
 
     async def _read_namespaces(self) -> None:
         if not self._selector:
@@ -153,7 +153,18 @@ class Feed:
             raise
         self._catalog.serve_only(frozenset(each["metadata"]["name"] for each in selected))
 
-    def _take(self, kind: Resource, namespace: str, name: str, resource: Object | None) -> None:
+    def _load(self, kind: Resource, namespace: str, name: str, resource: Object | None) -> None:
+        try:
+            self._update_catalog(kind, namespace, name, resource)
+        except Exception:
+            # Every replica reads every resource, so stopping here would stop them all.
+            self._failures.add()
+            where = {"namespace": namespace, "resource": f"{kind.kind}/{name}"}
+            log.exception("cannot load a resource, and will go on with the others", extra=where)
+
+    def _update_catalog(
+        self, kind: Resource, namespace: str, name: str, resource: Object | None
+    ) -> None:
         catalog = self._catalog
         if resource is None:
             self._known[kind].discard((namespace, name))

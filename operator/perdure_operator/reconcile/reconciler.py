@@ -8,6 +8,7 @@ an upgrade, so one overwrites the other only when it has news of its own.
 import asyncio
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -85,6 +86,8 @@ class Reconciler:
         self._me = settings.pod_name
         self._woken = asyncio.Event()
         self._settled: dict[tuple[str, str], _Settled] = {}
+        self._unanswered: dict[tuple[str, str], float] = {}
+        """When a request for each last got no answer. It then goes last, so it blocks no other."""
         self._alive: dict[str, bool] = {}
         """Operator replicas by pod, for the length of one pass."""
         self._writes = registry.counter(
@@ -118,7 +121,8 @@ class Reconciler:
         keys = self._catalog.configuration_names()
         self._settled = {key: self._settled[key] for key in keys if key in self._settled}
         self._alive = {}
-        for namespace, name in keys:
+        self._unanswered = {key: self._unanswered.get(key, -math.inf) for key in keys}
+        for namespace, name in sorted(keys, key=self._unanswered.__getitem__):
             where = {"namespace": namespace, "configuration": name}
             try:
                 await self._reconcile(namespace, name)
@@ -128,7 +132,8 @@ class Reconciler:
             except KubeError as error:
                 self._writes.add("failed")
                 log.warning("cannot publish a status: %s", error, extra=where)
-                if not error.status:
+                if not error.status:  # The API is probably down, so the rest would fail too.
+                    self._unanswered[namespace, name] = self._clock.monotonic()
                     return
             except Exception:
                 # One odd resource must not take admission and delivery down with it.

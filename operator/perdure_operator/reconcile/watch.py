@@ -20,10 +20,10 @@ from perdure_operator.kube import REQUEST_TIMEOUT_SECONDS, Kube
 log = logging.getLogger(__name__)
 
 WATCH_PERIOD = 30.0
-"""No watch is kept for longer, since one that has gone quiet looks like one with no news."""
+"""No watch is kept for longer, since one that has hung looks like one with no changes."""
 _LOGIN_PERIOD = timedelta(minutes=5)
 _RESTART_DELAY = 2.0
-_STOP_DEADLINE = 2.0
+_STOP_TIMEOUT_SECONDS = 2.0
 
 Hint = Callable[[Resource, str, str], None]
 
@@ -31,31 +31,35 @@ Hint = Callable[[Resource, str, str], None]
 async def watch(
     kube: Kube, kinds: Sequence[Resource], hint: Hint, period: float = WATCH_PERIOD
 ) -> None:
-    """Until cancelled. The kinds must exist by now."""
+    """Runs until cancelled, and raises if kopf's thread dies. The kinds must exist by now."""
     loop, stop, stopped = asyncio.get_running_loop(), threading.Event(), asyncio.Event()
 
-    def tell(callback: Callable[..., None], *arguments: object) -> None:
+    def in_main_loop(callback: Callable[..., None], *arguments: object) -> None:
         if not loop.is_closed():
             loop.call_soon_threadsafe(callback, *arguments)
 
     def run() -> None:
-        while not stop.is_set():
-            registry = _registry(kube, kinds, lambda *where: tell(hint, *where))
-            try:
-                asyncio.run(_operate(registry, period, stop))
-            except Exception as error:
-                log.warning("the watches failed, and start again: %r", error)
-            stop.wait(_RESTART_DELAY)
-        tell(stopped.set)
+        try:
+            while not stop.is_set():
+                registry = _registry(kube, kinds, lambda *where: in_main_loop(hint, *where))
+                try:
+                    asyncio.run(_operate(registry, period, stop))
+                except Exception as error:
+                    log.warning("the watches failed, and will start again: %r", error)
+                stop.wait(_RESTART_DELAY)
+        except BaseException:
+            log.exception("the watches' thread failed")
+        in_main_loop(stopped.set)
 
     logging.getLogger("kopf._core.reactor.running").addFilter(_is_not_about_signals)
     threading.Thread(target=run, name="kopf", daemon=True).start()
     try:
-        await asyncio.Future()
+        await stopped.wait()
+        raise RuntimeError("The watches' thread has ended.")
     finally:
         stop.set()
         try:
-            await asyncio.wait_for(stopped.wait(), _STOP_DEADLINE)
+            await asyncio.wait_for(stopped.wait(), _STOP_TIMEOUT_SECONDS)
         except TimeoutError:
             log.debug("left the watches running")
 
@@ -87,7 +91,7 @@ async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threadi
         await asyncio.wait([operating], timeout=0.25)
     operating.cancel()
     await asyncio.wait([operating])
-    if not operating.cancelled():
+    if not stop.is_set():
         operating.result()
 
 

@@ -61,15 +61,18 @@ class OperatorLink:
 
     def start(self) -> asyncio.Future[App]:
         """The future is done once the certificate files are written, or with why not to start."""
-        self._tasks.spawn(self._keep_calling(), "operator link")
-        self._tasks.spawn(self._give_up(), "operator timeout")
+        self._tasks.spawn_critical(self._keep_calling(), "operator link")
+        self._tasks.spawn_critical(self._give_up(), "operator timeout")
         return self._started
 
     async def follow(self, apply: Callable[[Configuration], None]) -> None:
         while True:
             await self._changed.wait()
             self._changed.clear()
-            apply(self._configuration)
+            try:
+                apply(self._configuration)
+            except Exception:
+                log.exception("the changed Configuration was not applied. Edit it, or restart")
 
     async def close(self) -> None:
         await self._tasks.close()
