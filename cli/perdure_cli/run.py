@@ -45,9 +45,9 @@ def run(
     It takes every flag of `perdure sidecar`. Unless they are given, ports are free ones and the
     app ID is `app`. The app finds them in DAPR_GRPC_PORT, DAPR_HTTP_PORT and APP_ID.
     """
-    from perdure_cli.supervisor import supervise
+    from perdure_cli.supervisor import run_app
 
     flags, command = ctx.obj
     if dashboard and dashboard_port is None:
         dashboard_port = 0
-    raise typer.Exit(supervise([*_DEFAULT_FLAGS, *flags], command, dashboard_port))
+    raise typer.Exit(run_app([*_DEFAULT_FLAGS, *flags], command, dashboard_port))

@@ -224,6 +224,7 @@ def _serve(
 
     import uvloop
 
+    from perdure.tasks import CriticalTaskFailed, supervise
     from perdure_cli.connect import discovery
     from perdure_scheduler.embedded import EmbeddedJobs
     from perdure_sidecar.process import START_UP_FAILURES, serve
@@ -248,8 +249,8 @@ def _serve(
 
     try:
         with while_serving:
-            uvloop.run(main())
-    except START_UP_FAILURES as error:
+            uvloop.run(supervise(main()))
+    except (*START_UP_FAILURES, CriticalTaskFailed) as error:
         if options.pod:
             _leave_reason(termination_log, str(error))
         for line in str(error).split("\n"):

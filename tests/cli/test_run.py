@@ -55,11 +55,11 @@ while True:
 class Run:
     """`perdure run` in the background, once its app has said that it is ready."""
 
-    def __init__(self, directory, command, wrapper=(), stdin=subprocess.DEVNULL):
+    def __init__(self, directory, command, wrapper=(), stdin=subprocess.DEVNULL, flags=()):
         self._errors = directory / "stderr"
         with self._errors.open("w") as errors:
             self.process = subprocess.Popen(
-                [*wrapper, sys.executable, "-m", "perdure_cli", "run", "--", *command],
+                [*wrapper, sys.executable, "-m", "perdure_cli", "run", *flags, "--", *command],
                 cwd=directory,
                 env=clean_environment(),
                 stdin=stdin,
@@ -176,6 +176,33 @@ def test_the_app_ends_with_its_sidecar(tmp_path):
         run.sidecar.kill()
         assert run.status() == 1
         assert "The sidecar ended with status 137" in run.errors
+
+
+def test_the_end_of_the_dashboard_or_watchdog_is_reported_and_the_app_goes_on(tmp_path):
+    with Run(tmp_path, [sys.executable, "-c", LISTENING_APP], flags=["--dashboard"]) as run:
+        for name, argument in (("dashboard", "dashboard"), ("watchdog", "/bin/sh")):
+            (child,) = (p for p in run.descendants if is_alive(p) and argument in p.cmdline())
+            child.kill()
+            eventually(lambda name=name: f"The {name} ended with status 137" in run.errors)
+        run.process.terminate()
+        assert (run.line(), run.status()) == ("SIGTERM 204", 5)
+        assert run.errors.count("ended with status") == 2
+
+
+def test_an_unexpected_error_in_the_supervisor_does_not_leave_the_app_behind(tmp_path):
+    # On a terminal, the app has no process group of its own that would be ended.
+    faulty = (
+        "import sys; from perdure_cli import main, supervisor; del sys.argv[1:4]; "
+        "supervisor._Supervisor._typed = None; main.main()"
+    )
+    keyboard, terminal = pty.openpty()
+    app = ["sh", "-c", "echo ready; exec sleep 600"]
+    with Run(tmp_path, app, [sys.executable, "-c", faulty], terminal) as run:
+        run.process.terminate()
+        assert run.status() == 1
+        assert "TypeError" in run.errors
+    os.close(keyboard)
+    os.close(terminal)
 
 
 def test_nothing_outlives_a_killed_run(tmp_path):

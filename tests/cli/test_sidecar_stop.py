@@ -100,3 +100,32 @@ def test_the_deadline_holds_whatever_is_stuck(stuck):
             assert process.wait(TIMEOUT_SECONDS) in (0, -signal.SIGALRM)
         finally:
             process.kill()
+
+
+FAILING_LOOP = """
+import asyncio
+from perdure.tasks import Tasks
+from perdure_sidecar import process
+
+async def loop():
+    raise KeyError("unexpected")
+
+async def serve(*_):
+    Tasks().spawn_critical(loop(), "janitor")
+    await asyncio.Event().wait()
+
+process.serve = serve
+"""
+
+
+def test_a_failed_background_loop_ends_the_process(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAILING_LOOP)
+    sidecar = Sidecar(tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    sidecar.launch()
+    try:
+        assert sidecar.wait() == 1
+    finally:
+        sidecar.kill()
+    cause, conclusion = sidecar.logs.splitlines()
+    assert "KeyError" in cause
+    assert conclusion.startswith("Error: The background task 'janitor' failed")

@@ -3,13 +3,17 @@
 import base64
 import json
 import os
+import signal
 import socket
+import subprocess
+import sys
 
 import pytest
 
 from perdure_cli.connect import discovery, target
 from perdure_cli.connect.discovery import LocalSidecar
 from perdure_cli.connect.kubectl import forwarded
+from tests.support.waiting import TIMEOUT_SECONDS
 
 pytestmark = pytest.mark.xdist_group("management")
 
@@ -108,6 +112,7 @@ case "$1 $2 $3" in
 *port-forward*)
   echo "$$ $4 $5" > {tmp_path}/forward
   echo "Forwarding from 127.0.0.1:{sidecar.http_port} -> 3600"
+  echo "error: lost connection to pod" >&2
   exec /bin/sleep 600 ;;
 *) echo "Error from server (Forbidden)" >&2; exit 1 ;;
 esac
@@ -118,13 +123,41 @@ esac
 
 
 async def test_a_ready_pod_is_forwarded_to_with_its_token(kubectl, sidecar, tmp_path):
-    async with forwarded("default", "orders") as reached:
-        assert reached == (f"127.0.0.1:{sidecar.http_port}", "sesame")
+    async with forwarded("default", "orders") as (address, token, _):
+        assert (address, token) == (f"127.0.0.1:{sidecar.http_port}", "sesame")
 
     pid, *arguments = (tmp_path / "forward").read_text().split()
     assert arguments == ["pod/well", ":3600"]
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
+
+
+@pytest.mark.parametrize("interrupted", [False, True], ids=["kubectl alone", "ctrl-c"])
+def test_the_dashboard_ends_with_its_port_forward(kubectl, tmp_path, interrupted):
+    with subprocess.Popen(
+        [sys.executable, "-m", "perdure_cli", "dashboard", "-k", "-a", "orders", "--port=0"],
+        env=kubectl,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as dashboard:
+        try:
+            assert dashboard.stdout.readline().startswith("The dashboard is at ")
+            if interrupted:  # A terminal sends the signal to kubectl as well.
+                os.killpg(dashboard.pid, signal.SIGINT)
+            else:
+                os.kill(int((tmp_path / "forward").read_text().split()[0]), signal.SIGKILL)
+            _, errors = dashboard.communicate(timeout=TIMEOUT_SECONDS)
+        finally:
+            dashboard.kill()
+
+    if interrupted:
+        assert (dashboard.returncode, errors) == (0, "")
+    else:
+        assert dashboard.returncode == 1
+        assert errors.startswith("Error: kubectl has stopped forwarding a port to the pod 'well'.")
+        assert errors.endswith("lost connection to pod\n")
 
 
 def test_what_stands_between_a_command_and_a_pod_is_named(cli, kubectl):

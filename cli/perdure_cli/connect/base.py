@@ -1,6 +1,6 @@
 """The result and the error that every way of reaching a sidecar shares."""
 
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -19,3 +19,5 @@ class Connection:
     base_url: str
     """Such as http://127.0.0.1:3500, with no path."""
     headers: Mapping[str, str] = field(repr=False)
+    lost: Awaitable[CannotConnect]
+    """Completes with the reason if the address stops working for good, as when kubectl exits."""

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -26,8 +26,13 @@ class _Sidecar(NamedTuple):
 
 
 @asynccontextmanager
-async def forwarded(namespace: str, app_id: str | None) -> AsyncIterator[tuple[str, str]]:
-    """Yields a loopback address, and the pod's API token if it has one that the user may read."""
+async def forwarded(
+    namespace: str, app_id: str | None
+) -> AsyncIterator[tuple[str, str, Awaitable[CannotConnect]]]:
+    """Forwards a loopback port to a ready sidecar of the app.
+
+    Yields the address, the pod's API token if the user may read it, and `Connection.lost`.
+    """
     pods = (await _get(namespace, "pods"))["items"]
     sidecar = _choose([found for pod in pods if (found := _sidecar_in(pod))], namespace, app_id)
     token = await _token(namespace, sidecar.token)
@@ -38,11 +43,11 @@ async def forwarded(namespace: str, app_id: str | None) -> AsyncIterator[tuple[s
     ) as process:
         assert process.stdout
         address = await _forwarding_address(process.stdout, sidecar.pod)
-        draining = asyncio.create_task(_drain(process.stdout))
+        lost = asyncio.create_task(_until_exit(process.stdout, sidecar.pod))
         try:
-            yield address, token
+            yield address, token, lost
         finally:
-            draining.cancel()
+            lost.cancel()
 
 
 def _sidecar_in(pod: dict[str, Any]) -> _Sidecar | None:
@@ -109,19 +114,23 @@ async def _get(namespace: str, resource: str) -> Any:
 
 
 async def _forwarding_address(output: asyncio.StreamReader, pod: str) -> str:
-    said = b""
+    last_line = b""
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT_SECONDS):
             async for line in output:
                 if found := re.match(rb"Forwarding from (127\.0\.0\.1:\d+)", line):
                     return found[1].decode()
-                said = line.strip() or said
-    raise _failed(f"forward a port to {pod}", said)
+                last_line = line.strip() or last_line
+    raise _failed(f"forward a port to {pod}", last_line)
 
 
-async def _drain(output: asyncio.StreamReader) -> None:
-    while await output.read(1 << 16):
-        pass
+async def _until_exit(output: asyncio.StreamReader, pod: str) -> CannotConnect:
+    tail = b""
+    while chunk := await output.read(1 << 16):
+        tail = (tail + chunk)[-1024:]
+    return _with_last_line(
+        f"kubectl has stopped forwarding a port to the pod {pod!r}. Run this command again.", tail
+    )
 
 
 @asynccontextmanager
@@ -146,9 +155,11 @@ async def _kubectl(
         await process.wait()
 
 
-def _failed(to_do: str, said: bytes) -> CannotConnect:
-    last_line = said.decode(errors="replace").strip().rpartition("\n")[2]
-    return CannotConnect(
-        f"kubectl could not {to_do}. Check its context and your rights there. It said: "
-        f"{last_line or 'nothing'}"
-    )
+def _failed(to_do: str, output: bytes) -> CannotConnect:
+    message = f"kubectl could not {to_do}. Check its context and your rights there."
+    return _with_last_line(message, output)
+
+
+def _with_last_line(message: str, output: bytes) -> CannotConnect:
+    last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
+    return CannotConnect(f"{message} It said: {last_line or 'nothing'}")

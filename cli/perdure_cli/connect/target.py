@@ -1,7 +1,7 @@
 """Which sidecar a command talks to. Importing this is cheap: the rest loads on `connect`."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -41,10 +41,13 @@ async def connect(
     address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
 ) -> AsyncIterator[Connection]:
     """The sidecar has answered, and is the app's, by the time this yields."""
+    import asyncio
+
     from perdure_cli.connect.kubectl import forwarded
     from perdure_cli.connect.probe import probe
 
     token = os.environ.get("DAPR_API_TOKEN", "")
+    lost: Awaitable[CannotConnect] = asyncio.Future()  # Only a port forward ever completes it.
     async with AsyncExitStack() as stack:
         if kubernetes and address is not None:
             raise CannotConnect("--address and -k each choose a sidecar. Give only one of them.")
@@ -52,7 +55,7 @@ async def connect(
             raise CannotConnect("-a or -n is empty. Give a value, or leave it out.")
         if kubernetes:
             pod = forwarded(namespace or _DEFAULT_NAMESPACE, app_id)
-            address, pods_token = await stack.enter_async_context(pod)
+            address, pods_token, lost = await stack.enter_async_context(pod)
             token = pods_token or token
         elif address is None:
             address = _local_address(namespace, app_id)
@@ -60,7 +63,9 @@ async def connect(
             raise CannotConnect(
                 "DAPR_API_TOKEN holds a character that a header cannot carry. Use printable ASCII."
             )
-        connection = Connection(_base_url(address), {"dapr-api-token": token} if token else {})
+        connection = Connection(
+            _base_url(address), {"dapr-api-token": token} if token else {}, lost
+        )
         found = await probe(connection)
         # Without this, a forgotten -k would turn a command on whatever runs on this machine.
         asked = app_id or found[0], namespace or found[1]

@@ -1,4 +1,4 @@
-"""Serves the pages and the proxy behind the guard, until a signal says to stop."""
+"""Serves the pages and the proxy behind the guard, until a signal or a lost connection."""
 
 import asyncio
 import signal
@@ -10,6 +10,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from perdure.together import until_one_ends
 from perdure_cli.connect.base import Connection
 from perdure_cli.dashboard.guard import RESPONSE_HEADERS, Guard
 from perdure_cli.dashboard.proxy import MAX_BODY_BYTES, TIMEOUT, Proxy, problem
@@ -31,6 +32,12 @@ async def serve(
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    async def fail_when_lost() -> None:
+        error = await connection.lost
+        if not stop.is_set():  # Ctrl-C ends kubectl too, and that is not a failure.
+            raise error
+
     listeners = Listeners()
     async with aiohttp.ClientSession(
         timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
@@ -39,7 +46,7 @@ async def serve(
             port = await listeners.serve_http(_app(Proxy(connection, session), guard), endpoint)
             [host] = endpoint.hosts
             announce(f"http://{host_and_port(_LOOPBACK_OF.get(host, host), port)}/")
-            await stop.wait()
+            await until_one_ends(stop.wait(), fail_when_lost())
         finally:
             await listeners.close()
 
