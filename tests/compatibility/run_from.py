@@ -16,9 +16,13 @@ PACKAGES = {
     "operator": "perdure_operator",
 }
 
-if __name__ == "__main__":
-    tree = Path(sys.argv.pop(1))
+
+def prefer(tree):
     sys.path[:0] = [str(tree / directory) for directory in PACKAGES]
     found = {str(Path(import_module(name).__file__).parents[2]) for name in PACKAGES.values()}
     print("imported from", *sorted(found), file=sys.stderr, flush=True)
+
+
+if __name__ == "__main__":
+    prefer(Path(sys.argv.pop(1)))
     runpy.run_module("perdure_cli", run_name="__main__")

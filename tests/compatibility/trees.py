@@ -51,5 +51,9 @@ def program_of(tree):
 
 
 def tree_of(process):
-    """Where a sidecar or a scheduler imported its code from at its last start."""
-    return Path(re.findall(r"^imported from (.*)$", process.logs, re.MULTILINE)[-1])
+    """Where a process imported its code from at its last start."""
+    return tree_in(process.logs)
+
+
+def tree_in(output):
+    return Path(re.findall(r"^imported from (.*)$", output, re.MULTILINE)[-1])
