@@ -920,11 +920,11 @@ spec:
           metadata:
             type: object
           status:
-            description: What is in effect.
+            description: The settings that are in effect, as the operator reports them.
             type: object
             properties:
               observedGeneration:
-                description: The generation that the operator has judged.
+                description: The generation that the operator last checked.
                 type: integer
               conditions:
                 description: Accepted, ReferencesResolved and SidecarsCurrent.
@@ -990,16 +990,16 @@ spec:
                     configured:
                       type: integer
                     shares:
-                      description: How many schedulers it is divided among.
+                      description: How many schedulers the limit is divided among.
                       type: integer
                     share:
-                      description: What each of them grants.
+                      description: How many permits each of those schedulers grants.
                       type: integer
                     effective:
-                      description: How many can really execute at once.
+                      description: How many can execute at once, after the limit is divided.
                       type: integer
               retention:
-                description: How long an ended instance is kept.
+                description: How long a finished instance is kept.
                 type: object
                 additionalProperties:
                   type: string
@@ -1010,15 +1010,15 @@ spec:
                   running:
                     type: integer
                   needRestart:
-                    description: How many started with other gates than those now set.
+                    description: How many started with other feature gates than are now set.
                     type: integer
                   podsToRestart:
-                    description: The first of those.
+                    description: The first few of the pods that need a restart.
                     type: array
                     items:
                       type: string
               summary:
-                description: For `kubectl get`.
+                description: Short forms for the columns of `kubectl get`.
                 type: object
                 properties:
                   limits:
@@ -1040,15 +1040,15 @@ spec:
                     type: object
                     properties:
                       gates:
-                        description: The gates that these sidecars started with.
+                        description: The feature gates that these sidecars started with.
                         type: array
                         items:
                           type: string
                       pods:
-                        description: Their pods.
+                        description: The names of their pods.
                         type: array
                         items:
                           type: string
                       unlisted:
-                        description: How many more there are.
+                        description: How many more pods there are than are named.
                         type: integer

@@ -1,4 +1,4 @@
-"""What `perdure operator` was told."""
+"""The settings of `perdure operator`."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -7,10 +7,15 @@ from pathlib import Path
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OperatorSettings:
+    """One operator replica's flags and environment, which never change while it runs.
+
+    The command builds it, and the webhook, the PKI, delivery and the reconciler read it.
+    """
+
     namespace: str = "perdure-system"
     """The control plane's own namespace."""
     pod_name: str = "perdure-operator"
-    """Tells this replica from the others."""
+    """Identifies this replica in a Configuration's status."""
     sidecar_image: str = ""
     sidecar_image_pull_policy: str = "IfNotPresent"
     scheduler_host_address: str = ""

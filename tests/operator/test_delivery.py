@@ -395,7 +395,7 @@ async def test_a_silent_stream_is_replaced(world, monkeypatch, caplog):
     assert "it was silent" in caplog.text
 
 
-async def test_a_pod_that_changed_its_app_id_hears_no_more(world):
+async def test_a_pod_that_changed_its_app_id_gets_no_more_manifests(world):
     async with world.call() as call:
         assert [(await call.read()).WhichOneof("body") for _ in range(2)] == [
             "certificate",

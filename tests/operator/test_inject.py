@@ -225,7 +225,7 @@ def test_names_that_the_sidecar_needs_are_refused():
         sidecar_for(volumes=[{"name": "perdure-run"}])
 
 
-def test_what_does_not_apply_is_passed_over_with_a_warning():
+def test_what_does_not_apply_is_ignored_with_a_warning():
     unused = {"scheduler-host-address": "", "app-max-concurrency": "3", "api-token-secrets": "a"}
     misspelt, concurrency, schedulers = warnings_for(unused)
     assert "misspelling of dapr.io/api-token-secret" in misspelt
@@ -235,7 +235,7 @@ def test_what_does_not_apply_is_passed_over_with_a_warning():
     assert len(warnings_for({f"x{number}": "" for number in range(1000)})) == 21
 
 
-def test_a_pod_that_would_hamper_its_sidecar_gets_a_warning():
+def test_a_pod_that_would_break_its_sidecar_gets_a_warning():
     [warning] = warnings_for({"block-shutdown-duration": "26s"})
     assert "31 s to stop" in warning
     [warning] = warnings_for(hostNetwork=True)

@@ -32,7 +32,7 @@ pytestmark = pytest.mark.xdist_group("kubernetes")
 LEAVES = (SCHEDULER_SECRET, ETCD_CLIENT_SECRET, ETCD_SECRET)
 
 
-class Calendar(SystemClock):
+class AdjustableClock(SystemClock):
     days = 0
 
     def now(self):
@@ -43,7 +43,7 @@ class ControlPlane:
     def __init__(self, api_server, kube, directory):
         self._server, self._kube, self._directory = api_server, kube, directory
         self.settings = OperatorSettings(namespace=api_server.namespace())
-        self.clock = Calendar()
+        self.clock = AdjustableClock()
         self._secrets = f"/api/v1/namespaces/{self.settings.namespace}/secrets"
         self._replicas = 0
 
@@ -146,7 +146,7 @@ async def test_leaves_are_renewed_at_half_their_life_with_weeks_to_spare(plane):
     assert plane.secrets() == renewed
 
 
-async def test_a_lost_or_spoiled_leaf_is_issued_again(plane):
+async def test_a_deleted_or_corrupt_leaf_is_issued_again(plane):
     pki = await plane.replica()
     plane.delete(ETCD_SECRET)
     plane.change(SCHEDULER_SECRET, "tls.key", key_pem(new_key()))

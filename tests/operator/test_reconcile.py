@@ -185,7 +185,7 @@ async def test_broken_or_deleted_leaves_the_last_good_one_even_on_a_new_replica(
 
     await cluster.delete(CONFIGURATIONS, "app")
     await restarted.step()
-    assert not restarted.catalog.exists(cluster.namespace, "app")
+    assert not restarted.catalog.written(cluster.namespace, "app")
     assert restarted.spec() == {"features": FAST}
 
 
@@ -267,7 +267,7 @@ async def test_two_replicas_add_up_and_settle_and_one_outlives_the_other(cluster
     assert status["limits"][0]["effective"] == 99
 
 
-async def test_a_namespace_outside_the_selector_is_left_alone(cluster):
+async def test_a_namespace_outside_the_selector_is_ignored(cluster):
     replica = cluster.replica()
     await cluster.select(False)
     await replica.step()
@@ -286,7 +286,7 @@ async def test_with_no_watch_at_all_the_next_list_finds_edits_and_deletions(clus
     await cluster.edit(features=[])
     await until(lambda: replica.spec() == {"features": []})
     await cluster.delete(CONFIGURATIONS, "app")
-    await until(lambda: not replica.catalog.exists(cluster.namespace, "app"))
+    await until(lambda: not replica.catalog.written(cluster.namespace, "app"))
 
 
 class Relay:
@@ -308,7 +308,7 @@ class Relay:
                     writer.write(data)
 
 
-async def test_a_watch_that_goes_quiet_is_renewed(cluster, api_server, tmp_path):
+async def test_a_watch_that_hangs_is_renewed(cluster, api_server, tmp_path):
     hints, relay = [], Relay(api_server.port, cluster.tasks)
     with closing(await asyncio.start_server(relay.accept, HOST)) as listener:
         port = listener.sockets[0].getsockname()[1]

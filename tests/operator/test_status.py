@@ -117,14 +117,14 @@ def test_an_offload_target_that_only_some_apps_could_use_is_accepted_with_a_warn
 
 
 def test_a_pod_on_two_replicas_counts_once_and_long_lists_are_cut():
-    many = [(f"pod-{number:04}", frozenset()) for number in range(statuses.MOST_PODS + 7)]
+    many = [(f"pod-{number:04}", frozenset()) for number in range(statuses.MAX_PODS + 7)]
     resource, operators = configuration(FAST), {"a": grouped(many), "b": grouped(many[:1])}
     said = status_of(resource, resource, {}, operators, 3, "now")["sidecars"]
     assert said["running"] == said["needRestart"] == len(many)
-    assert len(said["podsToRestart"]) == statuses.MOST_LISTED
+    assert len(said["podsToRestart"]) == statuses.MAX_LISTED
 
 
-def test_the_same_facts_change_nothing_and_tell_nothing():
+def test_the_same_inputs_change_nothing_and_post_no_event():
     resource = configuration(FAST, workflow=LIMITED)
     first = status(resource)
     assert [notice.reason for notice in notices({}, first)] == ["Accepted", "FastPathOff"]

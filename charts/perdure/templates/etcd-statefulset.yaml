@@ -42,7 +42,7 @@ spec:
             - --initial-advertise-peer-urls=https://$(POD_NAME).{{ $domain }}:2380
             - --initial-cluster={{ join "," $members }}
             - --initial-cluster-token=perdure
-            # A member that comes back does not unseat the leader.
+            # A member that comes back does not force a leader election.
             - --pre-vote=true
             - --enable-grpc-gateway=false
             # This CA signs nothing but the members' certificate and the scheduler's.

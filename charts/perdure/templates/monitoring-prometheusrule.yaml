@@ -14,7 +14,7 @@ spec:
             ) > 0
           labels: {severity: warning}
           annotations:
-            summary: {{ "Workflows of {{ $labels.app_id }} stood still until the janitor woke them." | quote }}
+            summary: {{ "Workflows of {{ $labels.app_id }} made no progress until the janitor woke them." | quote }}
             description: They ran late. Look for sidecars that crashed and for state store errors.
         - alert: PerdureActivityDispatchLost
           expr: |-

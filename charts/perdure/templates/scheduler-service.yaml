@@ -4,7 +4,7 @@ metadata:
   {{- include "perdure.metadata" (list $ "scheduler") | nindent 2 }}
 spec:
   clusterIP: None
-  # Sidecars judge each replica for themselves, and a name that vanished would be cached as missing.
+  # Sidecars check each replica's health themselves, and DNS would cache a removed name as missing.
   publishNotReadyAddresses: true
   selector:
     {{- include "perdure.selectorLabels" "scheduler" | nindent 4 }}

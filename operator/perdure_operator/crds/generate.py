@@ -28,7 +28,7 @@ from perdure_operator.crds.status import COLUMNS, STATUS
 
 Schema = dict[str, Any]
 
-MOST_ITEMS = 1000
+MAX_ITEMS = 1000
 """In one list. The API server takes no rule on the items of a list that has no bound."""
 
 _HEADER = "# Generated from perdure.manifests by `make crds`. Do not edit.\n"
@@ -133,7 +133,7 @@ def _schema(annotation: Any) -> Schema:
         choice = _rule(rule, f"is not a known choice. Write {' or '.join(arguments)}.")
         return {"type": "string", "maxLength": 64, _RULES: [choice]}
     if origin is list:
-        return {"type": "array", "maxItems": MOST_ITEMS, "items": _schema(arguments[0])}
+        return {"type": "array", "maxItems": MAX_ITEMS, "items": _schema(arguments[0])}
     if origin is dict:
         return {"type": "object", "additionalProperties": _schema(arguments[1])}
     if annotation is str:

@@ -30,19 +30,19 @@ _LIMIT = _record(
     name=_of("string", "Absent if the limit covers every name."),
     scope=_of("string", "app, for all of an app's replicas together, or sidecar, for each."),
     configured=_of("integer"),
-    shares=_of("integer", "How many schedulers it is divided among."),
-    share=_of("integer", "What each of them grants."),
-    effective=_of("integer", "How many can really execute at once."),
+    shares=_of("integer", "How many schedulers the limit is divided among."),
+    share=_of("integer", "How many permits each of those schedulers grants."),
+    effective=_of("integer", "How many can execute at once, after the limit is divided."),
 )
 _GROUP = _record(
-    gates=_texts("The gates that these sidecars started with."),
-    pods=_texts("Their pods."),
-    unlisted=_of("integer", "How many more there are."),
+    gates=_texts("The feature gates that these sidecars started with."),
+    pods=_texts("The names of their pods."),
+    unlisted=_of("integer", "How many more pods there are than are named."),
 )
 
 STATUS = _record(
-    "What is in effect.",
-    observedGeneration=_of("integer", "The generation that the operator has judged."),
+    "The settings that are in effect, as the operator reports them.",
+    observedGeneration=_of("integer", "The generation that the operator last checked."),
     conditions=_of("array", "Accepted, ReferencesResolved and SidecarsCurrent.", items=_CONDITION),
     problems=_texts("Why a sidecar would refuse this generation."),
     warnings=_texts("What is accepted, but may not do what was meant."),
@@ -55,15 +55,19 @@ STATUS = _record(
     ),
     limits=_of("array", "The concurrency limits in effect.", items=_LIMIT),
     retention=_of(
-        "object", "How long an ended instance is kept.", additionalProperties=_of("string")
+        "object", "How long a finished instance is kept.", additionalProperties=_of("string")
     ),
     sidecars=_record(
         "The sidecars that are connected to the operator and use this Configuration.",
         running=_of("integer"),
-        needRestart=_of("integer", "How many started with other gates than those now set."),
-        podsToRestart=_texts("The first of those."),
+        needRestart=_of("integer", "How many started with other feature gates than are now set."),
+        podsToRestart=_texts("The first few of the pods that need a restart."),
     ),
-    summary=_record("For `kubectl get`.", limits=_of("string"), retention=_of("string")),
+    summary=_record(
+        "Short forms for the columns of `kubectl get`.",
+        limits=_of("string"),
+        retention=_of("string"),
+    ),
     lastGood=_of("string", "The last accepted generation as JSON, for an operator that restarts."),
     reportedBy=_of("string", "The operator replica that wrote this."),
     operators=_of(

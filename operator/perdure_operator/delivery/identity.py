@@ -1,4 +1,4 @@
-"""Decides who a sidecar is. The Kubernetes API says so, and the request only has to agree."""
+"""Authenticates a sidecar by its pod's token, and checks that its request matches that pod."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,10 @@ _TOKEN_REMEDY = f"Present the pod's projected token for the audience {annotation
 
 
 class Refusal(Exception):
-    """The text goes to the caller and the log, and never holds the token."""
+    """A sidecar's call is refused, with this gRPC status code.
+
+    `Delivery` sends the text to the caller and logs it, so it never holds the token.
+    """
 
     def __init__(self, code: grpc.StatusCode, reason: str) -> None:
         super().__init__(reason)
@@ -30,6 +33,12 @@ class Refusal(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """The pod behind a sidecar's call, and the app and Configuration that it is annotated with.
+
+    `identify` builds it from what the Kubernetes API says, never from the request. Delivery uses it
+    to decide which certificate and manifests to send.
+    """
+
     identity: Identity
     pod: str
     pod_uid: str
@@ -48,37 +57,37 @@ def public_key_of(request: wire.FollowRequest) -> ec.EllipticCurvePublicKey:
 
 
 async def identify(request: wire.FollowRequest, kube: Kube, catalog: Catalog) -> Caller:
-    """Raises `Refusal`, or `KubeError` if there is no telling."""
+    """Raises `Refusal`, or `KubeError` if the Kubernetes API could not be asked."""
     pod = await _pod_of(request.token, kube)
     namespace, name = pod["metadata"]["namespace"], pod["metadata"]["name"]
     caller = _caller(pod)
     app_id, configuration = caller.identity.app_id, caller.configuration
     if request.namespace != namespace:
-        fault = f"is not in the namespace {quoted(request.namespace)}. Correct NAMESPACE."
+        problem = f"is not in the namespace {quoted(request.namespace)}. Correct NAMESPACE."
     elif not catalog.serves(namespace):
-        fault = "is in a namespace that Perdure does not serve. Label it to match the selector."
+        problem = "is in a namespace that Perdure does not serve. Label it to match the selector."
     elif not annotations.is_enabled(pod):
-        fault = 'lacks the annotation dapr.io/enabled: "true". Add it to the pod\'s template.'
+        problem = 'lacks the annotation dapr.io/enabled: "true". Add it to the pod\'s template.'
     elif request.app_id != app_id:
-        fault = (
+        problem = (
             f"has the app id {quoted(app_id)}, not {quoted(request.app_id)}. Set dapr.io/app-id "
             "in the pod's template, and replace the pod."
         )
     elif request.configuration != configuration:
-        fault = (
+        problem = (
             f"names the Configuration {quoted(configuration)}, not "
             f"{quoted(request.configuration)}. Set dapr.io/config in the pod's template, and "
             "replace the pod."
         )
     elif pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
-        fault = "has ended."
+        problem = "has ended."
     else:
         return caller
-    raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"The pod {namespace}/{name} {fault}")
+    raise Refusal(grpc.StatusCode.PERMISSION_DENIED, f"The pod {namespace}/{name} {problem}")
 
 
 async def is_unchanged(caller: Caller, kube: Kube) -> bool:
-    """Whether its pod is still there, and still says the same."""
+    """Whether its pod still exists, with the same app id and Configuration."""
     pod = await kube.get(PODS, caller.identity.namespace, caller.pod)
     return pod is not None and annotations.is_enabled(pod) and _caller(pod) == caller
 
@@ -92,23 +101,23 @@ def _caller(pod: Object) -> Caller:
 
 async def _pod_of(token: str, kube: Kube) -> Object:
     if not token:
-        raise _unknown("There is no token.")
+        raise _unauthenticated("There is no token.")
     review = await kube.review_token(token, annotations.TOKEN_AUDIENCE)
     # An authenticator that knows nothing of audiences accepts the token and lists none.
     for_us = annotations.TOKEN_AUDIENCE in (review.get("audiences") or ())
     if not review.get("authenticated") or not for_us:
-        raise _unknown("The token is not valid, has expired, or is for another audience.")
+        raise _unauthenticated("The token is not valid, has expired, or is for another audience.")
     user = review["user"]
     account, extra = user.get("username", ""), user.get("extra") or {}
     if not (account.startswith(_ACCOUNT_PREFIX) and extra.get(_POD_NAME) and extra.get(_POD_UID)):
-        raise _unknown("The token is not bound to a pod.")
+        raise _unauthenticated("The token is not bound to a pod.")
     namespace = account.removeprefix(_ACCOUNT_PREFIX).partition(":")[0]
     pod = await kube.get(PODS, namespace, extra[_POD_NAME][0])
     # The API server remembers a good token for some seconds after its pod has gone.
     if pod is None or pod["metadata"]["uid"] != extra[_POD_UID][0]:
-        raise _unknown("The token's pod no longer exists.")
+        raise _unauthenticated("The token's pod no longer exists.")
     return pod
 
 
-def _unknown(cause: str) -> Refusal:
+def _unauthenticated(cause: str) -> Refusal:
     return Refusal(grpc.StatusCode.UNAUTHENTICATED, f"{cause} {_TOKEN_REMEDY}")

@@ -1,4 +1,4 @@
-"""Picks out what one sidecar may be sent, and reads the Secrets that it refers to."""
+"""Selects what one sidecar may be sent, and reads the Secrets that it refers to."""
 
 import base64
 import json
@@ -17,10 +17,10 @@ from perdure_operator.kube import SECRETS, Kube, KubeError
 
 log = logging.getLogger(__name__)
 
-MOST_SPARES = 32
-"""Components that are sent only because earlier payloads may be in them."""
-MOST_SECRETS = 32
-"""Values that an app needs, and as many again for spares. Each Secret costs a request."""
+MAX_SPARES = 32
+"""Spares are Components that are sent only because earlier payloads may be stored in them."""
+MAX_SECRETS = 32
+"""The limit applies to what an app needs, and again to its spares. Each Secret costs a request."""
 _MAX_BYTES = delivery.MAX_UPDATE_BYTES - 1024
 
 
@@ -30,7 +30,10 @@ class _Undeliverable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class View:
-    """The resources that bear on one caller. Cheap to take and to compare."""
+    """The Configuration and Components that apply to one caller, without their secrets.
+
+    Making one needs no request, so `Delivery` compares views to see whether it must send an update.
+    """
 
     configuration: delivered.Resource | None
     components: list[delivered.Resource]
@@ -49,7 +52,7 @@ class View:
 async def manifests_for(
     caller: Caller, view: View, kube: Kube
 ) -> tuple[wire.Manifests, frozenset[str]]:
-    """Also the gates that a sidecar starting on them has. Raises `KubeError` if it may pass."""
+    """Returns the manifests and the feature gates they enable. Retry after a `KubeError`."""
     namespace = caller.identity.namespace
     try:
         if caller.configuration and view.configuration is None:
@@ -61,9 +64,9 @@ async def manifests_for(
         secrets = _Secrets(kube, namespace)
         components = delivered.needed(view.components, configuration)
         wanted = delivered.secrets_wanted(components, configuration)
-        if len(wanted) > MOST_SECRETS:
+        if len(wanted) > MAX_SECRETS:
             raise _Undeliverable(
-                f"The app's state and offload Components refer to more than {MOST_SECRETS} "
+                f"The app's state and offload Components refer to more than {MAX_SECRETS} "
                 "secrets. Use fewer."
             )
         manifests = wire.Manifests(
@@ -98,9 +101,9 @@ def _json(resource: delivered.Resource) -> str:
 async def _add_spares(
     manifests: wire.Manifests, view: View, configuration: Configuration, secrets: "_Secrets"
 ) -> None:
-    """No trouble with one stops the sidecar, since it may have nothing to do with workflows."""
-    allowance = MOST_SECRETS
-    for group in delivered.spares(view.components, MOST_SPARES):
+    """A broken spare never stops the sidecar, since it may have nothing to do with workflows."""
+    allowance = MAX_SECRETS
+    for group in delivered.spares(view.components, MAX_SPARES):
         sent = [(secret.name, secret.key) for secret in manifests.secrets]
         wanted = [w for w in delivered.secrets_wanted(group, configuration) if w not in sent]
         more = wire.Manifests(
@@ -122,7 +125,7 @@ class _Secrets:
         self._data: dict[str, dict[str, str]] = {}
 
     async def read(self, wanted: Sequence[tuple[str, str]]) -> list[wire.SecretValue]:
-        """One that is missing is left out. The sidecar says so, if it comes to need it."""
+        """A missing value is left out, and the sidecar reports it if it needs that value."""
         values = []
         for name, key in wanted:
             if name not in self._data:

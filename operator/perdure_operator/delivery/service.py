@@ -29,14 +29,14 @@ from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
-MOST_STREAMS = 10_000
-MOST_STREAMS_OF_A_POD = 2
-"""Its current one, and one whose end has not been noticed yet."""
-MOST_GATES = 64
-_MOST_LOOKUPS = 16
-"""Callers for whom the Kubernetes API is being asked at once."""
+MAX_STREAMS = 10_000
+MAX_STREAMS_PER_POD = 2
+"""A pod has its current stream, and perhaps one whose end has not been noticed yet."""
+MAX_GATES = 64
+_MAX_LOOKUPS = 16
+"""How many callers may be looked up in the Kubernetes API at once."""
 _LOOKUP_TIMEOUT_SECONDS = 10.0
-"""Seconds for a lookup or a write."""
+"""The limit for one lookup, and for one write to a stream."""
 _SERVER_OPTIONS = (
     ("grpc.so_reuseport", 0),
     ("grpc.max_receive_message_length", 64 << 10),
@@ -51,6 +51,8 @@ _SERVER_OPTIONS = (
 
 @dataclass(frozen=True, slots=True)
 class RunningSidecar:
+    """A sidecar that is connected to this replica. The reconciler counts these in a status."""
+
     pod: str
     app_id: str
     gates: frozenset[str]
@@ -61,11 +63,19 @@ class RunningSidecar:
 class _Stream:
     caller: Caller
     gates: frozenset[str] | None
-    """None until the sidecar has something to start on."""
+    """None until the sidecar has been sent manifests that it can start with."""
     superseded: bool = False
 
 
 class Delivery:
+    """The gRPC service that gives each sidecar its certificate and its manifests.
+
+    It serves only a pod that its token identifies, and sends only that app's manifests, again
+    whenever they change. A stream ends when its certificate expires, so the pod has to authenticate
+    again. Sidecars call it through `OperatorLink`, and the reconciler asks it which of them are
+    connected.
+    """
+
     def __init__(
         self, kube: Kube, catalog: Catalog, pki: Pki, settings: OperatorSettings, clock: Clock
     ) -> None:
@@ -74,14 +84,14 @@ class Delivery:
         self._pki = pki
         self._settings = settings
         self._clock = clock
-        self._lookups = asyncio.Semaphore(_MOST_LOOKUPS)
+        self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
         self._streams: dict[str, dict[str, list[_Stream]]] = {}
         """By namespace and pod, oldest first."""
         self._changed = asyncio.Event()
         self.listening = asyncio.Event()
 
     async def run(self) -> None:
-        """Until cancelled. Call it once the PKI has started. Raises `CannotListen`."""
+        """Runs until cancelled. Call it once the PKI has started. Raises `CannotListen`."""
         await self._catalog.synced()
         follow = grpc.unary_stream_rpc_method_handler(
             self._follow, wire.FollowRequest.FromString, wire.Update.SerializeToString
@@ -91,7 +101,7 @@ class Delivery:
                 grpc.method_handlers_generic_handler(delivery.SERVICE, {delivery.METHOD: follow})
             ],
             options=_SERVER_OPTIONS,
-            maximum_concurrent_rpcs=MOST_STREAMS,
+            maximum_concurrent_rpcs=MAX_STREAMS,
         )
         host, port = self._settings.listen_address.strip("[]"), self._settings.delivery_port
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -114,7 +124,7 @@ class Delivery:
             await server.stop(None)
 
     def sidecars(self, namespace: str, configuration_name: str) -> list[RunningSidecar]:
-        """Those connected to this replica, by pod."""
+        """The sidecars on this replica that use the Configuration, sorted by pod."""
         pods = self._streams.get(namespace, {})
         return [
             RunningSidecar(pod, stream.caller.identity.app_id, stream.gates)
@@ -124,10 +134,10 @@ class Delivery:
         ]
 
     def changed(self) -> Coroutine[Any, Any, object]:
-        """Ends when a sidecar next comes or goes after this call, however late it is awaited."""
+        """Waits for a sidecar to connect or leave after this call, even if it is awaited later."""
         return self._changed.wait()
 
-    def _announce(self) -> None:
+    def _notify(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -154,16 +164,16 @@ class Delivery:
             lifetime_seconds=lifetime.total_seconds(),
         )
         log.info("issued a certificate", extra={"app": str(caller.identity), "pod": caller.pod})
-        gates = frozenset(request.running.gates[:MOST_GATES])
+        gates = frozenset(request.running.gates[:MAX_GATES])
         stream = _Stream(caller, gates if request.HasField("running") else None)
-        with self._listed(stream):
+        with self._registered(stream):
             await _send(context, wire.Update(certificate=certificate))
-            await self._keep_informed(stream, certificate, context)
+            await self._send_updates(stream, certificate, context)
 
-    async def _keep_informed(
+    async def _send_updates(
         self, stream: _Stream, certificate: wire.Certificate, context: Any
     ) -> None:
-        """Returns when the caller has to show again who it is."""
+        """Returns when the caller has to authenticate again."""
         caller, namespace = stream.caller, stream.caller.identity.namespace
         now = self._clock.monotonic
         expiry, heartbeat_due = now() + certificate.lifetime_seconds, now()
@@ -185,7 +195,7 @@ class Delivery:
                 seen, sent = view, manifests
                 if stream.gates is None and not manifests.problem:
                     stream.gates = gates
-                    self._announce()
+                    self._notify()
             elif now() >= heartbeat_due:
                 await _send(context, wire.Update())
                 heartbeat_due = now() + delivery.HEARTBEAT_PERIOD
@@ -196,14 +206,14 @@ class Delivery:
                         await self._catalog.changed(namespace)
 
     @contextmanager
-    def _listed(self, stream: _Stream) -> Iterator[None]:
+    def _registered(self, stream: _Stream) -> Iterator[None]:
         namespace, pod = stream.caller.identity.namespace, stream.caller.pod
         pods = self._streams.setdefault(namespace, {})
         streams = pods.setdefault(pod, [])
         streams.append(stream)
-        for older in streams[:-MOST_STREAMS_OF_A_POD]:
+        for older in streams[:-MAX_STREAMS_PER_POD]:
             older.superseded = True
-        self._announce()
+        self._notify()
         try:
             yield
         finally:
@@ -212,7 +222,7 @@ class Delivery:
                 del pods[pod]
             if not pods:
                 del self._streams[namespace]
-            self._announce()
+            self._notify()
 
 
 async def _send(context: Any, update: wire.Update) -> None:

@@ -52,7 +52,11 @@ def sidecar_volumes() -> list[Object]:
 
 
 class SidecarPlan:
-    """Raises `Refusal`. `apps` are the other containers that run while the sidecar does."""
+    """The sidecar container that a pod's annotations ask for, with its ports and warnings.
+
+    `inject` builds one for each pod, and gets a `Refusal` if an annotation is invalid or conflicts
+    with the pod. `apps` are the other containers that run while the sidecar does.
+    """
 
     def __init__(
         self,

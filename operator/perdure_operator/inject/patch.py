@@ -1,4 +1,4 @@
-"""From a pod to the JSON patch that gives it a sidecar. Pure."""
+"""Computes the JSON patch that gives a pod its sidecar. It does no I/O."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -21,19 +21,28 @@ _APP_PROTOCOLS = values.one_of("http", "https", "grpc", "grpcs", "h2c")
 
 
 class Injection(NamedTuple):
+    """The JSON patch for one pod, and the warnings that the webhook returns with it.
+
+    The patch is empty if the pod wants no sidecar or already has everything.
+    """
+
     patch: list[Object]
     warnings: list[str]
 
 
 def inject(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injection:
-    """Raises `Refusal`. For a pod that has been through here, it adds only what is missing."""
+    """Raises `Refusal`. For a pod that was injected before, it adds only what is missing."""
     annotations = Annotations(annotations_of(pod))
     if not annotations.read("enabled", parse_bool, False):
         return Injection([], [])
     spec = pod.get("spec") or {}
     containers = dict(_containers(spec))
     place = next((path for path, each in containers.items() if each.get("name") == SIDECAR), None)
-    apps = {path: each for path, each in containers.items() if path != place and _stays(path, each)}
+    apps = {
+        path: each
+        for path, each in containers.items()
+        if path != place and _runs_with_sidecar(path, each)
+    }
 
     app_id = _app_id(pod, annotations)
     plan = SidecarPlan(annotations, app_id, spec, list(apps.values()), settings, trust_anchors)
@@ -58,7 +67,7 @@ def inject(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injec
         patch += _refresh_anchors(place, containers[place], trust_anchors)
     else:
         patch += _add_sidecar(spec, plan.container, native)
-    return Injection(patch, [*plan.warnings, *_dns_warnings(spec), *annotations.passed_over()])
+    return Injection(patch, [*plan.warnings, *_dns_warnings(spec), *annotations.ignored()])
 
 
 def _containers(spec: Object) -> Iterator[tuple[str, Object]]:
@@ -67,7 +76,7 @@ def _containers(spec: Object) -> Iterator[tuple[str, Object]]:
             yield f"/spec/{field}/{index}", container
 
 
-def _stays(path: str, container: Object) -> bool:
+def _runs_with_sidecar(path: str, container: Object) -> bool:
     """Ordinary init containers have ended by the time the sidecar starts."""
     return path.startswith("/spec/containers/") or container.get("restartPolicy") == "Always"
 
@@ -102,7 +111,7 @@ def _add_sidecar(spec: Object, container: Object, native: bool) -> list[Object]:
 
 
 def _refresh_anchors(path: str, container: Object, trust_anchors: str) -> list[Object]:
-    """A pod that is restored from a backup may carry another cluster's."""
+    """A pod that is restored from a backup may carry another cluster's trust anchors."""
     for index, variable in enumerate(container.get("env") or ()):
         if variable.get("name") == TRUST_ANCHORS:
             wanted = {"name": TRUST_ANCHORS, "value": trust_anchors}

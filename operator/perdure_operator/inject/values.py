@@ -35,7 +35,7 @@ _WHY_UNUSED = {
 
 
 class Refusal(Exception):
-    """Why a pod is not admitted, and what to do about it."""
+    """A pod is not admitted. The webhook returns the text, a cause and a remedy, to its creator."""
 
 
 def refusal(annotation: str, reason: str) -> Refusal:
@@ -43,12 +43,15 @@ def refusal(annotation: str, reason: str) -> Refusal:
 
 
 def shown(text: str) -> str:
-    """A user's text, short and safe for a terminal."""
+    """Returns a user's text, shortened and made safe for a terminal."""
     return ascii(text if len(text) <= _MAX_SHOWN else f"{text[:_MAX_SHOWN]}...")
 
 
 class Annotations:
-    """Remembers what was asked for, so that whatever nobody read can be reported."""
+    """Reads one pod's `dapr.io/*` annotations for `inject`, and refuses invalid values.
+
+    It remembers which were read, so that every other one can be reported as ignored.
+    """
 
     def __init__(self, values: Mapping[str, str]) -> None:
         self._values = values
@@ -64,7 +67,7 @@ class Annotations:
         except ValueError as error:
             raise refusal(name, str(error)) from None
 
-    def passed_over(self) -> list[str]:
+    def ignored(self) -> list[str]:
         unread = sorted(name for name in self._values if name not in self._asked)
         warnings = [
             f"{shown(PREFIX + name)} is ignored: {self._why_unused(name)}."
@@ -103,7 +106,7 @@ def whole_number(lowest: int, highest: int = _MAX_INT32) -> Callable[[str], int]
     def parse(text: str) -> int:
         if not re.fullmatch(r"[+-]?[0-9]{1,10}", text) or not lowest <= int(text) <= highest:
             raise ValueError(
-                f"{shown(text)} will not do. Give a whole number from {lowest} to {highest}."
+                f"{shown(text)} is not allowed. Give a whole number from {lowest} to {highest}."
             )
         return int(text)
 

@@ -1,4 +1,4 @@
-"""Certificate authorities and what they sign. The time is always given."""
+"""Certificate authorities and what they sign. The caller always passes in the time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ _UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
 @dataclass(frozen=True, slots=True)
 class Subject:
+    """The names and key usages that `Authority.sign` puts in a certificate. `Pki` chooses them."""
+
     common_name: str
     names: Sequence[x509.GeneralName]
     usages: Sequence[x509.ObjectIdentifier]
@@ -30,6 +32,12 @@ class Subject:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Authority:
+    """A certificate authority with its private key, which `Pki` signs certificates with.
+
+    `load` accepts only an unexpired CA certificate with its own key. The `repr` never shows the
+    key.
+    """
+
     certificate: x509.Certificate
     key: ec.EllipticCurvePrivateKey
 
@@ -37,7 +45,7 @@ class Authority:
     def create(cls, common_name: str, now: datetime) -> Self:
         key = new_key()
         builder = (
-            _draft(common_name, key.public_key(), now - timedelta(days=1), is_authority=True)
+            _builder(common_name, key.public_key(), now - timedelta(days=1), is_authority=True)
             .issuer_name(_name(common_name))
             .not_valid_after(now + _AUTHORITY_LIFETIME)
         )
@@ -72,11 +80,11 @@ class Authority:
         now: datetime,
         lifetime: timedelta,
     ) -> bytes:
-        # Backdated for slower clocks, but never so far that it is born due for renewal.
+        # Backdated for slower clocks, but never so far that it is due for renewal at once.
         start = now - min(_CLOCK_SKEW, lifetime / 4)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
         builder = (
-            _draft(subject.common_name, public_key, start, is_authority=False)
+            _builder(subject.common_name, public_key, start, is_authority=False)
             .issuer_name(self.certificate.subject)
             .not_valid_after(now + lifetime)
             .add_extension(issuer, critical=False)
@@ -92,15 +100,15 @@ class Authority:
         return {"tls.crt": certificate, "tls.key": key_pem(key), "ca.crt": self.pem}
 
     def leaf_in(self, files: Mapping[str, bytes]) -> x509.Certificate | None:
-        """The certificate in a TLS Secret, if the Secret is whole and this authority's."""
+        """The certificate in a TLS Secret, if the Secret is complete and from this authority."""
         try:
             certificate = x509.load_pem_x509_certificate(files["tls.crt"])
             key = serialization.load_pem_private_key(files["tls.key"], password=None)
             certificate.verify_directly_issued_by(self.certificate)
         except (*_UNREADABLE, KeyError, InvalidSignature):
             return None
-        whole = key.public_key() == certificate.public_key() and files.get("ca.crt") == self.pem
-        return certificate if whole else None
+        complete = key.public_key() == certificate.public_key() and files.get("ca.crt") == self.pem
+        return certificate if complete else None
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -134,7 +142,7 @@ def _name(common_name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
-def _draft(
+def _builder(
     common_name: str, public_key: CertificatePublicKeyTypes, start: datetime, *, is_authority: bool
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(

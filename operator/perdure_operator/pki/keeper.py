@@ -58,13 +58,17 @@ CONTROL_PLANE_LIFETIME = timedelta(days=90)
 
 _FORMAT = 1
 _BUNDLE_PERIOD = 2.0
-"""Seconds between looks at the webhook's bundle. While it is wrong, annotated pods are refused."""
+"""Seconds between checks of the webhook's bundle. While it is wrong, annotated pods fail."""
 _SECRETS_PERIOD = 30.0
 _LOOPBACK = (x509.DNSName("localhost"), x509.IPAddress(ip_address("127.0.0.1")))
 
 
 class DamagedAuthority(Exception):
-    """The message names the Secret, the cause and the remedy."""
+    """The Secret with the certificate authorities is unusable, and is never overwritten.
+
+    `Pki` raises it with the cause and the remedy. A starting replica exits, and a running one goes
+    on with the authorities that it has.
+    """
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -116,6 +120,13 @@ class _Authorities:
 
 
 class Pki:
+    """Holds the cluster's certificate authorities, and issues and renews certificates.
+
+    It keeps the schedulers' and etcd's Secrets, the webhook's CA bundle and the operator's own
+    certificate valid, and one that it cannot repair does not hold up the others. Delivery and the
+    webhook use it once `start` has returned.
+    """
+
     def __init__(self, kube: Kube, settings: OperatorSettings, clock: Clock) -> None:
         self._kube = kube
         self._settings = settings
@@ -247,7 +258,7 @@ class Pki:
             if not missing:
                 return
             if subject.names[0] in held:
-                # During an upgrade that changes a name, old and new replicas must both be content.
+                # During an upgrade that changes a name, old and new replicas must both accept it.
                 subject = Subject(subject.common_name, [*held, *missing], subject.usages)
         lifetime = max(CONTROL_PLANE_LIFETIME, 2 * self._settings.certificate_lifetime)
         fresh = _secret(name, "kubernetes.io/tls", authority.issue_files(subject, now, lifetime))
@@ -259,7 +270,7 @@ class Pki:
             log.info("issued a certificate", extra={"secret": name})
 
     async def _bundle_patch(self) -> Object | None:
-        """None if all is well, or if the chart has yet to create the configuration."""
+        """Returns None if the bundle is right, or the chart has not created the webhook yet."""
         configuration = await self._kube.get(MUTATING_WEBHOOKS, None, WEBHOOK) or {}
         bundle = b64encode(self.trust_bundle).decode()
         stale = [
@@ -308,7 +319,7 @@ def _files_in(secret: Object) -> dict[str, bytes]:
 def _write_file(path: Path, content: bytes) -> None:
     """A reader sees the old content or the new, never a part."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.new")
-    draft.touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)
+    temporary = path.with_name(f"{path.name}.new")
+    temporary.touch(mode=0o600)
+    temporary.write_bytes(content)
+    temporary.replace(path)

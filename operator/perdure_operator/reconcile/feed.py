@@ -1,7 +1,7 @@
 """Keeps the catalog in step with the cluster.
 
-A watch only says where to look. One task does all the reading, so an old answer never overwrites
-a newer one, and it lists everything each period, so a watch that has gone quiet or missed a
+A watch only says what to read. One task does all the reading, so an old answer never overwrites
+a newer one, and it lists everything each period, so a watch that has hung or missed a
 deletion delays a change by no more than that.
 """
 
@@ -32,15 +32,21 @@ log = logging.getLogger(__name__)
 LIST_PERIOD = 30.0
 _RETRY_PERIOD = 2.0
 _PERIODS_UNTIL_STALE = 3
-_MOST_HINTS = 20
+_MAX_HINTS = 20
 """Beyond this, one list is cheaper than a request for each."""
 
 
 class BadSelector(Exception):
-    pass
+    """The API server refused `--namespace-selector`. `Feed` raises it, and the operator exits."""
 
 
 class Feed:
+    """Reads the cluster's Configurations and Components into the `Catalog`.
+
+    It retries while the API is down, and reports a resource that it cannot load without stopping.
+    The watches call `hint` when something changes, and the health check reads `why_not_ready`.
+    """
+
     def __init__(
         self,
         kube: Kube,
@@ -61,7 +67,9 @@ class Feed:
         self._listed_at: float | None = None
         self._failure = ""
         self._failures = registry.counter(
-            "perdure_operator_read_failures_total", "Failed attempts to read the resources."
+            "perdure_operator_read_failures_total",
+            "Number of times that this operator replica failed to read the cluster's "
+            "Configurations, Components or Namespaces, or to load one of them.",
         )
         self._failures.add(amount=0)
         self.has_status: bool | None = None
@@ -78,18 +86,18 @@ class Feed:
         return None
 
     def hint(self, kind: Resource, namespace: str, name: str) -> None:
-        if len(self._hints) <= _MOST_HINTS:
+        if len(self._hints) <= _MAX_HINTS:
             self._hints[(kind, "", "") if kind == NAMESPACES else (kind, namespace, name)] = None
         self._hinted.set()
 
     async def run(self) -> None:
-        """Until cancelled. Raises `BadSelector`."""
+        """Runs until cancelled. Raises `BadSelector`."""
         due = self._clock.monotonic()
         while True:
             hints, self._hints = self._hints, {}
             self._hinted.clear()
             try:
-                if self._clock.monotonic() >= due or len(hints) > _MOST_HINTS:
+                if self._clock.monotonic() >= due or len(hints) > _MAX_HINTS:
                     await self._read_all()
                     due = self._clock.monotonic() + self._period
                 else:
@@ -180,4 +188,4 @@ class Feed:
             return
         catalog.put_configuration(resource)
         if earlier := last_good(resource):
-            catalog.recall_configuration(earlier)
+            catalog.restore_last_good(earlier)

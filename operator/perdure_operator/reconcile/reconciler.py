@@ -2,7 +2,7 @@
 
 Every replica does this. Each owns its entry in `status.operators` and works out the rest from all
 the entries, in one write that fails if the resource has changed. Two replicas can disagree, as in
-an upgrade, so one overwrites the other only when it has news of its own.
+an upgrade, so one overwrites the other only when its own inputs have changed.
 """
 
 import asyncio
@@ -36,13 +36,15 @@ from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
-SWEEP_PERIOD = 10.0
-"""How soon a replica that is gone is noticed, and a failed write is tried again."""
-_PAUSE = 0.25
-"""Between passes, so that a rollout of many pods makes few writes."""
+RESYNC_PERIOD = 10.0
+"""How soon a replica that has gone is noticed, and a failed write is tried again."""
+_PASS_INTERVAL = 0.25
+"""Seconds between passes, so that a rollout of many pods makes few writes."""
 
 
 class Sidecar(Protocol):
+    """What the reconciler needs to know of a connected sidecar. `Delivery` provides it."""
+
     @property
     def pod(self) -> str: ...
 
@@ -50,8 +52,8 @@ class Sidecar(Protocol):
     def gates(self) -> frozenset[str]: ...
 
 
-class _Facts(NamedTuple):
-    """What this replica knows at first hand."""
+class _Inputs(NamedTuple):
+    """What this replica has observed itself, as opposed to what it reads in a status."""
 
     written: tuple[str, int]
     good: tuple[str, int] | None
@@ -61,14 +63,21 @@ class _Facts(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class _Settled:
-    facts: _Facts
+class _Published:
+    inputs: _Inputs
     resource_version: str
-    gone: list[str]
+    departed: list[str]
     status: Object
 
 
 class Reconciler:
+    """Writes each Configuration's status and Events, and keeps the metrics about them.
+
+    A write fails if the resource changed since it was read, and a Configuration that fails is
+    reported and tried again without holding up the others. The process runs it, and wakes it when
+    the catalog or the connected sidecars change.
+    """
+
     def __init__(
         self,
         kube: Kube,
@@ -78,28 +87,33 @@ class Reconciler:
         settings: OperatorSettings,
         clock: Clock,
         registry: Registry,
-        period: float = SWEEP_PERIOD,
+        period: float = RESYNC_PERIOD,
     ) -> None:
         self._kube, self._catalog, self._sidecars = kube, catalog, sidecars
         self._has_status, self._settings = has_status, settings
         self._clock, self._period = clock, period
-        self._me = settings.pod_name
+        self._pod_name = settings.pod_name
         self._woken = asyncio.Event()
-        self._settled: dict[tuple[str, str], _Settled] = {}
+        self._published: dict[tuple[str, str], _Published] = {}
         self._unanswered: dict[tuple[str, str], float] = {}
         """When a request for each last got no answer. It then goes last, so it blocks no other."""
         self._alive: dict[str, bool] = {}
-        """Operator replicas by pod, for the length of one pass."""
+        """Whether each operator replica's pod is alive, cached for one pass."""
         self._writes = registry.counter(
-            "perdure_operator_status_writes_total", "Attempts to publish a status.", "result"
+            "perdure_operator_status_writes_total",
+            "Number of attempts by this operator replica to write a Configuration's status, by "
+            "result: written, conflict or failed.",
+            "result",
         )
         self._conditions = registry.gauge(
             "perdure_operator_configuration_condition",
-            "1 if the condition holds for the Configuration, and 0 if not.",
+            "1 if this status condition of this Configuration is true, and 0 if it is false.",
             *("configuration_namespace", "configuration_name", "condition"),
         )
         self._connected = registry.gauge(
-            "perdure_operator_sidecars", "Sidecars on this replica that name a Configuration."
+            "perdure_operator_sidecars",
+            "Number of sidecars that are connected to this operator replica and use a "
+            "Configuration.",
         )
         registry.before_scrape(self._measure)
 
@@ -111,15 +125,15 @@ class Reconciler:
         while True:
             self._woken.clear()
             await self.reconcile()
-            await asyncio.sleep(min(_PAUSE, self._period))
+            await asyncio.sleep(min(_PASS_INTERVAL, self._period))
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._period):
                     await self._woken.wait()
 
     async def reconcile(self) -> None:
-        """One pass over every Configuration."""
+        """Makes one pass over every Configuration."""
         keys = self._catalog.configuration_names()
-        self._settled = {key: self._settled[key] for key in keys if key in self._settled}
+        self._published = {key: self._published[key] for key in keys if key in self._published}
         self._alive = {}
         self._unanswered = {key: self._unanswered.get(key, -math.inf) for key in keys}
         for namespace, name in sorted(keys, key=self._unanswered.__getitem__):
@@ -138,63 +152,74 @@ class Reconciler:
             except Exception:
                 # One odd resource must not take admission and delivery down with it.
                 self._writes.add("failed")
-                log.exception("cannot work out a status", extra=where)
+                log.exception("cannot compute a status", extra=where)
 
     async def _reconcile(self, namespace: str, name: str) -> None:
         if (cached := self._catalog.written(namespace, name)) is None:
             return
         good = self._catalog.configuration(namespace, name)
-        facts = _Facts(
-            _identity(cached),
-            _identity(good) if good else None,
+        inputs = _Inputs(
+            _uid_and_generation(cached),
+            _uid_and_generation(good) if good else None,
             [delivered.essentials(each) for each in self._catalog.components(namespace)],
             grouped((each.pod, each.gates) for each in self._sidecars(namespace, name)),
             self._has_status(),
         )
-        settled = self._settled.get((namespace, name))
-        news = settled is None or settled.facts != facts
-        version, gone = cached["metadata"]["resourceVersion"], await self._gone(cached)
-        if settled and not news and (settled.resource_version, settled.gone) == (version, gone):
+        published = self._published.get((namespace, name))
+        changed = published is None or published.inputs != inputs
+        version, departed = (
+            cached["metadata"]["resourceVersion"],
+            await self._departed_replicas(cached),
+        )
+        if (
+            published
+            and not changed
+            and (published.resource_version, published.departed) == (version, departed)
+        ):
             return
 
         resource = await self._kube.get(CONFIGURATIONS, namespace, name)
-        if resource is None or _identity(resource) != facts.written:
+        if resource is None or _uid_and_generation(resource) != inputs.written:
             return  # The catalog is about to catch up.
-        if not facts.has_status:
-            same = settled and settled.facts.written[0] == facts.written[0]
-            resource["status"] = settled.status if settled and same else {}
-        before, gone = resource.get("status", {}), await self._gone(resource)
-        operators = {k: v for k, v in before.get("operators", {}).items() if k not in gone}
+        if not inputs.has_status:
+            same = published and published.inputs.written[0] == inputs.written[0]
+            resource["status"] = published.status if published and same else {}
+        before, departed = resource.get("status", {}), await self._departed_replicas(resource)
+        operators = {k: v for k, v in before.get("operators", {}).items() if k not in departed}
         status = status_of(
             resource,
             good,
-            facts.components,
-            operators | {self._me: facts.sidecars},
+            inputs.components,
+            operators | {self._pod_name: inputs.sidecars},
             self._settings.scheduler_replica_count,
             self._now(),
         )
-        if not facts.has_status:
-            await self._tell(resource, before, status, resource["metadata"]["generation"])
-        elif gone or await self._should_write(before, status, news):
-            await self._write(resource, status | {"reportedBy": self._me})
-            await self._tell(resource, before, status, resource["metadata"]["resourceVersion"])
-        self._settled[namespace, name] = _Settled(facts, version, gone, status)
+        if not inputs.has_status:
+            await self._post_events(resource, before, status, resource["metadata"]["generation"])
+        elif departed or await self._should_write(before, status, changed):
+            await self._write(resource, status | {"reportedBy": self._pod_name})
+            await self._post_events(
+                resource, before, status, resource["metadata"]["resourceVersion"]
+            )
+        self._published[namespace, name] = _Published(inputs, version, departed, status)
 
-    async def _should_write(self, before: Object, status: Object, news: bool) -> bool:
-        author = before.get("reportedBy", self._me)
+    async def _should_write(self, before: Object, status: Object, changed: bool) -> bool:
+        author = before.get("reportedBy", self._pod_name)
         if before == status | {"reportedBy": author}:
             return False
-        if news or author == self._me:
+        if changed or author == self._pod_name:
             return True
-        # The others drop the entry of a replica that looks gone, and would do so again.
-        mine, listed = (each.get("operators", {}).get(self._me) for each in (status, before))
-        return mine != listed and await self._is_alive(self._me)
+        # The others drop the entry of a replica that seems to have gone, and would do so again.
+        mine, listed = (each.get("operators", {}).get(self._pod_name) for each in (status, before))
+        return mine != listed and await self._is_alive(self._pod_name)
 
-    async def _gone(self, resource: Object) -> list[str]:
+    async def _departed_replicas(self, resource: Object) -> list[str]:
         status = resource.get("status", {})
-        others = {*status.get("operators", ()), status.get("reportedBy", self._me)} - {self._me}
-        # A replica that runs outside a pod has no standing to judge the others by theirs.
-        if not others or not await self._is_alive(self._me):
+        others = {*status.get("operators", ()), status.get("reportedBy", self._pod_name)} - {
+            self._pod_name
+        }
+        # A replica that runs outside a pod cannot assume that the others have pods.
+        if not others or not await self._is_alive(self._pod_name):
             return []
         return [other for other in sorted(others) if not await self._is_alive(other)]
 
@@ -219,7 +244,7 @@ class Reconciler:
         await self._kube.patch(f"{path}/status", patch, JSON_PATCH)
         self._writes.add("written")
 
-    async def _tell(
+    async def _post_events(
         self, resource: Object, before: Object, after: Object, occasion: object
     ) -> None:
         metadata = resource["metadata"]
@@ -237,7 +262,7 @@ class Reconciler:
 
     def _event(self, resource: Object, notice: Notice, occasion: object) -> Object:
         metadata, now = resource["metadata"], self._now()
-        # Replicas that say the same thing choose the same name, so it is said once.
+        # Replicas choose the same name for the same Event, so it is posted only once.
         digest = hashlib.sha256(repr((metadata["uid"], occasion, notice)).encode()).hexdigest()
         return {
             "metadata": {"name": f"{metadata['name'][:200].rstrip('.-')}.{digest[:16]}"},
@@ -256,11 +281,11 @@ class Reconciler:
 
     def _measure(self) -> None:
         self._conditions.clear()
-        for key, settled in self._settled.items():
-            for condition in settled.status["conditions"]:
+        for key, published in self._published.items():
+            for condition in published.status["conditions"]:
                 self._conditions.set(int(condition["status"] == "True"), *key, condition["type"])
-        self._connected.set(sum(len(self._sidecars(*key)) for key in self._settled))
+        self._connected.set(sum(len(self._sidecars(*key)) for key in self._published))
 
 
-def _identity(resource: Object) -> tuple[str, int]:
+def _uid_and_generation(resource: Object) -> tuple[str, int]:
     return resource["metadata"]["uid"], resource["metadata"]["generation"]

@@ -17,6 +17,12 @@ _NOWHERE = Location(Path("Configuration"))
 
 @dataclass(frozen=True, slots=True)
 class Review:
+    """A Configuration as a sidecar would read it, with its problems and warnings.
+
+    If there are problems, a sidecar would refuse it. The catalog uses this to keep the last valid
+    version, and the status shows the problems.
+    """
+
     configuration: Configuration
     problems: list[str]
     """Why a sidecar would refuse it, each with a remedy."""
@@ -27,9 +33,9 @@ def review(resource: dict[str, Any]) -> Review:
     if is_too_wide(resource):
         return Review(Configuration(), [". ".join(TOO_WIDE)], [])
     findings = Findings()
-    said = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
+    fields = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
     try:
-        document = Document(_as_text(said, MAX_DEPTH), {(): _NOWHERE})
+        document = Document(_as_text(fields, MAX_DEPTH), {(): _NOWHERE})
     except _TooDeep:
         problem = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
         return Review(Configuration(), [problem], [])

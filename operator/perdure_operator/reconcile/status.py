@@ -1,4 +1,4 @@
-"""Works out what a Configuration's status says. Any replica gets the same from the same facts."""
+"""Computes a Configuration's status. Every replica gets the same result from the same inputs."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,15 +12,15 @@ from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIM
 from perdure_operator.kube import Object
 from perdure_operator.reconcile.review import review
 
-MOST_LISTED = 20
-MOST_PODS = 500
-"""Named by one replica for one set of gates. The rest are counted."""
-_LONGEST_MESSAGE = 1000
+MAX_LISTED = 20
+MAX_PODS = 500
+"""How many pods one replica names for one set of feature gates. The rest are only counted."""
+_MAX_MESSAGE_LENGTH = 1000
 _ENDINGS = ("completed", "failed", "terminated")
 
 
 class Notice(NamedTuple):
-    """Worth an Event."""
+    """A change in a Configuration's status, which the reconciler logs and posts as an Event."""
 
     type: str
     reason: str
@@ -31,10 +31,10 @@ def grouped(sidecars: Iterable[tuple[str, frozenset[str]]]) -> list[Object]:
     """One replica's entry in `status.operators`, from each pod's name and gates."""
     pods: dict[tuple[str, ...], list[str]] = {}
     for pod, gates in sidecars:
-        pods.setdefault(tuple(_that_matter(gates)), []).append(pod)
+        pods.setdefault(tuple(_workflow_gates(gates)), []).append(pod)
     return [
-        {"gates": list(gates), "pods": sorted(names)[:MOST_PODS]}
-        | ({"unlisted": len(names) - MOST_PODS} if len(names) > MOST_PODS else {})
+        {"gates": list(gates), "pods": sorted(names)[:MAX_PODS]}
+        | ({"unlisted": len(names) - MAX_PODS} if len(names) > MAX_PODS else {})
         for gates, names in sorted(pods.items())
     ]
 
@@ -59,26 +59,26 @@ def status_of(
     scheduler_replicas: int,
     now: str,
 ) -> Object:
-    """`good` is what sidecars are given. `written` brings the status so far."""
-    judged, generation = review(written), written["metadata"]["generation"]
-    unusable, doubts = _offload_troubles(written, judged.configuration, components)
-    unresolved = [*_unresolved(judged.configuration, components), *unusable]
+    """`written` is the resource with its current status, and `good` its last valid version."""
+    reviewed, generation = review(written), written["metadata"]["generation"]
+    unusable, warnings = _offload_problems(written, reviewed.configuration, components)
+    unresolved = [*_unresolved(reviewed.configuration, components), *unusable]
     status: Object = {
         "observedGeneration": generation,
-        "problems": (judged.problems + unusable)[:MOST_LISTED],
-        "warnings": (judged.warnings + doubts)[:MOST_LISTED],
-        "unresolvedReferences": unresolved[:MOST_LISTED],
+        "problems": (reviewed.problems + unusable)[:MAX_LISTED],
+        "warnings": (reviewed.warnings + warnings)[:MAX_LISTED],
+        "unresolvedReferences": unresolved[:MAX_LISTED],
         "operators": {name: groups for name, groups in operators.items() if groups},
     }
-    if not judged.problems and not unusable:
+    if not reviewed.problems and not unusable:
         accepted = True, "Accepted", f"Generation {generation} is in effect."
-    elif not judged.problems:
+    elif not reviewed.problems:
         accepted = False, "Refused", f"No sidecar can start on it. {' '.join(unusable)}"
     else:
         fallback = "No sidecar can start on it."
         if good:
             fallback = f"Generation {good['metadata']['generation']} stays in effect."
-        accepted = False, "Refused", f"{fallback} {' '.join(judged.problems)}"
+        accepted = False, "Refused", f"{fallback} {' '.join(reviewed.problems)}"
     conditions = {
         "Accepted": accepted,
         "ReferencesResolved": (False, "UnresolvedReference", " ".join(unresolved))
@@ -90,7 +90,7 @@ def status_of(
         origin = {key: good["metadata"][key] for key in ("uid", "generation")}
         kept = {"format": 1, **origin, "spec": good.get("spec")}
         status["lastGood"] = json.dumps(kept, sort_keys=True, separators=(",", ":"))
-        conditions["SidecarsCurrent"] = _currency(status["sidecars"])
+        conditions["SidecarsCurrent"] = _sidecars_current(status["sidecars"])
     before = {each.get("type"): each for each in written.get("status", {}).get("conditions", ())}
     status["conditions"] = []
     for kind, (holds, reason, message) in conditions.items():
@@ -98,7 +98,7 @@ def status_of(
         since = earlier.get("lastTransitionTime") if earlier.get("status") == str(holds) else None
         status["conditions"].append(
             {"type": kind, "status": str(holds), "reason": reason}
-            | {"message": message[:_LONGEST_MESSAGE], "observedGeneration": generation}
+            | {"message": message[:_MAX_MESSAGE_LENGTH], "observedGeneration": generation}
             | {"lastTransitionTime": since or now}
         )
     return {key: value for key, value in status.items() if value}
@@ -110,7 +110,7 @@ def notices(before: Object, after: Object) -> Iterator[Notice]:
     for condition in after["conditions"]:
         kind, holds = condition["type"], condition["status"] == "True"
         old = earlier.get(kind, {"status": "True"})
-        # The pods to restart change at every step of a rollout, so only its ends are told.
+        # The pods to restart change at every step of a rollout, so only its ends are posted.
         reworded = kind == "Accepted" or (kind == "ReferencesResolved" and not holds)
         compared = ("status", "message") if reworded else ("status",)
         if any(old.get(key) != condition[key] for key in compared):
@@ -123,10 +123,10 @@ def notices(before: Object, after: Object) -> Iterator[Notice]:
         kind = "Warning" if fast_path["reason"] == "LimitsConfigured" else "Normal"
         yield Notice(kind, f"FastPath{fast_path['state']}", fast_path["message"])
     if after.get("warnings") and after["warnings"] != before.get("warnings"):
-        yield Notice("Warning", "Doubtful", "; ".join(after["warnings"])[:_LONGEST_MESSAGE])
+        yield Notice("Warning", "Doubtful", "; ".join(after["warnings"])[:_MAX_MESSAGE_LENGTH])
 
 
-def _that_matter(gates: Iterable[str]) -> list[str]:
+def _workflow_gates(gates: Iterable[str]) -> list[str]:
     return sorted(set(gates).intersection(WORKFLOW_GATES))
 
 
@@ -142,7 +142,7 @@ def _in_effect(
             if group.get("unlisted"):
                 unlisted.append((group.get("gates", []), group["unlisted"]))
     running = [*((gates, 1) for gates in pods.values()), *unlisted]
-    wanted = _that_matter(configuration.enabled_features())
+    wanted = _workflow_gates(configuration.enabled_features())
     limits = list(_limits(configuration, scheduler_replicas))
     policy = configuration.spec.workflow.state_retention_policy
     periods = {ending: getattr(policy, ending) or policy.any_terminal for ending in _ENDINGS}
@@ -156,10 +156,10 @@ def _in_effect(
         "sidecars": {
             "running": sum(count for _, count in running),
             "needRestart": sum(count for gates, count in running if gates != wanted),
-            "podsToRestart": sorted(pod for pod in pods if pods[pod] != wanted)[:MOST_LISTED],
+            "podsToRestart": sorted(pod for pod in pods if pods[pod] != wanted)[:MAX_LISTED],
         },
         "summary": {
-            "limits": _briefly([_limit_label(limit) for limit in limits], 3) or "none",
+            "limits": _abbreviate([_limit_label(limit) for limit in limits], 3) or "none",
             "retention": ",".join(kept) or "forever",
         },
     }
@@ -224,22 +224,22 @@ def _limit_label(limit: Object) -> str:
     return f"{quoted(covered)[1:-1]}={limit['effective']}{each}"
 
 
-def _briefly(items: Sequence[str], most: int, total: int | None = None) -> str:
+def _abbreviate(items: Sequence[str], most: int, total: int | None = None) -> str:
     rest = (len(items) if total is None else total) - len(items[:most])
     return ",".join(items[:most]) + (f" and {rest} more" if rest else "")
 
 
-def _currency(sidecars: Object) -> tuple[bool, str, str]:
+def _sidecars_current(sidecars: Object) -> tuple[bool, str, str]:
     if not sidecars["needRestart"]:
         return True, "SidecarsCurrent", "No connected sidecar runs with other feature gates."
-    pods = _briefly(sidecars["podsToRestart"], 5, sidecars["needRestart"])
+    pods = _abbreviate(sidecars["podsToRestart"], 5, sidecars["needRestart"])
     return False, "RestartNeeded", f"Feature gates are read at the start. Restart {pods}."
 
 
-def _offload_troubles(
+def _offload_problems(
     written: Object, configuration: Configuration, components: Sequence[delivered.Resource]
 ) -> tuple[list[str], list[str]]:
-    """Why no sidecar could offload as it says, and what is only doubtful."""
+    """Returns the problems that keep every sidecar from offloading, and then the warnings."""
     found = delivered.check_offload(written, configuration, components)
     here = printable("Configuration {namespace}/{name}: ".format(**written["metadata"]))
     problems = dict.fromkeys(str(problem).removeprefix(here) for problem in found.problems)

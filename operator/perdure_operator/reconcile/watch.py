@@ -3,6 +3,9 @@
 kopf has a thread and an event loop to itself, because it takes over the signals of the main
 thread and, when it stops, cancels every task in its loop. It is given only event handlers and no
 peering, so it writes nothing (no finalizer, no annotation) and no replica is paused.
+
+Watches that fail, as they do on a resource nested too deeply for kopf to parse, are reported and
+started again. Until they work, changes arrive with the feed's periodic list.
 """
 
 import asyncio

@@ -16,7 +16,11 @@ TRUST_ANCHORS = "PERDURE_TRUST_ANCHORS"
 
 
 class PodCredentials:
-    """One key lasts as long as the process, so a renewal never has to swap a pair of files."""
+    """Generates a pod's private key, and writes the certificates that `OperatorLink` receives.
+
+    One key lasts as long as the process and each file is replaced atomically, so the transport
+    never reads a certificate that does not match the key.
+    """
 
     def __init__(self, files: TlsFiles, environ: Mapping[str, str]) -> None:
         self._files = files
@@ -40,7 +44,7 @@ class PodCredentials:
         )
         try:
             files.key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            files.cert.unlink(missing_ok=True)  # The last container's, for another key.
+            files.cert.unlink(missing_ok=True)  # An earlier container left it, for another key.
             _replace(files.key, pem)
         except OSError as error:
             raise BadOption(
@@ -56,7 +60,7 @@ class PodCredentials:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.new")
-    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    temporary = path.with_name(f".{path.name}.new")
+    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
         file.write(content)
-    draft.replace(path)
+    temporary.replace(path)

@@ -28,7 +28,7 @@ _REFUSALS = (
     grpc.StatusCode.PERMISSION_DENIED,
     grpc.StatusCode.INVALID_ARGUMENT,
 )
-_LONGEST_DELAY = 3.0
+_MAX_RETRY_DELAY = 3.0
 _DELAY_WHEN_REFUSED = 10.0
 
 
@@ -41,6 +41,13 @@ class _Interrupted(Exception):
 
 
 class OperatorLink:
+    """A sidecar's connection to the operator, which brings its certificate and manifests.
+
+    Once the sidecar has started, it reconnects for ever, renews the certificate at half its
+    lifetime, and keeps the last good Configuration when a change is invalid. The sidecar's process
+    starts it under `supervise`, and stops if its loop dies.
+    """
+
     def __init__(
         self, options: Options, pod: PodOptions, environ: Mapping[str, str], rng: Random
     ) -> None:
@@ -48,21 +55,21 @@ class OperatorLink:
         self._pod = pod
         self._environ = environ
         self._credentials = PodCredentials(pod.tls, environ)
-        self._backoff = Backoff(rng, shortest=0.2, longest=_LONGEST_DELAY)
+        self._backoff = Backoff(rng, shortest=0.2, longest=_MAX_RETRY_DELAY)
         self._tasks = Tasks()
         self._started: asyncio.Future[App] = asyncio.get_running_loop().create_future()
         self._running: wire.Running | None = None
         self._manifests = wire.Manifests()
-        """The last that had no problem."""
+        """The last manifests that had no problem."""
         self._configuration = Configuration()
         self._changed = asyncio.Event()
-        self._trouble = ""
+        self._last_error = ""
         """Why the last call failed, so that a repeat is not logged."""
 
     def start(self) -> asyncio.Future[App]:
         """The future is done once the certificate files are written, or with why not to start."""
         self._tasks.spawn_critical(self._keep_calling(), "operator link")
-        self._tasks.spawn_critical(self._give_up(), "operator timeout")
+        self._tasks.spawn_critical(self._time_out_start(), "operator timeout")
         return self._started
 
     async def follow(self, apply: Callable[[Configuration], None]) -> None:
@@ -77,12 +84,12 @@ class OperatorLink:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _give_up(self) -> None:
+    async def _time_out_start(self) -> None:
         await asyncio.wait([self._started], timeout=OPERATOR_TIMEOUT_SECONDS)
         self._fail_start(
             BadOption(
                 f"The operator at {self._pod.operator} did not serve this pod within "
-                f"{OPERATOR_TIMEOUT_SECONDS:g} s: {self._trouble or 'no answer'}. Check that "
+                f"{OPERATOR_TIMEOUT_SECONDS:g} s: {self._last_error or 'no answer'}. Check that "
                 "its pods are ready, and that no NetworkPolicy is in the way."
             )
         )
@@ -98,10 +105,10 @@ class OperatorLink:
             except _Refused as refusal:
                 self._fail_start(BadOption(str(refusal)))
                 if self._running is not None:
-                    self._complain(logging.ERROR, "cannot renew the certificate", str(refusal))
+                    self._log_once(logging.ERROR, "cannot renew the certificate", str(refusal))
                     await asyncio.sleep(_DELAY_WHEN_REFUSED)
             except (_Interrupted, OSError) as error:
-                self._complain(logging.WARNING, "waiting for the operator", str(error))
+                self._log_once(logging.WARNING, "waiting for the operator", str(error))
                 await asyncio.sleep(self._backoff.next())
             except Exception as error:
                 # Whatever went wrong, the certificate still has to be renewed.
@@ -110,10 +117,10 @@ class OperatorLink:
                     log.exception("the link to the operator failed")
                     await asyncio.sleep(_DELAY_WHEN_REFUSED)
 
-    def _complain(self, level: int, state: str, trouble: str) -> None:
-        if trouble != self._trouble:
-            log.log(level, "%s: %s", state, trouble)
-        self._trouble = trouble
+    def _log_once(self, level: int, state: str, error: str) -> None:
+        if error != self._last_error:
+            log.log(level, "%s: %s", state, error)
+        self._last_error = error
 
     async def _call(self) -> None:
         """Returns when it is time to renew the certificate."""
@@ -130,15 +137,15 @@ class OperatorLink:
                 raise _Interrupted("it sent no certificate")
             self._credentials.install(certificate)
             renew_at = asyncio.get_running_loop().time() + certificate.lifetime_seconds / 2
-            self._take((await _next(call)).manifests)
+            self._receive((await _next(call)).manifests)
             log.info("the operator issued a certificate", extra={"operator": self._pod.operator})
-            self._trouble = ""
+            self._last_error = ""
             self._backoff.reset()
             try:
                 async with asyncio.timeout_at(renew_at):
                     while True:
                         if (update := await _next(call)).HasField("manifests"):
-                            self._take(update.manifests)
+                            self._receive(update.manifests)
             except TimeoutError:
                 return
 
@@ -170,9 +177,9 @@ class OperatorLink:
         tls = grpc.ssl_channel_credentials(self._credentials.roots)
         return grpc.aio.secure_channel(f"dns:///{self._pod.operator}", tls, options)
 
-    def _take(self, manifests: wire.Manifests) -> None:
+    def _receive(self, manifests: wire.Manifests) -> None:
         if self._running is not None:
-            self._take_change(manifests)
+            self._receive_change(manifests)
         elif manifests.problem:
             raise _Refused(manifests.problem)
         elif not self._started.done():
@@ -199,7 +206,7 @@ class OperatorLink:
             require_durable_target(target)
         return app
 
-    def _take_change(self, manifests: wire.Manifests) -> None:
+    def _receive_change(self, manifests: wire.Manifests) -> None:
         if manifests.problem:
             log.error("the last good Configuration stays: %s", manifests.problem)
             return
