@@ -19,10 +19,11 @@ from perdure_operator.kube import connect
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import CHART, IMAGE, NAMESPACE, container_of, pod_of, render
+from tests.support.http import call
 from tests.support.kubernetes import ApiServer
 from tests.support.server_install import program
 from tests.support.servers import HOST, _run, _Server, free_port
-from tests.support.waiting import eventually
+from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("chart")
 
@@ -198,9 +199,11 @@ class Operator(_Server):
 
     def __init__(self, directory, cluster, values):
         super().__init__(directory)
+        self.metrics_port = free_port()
         self.arguments = [
             *container_of(render(IMAGE, values=values)["Deployment/perdure-operator"])["args"],
-            *(f"--{name}-port={free_port()}" for name in ("webhook", "delivery", "metrics")),
+            *(f"--{name}-port={free_port()}" for name in ("webhook", "delivery")),
+            f"--metrics-port={self.metrics_port}",
             f"--healthz-port={self.port}",
             f"--listen-address={HOST}",
             f"--work-dir={directory}",
@@ -214,6 +217,10 @@ class Operator(_Server):
     def _serving(self):
         return is_ready("Deployment/perdure-operator", self.port)
 
+    def stop(self):
+        self._process.terminate()
+        return self._process.wait(TIMEOUT_SECONDS)
+
 
 def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_path):
     expression = {"key": "tier", "operator": "In", "values": ["a", "b"]}
@@ -225,8 +232,14 @@ def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_pa
         body = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
         cluster.create(path, body | {"metadata": {"name": "mine"}, "spec": {}})
         eventually(lambda: read(cluster, f"/api/v1/namespaces/{shop}/events")["items"])
-        assert read(cluster, f"{path}/mine")["status"]["observedGeneration"] == 1
-        assert "forbidden" not in operator.log.read_text().lower()
+        limited = {"spec": {"workflow": {"globalMaxConcurrentWorkflowInvocations": 100}}}
+        cluster.request("PATCH", mine := f"{path}/mine", limited)
+        eventually(lambda: read(cluster, mine)["status"]["summary"]["limits"] == "workflows=99")
+        assert not {"finalizers", "annotations"} & set(read(cluster, mine)["metadata"])
+        assert 'condition="Accepted"' in str(call(operator.metrics_port, "GET", "/").body)
+        assert operator.stop() == 0
+    log = operator.log.read_text().lower()
+    assert not [word for word in ("forbidden", "level=error", "kopf") if word in log], log
 
 
 class Member(_Server):

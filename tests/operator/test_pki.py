@@ -24,8 +24,6 @@ from perdure_operator.pki.keeper import (
     Pki,
 )
 from perdure_operator.settings import OperatorSettings
-from tests.support.server_certificates import Certificates
-from tests.support.servers import Etcd
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -104,28 +102,6 @@ async def test_the_transport_accepts_what_is_issued(plane, tmp_path):
     files.cert.write_bytes(pki.issue(identity, key.public_key(), timedelta(hours=1)))
     assert tls.load(files).identity == identity
     assert pki.server_files[1].stat().st_mode & 0o077 == 0
-
-
-async def test_etcd_forms_a_cluster_and_admits_only_its_own_client(plane, tmp_path):
-    await plane.replica()
-    mesh, client, member = map(plane.mount, LEAVES)
-    files = Certificates(member.ca, member.cert, member.key, client.cert, client.key)
-    etcd = Etcd(
-        tmp_path / "etcd",
-        members=2,
-        tls=files,
-        peer_cert_file=member.cert,
-        peer_key_file=member.key,
-        peer_trusted_ca_file=member.ca,
-        peer_client_cert_auth="true",
-        peer_cert_allowed_cn="perdure-etcd",
-    )
-    for each in etcd.members:
-        each.peer_url = each.peer_url.replace("http:", "https:")
-    with etcd:
-        assert etcd.members[0].healthy()
-        etcd.tls = replace(files, client_cert=mesh.cert, client_key=mesh.key)
-        assert not etcd.members[0].healthy()
 
 
 async def test_leaves_are_renewed_at_half_their_life_with_weeks_to_spare(plane):

@@ -1,4 +1,4 @@
-"""`perdure operator` as a process, with only the rights that the chart gives it."""
+"""`perdure operator` when things go wrong. The chart's tests run it when all is well."""
 
 import asyncio
 import json
@@ -8,10 +8,8 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 import pytest
-import yaml
 
 from perdure.tasks import CriticalTaskFailed
 from perdure_operator.process import CannotRun, serve
@@ -23,24 +21,12 @@ from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
-CHART = Path(__file__).parents[2] / "charts" / "perdure"
-
 
 @pytest.fixture(scope="module")
 def home(api_server):
     """The operator's namespace."""
     install_crds(api_server)
-    namespace = api_server.namespace()
-    flags = "--namespace", namespace, "--set", "image.repository=perdure"
-    rendered = api_server.helm("template", "perdure", CHART, *flags)
-    rights = [
-        each
-        for each in yaml.safe_load_all(rendered)
-        if each and (each["kind"] == "ServiceAccount" or "Role" in each["kind"])
-    ]
-    api_server.kubectl("apply", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(rights))
-    yield namespace
-    api_server.kubectl("delete", "-n", namespace, "-f", "-", input=yaml.safe_dump_all(rights))
+    return api_server.namespace()
 
 
 @contextmanager
@@ -64,33 +50,6 @@ def operator(kubeconfig, namespace, directory, *flags):
 def health(ports):
     with suppress(OSError):
         return call(ports["healthz"], "GET", "/healthz")
-
-
-def test_it_becomes_ready_reconciles_and_stops(api_server, home, tmp_path):
-    kubeconfig = api_server.kubeconfig_for(home, "perdure-operator")
-    flags = f"--namespace-selector=served={home}", "--scheduler-replica-count=3"
-    with operator(kubeconfig, home, tmp_path, *flags) as (process, ports):
-        eventually(lambda: (reply := health(ports)) and reply.status == 200)
-        namespace = api_server.namespace(labels={"served": home})
-        path = f"/apis/dapr.io/v1alpha1/namespaces/{namespace}/configurations"
-        header = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
-        api_server.create(path, header | {"metadata": {"name": "app"}})
-
-        def read():
-            return api_server.request("GET", f"{path}/app")[1]
-
-        eventually(lambda: "status" in read())
-        limited = {"spec": {"workflow": {"globalMaxConcurrentWorkflowInvocations": 100}}}
-        api_server.request("PATCH", f"{path}/app", limited)
-        eventually(lambda: read()["status"]["summary"]["limits"] == "workflows=99")
-        assert not {"finalizers", "annotations"} & set(read()["metadata"])
-        assert 'condition="Accepted"' in str(call(ports["metrics"], "GET", "/").body)
-
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(TIMEOUT_SECONDS) == 0
-    log = (tmp_path / "log").read_text()
-    assert "level=error" not in log
-    assert "kopf" not in log
 
 
 def test_with_no_api_server_it_is_not_ready_and_still_stops(api_server, tmp_path):
