@@ -72,6 +72,10 @@ class Jobs(Protocol):
     `EmbeddedJobs` implements it within the process, and `RemoteJobs` on the scheduler service.
     """
 
+    @property
+    def connected_addresses(self) -> Sequence[str]:
+        """The schedulers that can be reached now. An embedded one has no address."""
+
     async def run(self, listener: JobListener) -> None:
         """Delivers triggers until cancelled."""
 

@@ -119,14 +119,16 @@ class Membership(Protocol):
     The sidecar's `Replica` runs it, and `RemoteMembership` implements it on the scheduler service.
     """
 
-    async def run(self, listener: PlacementListener) -> None:
-        """Holds the lease, reconnecting as needed, until cancelled or `MembershipRefused`."""
+    async def run(
+        self, member: Member, listener: PlacementListener, permits: PermitHolder | None = None
+    ) -> None:
+        """Holds the lease, reconnecting as needed, until cancelled or `MembershipRefused`.
+
+        Each heartbeat carries the usage of `permits`, which is given the permits that come back.
+        """
 
     def report_workers(self, connected: bool) -> None:
         """Shards go to the sidecars that have a worker, when any has."""
-
-    def share_limits(self, holder: PermitHolder) -> None:
-        """Sends its usage with each heartbeat, and gives it the permits that come back."""
 
     def report(self) -> None:
         """Sends a heartbeat now."""

@@ -16,6 +16,8 @@ class EmbeddedJobs:
     then writes them again from the state store.
     """
 
+    connected_addresses = ()
+
     def __init__(self, clock: Clock) -> None:
         self._engine = Engine(clock)
         self._groups = [JobGroup() for _ in range(SHARD_COUNT)]

@@ -8,13 +8,13 @@ from random import Random
 
 from perdure.clock import Clock
 from perdure.metrics import Registry
-from perdure.placement import Member
 from perdure.transport import CannotListen, Identity
 from perdure.transport.addresses import ip_of
 from perdure.transport.grpc import BadCertificate, GrpcTransport
 from perdure_sidecar.cluster.membership import RemoteMembership
 from perdure_sidecar.cluster.remote_jobs import RemoteJobs
 from perdure_sidecar.cluster.replica import Replica
+from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.options import BadOption, ClusterOptions
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.settings import Settings
@@ -33,10 +33,11 @@ async def join_cluster(
     grace: float,
     store: Store,
     blob_stores: BlobStores,
+    watcher: CommitWatcher | None,
     clock: Clock,
     rng: Random,
     registry: Registry,
-) -> tuple[Replica, RemoteJobs]:
+) -> Replica:
     """Returns before any scheduler has answered. `stack` stops the replica within `grace`."""
     app = Identity(settings.policy.namespace, settings.policy.app_id)
     try:
@@ -45,26 +46,23 @@ async def join_cluster(
         raise BadOption(str(error)) from None
     stack.push_async_callback(transport.close)
 
-    def membership(member: Member) -> RemoteMembership:
-        return RemoteMembership(
-            options.schedulers,
-            member,
-            namespace=app.namespace,
-            app_id=app.app_id,
-            store_identity=store.identity,
-            transport=transport,
-            clock=clock,
-            rng=rng,
-        )
-
-    jobs = RemoteJobs(app, options.schedulers, transport, rng)
+    membership = RemoteMembership(
+        options.schedulers,
+        namespace=app.namespace,
+        app_id=app.app_id,
+        store_identity=store.identity,
+        transport=transport,
+        clock=clock,
+        rng=rng,
+    )
     replica = Replica(
         settings,
         store=store,
         blob_stores=blob_stores,
-        jobs=jobs,
+        watcher=watcher,
+        jobs=RemoteJobs(app, options.schedulers, transport, rng),
         transport=transport,
-        join=membership,
+        membership=membership,
         clock=clock,
         rng=rng,
         registry=registry,
@@ -77,7 +75,7 @@ async def join_cluster(
     except CannotListen as error:
         raise BadOption(f"--dapr-internal-grpc-port: {error}") from None
     log.info("joining the cluster", extra={"address": member.address, "tls": bool(options.tls)})
-    return replica, jobs
+    return replica
 
 
 async def _advertised_host(options: ClusterOptions) -> str:

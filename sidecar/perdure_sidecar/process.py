@@ -28,6 +28,7 @@ from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
+from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.options import (
     BadOption,
     Options,
@@ -108,7 +109,8 @@ class Sidecar:
         self._registry = Registry(labels, app.configuration.metrics.relabel)
         self._clock = SystemClock()
         self._rng = Random()
-        self._backend = Backend()
+        self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
+        self._backend = Backend(self._engine)
         self._polls = LongPolls()
         self._listeners = Listeners()
 
@@ -135,12 +137,11 @@ class Sidecar:
                 app_id=options.app_id,
                 namespace=options.namespace,
             )
-            engine, refusal = await self._start_engine(store, blob_stores, stack)
-            engine.residents.watcher = watcher
-            self._backend.attach(engine)
+            engine, refusal = await self._start_engine(store, blob_stores, watcher, stack)
+            self._engine.set_result(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
             engine.context.tasks.spawn(reloading, "configuration")
-            await _first_of(engine.begun, stop, refusal)
+            await _first_of(engine.begun(), stop, refusal)
             if stop.done():
                 return
             gc.freeze()  # What start-up built lives for ever, so the collector need not walk it.
@@ -155,7 +156,11 @@ class Sidecar:
         log.info("sidecar has stopped")
 
     async def _start_engine(
-        self, store: Store, blob_stores: BlobStores, stack: AsyncExitStack
+        self,
+        store: Store,
+        blob_stores: BlobStores,
+        watcher: CommitWatcher | None,
+        stack: AsyncExitStack,
     ) -> tuple[Engine, asyncio.Future[None]]:
         """Alone, or as one replica of a cluster. The future fails if the cluster refuses it."""
         options, clock, rng, registry = self._options, self._clock, self._rng, self._registry
@@ -163,23 +168,24 @@ class Sidecar:
         if options.cluster:
             from perdure_sidecar.joining import join_cluster  # A lone sidecar starts without it.
 
-            replica, jobs = await join_cluster(
+            replica = await join_cluster(
                 options.cluster,
                 self._settings,
                 stack,
                 grace=grace,
                 store=store,
                 blob_stores=blob_stores,
+                watcher=watcher,
                 clock=clock,
                 rng=rng,
                 registry=registry,
             )
-            self._backend.schedulers = lambda: jobs.connected_addresses
             return replica.engine, replica.refusal
         engine = Engine(
             self._settings,
             store=store,
             blob_stores=blob_stores,
+            watcher=watcher,
             jobs=self._embedded_jobs(clock),
             clock=clock,
             rng=rng,

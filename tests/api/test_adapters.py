@@ -1,6 +1,7 @@
 """What a real sidecar cannot be brought to do on demand."""
 
 import asyncio
+from concurrent.futures import Future
 from random import Random
 
 import aiohttp
@@ -45,8 +46,9 @@ async def test_a_bug_behind_grpc_is_logged_and_not_shown(listeners, caplog):
 
 
 async def test_a_bug_behind_http_is_logged_and_not_shown(listeners, caplog):
-    backend = Backend()
-    backend.attach(object())
+    broken = Future()
+    broken.set_result(object())
+    backend = Backend(broken)
     metadata = MetadataApi(backend, "orders", [], [])
     api = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, OPEN, 0)
     port = await listeners.serve_http(api.application(), ANY_PORT)

@@ -1,5 +1,7 @@
 """Our .proto files against the installed SDK's."""
 
+from concurrent.futures import Future
+
 import pytest
 from dapr.ext.workflow._durabletask.internal import orchestrator_service_pb2
 from dapr.proto.runtime.v1 import dapr_pb2
@@ -89,5 +91,5 @@ def test_the_task_hub_lacks_only_the_fields_of_history_signing():
 def test_every_task_hub_method_is_served():
     (service,) = orchestrator_service_pb2.DESCRIPTOR.services_by_name.values()
     theirs = {f"/{service.full_name}/{m.name}": m.server_streaming for m in service.methods}
-    handlers = TaskHub(Backend(), LongPolls()).handlers()
+    handlers = TaskHub(Backend(Future()), LongPolls()).handlers()
     assert {path: handler.response_streaming for path, handler in handlers.items()} == theirs

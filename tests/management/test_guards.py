@@ -1,5 +1,6 @@
 """Who reaches the routes. No engine is attached, so a call that is let through gets a 503."""
 
+from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from random import Random
 
@@ -21,7 +22,7 @@ THROUGH = "ERR_UNAVAILABLE"
 @pytest.fixture
 async def serve():
     async def serve(token="", public=False, **rules):
-        backend, access = Backend(), Access(ApiSpec.model_validate(rules), token)
+        backend, access = Backend(Future()), Access(ApiSpec.model_validate(rules), token)
         metadata = MetadataApi(backend, "orders", [], [])
         http = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, access, 0)
         app = http.public_application(with_metadata=True) if public else http.application()

@@ -14,7 +14,7 @@ from perdure_sidecar.core.errors import (
     Unsupported,
 )
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.runtime import complaints
+from perdure_sidecar.runtime import retry
 from perdure_sidecar.runtime.settings import Limit
 from tests.simulation import loop
 from tests.simulation.clients import request
@@ -154,7 +154,7 @@ def test_a_forced_purge_clears_away_a_call_to_a_misspelt_app(simulate, terminate
 
 def test_work_that_a_running_app_keeps_refusing_is_logged(simulate, monkeypatch):
     warnings = []
-    monkeypatch.setattr(complaints.log, "warning", lambda text, *a, **_: warnings.append(text % a))
+    monkeypatch.setattr(retry.log, "warning", lambda text, *a, **_: warnings.append(text % a))
 
     async def test(world, orders, start_mailer):
         (await start_mailer()).set_skew(200)

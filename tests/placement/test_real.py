@@ -52,14 +52,13 @@ async def test_joining_fail_over_refusal_and_leaving(tmp_path):
         (transport, common), listener = parts(ORDERS), Listener(Member(name, f"{name}:1"))
         listener.membership = RemoteMembership(
             [each.server.address for each in schedulers],
-            listener.member,
             namespace=ORDERS.namespace,
             app_id=ORDERS.app_id,
             store_identity=store,
             transport=transport,
             **common,
         )
-        listener.task = spawn(listener.membership.run(listener))
+        listener.task = spawn(listener.membership.run(listener.member, listener))
         return listener
 
     async with AsyncExitStack() as stack:

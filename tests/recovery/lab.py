@@ -16,8 +16,8 @@ from perdure_sidecar.core import commands
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.records import TERMINAL, Section, Status, Write
 from perdure_sidecar.core.restore import restore
+from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Periods
-from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.stores.memory import MemoryStore
 from tests.recovery import workflows
 from tests.recovery.reminders import ReminderLog
@@ -198,7 +198,7 @@ class Lab:
 
     def without_arrival_sweeps(self, sidecar):
         """Each worker that connects would otherwise recover the instance before its janitor."""
-        sidecar.engine.sweep.worker_arrived = lambda: None
+        sidecar.engine._sweep.worker_arrived = lambda: None
 
     async def snapshot(self, instance_id):
         return await MemoryStore.load(self.store, instance_id, tuple(Section))

@@ -6,8 +6,8 @@ from unittest.mock import patch
 import pytest
 
 from perdure_sidecar.core.records import Snapshot
+from perdure_sidecar.runtime.dispatch.workers import MAX_TURNS
 from perdure_sidecar.runtime.settings import Limit
-from perdure_sidecar.runtime.workers import MAX_TURNS
 from tests.recovery.lab import approve, both_paths, simulated
 from tests.recovery.meddling import HeldTurns
 
@@ -65,7 +65,7 @@ async def test_everything_wakes_at_once(lab, fast_path, limit):
     await asyncio.sleep(10)  # Behind a slow worker, the whole backlog is known and waiting.
     in_flight = limit or MAX_TURNS
     assert len(held.answers) == in_flight
-    assert sidecar.engine.dispatcher.turns.waiting == INSTANCES - in_flight
+    assert sidecar.engine._dispatcher.turns.waiting == INSTANCES - in_flight
     assert 0 < meter.held <= CACHE_BYTES + 2 * INSTANCE_BYTES
     assert sidecar.up
     assert await asyncio.wait_for(lab.call("get", orders[-1], False), 0.1)
@@ -78,7 +78,7 @@ async def test_everything_wakes_at_once(lab, fast_path, limit):
 @both_paths
 @simulated()
 async def test_no_activity_starts_while_too_many_outcomes_cannot_be_stored(lab, fast_path):
-    with patch("perdure_sidecar.runtime.activities.MAX_UNDELIVERED_BYTES", 10_000):
+    with patch("perdure_sidecar.runtime.activities.driver.MAX_UNDELIVERED_BYTES", 10_000):
         [sidecar] = await lab.deploy(fast_path=fast_path, activity_limit=Limit(5))
         await lab.begin("w", "fan", {"steps": 100, "seconds": 1})
         await lab.bodies_running(5)

@@ -6,7 +6,7 @@ import pytest
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.records import Section, Status
-from perdure_sidecar.runtime import courier
+from perdure_sidecar.runtime.outbox import sender as outbox_sender
 from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import refuse_commits
 from tests.simulation.blobs import GRACE, offload
@@ -238,7 +238,7 @@ async def test_a_caller_stalls_over_the_blobs_of_the_app_that_runs_its_activity(
 
 @simulated()
 async def test_children_with_large_inputs_are_sent_a_few_at_a_time(lab, monkeypatch):
-    monkeypatch.setattr(courier, "MAX_RESTORED_BYTES", 3)
+    monkeypatch.setattr(outbox_sender, "MAX_RESTORED_BYTES", 3)
     [sidecar] = await lab.deploy(offload=EVERYTHING)
     fetched, most = [], 0
 

@@ -19,7 +19,7 @@ def send_outcome(lab, sidecar, text):
     response.result.value = f'"{text}"'
     result = st.Result(execution_id=lab.store.last("w").execution_id, response=response)
     command = st.Command(app_id=lab.app.id, instance_id="w", result=result)
-    return asyncio.create_task(sidecar.process.call(sidecar.engine.router.send, command))
+    return asyncio.create_task(sidecar.process.call(sidecar.engine._router.send, command))
 
 
 async def awaiting_an_outcome(lab):

@@ -202,7 +202,7 @@ async def test_it_stays_when_an_instance_is_unloaded_with_an_activity_running(la
     [sidecar] = await lab.deploy()
     await lab.begin("w", "chain", {"steps": 1, "seconds": 200})
     await asyncio.sleep(100)
-    assert sidecar.engine.residents.peek("w") is None
+    assert sidecar.engine._cache.peek("w") is None
     assert await lab.reminders.stored() == [JANITOR]
     assert await lab.output("w", within=101) == ["0"]
     await asyncio.sleep(1)

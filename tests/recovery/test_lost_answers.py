@@ -44,6 +44,6 @@ async def test_an_answer_that_went_astray_reaches_a_sidecar_that_was_cut_off(lab
     await until(lambda: not other.engine._peers._roster.peers, 15)
     await other.process.call(other.engine.turn_answered, held.answers[0], "worker")
     await asyncio.sleep(5)
-    assert giver.engine.dispatcher.turns.out == 1
+    assert giver.engine._dispatcher.turns.out == 1
     lab.world.network.heal(giver.name)
-    await until(lambda: giver.engine.dispatcher.turns.out == 0, 15)
+    await until(lambda: giver.engine._dispatcher.turns.out == 0, 15)

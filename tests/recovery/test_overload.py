@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from perdure_sidecar.core.errors import Unavailable
-from perdure_sidecar.runtime import admission, workers
+from perdure_sidecar.runtime.dispatch import admission, workers
 from perdure_sidecar.runtime.settings import Limit
 from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import HeldTurns

@@ -239,7 +239,7 @@ async def test_busy_replica_next_to_idle_ones(lab, fast_path, workflows):
     plan = {"steps": 4 // workflows, "seconds": 30}
     orders = [await lab.begin(lab.id_on(busy), "fan", plan) for _ in range(workflows)]
     await lab.bodies_running(4, within=1)
-    assert [sidecar.engine.dispatcher.activities.out for sidecar in lab.app.sidecars] == [1] * 4
+    assert [sidecar.engine._dispatcher.activities.out for sidecar in lab.app.sidecars] == [1] * 4
     assert await lab.outputs(orders, within=31) == [list(range(4 // workflows))] * workflows
 
 

@@ -11,12 +11,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int, nargs="?", default=0)
     parser.add_argument("count", type=int, nargs="?", default=1)
+    parser.add_argument("--traces", action="store_true", help="print a checksum of each run")
     arguments = parser.parse_args()
     seeds = range(arguments.first, arguments.first + arguments.count)
     failed = commits = 0
     with Pool(maxtasksperchild=50) as pool:
         for seed, report in zip(seeds, pool.imap(simulate, seeds), strict=True):
             commits += report.commits
+            if arguments.traces:
+                print(f"seed {seed}: trace {report.trace}", flush=True)
             if report.violations:
                 failed += 1
                 print(f"seed {seed}: {report.shape}", *report.violations[:5], sep="\n    ")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Limit
-from perdure_sidecar.runtime.telemetry import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from tests.simulation import blobs, faults, loop
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET

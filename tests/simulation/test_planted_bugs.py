@@ -12,15 +12,15 @@ from perdure_sidecar.core import blobs, executions, receipts, tasks
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.runtime.residents import Residents
-from perdure_sidecar.runtime.routing import Router
-from perdure_sidecar.runtime.sweep import Sweep
+from perdure_sidecar.runtime.commands.handler import LocalHandler
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.stores.memory import MemoryStore
 from tests.simulation.scenario import Shape, simulate
 
 
 def acknowledge_before_commit(patch):
-    perform = Router.perform
+    perform = LocalHandler.perform
 
     async def hasty(self, command):
         if not command.HasField("event"):
@@ -29,7 +29,7 @@ def acknowledge_before_commit(patch):
         await asyncio.sleep(0)
         return st.Reply()
 
-    patch(Router, "perform", hasty)
+    patch(LocalHandler, "perform", hasty)
     return "acknowledged before it was stored"
 
 
@@ -94,7 +94,7 @@ def commit_before_blob(patch):
         with suppress(WorkflowError):
             await storing
 
-    patch(Residents, "_upload", hasty)
+    patch(InstanceCache, "_upload", hasty)
     return "is missing at its commit"
 
 

@@ -9,7 +9,7 @@ from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Regis
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import WorkflowError
-from perdure_sidecar.runtime.workers import WorkerProfile
+from perdure_sidecar.runtime.dispatch.workers import WorkerProfile
 from tests.simulation import workflows
 from tests.simulation.blobs import keys_in
 from tests.simulation.loop import Gone, Process

@@ -15,8 +15,8 @@ from perdure_sidecar.cluster.remote_jobs import RemoteJobs
 from perdure_sidecar.cluster.replica import Replica
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.metrics import PREFIX
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.runtime.telemetry import PREFIX
 from tests.simulation.audit import Audit, AuditedStore
 from tests.simulation.blobs import BlobLink
 from tests.simulation.bodies import Bodies
@@ -174,7 +174,7 @@ class Sidecar(_Node):
         self.kill()
 
     async def call(self, method, *args, app="", **kwargs):
-        """A client's call: a method of `Workflows`."""
+        """A client's call: a method of `WorkflowClient`."""
 
         async def serve():
             if not self.up:
@@ -204,23 +204,17 @@ class Sidecar(_Node):
             return
         addresses = [scheduler.address for scheduler in self.world.schedulers]
         self.jobs = RemoteJobs(self._identity, addresses, self.host, rng)
-
-        def join(member):
-            self._membership = RemoteMembership(
-                addresses,
-                member,
-                namespace=NAMESPACE,
-                app_id=self.app.id,
-                store_identity=self.app.store.identity,
-                transport=self.host,
-                clock=self.process,
-                rng=rng,
-            )
-            return self._membership
-
-        replica = Replica(
-            self.settings, store=self.link, jobs=self.jobs, transport=self.host, join=join, **parts
+        self._membership = RemoteMembership(
+            addresses,
+            namespace=NAMESPACE,
+            app_id=self.app.id,
+            store_identity=self.app.store.identity,
+            transport=self.host,
+            clock=self.process,
+            rng=rng,
         )
+        parts |= {"transport": self.host, "membership": self._membership}
+        replica = Replica(self.settings, store=self.link, jobs=self.jobs, **parts)
         self.engine, self._stop = replica.engine, replica.stop
         restored = replica.contact_restored
 

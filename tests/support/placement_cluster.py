@@ -186,7 +186,6 @@ class Sidecar(Listener):
         self.host = cluster.network.host(name, certificate)
         self.membership = RemoteMembership(
             cluster.addresses,
-            self.member,
             namespace=app.namespace,
             app_id=app.app_id,
             store_identity=store,
@@ -198,7 +197,7 @@ class Sidecar(Listener):
 
     async def _run(self):
         try:
-            await self.membership.run(self)
+            await self.membership.run(self.member, self)
         except MembershipRefused as refusal:
             self.refusal = str(refusal)
             self.host.crash()

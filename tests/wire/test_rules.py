@@ -6,7 +6,7 @@ import grpc
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure_sidecar.runtime.workers import MAX_JS_ITEMS
+from perdure_sidecar.runtime.dispatch.workers import MAX_JS_ITEMS
 from tests.support import app
 from tests.support.hub import Hub, kinds, new_id, only, pb
 from tests.support.raw_worker import DELTAS, Turn, child, continue_as_new, finish, task, timer

@@ -1,6 +1,7 @@
 """The engine as the servers see it. They listen before it exists, to report that it does not."""
 
-from collections.abc import Callable
+from asyncio import Future
+from collections.abc import Sequence
 
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.runtime.engine import Engine
@@ -9,29 +10,28 @@ NOT_READY = "The sidecar is not ready: it is starting or stopping. Try again sho
 
 
 class Backend:
-    """Gives the servers the engine, which is attached after they have started to listen.
+    """Gives the gRPC and HTTP handlers the engine, which exists only once the store is open.
 
-    Until then `ready` is false and `engine` raises `Unavailable`, so callers are told to retry.
+    Until then it never makes a caller wait: it reports not ready, and refuses with `Unavailable`.
     """
 
-    def __init__(self) -> None:
-        self._engine: Engine | None = None
-        self.schedulers: Callable[[], list[str]] = list
-        """The addresses of those that are connected."""
-
-    def attach(self, engine: Engine) -> None:
+    def __init__(self, engine: Future[Engine]) -> None:
         self._engine = engine
 
     @property
     def engine(self) -> Engine:
-        if self._engine is None:
+        if not self._engine.done():
             raise Unavailable(NOT_READY)
-        return self._engine
+        return self._engine.result()
 
     @property
     def ready(self) -> bool:
-        return self._engine is not None and self._engine.ready
+        return self._engine.done() and self.engine.ready
 
     @property
     def connected_workers(self) -> int:
-        return 0 if self._engine is None else self._engine.connected_workers
+        return self.engine.inspector().worker_count() if self._engine.done() else 0
+
+    def schedulers(self) -> Sequence[str]:
+        """The addresses of the schedulers that are connected."""
+        return self.engine.inspector().schedulers() if self._engine.done() else ()

@@ -13,8 +13,8 @@ from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.watchdog import watchdog
 from perdure_sidecar.core.errors import InvalidRequest, Unavailable
-from perdure_sidecar.runtime.workers import WorkerProfile
-from perdure_sidecar.runtime.workflows import Workflows
+from perdure_sidecar.runtime.commands.client import WorkflowClient
+from perdure_sidecar.runtime.dispatch.workers import WorkerProfile
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class TaskHub:
 
     # Clients
 
-    def _workflows(self, router: pb.TaskRouter) -> Workflows:
+    def _workflows(self, router: pb.TaskRouter) -> WorkflowClient:
         return self._backend.engine.workflows(router.targetAppID, router.targetAppNamespace)
 
     async def _start(

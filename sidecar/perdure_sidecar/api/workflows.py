@@ -10,7 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.errors import ApiError, codes_of
 from perdure_sidecar.core.errors import NoSuchInstance, WorkflowError
-from perdure_sidecar.runtime.workflows import Workflows
+from perdure_sidecar.runtime.commands.client import WorkflowClient
 
 MAX_ID_BYTES = 64
 """For a start through this API. The task hub takes longer ids, and every other call finds them."""
@@ -89,7 +89,7 @@ class WorkflowApi:
                 raise not_found(request.instance_id) from None
 
     @contextmanager
-    def _calling(self, app_id: str, error_code: str) -> Iterator[Workflows]:
+    def _calling(self, app_id: str, error_code: str) -> Iterator[WorkflowClient]:
         if not _is_plain(app_id):
             message = f"The app ID {app_id[:100]!r} is invalid. {_PLAIN}"
             raise ApiError(400, "ERR_WORKFLOW_APP_ID_INVALID", message)

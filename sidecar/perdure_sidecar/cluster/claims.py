@@ -7,13 +7,14 @@ same on the reader's own clock, so no skew between hosts can evict a live body.
 
 import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from perdure_sidecar.core.errors import WorkflowError
-from perdure_sidecar.runtime.engine import Engine
-from perdure_sidecar.runtime.runs import Run, Stage
+from perdure_sidecar.runtime.activities.hosts import ActivityPort
+from perdure_sidecar.runtime.activities.state import Run, Stage
+from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -30,9 +31,9 @@ WRITE_DEADLINE = 1.5
 class OwnClaims:
     """Those of the bodies that run here."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._context = engine.context
+    def __init__(self, context: Context, activities: ActivityPort) -> None:
+        self._context = context
+        self._activities = activities
         self.cut_off = False
         """While set, every body is claimed: a new owner may be appointed without our hearing."""
         self._live: dict[ClaimKey, None] = {}
@@ -42,7 +43,7 @@ class OwnClaims:
         self._unwritten = False
         self._writing = asyncio.Lock()
 
-    async def stake(self, runs: Iterable[Run]) -> None:
+    async def claim(self, runs: Iterable[Run]) -> None:
         if self._add(runs) and not await self._write_in_time():
             log.warning("cannot write execution claims, so running activities may start twice")
 
@@ -69,7 +70,7 @@ class OwnClaims:
         while True:
             await asyncio.sleep(period * POLL)
             if self.cut_off:
-                self._add(self._engine.activities)
+                self._add(self._activities)
             now = clock.monotonic()
             for key in [k for k, at in self._completed.items() if now - at > period * HEARTBEAT]:
                 del self._completed[key]
@@ -125,12 +126,15 @@ class _Watch:
 class OthersClaims:
     """Holds recovered activities back while another host claims them."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._context = engine.context
+    def __init__(
+        self, context: Context, activities: ActivityPort, reload: Callable[[str], Awaitable[None]]
+    ) -> None:
+        self._context = context
+        self._activities = activities
+        self._reload = reload
         self._watches: dict[str, _Watch] = {}
 
-    async def outwait(self, run: Run) -> None:
+    async def wait_for(self, run: Run) -> None:
         watch = self._watches.get(run.instance_id)
         if watch is None:
             watch = self._watches[run.instance_id] = _Watch()
@@ -160,13 +164,12 @@ class OthersClaims:
         stale = self._stale(watch, running, asked_at)
         if stale:
             await context.store.write_claims([], stale)
-            context.telemetry.drives.add("claim_evicted", amount=len(stale))
+            context.metrics.drives.add("claim_evicted", amount=len(stale))
         held = {(c.key.execution_id, c.key.task_id) for c in running if c.key not in stale}
         free = [run for run in runs if run.key not in held or not self._still_waits(run)]
         if free and watch.had_claims:
-            # The host may have had the outcome committed by the owner before this one.
-            await self._engine.residents.verified(instance_id)
-            self._engine.router.nudged(instance_id)  # That owner may be unable to take the turn.
+            # The previous owner may have committed the outcome, and been unable to take the turn.
+            await self._reload(instance_id)
         for run in free:
             if not (released := watch.waiting.pop(run)).done():
                 released.set_result(None)
@@ -183,4 +186,4 @@ class OthersClaims:
         return claim.key.host != self._context.member_id
 
     def _still_waits(self, run: Run) -> bool:
-        return self._engine.activities.is_current(run) and run.stage is Stage.WAITING
+        return self._activities.is_current(run) and run.stage is Stage.WAITING

@@ -25,9 +25,8 @@ class _Entry:
 
 
 class Directory:
-    membership: Membership
-
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, membership: Membership) -> None:
+        self._membership = membership
         self._context = context
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
 
@@ -70,7 +69,7 @@ class Directory:
 
     async def _look_up(self, app_id: str, entry: _Entry) -> None:
         try:
-            entry.table = await self.membership.look_up(app_id)
+            entry.table = await self._membership.look_up(app_id)
             entry.absent = entry.suspect = entry.table is None
         except TransportError:
             entry.suspect = entry.table is None

@@ -12,8 +12,10 @@ from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.envelopes import refs_in
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
+from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.peers import OwnerUnreachable
+from perdure_sidecar.runtime.router import is_local
 
 FORWARD = "sidecar.Forward"
 RELAY = "sidecar.Relay"
@@ -25,9 +27,15 @@ RELAY_RETRIES = 60
 
 class Forwarding:
     def __init__(
-        self, engine: Engine, roster: Roster, directory: Directory, handlers: Handlers
+        self,
+        context: Context,
+        engine: Engine,
+        roster: Roster,
+        directory: Directory,
+        handlers: Handlers,
     ) -> None:
         self._directory = directory
+        self._context = context
         self._engine = engine
         self._roster = roster
         handlers.add_unary(FORWARD, self._take_command)
@@ -46,7 +54,7 @@ class Forwarding:
             raise OwnerUnreachable("no scheduler has answered this sidecar yet")
         match roster.owner_of(command.instance_id):
             case None:  # Every replica is stopping. The fence makes it safe to write anyway.
-                return await self._engine.router.perform(command)
+                return await self._engine.perform(command)
             case owner if owner.id == roster.member_id:
                 raise OwnerUnreachable("the instance is being handed over")
             case owner:
@@ -76,7 +84,7 @@ class Forwarding:
             return True
         # It holds a slot for this until it hears, even while it is cut off and in no table.
         if member_id in self._roster.peers or member_id in self._roster.departed:
-            self._engine.context.tasks.spawn(self._keep_relaying(relay), "relay")
+            self._context.tasks.spawn(self._keep_relaying(relay), "relay")
         return False
 
     async def _try_relay(self, relay: wire.Relay) -> bool:
@@ -90,7 +98,7 @@ class Forwarding:
         return True
 
     async def _keep_relaying(self, relay: wire.Relay) -> None:
-        backoff = self._engine.context.backoff()
+        backoff = self._context.backoff()
         for _ in range(RELAY_RETRIES):
             await asyncio.sleep(backoff.next())
             if await self._try_relay(relay):
@@ -103,14 +111,14 @@ class Forwarding:
             _check_open_to(caller.app_id, request.command)
         self._check_owner(request.command)
         try:
-            answer = wire.Forwarded(reply=await self._engine.router.perform(request.command))
+            answer = wire.Forwarded(reply=await self._engine.perform(request.command))
         except WorkflowError as error:
             self._check_owner(request.command)
             answer = wire.Forwarded(reply=refusal_reply(error), raised=True)
         return answer.SerializeToString()
 
     def _check_owner(self, command: st.Command) -> None:
-        if not self._engine.router.can_perform(command):
+        if not is_local(self._context, command):
             raise Refused("the instance is being handed over")
 
     async def _take_answer(self, raw: bytes, caller: Identity | None) -> bytes:

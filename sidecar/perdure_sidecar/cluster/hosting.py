@@ -11,8 +11,8 @@ from perdure.wire import peers_pb2 as wire
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.runtime.engine import Engine
-from perdure_sidecar.runtime.runs import Run, Stage
+from perdure_sidecar.runtime.activities.hosts import ActivityPort
+from perdure_sidecar.runtime.activities.state import Run, Stage
 
 HOST = "sidecar.Host"
 
@@ -35,14 +35,14 @@ def from_wire(ref: wire.TaskRef) -> Ref:
 
 @dataclass(slots=True)
 class _Session:
-    guests: dict[Ref, None] = field(default_factory=dict)
+    hosted: dict[Ref, None] = field(default_factory=dict)
     report: wire.HostReport = field(default_factory=wire.HostReport)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Hosting:
-    def __init__(self, engine: Engine, roster: Roster, handlers: Handlers) -> None:
-        self._engine = engine
+    def __init__(self, activities: ActivityPort, roster: Roster, handlers: Handlers) -> None:
+        self._activities = activities
         self._roster = roster
         self._sessions: dict[str, _Session] = {}
         handlers.add_stream(HOST, self._serve)
@@ -54,8 +54,8 @@ class Hosting:
     def run_ended(self, run: Run, resolved: bool) -> None:
         ref = ref_of(run)
         for session in self._sessions.values():
-            if ref in session.guests:
-                del session.guests[ref]
+            if ref in session.hosted:
+                del session.hosted[ref]
                 if not resolved:
                     session.report.lost.append(to_wire(ref))
                     session.changed.set()
@@ -67,7 +67,7 @@ class Hosting:
         self._sessions[owner_id] = session
         for ref in greeting.outstanding:
             if self._has(from_wire(ref)):
-                session.guests[from_wire(ref)] = None
+                session.hosted[from_wire(ref)] = None
             else:
                 session.report.lost.append(ref)
         try:
@@ -85,31 +85,27 @@ class Hosting:
             self._consider(owner_id, session, pb.ActivityRequest.FromString(raw))
 
     def _has(self, ref: Ref) -> bool:
-        run = self._engine.activities.runs_of(ref[0]).get(ref[1])
+        run = self._activities.runs_of(ref[0]).get(ref[1])
         return run is not None and run.stage in (Stage.RUNNING, Stage.DELIVERING)
 
     def _consider(self, sender_id: str, session: _Session, request: pb.ActivityRequest) -> None:
         instance = request.workflowInstance
         ref = instance.instanceId, TaskKey(instance.executionId.value, request.taskId)
         owner = self._roster.owner_of(instance.instanceId)
-        # Claims were staked when the owner changed. One taken from the old owner would have none.
-        if owner and owner.id == sender_id and self._engine.activities.host(request):
-            session.guests[ref] = None
+        # Claims were written when the owner changed. One taken from the old owner would have none.
+        if owner and owner.id == sender_id and self._activities.host(request):
+            session.hosted[ref] = None
         else:
             session.report.declined.append(to_wire(ref))
         session.report.received += 1
         session.changed.set()
 
     async def _report(self, stream: Stream, session: _Session) -> None:
-        dispatcher = self._engine.dispatcher
         while True:
             session.changed.clear()
             report = session.report
             session.report = wire.HostReport(received=report.received)
-            report.workers = len(dispatcher.workers) if dispatcher.has_worker else 0
-            report.activities = dispatcher.activities.out
-            report.room = dispatcher.activity_room
-            report.room_by_name.update(dispatcher.activities.rooms_by_name())
+            self._activities.describe_load(report)
             await stream.send(report.SerializeToString())
             await asyncio.sleep(REPORT_INTERVAL)
             await session.changed.wait()

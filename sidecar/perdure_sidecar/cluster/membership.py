@@ -37,7 +37,6 @@ class RemoteMembership:
     def __init__(
         self,
         addresses: Sequence[str],
-        member: Member,
         *,
         namespace: str,
         app_id: str,
@@ -48,12 +47,7 @@ class RemoteMembership:
         settings: PlacementSettings | None = None,
     ) -> None:
         """`addresses` must name every scheduler."""
-        self._hello = pb.Hello(
-            namespace=namespace,
-            app_id=app_id,
-            member=pb.Member(id=member.id, address=member.address),
-            store=store_identity,
-        )
+        self._hello = pb.Hello(namespace=namespace, app_id=app_id, store=store_identity)
         self._transport = transport
         self._clock = clock
         self._rng = rng
@@ -71,7 +65,6 @@ class RemoteMembership:
         self._contact_until = -inf
         self._first_renewal = asyncio.Event()
         self._lost = False
-        self._permits: PermitHolder | None = None
         self._leader: str | None = None
 
     @property
@@ -79,10 +72,13 @@ class RemoteMembership:
         """While it does, every table that becomes active has this member in it."""
         return not self._left.is_set() and self._clock.monotonic() < self._contact_until
 
-    async def run(self, listener: PlacementListener) -> None:
+    async def run(
+        self, member: Member, listener: PlacementListener, permits: PermitHolder | None = None
+    ) -> None:
+        self._hello.member.id, self._hello.member.address = member.id, member.address
         await until_one_ends(
             self._left.wait(),
-            *(self._attend(address, listener) for address in self._news),
+            *(self._attend(address, listener, permits) for address in self._news),
             self._prepare_tables(listener),
             self._watch_lease(listener),
             self._explain_waiting(),
@@ -97,9 +93,6 @@ class RemoteMembership:
             self.report()
         elif not connected and self._worker_until == inf:
             self._worker_until = self._clock.monotonic() + self._settings.worker_memory
-
-    def share_limits(self, holder: PermitHolder) -> None:
-        self._permits = holder
 
     async def look_up(self, app_id: str) -> Table | None:
         hello = self._hello
@@ -145,7 +138,9 @@ class RemoteMembership:
 
     # ---- One scheduler
 
-    async def _attend(self, address: str, listener: PlacementListener) -> None:
+    async def _attend(
+        self, address: str, listener: PlacementListener, permits: PermitHolder | None
+    ) -> None:
         longest = self._settings.longest_retry_delay
         backoff = Backoff(self._rng, longest / 10, longest)
         while True:
@@ -155,8 +150,8 @@ class RemoteMembership:
                         self._status[address] = "not in charge of placement"
                     self._status[address] = "in charge, and has yet to place this sidecar"
                     await until_one_ends(
-                        self._follow(address, stream, listener, backoff),
-                        self._send_heartbeats(stream, self._news[address]),
+                        self._follow(address, stream, listener, permits, backoff),
+                        self._send_heartbeats(stream, self._news[address], permits),
                     )
             except (TransportError, DecodeError) as error:
                 self._status[address] = str(error)
@@ -171,21 +166,23 @@ class RemoteMembership:
             raise MembershipRefused(message.refusal)
         return message
 
-    async def _send_heartbeats(self, stream: Stream, news: asyncio.Event) -> None:
+    async def _send_heartbeats(
+        self, stream: Stream, news: asyncio.Event, permits: PermitHolder | None
+    ) -> None:
         hello = pb.Hello(table=encode_table(self._received) if self._received else None)
         hello.MergeFrom(self._hello)
         with suppress(TransportError):
             await stream.send(hello.SerializeToString())
             while True:
                 news.clear()
-                await stream.send(self._heartbeat().SerializeToString())
+                await stream.send(self._heartbeat(permits).SerializeToString())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(self._settings.heartbeat_period):
                         await news.wait()
         # The receiving side ends the stream, once it has read any refusal.
         await asyncio.Event().wait()
 
-    def _heartbeat(self) -> pb.Heartbeat:
+    def _heartbeat(self, permits: PermitHolder | None) -> pb.Heartbeat:
         now, prepared, activated = self._clock.monotonic(), self._prepared, self._activated
         return pb.Heartbeat(
             sent_at=now,
@@ -197,7 +194,7 @@ class RemoteMembership:
             holds_lease=self.holds_lease,
             activated_incarnation=activated.incarnation if activated else "",
             activated_version=activated.version if activated else 0,
-            usage=self._permits.usage() if self._permits else None,
+            usage=permits.usage() if permits else None,
         )
 
     def report(self) -> None:
@@ -205,7 +202,12 @@ class RemoteMembership:
             news.set()
 
     async def _follow(
-        self, address: str, stream: Stream, listener: PlacementListener, backoff: Backoff
+        self,
+        address: str,
+        stream: Stream,
+        listener: PlacementListener,
+        permits: PermitHolder | None,
+        backoff: Backoff,
     ) -> None:
         settings, offered = self._settings, None
         while True:
@@ -219,8 +221,8 @@ class RemoteMembership:
                 backoff.reset()
                 self._leader, until = address, update.sent_at + update.lease - settings.lease_margin
                 self._renew(until, listener)
-                if self._permits and update.HasField("allowances"):
-                    self._permits.allow(update.allowances, until)
+                if permits and update.HasField("allowances"):
+                    permits.allow(update.allowances, until)
             if update.active and offered:
                 self._activate(offered, listener)
 

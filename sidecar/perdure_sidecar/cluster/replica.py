@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from random import Random
 
@@ -14,21 +13,22 @@ from perdure.transport import Handlers, Identity, Server, Transport
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.claims import OthersClaims, OwnClaims
+from perdure_sidecar.cluster.delegating import Delegating
 from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
-from perdure_sidecar.cluster.offloading import Offloading
 from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.payloads.protocol import BlobStores
+from perdure_sidecar.runtime.activities.state import Run
 from perdure_sidecar.runtime.engine import Engine
-from perdure_sidecar.runtime.runs import Run
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
 
 log = logging.getLogger(__name__)
 
 LEAVING_SHARE = 0.2
-"""Of a stop's grace: kept back for withdrawing claims and ending the lease."""
+"""The share of a stop's grace that is kept for withdrawing claims and ending the lease."""
 
 
 class Replica:
@@ -41,11 +41,12 @@ class Replica:
         store: Store,
         jobs: Jobs,
         transport: Transport,
-        join: Callable[[Member], Membership],
+        membership: Membership,
         clock: Clock,
         rng: Random,
         registry: Registry,
         blob_stores: BlobStores | None = None,
+        watcher: CommitWatcher | None = None,
     ) -> None:
         self.engine = engine = Engine(
             settings,
@@ -55,37 +56,35 @@ class Replica:
             rng=rng,
             registry=registry,
             blob_stores=blob_stores,
-            peers=self,
+            watcher=watcher,
+            cluster=self,
         )
+        self._context = context = engine.context
+        self._activities = activities = engine.activity_port()
+        self._membership = membership
         identity = Identity(settings.policy.namespace, settings.policy.app_id)
-        self._roster = roster = Roster(transport, identity, engine.context.member_id)
-        self._handlers = Handlers()
-        self._directory = Directory(engine.context)
-        self._forwarding = Forwarding(engine, roster, self._directory, self._handlers)
-        self._hosting = Hosting(engine, roster, self._handlers)
-        self._offloading = Offloading(engine, roster)
-        self._own_claims = OwnClaims(engine)
-        self._others_claims = OthersClaims(engine)
-        self._join = join
-        self._membership: Membership | None = None
+        self._roster = roster = Roster(transport, identity, context.member_id)
+        self._handlers = handlers = Handlers()
+        self._directory = Directory(context, membership)
+        self._forwarding = Forwarding(context, engine, roster, self._directory, handlers)
+        self._hosting = Hosting(activities, roster, handlers)
+        self._delegating = Delegating(context, activities, roster, engine.hosts_changed)
+        self._own_claims = OwnClaims(context, activities)
+        self._others_claims = OthersClaims(context, activities, engine.reload)
         self._server: Server | None = None
         self._active: Table | None = None
         self._stopping = False
         self._handed_over = asyncio.Event()
         self.refusal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         """Fails, as a rule with `MembershipRefused`, if it cannot be a replica and should stop."""
-        engine.dispatcher.load_changed = self._hosting.load_changed
 
     async def start(self, listen_address: str, advertised_host: str) -> Member:
         """Raises `CannotListen`. Does not wait for a scheduler."""
-        context = self.engine.context
+        context = self._context
         self._server = await self._roster.transport.serve(listen_address, self._handlers)
         port = self._server.address.rpartition(":")[2]
         member = Member(context.member_id, f"{advertised_host}:{port}")
-        self._membership = self._directory.membership = self._join(member)
-        self._membership.share_limits(self.engine.permits)
-        self.engine.permits.report = self._membership.report
-        context.tasks.spawn(self._stay_a_member(self._membership), "membership")
+        context.tasks.spawn(self._stay_a_member(member), "membership")
         context.tasks.spawn(self._own_claims.keep_fresh(), "claim heartbeats")
         return member
 
@@ -93,8 +92,7 @@ class Replica:
         """Its shards move at once, while the bodies that run here get the time to finish."""
         deadline, self._stopping = asyncio.get_running_loop().time() + grace, True
         leaving = min(1.0, grace * LEAVING_SHARE)
-        if self._membership:
-            self._membership.drain()
+        self._membership.drain()
         await self.engine.drain(grace - leaving)
         if self._active and not self._own_claims.cut_off:
             with suppress(TimeoutError):
@@ -103,15 +101,15 @@ class Replica:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self._own_claims.withdraw_all()
-                if self._membership:
+                if self._server:  # Otherwise it never joined.
                     await self._membership.leave()
         await self.engine.close()
         if self._server:
             await self._server.close()
 
-    async def _stay_a_member(self, membership: Membership) -> None:
+    async def _stay_a_member(self, member: Member) -> None:
         try:
-            await membership.run(self)
+            await self._membership.run(member, self, self.engine.permit_holder())
         except Exception as error:  # Without a lease it would only look alive.
             self.refusal.set_exception(error)
 
@@ -120,7 +118,7 @@ class Replica:
     async def prepare(self, table: Table) -> None:
         engine, before = self.engine, self._roster.table
         self._roster.adopt(table)
-        engine.drive(engine.context.shards & table.shards_of(engine.context.member_id))
+        engine.drive(self._context.shards & table.shards_of(self._context.member_id))
         # After a table that it never saw, any shard may have been elsewhere in between.
         continuous = before is not None and _follows(before, table)
 
@@ -128,17 +126,17 @@ class Replica:
             shard = shard_of(run.instance_id)
             return not (before and continuous and before.owners[shard] == table.owners[shard])
 
-        await self._own_claims.stake(filter(changes_owner, engine.activities))
+        await self._own_claims.claim(filter(changes_owner, self._activities))
 
     def activate(self, table: Table) -> None:
         engine, before, self._active = self.engine, self._active, table
-        shards = table.shards_of(engine.context.member_id)
+        shards = table.shards_of(self._context.member_id)
         if before is None and not self._stopping:
             engine.begin()
         if before and not (_follows(before, table) and set(before.members) <= set(table.members)):
-            self._distrust_memory()
+            self.engine.distrust_cache()
         engine.drive(shards)
-        self._offloading.follow_roster()
+        self._delegating.follow_roster()
         if self._stopping and not shards:
             self._handed_over.set()
         log.info("placement changed", extra={"shards": len(shards), "replicas": len(table.members)})
@@ -146,26 +144,21 @@ class Replica:
     def contact_lost(self) -> None:
         log.warning("no scheduler answers: work goes on by the last table, and timers wait")
         self._own_claims.cut_off = True
-        self.engine.residents.trusted = False
-        staking = self._own_claims.stake(self.engine.activities)
-        self.engine.context.tasks.spawn(staking, "claims")
+        self.engine.set_lease_held(False)
+        claiming = self._own_claims.claim(self._activities)
+        self._context.tasks.spawn(claiming, "claims")
 
     def contact_restored(self) -> None:
         log.info("a scheduler answers again")
         self._own_claims.cut_off = False
-        self.engine.residents.trusted = True
-        self._distrust_memory()
-
-    def _distrust_memory(self) -> None:
-        """Another sidecar may have written to these instances and been unable to say so."""
-        self.engine.residents.forget_all()
-        self.engine.sweep.everything(self.engine.context.shards)
+        self.engine.set_lease_held(True)
+        self.engine.distrust_cache()
 
     # ---- What the engine asks of its peers
 
     @property
     def has_worker(self) -> bool:
-        return self._offloading.has_worker
+        return self._delegating.has_worker
 
     async def forward(self, command: st.Command) -> st.Reply:
         return await self._forwarding.forward(command)
@@ -178,21 +171,26 @@ class Replica:
     ) -> bool:
         return await self._forwarding.relay(member_id, answer)
 
-    def offload(self, run: Run, load: float) -> bool:
-        return not self._stopping and self._offloading.offload(run, load)
+    def delegate(self, run: Run, load: float) -> bool:
+        return not self._stopping and self._delegating.delegate(run, load)
 
-    async def outwait_claims(self, run: Run) -> None:
-        await self._others_claims.outwait(run)
+    async def wait_for_claims(self, run: Run) -> None:
+        await self._others_claims.wait_for(run)
 
     def run_ended(self, run: Run, resolved: bool) -> None:
         self._own_claims.run_ended(run, resolved)
         self._hosting.run_ended(run, resolved)
-        self._offloading.run_ended(run)
+        self._delegating.run_ended(run)
 
     def workers_changed(self) -> None:
         self._hosting.load_changed()
-        if self._membership:
-            self._membership.report_workers(self.engine.dispatcher.has_worker)
+        self._membership.report_workers(self.engine.has_worker)
+
+    def load_changed(self) -> None:
+        self._hosting.load_changed()
+
+    def report_usage(self) -> None:
+        self._membership.report()
 
 
 def _follows(before: Table, table: Table) -> bool:

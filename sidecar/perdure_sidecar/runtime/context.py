@@ -8,9 +8,8 @@ from perdure.placement import shard_of
 from perdure.randomness import Backoff, new_id
 from perdure.tasks import Tasks
 from perdure_sidecar.payloads.pipeline import Pipeline
-from perdure_sidecar.runtime.breakages import Breakages
+from perdure_sidecar.runtime.metrics import Metrics
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.runtime.telemetry import Telemetry
 from perdure_sidecar.stores.protocol import Store
 
 
@@ -20,14 +19,13 @@ class Context:
     store: Store
     clock: Clock
     rng: Random
-    telemetry: Telemetry
+    metrics: Metrics
     payloads: Pipeline
-    breakages: Breakages
     member_id: str
-    """This process. It is in every completion token."""
+    """Identifies this process. It is part of every completion token."""
     tasks: Tasks = field(default_factory=Tasks)
     shards: frozenset[int] = frozenset()
-    """Those that this sidecar drives now."""
+    """The shards that this sidecar owns now."""
 
     def owns(self, instance_id: str) -> bool:
         return shard_of(instance_id) in self.shards

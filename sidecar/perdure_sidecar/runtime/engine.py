@@ -1,65 +1,80 @@
 """The runtime, put together. It does no I/O except through what it is given."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from random import Random
+from typing import Protocol
 
 from perdure.clock import Clock
-from perdure.instants import after, from_timestamp
 from perdure.jobs import Jobs
+from perdure.limits import PermitHolder
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS
 from perdure.randomness import new_id
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.names import check_target
-from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.payloads.pipeline import NoBlobStores, Pipeline
 from perdure_sidecar.payloads.protocol import BlobStores
-from perdure_sidecar.runtime.activities import Activities
-from perdure_sidecar.runtime.activity_work import ActivityWork
-from perdure_sidecar.runtime.admission import Admission
-from perdure_sidecar.runtime.breakages import Breakages
+from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.activities.hosts import ActivityHosts, ActivityPort, NoHosts
+from perdure_sidecar.runtime.commands.client import WorkflowClient
+from perdure_sidecar.runtime.commands.completions import Completions
+from perdure_sidecar.runtime.commands.explain import Explainer
+from perdure_sidecar.runtime.commands.handler import LocalHandler
+from perdure_sidecar.runtime.commands.inspection import Inspector
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.courier import Courier
-from perdure_sidecar.runtime.dispatch import Dispatcher, Token
-from perdure_sidecar.runtime.effects import Effects
-from perdure_sidecar.runtime.explaining import Explaining
-from perdure_sidecar.runtime.folds import Folds
-from perdure_sidecar.runtime.gathering import Gathering
-from perdure_sidecar.runtime.janitors import Janitors
-from perdure_sidecar.runtime.obstacles import Obstacles
-from perdure_sidecar.runtime.orphans import Orphans
+from perdure_sidecar.runtime.dispatch.admission import Admission
+from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.permits import Permits
+from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.workers import Worker, WorkerProfile
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.long_polls import Waits
+from perdure_sidecar.runtime.instances.stall_reports import StallReporter
+from perdure_sidecar.runtime.metrics import Metrics
+from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.peers import Alone, Peers
-from perdure_sidecar.runtime.permits import Permits
-from perdure_sidecar.runtime.recovery import Recovery
-from perdure_sidecar.runtime.reminders import Reminders
-from perdure_sidecar.runtime.residents import Residents
-from perdure_sidecar.runtime.routing import Router
+from perdure_sidecar.runtime.reconcile.blob_gc import BlobCollector
+from perdure_sidecar.runtime.reconcile.effects import Effects
+from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
+from perdure_sidecar.runtime.reconcile.sweep import Sweep
+from perdure_sidecar.runtime.reconcile.triggers import Triggers
+from perdure_sidecar.runtime.reminders.janitors import Janitors
+from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.runtime.sweep import Sweep
-from perdure_sidecar.runtime.telemetry import Telemetry
-from perdure_sidecar.runtime.triggers import Triggers
-from perdure_sidecar.runtime.turn_work import TurnWork
-from perdure_sidecar.runtime.turns import Turns
-from perdure_sidecar.runtime.waits import Waits
-from perdure_sidecar.runtime.workers import Worker, WorkerProfile
-from perdure_sidecar.runtime.workflows import Workflows
+from perdure_sidecar.runtime.turns.driver import TurnDriver
+from perdure_sidecar.runtime.turns.folds import Folds
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
-log = logging.getLogger(__name__)
-
 SAVING_SHARE = 0.25
-"""Of a stop's grace: kept back for saving the outcomes that workers have already given."""
+"""The share of a stop's grace that is kept for saving outcomes that workers have already given."""
+
+
+class Cluster(Peers, ActivityHosts, Protocol):
+    """All that an `Engine` asks of the other sidecars. `Replica` implements it.
+
+    The engine does not call it while it is being constructed, so a replica can pass itself.
+    """
 
 
 class Engine:
-    """On its own it drives every shard. Given `peers`, it drives those it is told to."""
+    """Builds, starts and stops the runtime, and is the only way into it.
+
+    `api/` calls it for clients and workers, and `cluster/` for placement and other sidecars. On its
+    own it owns every shard. In a `cluster` it owns those that `drive` gives it.
+
+    Three things lead from lower layers back to higher ones: a commit starts more work, so does a
+    worker's arrival, and a command that is sent may be for this sidecar. The engine passes itself
+    down as `CommitObserver`, `WorkerListener` and `CommandHandler`, and delegates those calls.
+    """
 
     def __init__(
         self,
@@ -71,231 +86,252 @@ class Engine:
         rng: Random,
         registry: Registry,
         blob_stores: BlobStores | None = None,
-        peers: Peers | None = None,
+        watcher: CommitWatcher | None = None,
+        cluster: Cluster | None = None,
     ) -> None:
-        self.context = context = Context(
+        self._context = context = Context(
             _on_store(settings, store),
             store,
             clock,
             rng,
-            Telemetry(registry, settings),
+            Metrics(registry, settings),
             Pipeline(blob_stores or NoBlobStores(), clock, registry),
-            Breakages(clock),
             member_id=new_id(rng),
         )
-        self.jobs = jobs
-        shared = peers is not None
-        self._peers = peers = peers or Alone(settings.policy.app_id)
+        self._jobs = jobs
+        self._peers = peers = cluster or Alone(settings.policy.app_id)
         self._serving = False
-        self.begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._router = router = Router(context, peers, self)
 
-        self.residents = residents = Residents(context)
-        self._reminders = reminders = Reminders(context, jobs)
+        pool = WorkerPool()
+        self._permits = permits = Permits(context, pool, peers, shared=cluster is not None)
+        self._dispatcher = dispatcher = Dispatcher(context, pool, permits, peers, self)
+        self._batcher = CompletionBatcher(lambda: 0 if pool.paused else dispatcher.unanswered)
+        self._admission = Admission(clock, dispatcher)
+        self._cache = cache = InstanceCache(context, self, watcher)
+        self._waits = waits = Waits(context, cache, lambda: pool.has_worker)
+        stalls = StallReporter(context, cache, router)
+        self._reminders = reminders = ReminderWriter(context, jobs)
         self._janitors = janitors = Janitors(context, reminders)
+
         self._folds = folds = Folds(context)
-        self.dispatcher = dispatcher = Dispatcher(context)
-        self._gathering = Gathering(lambda: dispatcher.unanswered if self._serving else 0)
-        self.permits = Permits(context, dispatcher, shared=shared)
-        self._waits = waits = Waits(context, residents, lambda: dispatcher.has_worker)
-        self._admission = admission = Admission(clock, dispatcher)
-        self._turns = turns = Turns(context, residents, dispatcher, folds, admission)
-        obstacles = Obstacles(context, residents)
-        self.activities = activities = Activities(
-            context, residents, dispatcher, reminders, obstacles, peers
+        self._turns = turns = TurnDriver(context, cache, dispatcher, folds, self._admission)
+        self._activities = activities = ActivityDriver(
+            context, cache, dispatcher, reminders, stalls, router, cluster or NoHosts()
         )
-        self.router = router = Router(
-            context, residents, turns, activities, waits, obstacles, peers
-        )
-        courier = Courier(context, residents, router, obstacles, peers)
-        effects = Effects(
-            context, dispatcher, turns, activities, courier, reminders, janitors, waits
-        )
-        self._recovery = recovery = Recovery(
+        outbox = OutboxSender(context, cache, router, stalls, peers)
+
+        self._reconciler = reconciler = Reconciler(
             context,
-            residents,
+            cache,
             dispatcher,
             turns,
             folds,
             activities,
-            courier,
-            effects,
+            outbox,
+            reminders,
+            janitors,
             waits,
             router,
         )
-        self.sweep = Sweep(context, residents, dispatcher, activities, reminders, recovery)
-        self._triggers = Triggers(context, residents, turns, activities, janitors, recovery)
-        self._workflows = Workflows(context, router, admission, settings.policy.app_id)
+        self._effects = Effects(
+            context, dispatcher, turns, activities, outbox, reminders, janitors, waits, reconciler
+        )
+        self._sweep = sweep = Sweep(context, cache, dispatcher, activities, reminders, reconciler)
+        self._triggers = Triggers(context, cache, turns, activities, janitors, reconciler, sweep)
 
-        # The arrows that point back at parts built later.
-        residents.observer = effects
-        activities.send = obstacles.send = router.send
-        router.explain = Explaining(
-            context, dispatcher, self.permits, turns, activities, peers
-        ).explain
-        effects.doubted = router.nudged = recovery.doubt
-        dispatcher.workers_changed = self._workers_changed
-        self._triggers.reconnected = self._scheduler_returned
-        self._workflows.seen_pending = self._redrive_if_overdue
+        explainer = Explainer(context, dispatcher, permits, turns, activities, peers)
+        self._handler = LocalHandler(
+            context, cache, router, turns, activities, waits, stalls, reconciler, explainer
+        )
+        self._completions = Completions(
+            context, dispatcher, self._batcher, turns, activities, peers
+        )
+        self._inspector = Inspector(context, jobs, pool, permits)
+        self._client = self._client_of(settings.policy.app_id)
+
+    # ---- Starting and stopping
 
     @property
     def ready(self) -> bool:
         return self._serving
 
-    @property
-    def connected_workers(self) -> int:
-        return len(self.dispatcher.workers)
+    def begun(self) -> asyncio.Future[None]:
+        """Resolves when it first becomes ready."""
+        return self._begun
 
     async def start(self) -> None:
-        """For a sidecar on its own."""
+        """Starts a sidecar that runs on its own."""
         self.begin()
         self.drive(ALL_SHARDS)
 
     def begin(self) -> None:
-        tasks, periods = self.context.tasks, self.context.settings.periods
-        tasks.spawn(self.jobs.run(self._triggers), "triggers")
+        """Starts the background loops and begins to serve. It owns no shard until `drive`."""
+        tasks, periods = self._context.tasks, self._context.settings.periods
+        tasks.spawn(self._jobs.run(self._triggers), "triggers")
         tasks.spawn(_every(periods.reaper_scan_interval, self._tidy), "reaper")
         tasks.spawn(_every(periods.health_ping_interval, self._ping), "health pings")
         tasks.spawn(self._count_stored(), "gauges")
-        offload = self.context.settings.policy.offload
+        offload = self._context.settings.policy.offload
         if offload and offload.sweep_interval:
-            orphans = Orphans(self.context, offload)
-            tasks.spawn(orphans.sweep_every(offload.sweep_interval), "blob sweeper")
+            collector = BlobCollector(self._context, offload)
+            tasks.spawn(collector.sweep_every(offload.sweep_interval), "blob sweeper")
         self._reminders.start()
-        self.sweep.start()
+        self._sweep.start()
         self._serving = True
-        self.begun.set_result(None)
+        self._begun.set_result(None)
 
     async def stop(self, grace: float) -> None:
         await self.drain(grace)
         await self.close()
 
     async def drain(self, grace: float) -> None:
-        """Hands out nothing new, and gives what is out `grace` to be answered and saved."""
+        """Hands out no new work, and waits up to `grace` for what workers have to be saved."""
         deadline = asyncio.get_running_loop().time() + grace
         self._serving = False
-        self.dispatcher.pause()
-        self._gathering.flush()
-        self._workers_changed(False)
+        self._dispatcher.pause()
+        self._batcher.flush()
+        self.workers_changed(False)
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline - min(1.0, grace * SAVING_SHARE)):
-                await self.dispatcher.drained()
+                await self._dispatcher.drained()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                await self.activities.delivered()
+                await self._activities.delivered()
 
     async def close(self) -> None:
         self._serving = False
-        self.dispatcher.pause()
-        for worker in self.dispatcher.workers:
+        self._dispatcher.pause()
+        for worker in self._dispatcher.workers:
             worker.end()
         self._reminders.abandon()
         self.drive(frozenset())
-        await self.context.tasks.close()
+        await self._context.tasks.close()
 
     def reconfigure(self, settings: Settings) -> None:
         """Limits, retention and the choice of path take effect at once."""
-        self.context.settings = _on_store(settings, self.context.store)
-        self.permits.configure()
+        self._context.settings = _on_store(settings, self._context.store)
+        self._dispatcher.reconfigure()
 
-    def drive(self, shards: frozenset[int]) -> None:
-        """Makes these the shards that this sidecar drives."""
-        before, self.context.shards = self.context.shards, shards
-        self.jobs.serve(shards)
-        if before - shards:
-            self._turns.abandon_unowned()
-            self.activities.drop_unowned()
-            self._janitors.forget_unowned()
-            self.residents.forget_unowned()
-            self._waits.release_hopeless()
-        if shards - before:
-            self.sweep.shards_taken(shards - before)
+    # ---- For clients and workers, through `api/`
 
-    def workflows(self, app_id: str = "", namespace: str = "") -> Workflows:
-        check_target(self.context.settings.policy, app_id, namespace)
-        if app_id in ("", self._workflows.app_id):
-            return self._workflows
-        return Workflows(self.context, self.router, self._admission, app_id)
+    def workflows(self, app_id: str = "", namespace: str = "") -> WorkflowClient:
+        """The client for that app's workflows, by default this sidecar's own."""
+        check_target(self._context.settings.policy, app_id, namespace)
+        return self._client if app_id in ("", self._client.app_id) else self._client_of(app_id)
+
+    def inspector(self) -> Inspector:
+        return self._inspector
 
     def connect_worker(self, profile: WorkerProfile) -> Worker:
         if not self._serving:
             raise Unavailable("The sidecar is starting or stopping. Try again.")
-        return self.dispatcher.connect(profile)
+        return self._dispatcher.connect(profile)
 
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
-        work = self.dispatcher.answered(response.completionToken, peer, (response.instanceId, None))
-        if isinstance(work, TurnWork):
-            self._gathering.turn_took(self.context.clock.monotonic() - work.queued_at)
-            self._gathering.add(partial(work.answered, response))
-        elif not await self._relay("workflow", response):
-            self._turns.answered_late(response, peer)
+        await self._completions.turn_answered(response, peer)
 
     async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
-        key = response.instanceId, response.taskId
-        work = self.dispatcher.answered(response.completionToken, peer, key)
-        if isinstance(work, ActivityWork):
-            self._gathering.add(partial(self._take_outcome, work, response))
-        elif not await self._relay("activity", response):
-            token = Token.parse(response.completionToken)
-            if token and token.execution_id:
-                self.activities.answered(token.execution_id, response)
+        await self._completions.activity_answered(response, peer)
 
-    def _take_outcome(self, work: ActivityWork, response: pb.ActivityResponse) -> None:
-        work.count("failed" if response.HasField("failureDetails") else "success")
-        response.taskId = work.run.key.task_id
-        self.activities.answered(work.run.key.execution_id, response)
+    # ---- For `cluster/`
 
-    async def _relay(self, kind: str, answer: pb.WorkflowResponse | pb.ActivityResponse) -> bool:
-        """Behind a load balancer, a worker may answer a sidecar other than the one that asked."""
-        token = Token.parse(answer.completionToken)
-        if token is None or token.member_id == self.context.member_id:
-            return False
-        if relayed := await self._peers.relay(token.member_id, answer):
-            self.context.telemetry.routes.add(kind, "complete_actor")
-        return relayed
+    @property
+    def has_worker(self) -> bool:
+        return self._dispatcher.has_worker
 
-    def _workers_changed(self, joined: bool) -> None:
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    def activity_port(self) -> ActivityPort:
+        return self._activities
+
+    def permit_holder(self) -> PermitHolder:
+        return self._dispatcher
+
+    def drive(self, shards: frozenset[int]) -> None:
+        """Makes these the shards that this sidecar owns."""
+        before, self._context.shards = self._context.shards, shards
+        self._jobs.serve(shards)
+        if before - shards:
+            self._turns.abandon_unowned()
+            self._activities.drop_unowned()
+            self._janitors.forget_unowned()
+            self._cache.forget_unowned()
+            self._waits.release_unservable()
+        if shards - before:
+            self._sweep.shards_taken(shards - before)
+
+    def set_lease_held(self, held: bool) -> None:
+        """Without its lease it may have lost its shards unawares, so every read asks the store."""
+        self._cache.trusted = held
+
+    def distrust_cache(self) -> None:
+        """Reloads everything, as another sidecar may have written and been unable to say so."""
+        self._cache.forget_all()
+        self._sweep.everything(self._context.shards)
+
+    async def reload(self, instance_id: str) -> None:
+        """Reads the instance from the store, and then starts whatever it owes."""
+        await self._cache.verified(instance_id)
+        self.request_reconcile(instance_id)
+
+    def hosts_changed(self, first_worker: bool) -> None:
+        """Another replica has reported its load, so waiting activities may now have room there."""
+        if first_worker:
+            self._sweep.worker_arrived()
+        self._dispatcher.pump()
+
+    # ---- For the lower layers
+
+    async def perform(self, command: st.Command) -> st.Reply:
+        return await self._handler.perform(command)
+
+    def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
+        self._effects.committed(instance_id, before, after)
+
+    def request_reconcile(self, instance_id: str) -> None:
+        self._reconciler.request_reconcile(instance_id)
+
+    def unloaded(self, instance: Instance) -> None:
+        self._effects.unloaded(instance)
+
+    def workers_changed(self, joined: bool) -> None:
         if joined:
-            self.sweep.worker_arrived()
-        elif not self.dispatcher.has_worker:
+            self._sweep.worker_arrived()
+        elif not self._dispatcher.has_worker:
             self._folds.refuse_all()
-            self._waits.release_hopeless()
+            self._waits.release_unservable()
         self._peers.workers_changed()
 
-    def _scheduler_returned(self) -> None:
-        self._janitors.rearm_all()
-        self.sweep.everything(self.context.shards)
-
-    def _redrive_if_overdue(self, state: pb.WorkflowState) -> None:
-        context, instance_id = self.context, state.instanceId
-        due = max(map(from_timestamp, (state.lastUpdatedTimestamp, state.scheduledStartTimestamp)))
-        if (
-            after(due, context.settings.periods.start_backstop) < context.clock.now()
-            and context.owns(instance_id)
-            and self.dispatcher.has_worker
-            and not self._recovery.is_driven(instance_id)
-        ):
-            context.telemetry.wakes.add("pending_start_redriven")
-            self._reminders.arm_now(instance_id, START, state.executionId.value, due)
+    def _client_of(self, app_id: str) -> WorkflowClient:
+        return WorkflowClient(
+            self._context, self._router, self._admission, self._reconciler, app_id
+        )
 
     async def _count_stored(self) -> None:
         """Gauges have to show instances that are not in memory, as when there is no worker."""
-        context = self.context
+        context = self._context
         while True:
             await asyncio.sleep(context.settings.periods.reaper_scan_interval)
             with suppress(StoreUnavailable):
                 stalled = await context.store.counts(Status.STALLED)
                 for name, reason in pb.StalledReason.items():
-                    context.telemetry.stalled.set(stalled.get((Status.STALLED, reason), 0), name)
-                unloaded = 0 if self.activities.can_run else await self.sweep.count_needing_worker()
-                self.permits.unloaded_backlog = unloaded
+                    context.metrics.stalled.set(stalled.get((Status.STALLED, reason), 0), name)
+                unloaded = (
+                    0 if self._activities.can_run else await self._sweep.count_needing_worker()
+                )
+                self._permits.unloaded_backlog = unloaded
 
     def _tidy(self) -> None:
-        self.residents.unload_idle()
-        self._turns.unanswered.resend_overdue()
-        self._turns.unanswered.forget_lost()
+        self._cache.unload_idle()
+        self._turns.redelivery.resend_overdue()
+        self._turns.redelivery.forget_lost()
 
     def _ping(self) -> None:
-        for worker in self.dispatcher.workers:
+        for worker in self._dispatcher.workers:
             worker.ping()
 
 

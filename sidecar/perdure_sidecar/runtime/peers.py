@@ -4,7 +4,6 @@ from typing import Protocol
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.runtime.runs import Run
 
 
 class OwnerUnreachable(Exception):
@@ -16,10 +15,6 @@ class AppAbsent(OwnerUnreachable):
 
 
 class Peers(Protocol):
-    @property
-    def has_worker(self) -> bool:
-        """Whether another replica could run an activity."""
-
     async def forward(self, command: st.Command) -> st.Reply:
         """One attempt at the instance's owner, in any app. Raises `OwnerUnreachable`."""
 
@@ -31,20 +26,17 @@ class Peers(Protocol):
     ) -> bool:
         """Passes a worker's answer to the sidecar that gave out the work, if it can."""
 
-    def offload(self, run: Run, load: float) -> bool:
-        """Sends it to a replica that has room and fewer activities a worker than `load`."""
+    def workers_changed(self) -> None:
+        """A worker has connected to this sidecar or left it."""
 
-    async def outwait_claims(self, run: Run) -> None:
-        """Returns once no other host can be running this activity, or it no longer waits."""
+    def load_changed(self) -> None:
+        """This sidecar has more or less room for activities than before."""
 
-    def run_ended(self, run: Run, resolved: bool) -> None: ...
-
-    def workers_changed(self) -> None: ...
+    def report_usage(self) -> None:
+        """Tells the scheduler how many permits this sidecar wants, ahead of the next heartbeat."""
 
 
 class Alone:
-    has_worker = False
-
     def __init__(self, app_id: str) -> None:
         self._app_id = app_id
 
@@ -64,14 +56,11 @@ class Alone:
     ) -> bool:
         return False
 
-    def offload(self, run: Run, load: float) -> bool:
-        return False
-
-    async def outwait_claims(self, run: Run) -> None:
-        pass
-
-    def run_ended(self, run: Run, resolved: bool) -> None:
-        pass
-
     def workers_changed(self) -> None:
+        pass
+
+    def load_changed(self) -> None:
+        pass
+
+    def report_usage(self) -> None:
         pass

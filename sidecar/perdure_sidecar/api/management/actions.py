@@ -17,7 +17,7 @@ _START_WAIT = 5.0
 
 async def start(engine: Engine, asked: requests.Start) -> Json:
     request = pb.CreateInstanceRequest(
-        instanceId=asked.id or engine.context.new_id(), name=asked.name, input=text(asked.input)
+        instanceId=asked.id or engine.workflows().new_id(), name=asked.name, input=text(asked.input)
     )
     if asked.start_at is not None:
         request.scheduledStartTimestamp.CopyFrom(to_timestamp(asked.start_at))

@@ -10,7 +10,6 @@ from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core.errors import NoSuchInstance, NotFound
 from perdure_sidecar.core.records import Section, Snapshot, Summary
 from perdure_sidecar.runtime.engine import Engine
-from perdure_sidecar.runtime.reading import read_snapshot
 
 _READS_AT_ONCE = 8
 """A custom status is read along with the input and the output, which may be large."""
@@ -21,12 +20,13 @@ _EVENTS_PER_PASS = 250
 
 
 async def overview(engine: Engine, _: requests.Parameters) -> Json:
-    settings = engine.context.settings
+    inspector = engine.inspector()
+    settings = inspector.settings()
     return {
         "appId": settings.policy.app_id,
         "namespace": settings.policy.namespace,
         "version": version("perdure"),
-        "workers": engine.connected_workers,
+        "workers": inspector.worker_count(),
         "fastPath": settings.fast_path,
         "limits": [
             {
@@ -39,14 +39,14 @@ async def overview(engine: Engine, _: requests.Parameters) -> Json:
                 "waiting": use.waiting,
                 "oldestWaitSeconds": use.oldest_wait_seconds,
             }
-            for use in engine.permits.overview()
+            for use in inspector.limits()
         ],
     }
 
 
 async def counts(engine: Engine, _: requests.Parameters) -> Json:
     by_status, by_reason = dict.fromkeys(views.STATUSES, 0), dict[str, int]()
-    for (status, number), count in (await engine.context.store.counts()).items():
+    for (status, number), count in (await engine.inspector().counts()).items():
         by_status[status.name] += count
         if reason := views.reason_of(number):
             by_reason[reason] = by_reason.get(reason, 0) + count
@@ -54,18 +54,18 @@ async def counts(engine: Engine, _: requests.Parameters) -> Json:
 
 
 async def instances(engine: Engine, asked: requests.OfInstances) -> Json:
-    store = engine.context.store
+    inspector = engine.inspector()
 
     async def row(summary: Summary) -> Json:
         if asked.details:
-            now = await store.load(summary.instance_id, (Section.DETAILS,))
+            now = await inspector.snapshot(summary.instance_id, (Section.DETAILS,))
             if now and now.summary.execution_id == summary.execution_id:
                 return views.row(summary, now.entries[Section.DETAILS], asked.payload_limit)
         return views.row(summary, {}, asked.payload_limit)
 
     after = cursors.instance_before(asked.cursor) if asked.cursor else None
     # One more than is asked for tells whether there is another page.
-    found = await store.newest(asked.query(), after, asked.limit + 1)
+    found = await inspector.newest(asked.query(), after, asked.limit + 1)
     page, rows, text = found[: asked.limit], list[Json](), 0
     while len(rows) < len(page) and text <= _PAGE_TEXT:
         more = await asyncio.gather(*map(row, page[len(rows) : len(rows) + _READS_AT_ONCE]))
@@ -95,7 +95,7 @@ async def history(engine: Engine, asked: requests.OfHistory) -> Json:
     # It may have continued as new between the two reads.
     if start := next((e.executionStarted for e in whole if e.HasField("executionStarted")), None):
         execution_id = start.workflowInstance.executionId.value
-    page, app_id = [], engine.context.settings.policy.app_id
+    page, app_id = [], engine.inspector().settings().policy.app_id
     for event in events.described(whole, asked.start, asked.limit, asked.payload_limit, app_id):
         page.append(event)
         if len(page) % _EVENTS_PER_PASS == 0:
@@ -112,7 +112,7 @@ async def reminders(engine: Engine, asked: requests.OfReminders) -> Json:
     after = cursors.reminder_before(asked.cursor) if asked.cursor else None
     if after and asked.id not in (None, after.instance_id):
         raise requests.malformed("The cursor belongs to another list. List again without it.")
-    found = await engine.jobs.held(asked.id, after, asked.limit + 1)
+    found = await engine.inspector().reminders(asked.id, after, asked.limit + 1)
     page = found[: asked.limit]
     return {
         "reminders": [views.reminder(job) for job in page],
@@ -121,7 +121,7 @@ async def reminders(engine: Engine, asked: requests.OfReminders) -> Json:
 
 
 async def existing(engine: Engine, instance_id: str, *sections: Section) -> Snapshot:
-    snapshot = await read_snapshot(engine.context.store, instance_id, sections)
+    snapshot = await engine.inspector().snapshot(instance_id, sections)
     if snapshot is None:
         raise NoSuchInstance.named(instance_id)
     return snapshot

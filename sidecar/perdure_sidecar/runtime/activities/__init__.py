@@ -1,0 +1,1 @@
+"""Takes each scheduled activity to an outcome that is committed exactly once."""

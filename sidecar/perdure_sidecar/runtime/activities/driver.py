@@ -1,0 +1,335 @@
+"""Sees each unresolved activity through to a committed outcome.
+
+There is at most one `Run` for an activity, and whoever asks for it again joins that one. The
+sidecar that takes a worker's answer is its sender: it retries until a commit acknowledges it.
+"""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+
+from perdure.jobs import Trigger
+from perdure.wire import peers_pb2 as wire
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.messages import failure
+from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT
+from perdure_sidecar.core.tasks import activity_request
+from perdure_sidecar.runtime.activities.hosts import ActivityHosts
+from perdure_sidecar.runtime.activities.state import Run, Stage
+from perdure_sidecar.runtime.activities.work import ActivityHooks, ActivityWork
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
+from perdure_sidecar.runtime.reminders.writer import ReminderWriter, activity_reminder
+from perdure_sidecar.runtime.retry import ThrottledLog, retry_delay
+from perdure_sidecar.runtime.router import Router
+
+MAX_LOCAL_ATTEMPTS = 3
+MAX_UNDELIVERED_BYTES = 64 << 20
+"""While this much cannot be committed, no further activity is started."""
+
+BY_JANITOR = "janitor_redispatch_escalated"
+BY_FAILURES = "escalated"
+
+
+class ActivityDriver:
+    def __init__(
+        self,
+        context: Context,
+        cache: InstanceCache,
+        dispatcher: Dispatcher,
+        reminders: ReminderWriter,
+        stall_reporter: StallReporter,
+        router: Router,
+        hosts: ActivityHosts,
+    ) -> None:
+        self._stall_reporter = stall_reporter
+        self._context = context
+        self._cache = cache
+        self._dispatcher = dispatcher
+        self._reminders = reminders
+        self._router = router
+        self._hosts = hosts
+        self._runs: dict[str, dict[TaskKey, Run]] = {}
+        self._hooks = ActivityHooks(
+            context, self.request, self.attempt_failed, self._blocked, self._sending, self._delegate
+        )
+        self._warnings = ThrottledLog(context.clock)
+        self._deliveries = 0
+        self._undelivered_size = 0
+        self._delivered = asyncio.Event()
+
+    @property
+    def can_run(self) -> bool:
+        """If not, nothing is kept in memory: a worker's arrival starts a sweep."""
+        return self._dispatcher.has_worker or self._hosts.has_worker
+
+    def runs_of(self, instance_id: str) -> Mapping[TaskKey, Run]:
+        return self._runs.get(instance_id, {})
+
+    def __iter__(self) -> Iterator[Run]:
+        return iter([run for runs in self._runs.values() for run in runs.values()])
+
+    def is_current(self, run: Run) -> bool:
+        return self.runs_of(run.instance_id).get(run.key) is run
+
+    def schedule(self, instance: Instance, key: TaskKey) -> None:
+        """For an activity that this sidecar has just committed, and so nobody else can have."""
+        if not self.can_run or key in self.runs_of(instance.id):
+            return
+        run = self._register(instance.id, key, instance.ledger.activities[key].name)
+        if self._context.settings.fast_path:
+            self._queue(run)
+        else:
+            self._arm(run)
+
+    def ensure(self, instance: Instance, key: TaskKey, trigger: Trigger | None = None) -> bool:
+        """Starts it unless it is under way. Returns whether it had to."""
+        run = self.runs_of(instance.id).get(key)
+        if run is None and not self.can_run:
+            if trigger:
+                trigger.answer(True)
+            return False
+        started = run is None or run.stage is Stage.ARMED
+        if run is None:
+            run = self._register(instance.id, key, instance.ledger.activities[key].name)
+            self.restart(run)
+        elif started:
+            self._queue(run)
+        if trigger:
+            run.triggers += (trigger,)
+        return started
+
+    def restart(self, run: Run) -> None:
+        """For one that another host may have been running."""
+        run.move_to(Stage.WAITING)
+        run.work = None
+        self._context.tasks.spawn(self._queue_when_unclaimed(run), "activity claim")
+
+    def requeue(self, run: Run) -> None:
+        """For one that another replica turned down."""
+        self._queue(run)
+
+    def describe_load(self, report: wire.HostReport) -> None:
+        """Fills in how much more this sidecar could host."""
+        dispatcher = self._dispatcher
+        report.workers = len(dispatcher.workers) if dispatcher.has_worker else 0
+        report.activities = dispatcher.activities.out
+        report.room = dispatcher.activity_room
+        report.room_by_name.update(dispatcher.activities.rooms_by_name())
+
+    def host(self, request: pb.ActivityRequest) -> Run | None:
+        """Runs one for its owner, if a worker here has room for it now."""
+        instance_id = request.workflowInstance.instanceId
+        key = TaskKey(request.workflowInstance.executionId.value, request.taskId)
+        if known := self.runs_of(instance_id).get(key):
+            return known if known.stage in (Stage.RUNNING, Stage.DELIVERING) else None
+        run = self._register(instance_id, key, request.name)
+        run.move_to(Stage.RUNNING)
+        run.request, run.work = request, ActivityWork(run, self._hooks)
+        if self._dispatcher.place_now(run.work):
+            return run
+        self._unregister(run)
+        return None
+
+    def escalate(self, run: Run, cause: str) -> None:
+        """Puts it behind a durable reminder, as on the default path."""
+        run.escalated_by = cause
+        self._context.metrics.drives.add(cause)
+        self._arm(run)
+
+    def answered(self, execution_id: str, response: pb.ActivityResponse) -> None:
+        """From any attempt: Python sends the outcomes of a lost stream on its next one."""
+        instance_id, key = response.instanceId, TaskKey(execution_id, response.taskId)
+        run = self.runs_of(instance_id).get(key) or self._register(instance_id, key, "")
+        if run.stage is Stage.DELIVERING:
+            return
+        self._stop_waiting(run)
+        run.move_to(Stage.DELIVERING)
+        command = st.Command()
+        command.app_id, command.instance_id = self._context.settings.policy.app_id, instance_id
+        command.result.execution_id = execution_id
+        command.result.response.CopyFrom(response)
+        self._deliveries += 1
+        size = 1000 + len(response.result.value)
+        self._note_undelivered(size)
+        self._context.tasks.spawn(self._deliver(run, command, size), "activity outcome")
+
+    def resolved(self, instance_id: str, key: TaskKey) -> None:
+        if run := self.runs_of(instance_id).get(key):
+            self._end(run, resolved=True)
+
+    def drop_unowed(self, instance_id: str, owed: Mapping[TaskKey, object]) -> None:
+        for run in [run for key, run in self.runs_of(instance_id).items() if key not in owed]:
+            if run.stage not in (Stage.RUNNING, Stage.DELIVERING):
+                self._end(run, resolved=True)
+
+    def drop_unowned(self) -> None:
+        """Bodies that are running here go on, and their outcomes go to the new owner."""
+        for run in self:
+            if self._context.owns(run.instance_id):
+                continue
+            self._answer_triggers(run, False)
+            if run.stage not in (Stage.RUNNING, Stage.DELIVERING):
+                self._end(run, resolved=False)
+
+    async def delivered(self) -> None:
+        while self._deliveries:
+            self._delivered.clear()
+            await self._delivered.wait()
+
+    async def request(self, run: Run) -> pb.ActivityRequest | None:
+        """What to send a worker. When there is nothing, the run has been ended or retried."""
+        if run.request is not None:
+            return run.request
+        try:
+            instance = await self._cache.read(run.instance_id)
+        except WorkflowError:
+            if self.is_current(run) and run.stage is not Stage.DELIVERING:
+                self.attempt_failed(run)
+            return None
+        if not self.is_current(run) or run.stage is Stage.DELIVERING:
+            return None
+        if instance is None or run.key not in instance.ledger.activities:
+            self._end(run, resolved=True)
+            return None
+        policy = self._context.settings.policy
+        request = activity_request(instance, run.key, policy)
+        if policy.max_body_size > 0:
+            self._context.metrics.activity_size_ratio.observe(
+                request.ByteSize() / policy.max_body_size, instance.summary.name, run.name
+            )
+        return request
+
+    def attempt_failed(self, run: Run) -> None:
+        run.work, run.request = None, None
+        run.failures += 1
+        if not self._context.owns(run.instance_id) or not self.can_run:
+            self._end(run, resolved=False)
+        elif run.triggers:
+            run.move_to(Stage.ARMED)
+            self._answer_triggers(run, False)
+        elif run.failures >= MAX_LOCAL_ATTEMPTS:
+            run.move_to(Stage.ARMED)
+            self.escalate(run, BY_FAILURES)
+        elif run.failures == 1:
+            self._queue(run)
+        else:
+            run.move_to(Stage.WAITING)
+            self._context.tasks.spawn(self._queue_after_backoff(run), "activity retry")
+
+    def _blocked(self, run: Run, cause: st.Stall | PayloadCorrupt) -> None:
+        run.move_to(Stage.WAITING)
+        run.work, run.request = None, None
+        self._context.tasks.spawn(self._retry_blocked(run, cause), "blocked activity")
+
+    def _sending(self, run: Run) -> None:
+        self._stall_reporter.clear(
+            Step(self._context.settings.policy.app_id, run.instance_id, *run.key)
+        )
+
+    async def _retry_blocked(self, run: Run, cause: st.Stall | PayloadCorrupt) -> None:
+        now, (execution_id, task_id) = self._context.clock.monotonic(), run.key
+        run.blocked_since = min(run.blocked_since, now)
+        await self._stall_reporter.report(
+            self._stall_reporter.step_of(run.instance_id, run.key), cause
+        )
+        if isinstance(cause, PayloadCorrupt):  # For one that has no workflow here to fail.
+            failed = pb.ActivityResponse(instanceId=run.instance_id, taskId=task_id)
+            failed.failureDetails.CopyFrom(failure(PAYLOAD_CORRUPT, str(cause)))
+            self.answered(execution_id, failed)
+            return
+        what = "an activity cannot be sent"
+        self._warnings.warn(what, cause.description, run.instance_id, run.blocked_since)
+        await asyncio.sleep(retry_delay(now - run.blocked_since))
+        if self._context.owns(run.instance_id):
+            self._queue_if_waiting(run)
+        elif self.is_current(run) and run.stage is Stage.WAITING:
+            self._end(run, resolved=False)
+
+    def _register(self, instance_id: str, key: TaskKey, name: str) -> Run:
+        run = Run(instance_id, key, name)
+        self._runs.setdefault(instance_id, {})[key] = run
+        return run
+
+    def _unregister(self, run: Run) -> None:
+        runs = self._runs[run.instance_id]
+        del runs[run.key]
+        if not runs:
+            del self._runs[run.instance_id]
+
+    def _arm(self, run: Run) -> None:
+        name, now = activity_reminder(run.key), self._context.clock.now()
+        self._reminders.arm_now(run.instance_id, name, run.key.execution_id, now)
+
+    def _queue(self, run: Run) -> None:
+        work = run.work = ActivityWork(run, self._hooks)
+        run.move_to(Stage.WAITING)
+        work.order, work.queued_at = run.place
+        self._dispatcher.submit(work)
+        run.place = work.order, work.queued_at
+
+    def _queue_if_waiting(self, run: Run) -> None:
+        if self.is_current(run) and run.stage is Stage.WAITING and run.work is None:
+            self._queue(run)
+
+    async def _queue_when_unclaimed(self, run: Run) -> None:
+        await self._hosts.wait_for_claims(run)
+        self._queue_if_waiting(run)
+
+    async def _queue_after_backoff(self, run: Run) -> None:
+        await asyncio.sleep(self._context.backoff().next())
+        self._queue_if_waiting(run)
+
+    def _delegate(self, run: Run, load: float) -> bool:
+        if not self._hosts.delegate(run, load):
+            return False
+        run.move_to(Stage.REMOTE)
+        run.work = None
+        return True
+
+    async def _deliver(self, run: Run, command: st.Command, size: int) -> None:
+        backoff, began = self._context.backoff(), self._context.clock.monotonic()
+        try:
+            while True:
+                try:
+                    await self._router.send(command)
+                    break
+                except WorkflowError as error:
+                    what = "an activity's outcome cannot be stored yet"
+                    self._warnings.warn(what, error, run.instance_id, began)
+                    await asyncio.sleep(backoff.next())
+        finally:
+            self._deliveries -= 1
+            self._delivered.set()
+            self._note_undelivered(-size)
+        if self.is_current(run):
+            self._end(run, resolved=True)
+
+    def _note_undelivered(self, size: int) -> None:
+        self._undelivered_size += size
+        self._dispatcher.hold_activities(self._undelivered_size > MAX_UNDELIVERED_BYTES)
+
+    def _stop_waiting(self, run: Run) -> None:
+        if run.work:
+            self._dispatcher.withdraw(run.work)
+        run.work, run.request = None, None
+
+    def _answer_triggers(self, run: Run, succeeded: bool) -> None:
+        triggers, run.triggers = run.triggers, ()
+        for trigger in triggers:
+            trigger.answer(succeeded)
+
+    def _end(self, run: Run, *, resolved: bool) -> None:
+        self._stop_waiting(run)
+        self._unregister(run)
+        self._answer_triggers(run, resolved)
+        if resolved and run.escalated_by:
+            self._reminders.disarm(run.instance_id, activity_reminder(run.key))
+            if run.escalated_by == BY_JANITOR:
+                self._context.metrics.drives.add("janitor_escalation_reaped")
+        self._hosts.run_ended(run, resolved)

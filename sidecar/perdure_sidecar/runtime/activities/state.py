@@ -1,0 +1,55 @@
+"""What this sidecar knows about one unresolved activity. It outlives its instance's residency."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import inf
+
+from perdure.jobs import Trigger
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.runtime.dispatch.workers import Work
+
+
+class Stage(Enum):
+    ARMED = auto()
+    """Its `run-activity` reminder will start it."""
+    WAITING = auto()
+    """It waits for a worker, for a retry, or for another host's claim to end."""
+    RUNNING = auto()
+    """A worker of this sidecar has it."""
+    REMOTE = auto()
+    """It has been delegated to another replica."""
+    DELIVERING = auto()
+    """Its outcome is here, and not yet known to be committed."""
+
+
+TRANSITIONS = {
+    Stage.ARMED: (Stage.WAITING, Stage.RUNNING, Stage.DELIVERING),
+    Stage.WAITING: (Stage.ARMED, Stage.RUNNING, Stage.REMOTE, Stage.DELIVERING),
+    Stage.RUNNING: (Stage.ARMED, Stage.WAITING, Stage.DELIVERING),
+    Stage.REMOTE: (Stage.ARMED, Stage.WAITING, Stage.DELIVERING),
+    Stage.DELIVERING: (),
+}
+"""Where a run can go from each stage. Nothing follows an outcome, so none is ever replaced."""
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    instance_id: str
+    key: TaskKey
+    name: str
+    stage: Stage = Stage.ARMED
+    work: Work | None = None
+    triggers: tuple[Trigger, ...] = field(default=())
+    place: tuple[int, float] = (0, 0.0)
+    """Its order and time of arrival in the queue, which every later attempt keeps."""
+    failures: int = 0
+    blocked_since: float = inf
+    escalated_by: str | None = None
+    request: pb.ActivityRequest | None = None
+    """Only for one that another sidecar sent here, and only until a worker has it."""
+
+    def move_to(self, stage: Stage) -> None:
+        if stage is not self.stage and stage not in TRANSITIONS[self.stage]:
+            raise RuntimeError(f"An activity cannot go from {self.stage.name} to {stage.name}.")
+        self.stage = stage

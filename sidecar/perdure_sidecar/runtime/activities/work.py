@@ -1,0 +1,108 @@
+"""One attempt to have a worker run an activity."""
+
+from collections.abc import Awaitable, Callable
+from copy import copy
+from functools import partial
+from typing import NamedTuple
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import stalls
+from perdure_sidecar.core.envelopes import may_hold_one, refs_in
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.sizes import Size
+from perdure_sidecar.runtime.activities.state import Run, Stage
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.workers import Deferred, Work, Worker
+
+
+class ActivityHooks(NamedTuple):
+    context: Context
+    request: Callable[[Run], Awaitable[pb.ActivityRequest | None]]
+    lost: Callable[[Run], None]
+    blocked: Callable[[Run, st.Stall | PayloadCorrupt], None]
+    sending: Callable[[Run], None]
+    delegate: Callable[[Run, float], bool]
+
+
+class ActivityWork(Work):
+    __slots__ = ("_hooks", "_since", "run")
+
+    def __init__(self, run: Run, hooks: ActivityHooks) -> None:
+        super().__init__(run.name, run.instance_id, run.key.task_id)
+        self.run = run
+        self._hooks = hooks
+        self._since = hooks.context.clock.monotonic()
+
+    @property
+    def token_suffix(self) -> str:
+        return self.run.key.execution_id
+
+    def delegate(self, load: float) -> bool:
+        return self._hooks.delegate(self.run, load)
+
+    async def render(self, worker: Worker) -> bytes | Deferred | None:
+        run, context = self.run, self._hooks.context
+        request = await self._hooks.request(run) if run.work is self else None
+        if request is None or run.work is not self:
+            return None
+        raw = request.SerializeToString()
+        offloaded = sum(ref.size for ref in refs_in(request)) if may_hold_one(raw) else 0
+        size, stall = len(raw) + offloaded, None
+        if offloaded:
+            stall = stalls.oversize_activity(
+                *(run.instance_id, run.key.task_id, run.name),
+                *(Size(0, size), context.settings.policy, worker.reach),
+            )
+        if worker.would_break(size):
+            stall = stalls.unreceivable(size, worker.reach)
+        if stall:
+            self._hooks.blocked(run, stall)
+            return None
+        if offloaded:
+            return Deferred(size, partial(self._restored_item, worker, request))
+        return self._item(worker, request)
+
+    async def _restored_item(self, worker: Worker, request: pb.ActivityRequest) -> bytes | None:
+        cause: st.Stall | PayloadCorrupt | None = None
+        try:
+            await self._hooks.context.payloads.restore(request := copy(request))
+        except PayloadUnavailable as error:
+            cause = stalls.unavailable(error)
+        except PayloadCorrupt as error:
+            cause = error
+        if self.run.work is not self:
+            return None
+        if cause is None:
+            return self._item(worker, request)
+        self._hooks.blocked(self.run, cause)
+        return None
+
+    def _item(self, worker: Worker, request: pb.ActivityRequest) -> bytes:
+        run, context = self.run, self._hooks.context
+        run.move_to(Stage.RUNNING)
+        run.request = None
+        self._hooks.sending(run)
+        self.task_id = request.taskId = worker.task_id_for(*run.key)
+        context.metrics.handovers.add(self.name, "success")
+        context.metrics.handover_latency.observe(
+            context.ms_since(self._since), self.name, "success"
+        )
+        self._since = context.clock.monotonic()
+        return pb.WorkItem(activityRequest=request, completionToken=self.token).SerializeToString()
+
+    def lost(self) -> None:
+        self.count("recoverable")
+        if self.run.work is self:
+            self._hooks.lost(self.run)
+
+    def count(self, status: str) -> None:
+        context = self._hooks.context
+        metrics, took = context.metrics, context.ms_since(self._since)
+        metrics.activities.add(self.name, status)
+        metrics.activity_latency.observe(took, self.name, status)
+        if context.settings.fast_path:
+            # An activity that raised was still driven to its outcome.
+            driven = "failed" if status == "recoverable" else "success"
+            metrics.drives.add(driven)
+            metrics.drive_latency.observe(took, driven)

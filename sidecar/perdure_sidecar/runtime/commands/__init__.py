@@ -1,0 +1,1 @@
+"""Serves requests: clients' calls, workers' answers, and the commands of other sidecars."""

@@ -1,0 +1,325 @@
+"""What clients can ask for. A call that changes something returns once that is durable."""
+
+import asyncio
+import base64
+import binascii
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from google.protobuf.message import DecodeError, Message
+
+from perdure.instants import from_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import names
+from perdure_sidecar.core.commands import not_finished
+from perdure_sidecar.core.envelopes import may_hold_one
+from perdure_sidecar.core.errors import (
+    InvalidRequest,
+    NoSuchInstance,
+    NotFinished,
+    NotFound,
+    TooLarge,
+    Unavailable,
+    Unsupported,
+    WorkflowError,
+)
+from perdure_sidecar.core.history import parse_chunks
+from perdure_sidecar.core.messages import copy_fields, text
+from perdure_sidecar.core.receipts import raise_refusal
+from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
+from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted
+from perdure_sidecar.core.stalls import unreadable
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.admission import Admission
+from perdure_sidecar.runtime.instances import reads
+from perdure_sidecar.runtime.instances.long_polls import satisfies
+from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
+from perdure_sidecar.runtime.router import Router
+from perdure_sidecar.stores.protocol import Query
+
+PAGE = 1000
+PURGES_AT_ONCE = 64
+LONGEST_POLL_IN_RECHECKS = 6
+
+
+class WorkflowClient:
+    def __init__(
+        self,
+        context: Context,
+        router: Router,
+        admission: Admission,
+        reconciler: Reconciler,
+        app_id: str,
+    ) -> None:
+        self.app_id = app_id
+        self._is_local = app_id == context.settings.policy.app_id
+        self._context = context
+        self._store = context.store
+        self._router = router
+        self._admission = admission
+        self._reconciler = reconciler
+
+    def new_id(self) -> str:
+        return self._context.new_id()
+
+    async def start(self, request: pb.CreateInstanceRequest, wait: float = 0) -> str:
+        """Then waits up to `wait` seconds for the first turn, if that can come."""
+        instance_id = request.instanceId
+        with self._measured("create_workflow"):
+            names.check_instance(instance_id, request.name)
+            self._check_size(request)
+            if self._is_local:
+                self._admission.check()
+            command = self._command(instance_id)
+            command.start.unique = request.enforceUniqueInstanceId
+            copy_fields(
+                request,
+                command.start.event,
+                *("name", "input", "scheduledStartTimestamp", "parentTraceContext"),
+            )
+            await self._send(command)
+        if wait > 0 and not request.HasField("scheduledStartTimestamp"):
+            started = st.Wait(until=st.Wait.STARTED_IF_POSSIBLE, seconds=wait)
+            with suppress(Unavailable):  # The start stands whatever happens to the wait.
+                await self._poll(instance_id, started)
+        return instance_id
+
+    async def get(
+        self, instance_id: str, payloads: bool, *, restored: bool = True
+    ) -> pb.WorkflowState | None:
+        command = self._command(instance_id)
+        command.read.CopyFrom(st.Read(payloads=payloads, envelopes=not restored))
+        reply = await self._send(command)
+        if self._is_local and reply.state.workflowStatus == pb.ORCHESTRATION_STATUS_PENDING:
+            self._reconciler.redrive_if_overdue(reply.state)
+        return reply.state if reply.HasField("state") else None
+
+    async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+        return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))
+
+    async def wait_for_completion(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+        return await self._wait(instance_id, st.Wait(until=st.Wait.ENDED, payloads=payloads))
+
+    async def raise_event(self, instance_id: str, name: str, payload: str | None) -> None:
+        event = pb.EventRaisedEvent(name=name, input=text(payload))
+        names.check_event(name)
+        await self._add_event(instance_id, st.Command(event=event))
+
+    async def terminate(
+        self, instance_id: str, output: str | None, recursive: bool, execution_id: str = ""
+    ) -> None:
+        """Given an `execution_id`, this and `purge` spare any other execution."""
+        event = pb.ExecutionTerminatedEvent(input=text(output), recurse=recursive)
+        await self._add_event(
+            instance_id,
+            st.Command(terminate=st.Terminate(event=event, only_execution=execution_id)),
+        )
+
+    async def suspend(self, instance_id: str, reason: str | None) -> None:
+        event = pb.ExecutionSuspendedEvent(input=text(reason or None))
+        await self._add_event(instance_id, st.Command(suspend=event))
+
+    async def resume(self, instance_id: str, reason: str | None) -> None:
+        event = pb.ExecutionResumedEvent(input=text(reason or None))
+        await self._add_event(instance_id, st.Command(resume=event))
+
+    async def purge(
+        self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
+    ) -> int:
+        with self._measured("purge_workflow"):
+            return await self._purge(instance_id, recursive, force, execution_id)
+
+    async def purge_matching(
+        self, selection: pb.PurgeInstanceFilter, recursive: bool, force: bool
+    ) -> int:
+        """With no status named, every finished one. Those that cannot be purged are skipped."""
+
+        async def purge_one(row: Summary) -> int:
+            with suppress(NoSuchInstance, NotFinished):
+                return await self._purge(row.instance_id, recursive, force, row.execution_id)
+            return 0
+
+        if not self._is_local:
+            raise Unsupported(
+                f"A purge by filter stays within one app. Ask a sidecar of {self.app_id!r}."
+            )
+        query, after, purged = _query(selection), None, 0
+        with self._measured("purge_workflow"):
+            while page := await reads.read_page(self._store, query, after, PURGES_AT_ONCE):
+                purged += sum(await asyncio.gather(*map(purge_one, page)))
+                after = page[-1].instance_id
+        return purged
+
+    async def rerun(self, request: pb.RerunWorkflowFromEventRequest) -> str:
+        names.check_name("source instance ID", request.sourceInstanceID)
+        new_id = request.newInstanceID or self.new_id()
+        names.check_name("new instance ID", new_id)
+        if new_id == request.sourceInstanceID:
+            raise InvalidRequest("The new instance ID is the same as the source's. Give another.")
+        self._check_size(request)
+        command = self._command(new_id)
+        command.rerun.CopyFrom(request)
+        with self._measured("create_workflow"):
+            await self._send(command)
+        return new_id
+
+    async def history(
+        self, instance_id: str, *, restored: bool = True
+    ) -> pb.GetInstanceHistoryResponse:
+        snapshot = await reads.read_snapshot(self._store, instance_id, (Section.HISTORY,))
+        if snapshot is None:
+            raise NotFound(f"workflow instance {instance_id!r} not found")
+        chunks = snapshot.entries[Section.HISTORY].values()
+        if any(map(is_encrypted, chunks)):
+            raise WorkflowError(unreadable(UNDECRYPTABLE).description)
+        try:
+            events = parse_chunks(chunks)
+        except DecodeError:
+            raise WorkflowError(
+                f"The stored history of {instance_id!r} is damaged. Restore the state store from a "
+                "backup, or terminate and purge this instance."
+            ) from None
+        history = pb.GetInstanceHistoryResponse(events=events)
+        if restored and any(map(may_hold_one, chunks)):
+            await self._context.payloads.restore(history)
+        return history
+
+    async def explain(self, instance_id: str) -> st.Explanation:
+        names.check_name("instance ID", instance_id)
+        command = self._command(instance_id)
+        command.explain.SetInParent()
+        return (await self._send(command)).explanation
+
+    async def list_ids(
+        self, page_size: int | None, token: str | None, prefix: str = ""
+    ) -> tuple[list[str], str | None]:
+        after, ids = _position(token), list[str]()
+        # One more than is asked for tells whether there is another page.
+        while not page_size or len(ids) <= page_size:
+            limit = min(PAGE, page_size + 1 - len(ids)) if page_size else PAGE
+            page = await reads.read_page(self._store, Query(id_prefix=prefix or None), after, limit)
+            ids += (row.instance_id for row in page)
+            if len(page) < limit:
+                return ids, None
+            after = ids[-1]
+        del ids[page_size:]
+        return ids, base64.urlsafe_b64encode(ids[-1].encode()).decode()
+
+    def _command(self, instance_id: str) -> st.Command:
+        return st.Command(app_id=self.app_id, instance_id=instance_id)
+
+    async def _send(self, command: st.Command) -> st.Reply:
+        reply = await self._router.send(command)
+        raise_refusal(reply)
+        return reply
+
+    async def _add_event(self, instance_id: str, command: st.Command) -> None:
+        with self._measured("add_event"):
+            names.check_name("instance ID", instance_id)
+            self._check_size(command)
+            command.MergeFrom(self._command(instance_id))
+            await self._send(command)
+
+    async def _poll(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState | None:
+        command = self._command(instance_id)
+        command.wait.CopyFrom(wait)
+        reply = await self._router.send(command, timeout=0)
+        return reply.state if reply.HasField("state") else None
+
+    async def _wait(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState:
+        names.check_name("instance ID", instance_id)
+        recheck, backoff = self._context.settings.periods.wait_recheck, self._context.backoff()
+        while True:
+            wait.seconds = min(wait.seconds + recheck, LONGEST_POLL_IN_RECHECKS * recheck)
+            try:
+                state = await self._poll(instance_id, wait)
+            except Unavailable:  # With no owner to ask, the store still knows.
+                await asyncio.sleep(backoff.next())
+                state = await self.get(instance_id, wait.payloads) if self._is_local else None
+            if state and satisfies(state.workflowStatus, wait):
+                return state
+
+    async def _purge(
+        self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
+    ) -> int:
+        names.check_name("instance ID", instance_id)
+        purge = st.Purge(force=force, only_execution=execution_id)
+        if not recursive:
+            return await self._purge_one(self.app_id, instance_id, purge)
+        purge.abandon_children = force
+        tree = await self._tree(instance_id, force)
+        if not tree or execution_id not in ("", tree[0].execution_id):
+            return await self._purge_one(self.app_id, instance_id, purge)
+        if not (force and tree[0].live) or tree[0].suspended or tree[0].damaged:
+            return await self._purge_tree(tree, purge)
+        await self.suspend(instance_id, None)  # Or it would answer a child's purge with a retry.
+        try:
+            return await self._purge_tree(await self._tree(instance_id, force) or tree, purge)
+        except WorkflowError:
+            with suppress(WorkflowError):
+                await self.resume(instance_id, None)
+            raise
+
+    async def _purge_tree(self, tree: list[st.Relative], of_root: st.Purge) -> int:
+        """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
+        root, *below = tree
+        for relative in () if of_root.force else tree:
+            if relative.live and not (relative is root and root.stalled):
+                raise not_finished(relative.instance_id)
+        purged = 0
+        for relative in reversed(below):
+            if not relative.execution_id:
+                continue  # It is yet to be started, so what holds its id is somebody else's.
+            purge = st.Purge(force=of_root.force, abandon_children=of_root.force)
+            purge.only_execution = "" if relative.live else relative.execution_id
+            with suppress(NoSuchInstance):
+                purged += await self._purge_one(relative.app_id, relative.instance_id, purge)
+        return purged + await self._purge_one(root.app_id, root.instance_id, of_root)
+
+    async def _tree(self, instance_id: str, skip_unreachable: bool) -> list[st.Relative]:
+        command = self._command(instance_id)
+        command.tree.CopyFrom(st.Tree(skip_unreachable=skip_unreachable))
+        return list((await self._send(command)).tree)
+
+    async def _purge_one(self, app_id: str, instance_id: str, purge: st.Purge) -> int:
+        reply = await self._send(st.Command(app_id=app_id, instance_id=instance_id, purge=purge))
+        return reply.purged
+
+    def _check_size(self, request: Message) -> None:
+        policy = self._context.settings.policy
+        limit, size = policy.max_request_size, request.ByteSize()
+        if 0 < limit < size:
+            setting = "payloadOffload.maxDispatchSize" if policy.offload else "--max-body-size"
+            raise TooLarge(
+                f"The request has {size} bytes, and the limit is {limit}. Pass a reference to the "
+                f"data, or raise {setting}."
+            )
+
+    @contextmanager
+    def _measured(self, operation: str) -> Iterator[None]:
+        clock, succeeded = self._context.clock, False
+        began = clock.monotonic()
+        try:
+            yield
+            succeeded = True
+        finally:
+            self._context.metrics.operation(operation, succeeded, clock.monotonic() - began)
+
+
+def _query(selection: pb.PurgeInstanceFilter) -> Query:
+    named = frozenset(status for status in Status if status.value in selection.runtimeStatus)
+    start, end = (
+        from_timestamp(getattr(selection, bound)) if selection.HasField(bound) else None
+        for bound in ("createdTimeFrom", "createdTimeTo")
+    )
+    return Query(named - {Status.PURGED} if selection.runtimeStatus else TERMINAL, start, end)
+
+
+def _position(token: str | None) -> str | None:
+    try:
+        return base64.b64decode(token, altchars=b"-_", validate=True).decode() if token else None
+    except (binascii.Error, ValueError):
+        raise InvalidRequest(
+            "The continuation token is not one that this sidecar gave. List again without it."
+        ) from None

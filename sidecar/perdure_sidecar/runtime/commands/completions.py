@@ -1,0 +1,71 @@
+"""Takes workers' answers, and passes each to the turn or the activity that it is for."""
+
+from functools import partial
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.activities.work import ActivityWork
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher, Token
+from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.turns.driver import TurnDriver
+from perdure_sidecar.runtime.turns.work import TurnWork
+
+
+class Completions:
+    """Where a worker's completion call enters the runtime. `Engine` calls it.
+
+    It frees the worker's slot and returns without waiting for a commit, since holding the call
+    would starve the worker. From then on this sidecar retries until the outcome is stored.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        batcher: CompletionBatcher,
+        turns: TurnDriver,
+        activities: ActivityDriver,
+        peers: Peers,
+    ) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._batcher = batcher
+        self._turns = turns
+        self._activities = activities
+        self._peers = peers
+
+    async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
+        work = self._dispatcher.answered(
+            response.completionToken, peer, (response.instanceId, None)
+        )
+        if isinstance(work, TurnWork):
+            self._batcher.turn_took(self._context.clock.monotonic() - work.queued_at)
+            self._batcher.add(partial(work.answered, response))
+        elif not await self._relay("workflow", response):
+            self._turns.answered_late(response, peer)
+
+    async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
+        key = response.instanceId, response.taskId
+        work = self._dispatcher.answered(response.completionToken, peer, key)
+        if isinstance(work, ActivityWork):
+            self._batcher.add(partial(self._take_outcome, work, response))
+        elif not await self._relay("activity", response):
+            token = Token.parse(response.completionToken)
+            if token and token.execution_id:
+                self._activities.answered(token.execution_id, response)
+
+    def _take_outcome(self, work: ActivityWork, response: pb.ActivityResponse) -> None:
+        work.count("failed" if response.HasField("failureDetails") else "success")
+        response.taskId = work.run.key.task_id
+        self._activities.answered(work.run.key.execution_id, response)
+
+    async def _relay(self, kind: str, answer: pb.WorkflowResponse | pb.ActivityResponse) -> bool:
+        """Behind a load balancer, a worker may answer a sidecar other than the one that asked."""
+        token = Token.parse(answer.completionToken)
+        if token is None or token.member_id == self._context.member_id:
+            return False
+        if relayed := await self._peers.relay(token.member_id, answer):
+            self._context.metrics.routes.add(kind, "complete_actor")
+        return relayed

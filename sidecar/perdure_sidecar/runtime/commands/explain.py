@@ -1,0 +1,63 @@
+"""Gathers what only an instance's owner knows, for the core to explain it."""
+
+from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.explain import explain
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
+from perdure_sidecar.core.waiting import Surroundings
+from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.activities.state import Stage
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.permits import Permits
+from perdure_sidecar.runtime.instances.reads import read_instance
+from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.turns.driver import TurnDriver
+
+
+class Explainer:
+    def __init__(
+        self,
+        context: Context,
+        dispatcher: Dispatcher,
+        permits: Permits,
+        turns: TurnDriver,
+        activities: ActivityDriver,
+        peers: Peers,
+    ) -> None:
+        self._context = context
+        self._dispatcher = dispatcher
+        self._permits = permits
+        self._turns = turns
+        self._activities = activities
+        self._peers = peers
+
+    async def explain(self, instance_id: str) -> st.Explanation:
+        instance = await read_instance(self._context.store, instance_id)
+        if instance is None:
+            raise NotFound(f"workflow instance {instance_id!r} not found")
+        runs, policy = self._activities.runs_of(instance_id), self._context.settings.policy
+
+        def is_running(key: TaskKey) -> bool:
+            return key in runs and runs[key].stage not in (Stage.ARMED, Stage.WAITING)
+
+        def activity_limit(key: TaskKey) -> str | None:
+            limit = LimitKey(ACTIVITY, instance.ledger.activities[key].name)
+            return None if is_running(key) else self._permits.reached(limit)
+
+        queued = self._turns.is_queued(instance_id)
+        reaches = (worker.reach for worker in self._dispatcher.workers)
+        around = Surroundings(
+            has_worker=self._dispatcher.has_worker,
+            can_run_activities=self._activities.can_run,
+            receive_limit=min(reaches, key=lambda reach: reach.size, default=PYTHON_RECEIVE_LIMIT),
+            is_absent=lambda app_id: app_id != policy.app_id and self._peers.is_absent(app_id),
+            turn_limit=self._permits.reached(LimitKey(WORKFLOW, instance.summary.name))
+            if queued
+            else None,
+            activity_limit=activity_limit,
+            is_running=is_running,
+        )
+        return explain(instance, around, policy)

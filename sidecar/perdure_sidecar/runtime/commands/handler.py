@@ -1,0 +1,134 @@
+"""Performs each kind of command on an instance that this sidecar owns."""
+
+from contextlib import suppress
+from functools import partial
+
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import commands, tasks
+from perdure_sidecar.core.commands import Descendants
+from perdure_sidecar.core.envelopes import may_hold_one
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.messages import copy_fields
+from perdure_sidecar.core.rerun import history_to_rerun
+from perdure_sidecar.core.stalls import unavailable
+from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.commands.explain import Explainer
+from perdure_sidecar.runtime.commands.trees import read_tree
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.long_polls import Waits
+from perdure_sidecar.runtime.instances.reads import read_instance, read_state
+from perdure_sidecar.runtime.instances.stall_reports import StallReporter
+from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
+from perdure_sidecar.runtime.router import Router
+from perdure_sidecar.runtime.turns.driver import TurnDriver
+
+
+class LocalHandler:
+    """Gathers what a command needs, has the core decide it, and replies once that is committed.
+
+    An activity's result is first offered to the instance's next turn, and goes to the inbox if no
+    turn takes it. `Engine.perform` is its only caller.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        cache: InstanceCache,
+        router: Router,
+        turns: TurnDriver,
+        activities: ActivityDriver,
+        waits: Waits,
+        stall_reporter: StallReporter,
+        reconciler: Reconciler,
+        explainer: Explainer,
+    ) -> None:
+        self._context = context
+        self._cache = cache
+        self._router = router
+        self._turns = turns
+        self._activities = activities
+        self._waits = waits
+        self._stall_reporter = stall_reporter
+        self._reconciler = reconciler
+        self._explainer = explainer
+
+    async def perform(self, command: st.Command) -> st.Reply:
+        instance_id = command.instance_id
+        match command.WhichOneof("kind"):
+            case "wait":
+                return await self._restored(await self._waits.wait(instance_id, command.wait))
+            case "read":
+                state = await read_state(self._context.store, instance_id, command.read.payloads)
+                return (
+                    st.Reply(state=state) if command.read.envelopes else await self._restored(state)
+                )
+            case "explain":
+                return st.Reply(explanation=await self._explainer.explain(instance_id))
+            case "tree":
+                return st.Reply(tree=await self._read_tree(command))
+            case "rerun":
+                return await self._apply(await self._as_start(command))
+            case "nudge":
+                self._reconciler.request_reconcile(instance_id)
+            case "result":
+                await self._take_result(command)
+            case _:
+                return await self._apply(command)
+        return st.Reply()
+
+    async def _restored(self, state: pb.WorkflowState | None) -> st.Reply:
+        """An input that cannot be restored stays an envelope, so that its stall can be read."""
+        reply = st.Reply(state=state)
+        if state is not None and may_hold_one(reply.SerializeToString()):
+            for field in ("input", "output"):
+                holder = pb.WorkflowState()
+                copy_fields(state, holder, field)
+                excused = (PayloadUnavailable, PayloadCorrupt) if field == "input" else ()
+                with suppress(*excused):
+                    await self._context.payloads.restore(holder)
+                    copy_fields(holder, reply.state, field)
+        return reply
+
+    async def _take_result(self, command: st.Command) -> None:
+        context, instance_id, result = self._context, command.instance_id, command.result
+        may_fold = context.settings.fast_path and context.owns(instance_id)
+        try:
+            if not (may_fold and await self._turns.fold(instance_id, result)):
+                moved = may_fold and not context.owns(instance_id)
+                await (self._router.send if moved else self._apply)(command)
+        except PayloadUnavailable as error:
+            step = self._stall_reporter.step_of(instance_id, tasks.key_of(result))
+            await self._stall_reporter.report(step, unavailable(error))
+            raise
+        self._activities.resolved(instance_id, tasks.key_of(result))
+
+    async def _apply(self, command: st.Command, below: Descendants | None = None) -> st.Reply:
+        reply = await self._cache.change(
+            command.instance_id,
+            lambda draft: commands.apply(draft, command, below),
+            expects_absent=command.HasField("start"),
+        )
+        if reply is not None:
+            return reply
+        return await self._apply(command, await self._look_below(command.instance_id))
+
+    async def _look_below(self, instance_id: str) -> Descendants | None:
+        # Executions are fenced, so an app that is away need not hold up the reuse of an id.
+        command = st.Command(instance_id=instance_id, tree=st.Tree(skip_unreachable=True))
+        if not (tree := await self._read_tree(command)):
+            return None
+        live = (relative.instance_id for relative in tree[1:] if relative.live)
+        return Descendants(tree[0].execution_id, next(live, None))
+
+    async def _read_tree(self, command: st.Command) -> list[st.Relative]:
+        return await read_tree(self._context, command, partial(self._router.send, timeout=0))
+
+    async def _as_start(self, rerun: st.Command) -> st.Command:
+        source = await read_instance(self._context.store, rerun.rerun.sourceInstanceID)
+        start = st.Command()
+        start.CopyFrom(rerun)
+        start.start.history.extend(history_to_rerun(source, rerun.rerun, rerun.instance_id))
+        await self._context.payloads.restore(start)  # It will outlive its source.
+        return start

@@ -1,0 +1,1 @@
+"""Matches waiting turns and activities to workers, within the concurrency limits."""

@@ -1,0 +1,276 @@
+"""Gives waiting work to workers that have room, and matches their answers to it."""
+
+import asyncio
+import logging
+from collections import OrderedDict
+from itertools import count
+from typing import NamedTuple, Protocol
+
+from perdure.wire import limits_pb2 as wire
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.permits import Permits
+from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.queue import WorkQueue
+from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
+from perdure_sidecar.runtime.dispatch.workers import Work, Worker, WorkerProfile
+from perdure_sidecar.runtime.peers import Peers
+
+log = logging.getLogger(__name__)
+
+COMFORTABLE_LOAD = 8
+"""Activities a worker. Beyond it, another replica is asked first."""
+MAX_REMEMBERED_PEERS = 1024
+
+
+class Token(NamedTuple):
+    """A completion token. It says enough to place an answer that outlives its sidecar."""
+
+    member_id: str
+    serial: str
+    execution_id: str
+
+    @classmethod
+    def parse(cls, token: str) -> "Token | None":
+        parts = token.split(".", 2)
+        return cls(*parts) if len(parts) == len(cls._fields) else None
+
+
+class WorkerListener(Protocol):
+    """Hears from `Dispatcher` when a worker connects or leaves. `Engine` implements it.
+
+    A worker that leaves is reported after its slots are freed, and before its work is retried.
+    """
+
+    def workers_changed(self, joined: bool) -> None: ...
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        context: Context,
+        pool: WorkerPool,
+        permits: Permits,
+        peers: Peers,
+        listener: WorkerListener,
+    ) -> None:
+        self._context = context
+        self._pool = pool
+        self._permits = permits
+        self._peers = peers
+        self._listener = listener
+        self.turns, self.activities, self.workers = pool.turns, pool.activities, pool.workers
+        self._size_breaker = SizeBreaker(context.clock)
+        self._out: dict[str, Work] = {}
+        self._serials = count(1)
+        self._js_peers: OrderedDict[str, None] = OrderedDict()
+        self._holding_activities = False
+        self._drained = asyncio.Event()
+
+    @property
+    def has_worker(self) -> bool:
+        return self._pool.has_worker
+
+    @property
+    def unanswered(self) -> int:
+        return len(self._out)
+
+    @property
+    def activity_room(self) -> int:
+        if not self.has_worker or self._holding_activities:
+            return 0
+        room = min(self.activities.room(), sum(w.room_for_activities() for w in self.workers))
+        return max(0, int(room))
+
+    def out(self) -> list[Work]:
+        return list(self._out.values())
+
+    def connect(self, profile: WorkerProfile) -> Worker:
+        worker = Worker(
+            profile,
+            context=self._context,
+            size_breaker=self._size_breaker,
+            release=self.release,
+            closed=self._disconnect,
+        )
+        if self._is_first_js_stream(profile):
+            worker.end()
+            return worker
+        self.workers.append(worker)
+        self._size_breaker.connected(profile.user_agent)
+        log.info("a worker connected", extra={"peer": profile.peer, "sdk": profile.user_agent})
+        self.pump()
+        self._listener.workers_changed(True)
+        return worker
+
+    def submit(self, work: Work) -> None:
+        if not work.order:
+            work.order, work.queued_at = next(self._serials), self._context.clock.monotonic()
+        queue = self._queue_for(work)
+        queue.add(work)
+        self._pump(queue)
+
+    def place_now(self, work: Work) -> bool:
+        """Gives it to a worker here without queueing, if one has room."""
+        self._permits.check_lease()
+        worker = self._choose(work) if self._queue_for(work).has_room(work.name) else None
+        if worker:
+            self._permits.demand_changed()
+            self._assign(work, worker)
+        return worker is not None
+
+    def withdraw(self, work: Work) -> None:
+        """Takes it out of its queue. Once it has a worker, it keeps its slot until answered."""
+        if work.worker is None and not work.withdrawn:
+            self._queue_for(work).remove(work)
+            self._permits.demand_changed()
+
+    def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
+        """The work that an answer is for, with its slot freed. None if it is not out."""
+        work: Work | None
+        if token:
+            work = self._out.get(token)
+            if work is None or work.key != key or work.worker is None:
+                return None
+            work.worker.echoes_tokens = True
+        else:
+            sent = (w.sent_under(key) for w in self.workers if w.profile.peer == peer)
+            work = next(filter(None, sent), None)
+        if work and work.worker:
+            work.worker.largest_answered = max(work.worker.largest_answered, work.sent)
+            self._size_breaker.answered(work.worker.profile.user_agent, work.sent)
+            self.release(work)
+        return work
+
+    def release(self, work: Work) -> None:
+        if self._free(work):
+            self.pump()
+
+    def pump(self) -> None:
+        self._pump(self.turns, self.activities)
+
+    def usage(self) -> wire.Usage:
+        return self._permits.usage()
+
+    def allow(self, allowances: wire.Allowances, until: float) -> None:
+        """Takes permits from the scheduler, which hold until that monotonic time."""
+        if self._permits.allow(allowances, until):
+            self._limits_changed()
+
+    def reconfigure(self) -> None:
+        self._permits.configure()
+        self._limits_changed()
+
+    def pause(self) -> None:
+        self._pool.paused = True
+        self._peers.load_changed()
+
+    def hold_activities(self, hold: bool) -> None:
+        if hold != self._holding_activities:
+            self._holding_activities = hold
+            if hold:
+                log.warning(
+                    "no activity is started while so many results wait to be stored: check the "
+                    "state store and the offload target"
+                )
+            self._peers.load_changed()
+            self.pump()
+
+    async def drained(self) -> None:
+        while self._out:
+            self._drained.clear()
+            await self._drained.wait()
+
+    def _limits_changed(self) -> None:
+        self.pump()
+        self._peers.load_changed()
+        self._peers.report_usage()
+
+    def _queue_for(self, work: Work) -> WorkQueue:
+        return self.turns if work.task_id is None else self.activities
+
+    def _pump(self, *queues: WorkQueue) -> None:
+        for queue in queues:
+            if queue.waiting:
+                self._permits.check_lease()
+            while queue.waiting and any(self._place(queue, work) for work in queue.heads()):
+                pass
+        self._permits.demand_changed()
+
+    def _place(self, queue: WorkQueue, work: Work) -> bool:
+        worker = self._choose(work) if queue.has_room(work.name) else None
+        load = worker.activities if worker else float("inf")
+        if queue is self.activities and load >= COMFORTABLE_LOAD and work.delegate(load):
+            queue.remove(work)
+        elif worker:
+            queue.remove(work)
+            self._assign(work, worker)
+        return work.withdrawn
+
+    def _choose(self, work: Work) -> Worker | None:
+        if self._pool.paused or (self._holding_activities and work.task_id is not None):
+            return None
+        able = [worker for worker in self.workers if worker.has_room(work)]
+        if len(able) <= 1:
+            return able[0] if able else None
+        if work.task_id is not None:
+            return min(able, key=lambda w: (w.would_confuse(work), w.activities))
+        # The worker that has most of its history needs the smallest delta.
+        return min(
+            able,
+            key=lambda w: (
+                w in work.avoided or w.would_confuse(work),
+                -w.knows(work.instance_id),
+                w.turns,
+            ),
+        )
+
+    def _assign(self, work: Work, worker: Worker) -> None:
+        work.token = f"{self._context.member_id}.{next(self._serials)}.{work.token_suffix}"
+        work.worker = worker
+        self._out[work.token] = work
+        self._queue_for(work).occupy(work.name)
+        worker.assign(work)
+        if work.task_id is not None:
+            self._peers.load_changed()
+
+    def _free(self, work: Work) -> bool:
+        if self._out.pop(work.token, None) is None or work.worker is None:
+            return False
+        work.worker.unassign(work)
+        self._queue_for(work).vacate(work.name)
+        if work.task_id is not None:
+            self._peers.load_changed()
+        if not self._out:
+            self._drained.set()
+        return True
+
+    def _disconnect(self, worker: Worker) -> None:
+        if worker not in self.workers:
+            return
+        self.workers.remove(worker)
+        unanswered = list(worker.assigned.values())
+        log.info(
+            "a worker disconnected",
+            extra={"peer": worker.profile.peer, "unanswered": len(unanswered)},
+        )
+        if largest := max(unanswered, key=lambda work: work.sent, default=None):
+            held_for = self._context.clock.monotonic() - largest.written_at
+            if largest.sent > worker.largest_answered:
+                self._size_breaker.broke(worker.profile.user_agent, largest.sent, held_for)
+        for work in unanswered:
+            self._free(work)
+        self._listener.workers_changed(False)
+        for work in unanswered:
+            work.lost()
+        self.pump()
+
+    def _is_first_js_stream(self, profile: WorkerProfile) -> bool:
+        """The JS worker gives up for good if its first stream fails, as a crash here would make
+        it. Once one stream has ended cleanly, it reconnects after anything."""
+        if "grpc-node-js" not in profile.user_agent:
+            return False
+        first = profile.peer not in self._js_peers
+        self._js_peers[profile.peer] = None
+        if len(self._js_peers) > MAX_REMEMBERED_PEERS:
+            self._js_peers.popitem(last=False)
+        return first

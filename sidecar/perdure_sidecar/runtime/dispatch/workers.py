@@ -1,0 +1,308 @@
+"""One SDK worker's stream: what it has been given, and what it can safely be given."""
+
+import asyncio
+import logging
+import zlib
+from abc import ABC, abstractmethod
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable, Collection
+from typing import NamedTuple, TypeVar
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.sizes import receive_limit_of
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+MAX_TURNS = 100
+MAX_ACTIVITIES = 10_000
+MAX_JS_ITEMS = 32
+"""The JS worker runs 10 items and silently drops whatever it is sent beyond 110. It keeps what
+earlier streams gave it, so there has to be room for the leftovers of a few of those."""
+MAX_JS_ACTIVITIES = 24
+MAX_CURSORS = 50_000
+MAX_DEFERRED_BYTES = 32 << 20
+"""Being built or waiting for the stream. A larger item goes alone."""
+
+HEALTH_PING = pb.WorkItem(healthPing=pb.HealthPing()).SerializeToString()
+
+
+class WorkerProfile(NamedTuple):
+    peer: str
+    user_agent: str
+    capabilities: frozenset[int]
+
+
+class Deferred(NamedTuple):
+    """An item that needs blobs. It is built aside, so that a slow target holds up no other."""
+
+    size: int
+    build: Callable[[], Awaitable[bytes | None]]
+
+
+class Work(ABC):
+    """One attempt to have a worker take a turn or run an activity.
+
+    It holds no payload while it waits. The message is built when the stream is ready for it.
+    """
+
+    __slots__ = (
+        "instance_id",
+        "name",
+        "order",
+        "queued_at",
+        "sent",
+        "task_id",
+        "token",
+        "withdrawn",
+        "worker",
+        "written_at",
+    )
+
+    def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
+        self.name = name
+        self.instance_id = instance_id
+        self.task_id = task_id
+        self.order = 0
+        self.queued_at = self.written_at = 0.0
+        self.token = ""
+        self.worker: Worker | None = None
+        self.sent = 0
+        """The bytes of its item, once the stream has that."""
+        self.withdrawn = False
+        """It has left its queue."""
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        """All that an answer without a token says about what it answers."""
+        return self.instance_id, self.task_id
+
+    @property
+    def token_suffix(self) -> str:
+        return ""
+
+    @property
+    def avoided(self) -> Collection["Worker"]:
+        return ()
+
+    def delegate(self, load: float) -> bool:
+        """Offers it to the replicas whose load is below this one. Returns whether one took it."""
+        return False
+
+    @abstractmethod
+    async def render(self, worker: "Worker") -> bytes | Deferred | None:
+        """The serialized work item, or None if it is no longer needed."""
+
+    @abstractmethod
+    def lost(self) -> None:
+        """It will not be answered: it could not be built, or its stream closed."""
+
+
+class Worker:
+    def __init__(
+        self,
+        profile: WorkerProfile,
+        *,
+        context: Context,
+        size_breaker: SizeBreaker,
+        release: Callable[[Work], None],
+        closed: Callable[["Worker"], None],
+    ) -> None:
+        self.profile = profile
+        self.reach = receive_limit_of(profile.user_agent)
+        self._context = context
+        self._size_breaker = size_breaker
+        self.assigned: dict[str, Work] = {}
+        self.largest_answered = 0
+        self.turns = 0
+        self.activities = 0
+        self.echoes_tokens = bool(profile.capabilities)
+        self._release = release
+        self._closed = closed
+        self._is_js = "dapr-js-sdk" in profile.user_agent
+        self._mixes_task_ids = "grpc-node-js" in profile.user_agent
+        self._takes_deltas = pb.WORKER_CAPABILITY_STATEFUL_HISTORY in profile.capabilities
+        self._unsent_turns: deque[Work] = deque()
+        self._unsent_activities: deque[Work] = deque()
+        self._sent: dict[tuple[str, int | None], Work] = {}
+        self._blocked: list[Work] = []
+        self._deferred: deque[tuple[Work, Deferred]] = deque()
+        self._built: deque[tuple[Work, int, bytes | None]] = deque()
+        self._deferred_bytes = 0
+        self._cursors: OrderedDict[str, tuple[str, int]] = OrderedDict()
+        self._ping_due = False
+        self._ended = False
+        self._woken = asyncio.Event()
+
+    async def next_item(self) -> bytes | None:
+        """None means that the stream should end, with status OK."""
+        while not self._ended:
+            self._build_deferred()
+            if self._built:
+                if item := self._take_built():
+                    return item
+            elif unsent := self._unsent_turns or self._unsent_activities:
+                if item := await self._render(unsent.popleft()):
+                    return item
+            elif self._ping_due:
+                self._ping_due = False
+                return HEALTH_PING
+            else:
+                self._woken.clear()
+                await self._woken.wait()
+        return None
+
+    def close(self) -> None:
+        self.end()
+        self._closed(self)
+
+    def end(self) -> None:
+        self._ended = True
+        self._woken.set()
+
+    def ping(self) -> None:
+        if pb.WORKER_CAPABILITY_HEALTH_PING in self.profile.capabilities:
+            self._ping_due = True
+            self._woken.set()
+
+    @property
+    def most_turns(self) -> int:
+        return MAX_JS_ITEMS if self._is_js else MAX_TURNS
+
+    @property
+    def most_activities(self) -> int:
+        return MAX_JS_ACTIVITIES if self._is_js else MAX_ACTIVITIES
+
+    def room_for_activities(self) -> int:
+        if self._is_js:
+            return min(MAX_JS_ACTIVITIES - self.activities, MAX_JS_ITEMS - len(self.assigned))
+        return MAX_ACTIVITIES - self.activities
+
+    def has_room(self, work: Work) -> bool:
+        if work.task_id is not None:
+            return self.room_for_activities() > 0
+        return len(self.assigned) < MAX_JS_ITEMS if self._is_js else self.turns < MAX_TURNS
+
+    def would_break(self, size: int) -> bool:
+        """Whether items of this size have lately made such workers drop their streams."""
+        return self._size_breaker.would_break(self.profile.user_agent, size)
+
+    def would_confuse(self, work: Work) -> bool:
+        """Without tokens, two items under one key could take each other's answers."""
+        return not self.echoes_tokens and self._sent.get(work.key, work) is not work
+
+    def task_id_for(self, execution_id: str, task_id: int) -> int:
+        """The JS worker answers with a task id and no token, also for a stream that it has lost.
+        Mixing the execution in keeps an old outcome from a new task, and is the same on a retry."""
+        if not self._mixes_task_ids:
+            return task_id
+        return (zlib.crc32(execution_id.encode()) ^ task_id) & 0x7FFFFFFF
+
+    def sent_under(self, key: tuple[str, int | None]) -> Work | None:
+        return self._sent.get(key)
+
+    def assign(self, work: Work) -> None:
+        self.assigned[work.token] = work
+        self._count(work, 1)
+        self.send(work)
+
+    def send(self, work: Work) -> None:
+        (self._unsent_turns if work.task_id is None else self._unsent_activities).append(work)
+        self._woken.set()
+
+    def unassign(self, work: Work) -> None:
+        del self.assigned[work.token]
+        self._count(work, -1)
+        if self._sent.get(work.key) is work:
+            del self._sent[work.key]
+        blocked, self._blocked = self._blocked, []
+        for waiting in blocked:
+            self.send(waiting)
+
+    def knows(self, instance_id: str) -> int:
+        """How many events of some execution of this instance it has been sent."""
+        return self._cursors.get(instance_id, ("", -1))[1]
+
+    def take_cursor(self, instance_id: str, execution_id: str, length: int) -> int:
+        """How many of these events it has. That is unknown from here until `advance`.
+
+        The worker checks only the count, so a count from another execution must never be used.
+        """
+        known_execution, known = self._cursors.pop(instance_id, ("", 0))
+        return known if known_execution == execution_id and known <= length else 0
+
+    def advance(self, instance_id: str, execution_id: str, length: int) -> None:
+        """Notes that it is being brought up to `length` events."""
+        if self._takes_deltas:
+            self._cursors[instance_id] = execution_id, length
+            if len(self._cursors) > MAX_CURSORS:
+                self._cursors.popitem(last=False)
+
+    def forget(self, instance_id: str) -> None:
+        self._cursors.pop(instance_id, None)
+
+    def _count(self, work: Work, change: int) -> None:
+        if work.task_id is None:
+            self.turns += change
+        else:
+            self.activities += change
+
+    async def _render(self, work: Work) -> bytes | None:
+        if not self._may_send(work):
+            return None
+        item = await self._guarded(work, work.render(self))
+        if isinstance(item, Deferred):
+            self._deferred.append((work, item))
+            return None
+        return self._sending(work, item)
+
+    def _build_deferred(self) -> None:
+        async def build(work: Work, item: Deferred) -> None:
+            built = await self._guarded(work, item.build()) if work.token in self.assigned else None
+            self._built.append((work, item.size, built))
+            self._woken.set()
+
+        while self._deferred:
+            size = self._deferred[0][1].size
+            if self._deferred_bytes and self._deferred_bytes + size > MAX_DEFERRED_BYTES:
+                return
+            self._deferred_bytes += size
+            self._context.tasks.spawn(build(*self._deferred.popleft()), "work item")
+
+    def _take_built(self) -> bytes | None:
+        work, size, item = self._built.popleft()
+        self._deferred_bytes -= size
+        if item is None or self._may_send(work):
+            return self._sending(work, item)
+        if work.task_id is None:
+            self.forget(work.instance_id)  # It was counted as sent.
+        return None
+
+    def _may_send(self, work: Work) -> bool:
+        if work.token not in self.assigned:
+            return False
+        if confusing := self.would_confuse(work):
+            self._blocked.append(work)
+        return not confusing
+
+    async def _guarded(self, work: Work, building: Awaitable[T]) -> T | None:
+        try:
+            return await building
+        except Exception:  # One instance's trouble must not close the stream on all the others.
+            log.exception("cannot build a work item", extra={"instance_id": work.instance_id})
+            self._release(work)
+            work.lost()
+            return None
+
+    def _sending(self, work: Work, item: bytes | None) -> bytes | None:
+        if work.token not in self.assigned:
+            return None
+        if item is not None:
+            self._sent[work.key], work.sent = work, len(item)
+            work.written_at = self._context.clock.monotonic()
+        elif self._sent.get(work.key) is not work:  # Or an earlier sending is still to be answered.
+            self._release(work)
+        return item

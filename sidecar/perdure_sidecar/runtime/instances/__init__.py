@@ -1,0 +1,1 @@
+"""Reads and commits instances, and tells those who wait for them."""

@@ -1,0 +1,1 @@
+"""Delivers the commands that instances have stored for each other."""

@@ -1,0 +1,221 @@
+"""Delivers an outbox: each message until it is answered, and no terminate before its start."""
+
+import asyncio
+import logging
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass, field
+from math import inf
+
+from perdure.instants import Instant, after, seconds_between
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import receipts
+from perdure_sidecar.core.commands import settle_message
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.envelopes import may_hold_one, refs_in
+from perdure_sidecar.core.errors import (
+    PayloadCorrupt,
+    PayloadUnavailable,
+    Unavailable,
+    WorkflowError,
+)
+from perdure_sidecar.core.instance import Message
+from perdure_sidecar.core.names import check_target
+from perdure_sidecar.core.stalls import unavailable, without_payloads
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
+from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
+from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.retry import ThrottledLog, retry_delay
+from perdure_sidecar.runtime.router import Router
+
+log = logging.getLogger(__name__)
+
+MAX_AT_ONCE = 128
+MAX_RESTORED_BYTES = 32 << 20
+LONGEST_RETRY_DELAY = 1.0
+FRESH_SECONDS = 10
+"""For this long after a commit, its outbox is sent without asking the store again."""
+
+
+@dataclass(slots=True)
+class _Delivery:
+    has_new: bool = True
+    failing_since: float = inf
+    undelivered: Counter[str] = field(default_factory=Counter)
+    """By app, as of the last round. Those that wait for a blob target are under no name."""
+    blobs_failing_since: float = inf
+    retry_blobs_at: float = 0
+
+
+class OutboxSender:
+    def __init__(
+        self,
+        context: Context,
+        cache: InstanceCache,
+        router: Router,
+        stall_reporter: StallReporter,
+        peers: Peers,
+    ) -> None:
+        self._stall_reporter = stall_reporter
+        self._context = context
+        self._cache = cache
+        self._router = router
+        self._peers = peers
+        self._deliveries: dict[str, _Delivery] = {}
+        self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
+        self._warnings = ThrottledLog(context.clock)
+        context.metrics.before_scrape(self._measure)
+
+    def deliver(self, instance_id: str) -> None:
+        if instance_id not in self._deliveries:
+            self._deliveries[instance_id] = _Delivery()
+            self._context.tasks.spawn(self._run(instance_id), "outbox")
+        self._deliveries[instance_id].has_new = True
+
+    def emptied(self, instance_id: str) -> None:
+        if delivery := self._deliveries.get(instance_id):
+            delivery.undelivered.clear()
+
+    async def _run(self, instance_id: str) -> None:
+        delivery, backoff = self._deliveries[instance_id], self._context.backoff()
+        try:
+            while (delivery.has_new or delivery.undelivered) and self._context.owns(instance_id):
+                if not delivery.has_new:
+                    await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
+                # Waiting for an app that is away costs no read of the store.
+                if delivery.has_new or self._may_succeed_now(delivery):
+                    delivery.has_new = False
+                    try:
+                        delivery.undelivered = await self._round(instance_id)
+                    except WorkflowError:
+                        delivery.undelivered[self._context.settings.policy.app_id] = 1
+        finally:
+            del self._deliveries[instance_id]
+
+    def _may_succeed_now(self, delivery: _Delivery) -> bool:
+        blobs_due = self._context.clock.monotonic() >= delivery.retry_blobs_at
+        return any(
+            not self._peers.is_absent(app_id) if app_id else blobs_due
+            for app_id in delivery.undelivered
+        )
+
+    async def _round(self, instance_id: str) -> Counter[str]:
+        confirmed_at, heads = await self._heads(instance_id)
+        undelivered = Counter[str]()
+        for first in range(0, len(heads), MAX_AT_ONCE):
+            batch = [(n, message.command()) for n, message in heads[first : first + MAX_AT_ONCE]]
+            replies = await asyncio.gather(
+                *(self._send(instance_id, sent, confirmed_at) for _, sent in batch)
+            )
+            answered = []
+            for (number, sent), reply in zip(batch, replies, strict=True):
+                if isinstance(reply, str):
+                    undelivered[reply] += 1
+                else:
+                    answered.append((number, sent, reply))
+            if answered:
+                await self._settle(instance_id, answered)
+        return undelivered
+
+    async def _heads(self, instance_id: str) -> tuple[Instant, list[tuple[int, Message]]]:
+        """The messages that may go now, and a time at which they were all still unsent.
+
+        A command's expiry counts from that time. Counted from now, a sidecar that was frozen
+        could send a start long after its receipt has gone.
+        """
+        confirmed_at = self._context.clock.now()
+        instance = self._cache.peek(instance_id)
+        if (
+            instance
+            and abs(seconds_between(instance.summary.updated_at, confirmed_at)) < FRESH_SECONDS
+        ):
+            confirmed_at = instance.summary.updated_at
+        else:
+            instance = await self._cache.verified(instance_id)
+        heads: dict[object, tuple[int, Message]] = {}
+        for number, message in instance.outbox.items() if instance else ():
+            in_order = message.kind in ("start", "terminate")
+            heads.setdefault(message[:2] if in_order else number, (number, message))
+        return confirmed_at, list(heads.values())
+
+    async def _send(
+        self, instance_id: str, stored: st.Command, confirmed_at: Instant
+    ) -> st.Reply | str:
+        """The reply, or the name of the app that the message still waits for."""
+        command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
+        command.MergeFrom(stored)
+        step = Step.served_by(command, instance_id)
+        try:
+            reply = await self._deliver(command)
+        except PayloadUnavailable as error:  # Here, or where it is to be stored.
+            await self._stall_reporter.report(step, unavailable(error))
+            self._wait_for_blobs(instance_id, error)
+            return ""
+        except Unavailable as error:
+            self._warn(instance_id, command.app_id, error)
+            return command.app_id
+        except WorkflowError as refusal:
+            is_final = command.HasField("start") or isinstance(refusal, PayloadCorrupt)
+            return receipts.refusal_reply(refusal) if is_final else command.app_id
+        self._stall_reporter.clear(step)
+        return reply
+
+    async def _deliver(self, command: st.Command) -> st.Reply:
+        if command.HasField("discard"):
+            blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
+            await self._context.payloads.delete(blobs)
+            return st.Reply()
+        check_target(self._context.settings.policy, command.app_id, command.start.namespace)
+        if not may_hold_one(command.SerializeToString()):
+            return await self._router.send(command, timeout=0)
+        async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
+            return await self._router.send(await self._restored(command), timeout=0)
+
+    async def _restored(self, command: st.Command) -> st.Command:
+        """Its receiver offloads the payloads again, and so depends on no blob of this instance."""
+        command = copy(command)  # Which takes the payloads with it when it goes.
+        try:
+            await self._context.payloads.restore(command)
+        except PayloadCorrupt as error:
+            if command.HasField("start") or command.HasField("activity"):
+                raise
+            without_payloads(command, str(error))
+        return command
+
+    def _wait_for_blobs(self, instance_id: str, error: PayloadUnavailable) -> None:
+        delivery, now = self._deliveries[instance_id], self._context.clock.monotonic()
+        since = delivery.blobs_failing_since = min(delivery.blobs_failing_since, now)
+        delivery.retry_blobs_at = now + retry_delay(now - since)
+        self._warnings.warn("a message is waiting for a blob target", error, instance_id, since)
+
+    def _warn(self, instance_id: str, app_id: str, error: Unavailable) -> None:
+        delivery = self._deliveries[instance_id]
+        delivery.failing_since = min(delivery.failing_since, self._context.clock.monotonic())
+        since = -inf if self._peers.is_absent(app_id) else delivery.failing_since
+        self._warnings.warn(f"work is waiting for app {app_id!r}", error, instance_id, since)
+
+    def _measure(self) -> None:
+        gauge = self._context.metrics.undelivered
+        gauge.reset()
+        for delivery in self._deliveries.values():
+            for app_id, count in delivery.undelivered.items():
+                if app_id:
+                    gauge.add(app_id, amount=count)
+
+    async def _settle(
+        self, instance_id: str, answered: list[tuple[int, st.Command, st.Reply]]
+    ) -> None:
+        def decide(draft: Draft) -> None:
+            for number, sent, reply in answered:
+                settle_message(draft, number, sent, reply)
+
+        await self._cache.change(instance_id, decide)
+        for _, sent, reply in answered:
+            if reply.error and sent.start.origin.detached:
+                log.warning(
+                    "a detached workflow was not started: %s",
+                    reply.message,
+                    extra={"instance_id": instance_id},
+                )

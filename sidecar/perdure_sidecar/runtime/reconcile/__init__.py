@@ -1,0 +1,1 @@
+"""Starts whatever an instance's stored state owes, after a commit and after any failure."""

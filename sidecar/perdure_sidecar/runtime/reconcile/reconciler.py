@@ -1,0 +1,196 @@
+"""Finds what an instance owes and nobody is doing, and starts it.
+
+The janitor, the sweep and a doubtful commit all come here.
+"""
+
+import asyncio
+import logging
+from typing import NamedTuple
+
+from perdure.instants import after, from_timestamp
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.commands import elapse
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.owed import START, Owed, owed
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.restore import read_header
+from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.activities.state import Stage
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.long_polls import Waits
+from perdure_sidecar.runtime.outbox.sender import OutboxSender
+from perdure_sidecar.runtime.reminders.janitors import Janitors
+from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.router import Router
+from perdure_sidecar.runtime.turns.driver import TurnDriver
+from perdure_sidecar.runtime.turns.folds import Folds
+
+log = logging.getLogger(__name__)
+
+MAX_REQUESTED = 10_000
+"""Further instances are left to the sweep."""
+
+
+class Recovered(NamedTuple):
+    turn: str | None
+    """The status to count, if a turn had to be started."""
+    activities: list[TaskKey]
+
+
+class Reconciler:
+    def __init__(
+        self,
+        context: Context,
+        cache: InstanceCache,
+        dispatcher: Dispatcher,
+        turns: TurnDriver,
+        folds: Folds,
+        activities: ActivityDriver,
+        outbox: OutboxSender,
+        reminders: ReminderWriter,
+        janitors: Janitors,
+        waits: Waits,
+        router: Router,
+    ) -> None:
+        self._context = context
+        self._cache = cache
+        self._dispatcher = dispatcher
+        self._turns = turns
+        self._folds = folds
+        self._activities = activities
+        self._outbox = outbox
+        self._reminders = reminders
+        self._janitors = janitors
+        self._waits = waits
+        self._router = router
+        self._requested: dict[str, bool] = {}
+
+    def is_driven(self, instance_id: str) -> bool:
+        """Whether it is known, without loading it, to be waiting for a worker or with one."""
+        if self._turns.gave_up(instance_id):
+            return False
+        runs = self._activities.runs_of(instance_id).values()
+        under_way = bool(runs) and all(run.stage is not Stage.ARMED for run in runs)
+        return under_way or self._turns.driving(instance_id)
+
+    def accounts_for(self, row: Summary) -> bool:
+        """Like `is_driven`, and sees an inbox entry that another sidecar has written."""
+        if row.status == Status.STALLED:  # It rests, unless an attempt to go on was given up.
+            return not self._turns.gave_up(row.instance_id)
+        try:
+            header = read_header(row)
+        except WorkflowError:
+            return False
+        if header is None or header.owes_turn:
+            return self._turns.driving(row.instance_id)
+        return self.is_driven(row.instance_id)
+
+    def reconcile(self, instance: Instance, *, retry_stalled: bool = False) -> Recovered:
+        """Starts its turn, its activities and its messages. All of it is safe to repeat."""
+        if not self._context.owns(instance.id):
+            return Recovered(None, [])
+        instance = self._cache.peek(instance.id) or instance
+        owes, turn = owed(instance), None
+        self._waits.notify(instance)
+        if instance.stalled:
+            if owes.turn and (retry_stalled or self._turns.gave_up(instance.id)):
+                self._turns.wake(instance.id)
+        elif owes.turn or self._folds.holds(instance.id):
+            if self._dispatcher.has_worker and not self._turns.driving(instance.id):
+                turn = "janitor_recovered" if owes.turn else "janitor_fold_recovered"
+            self._turns.wake(instance.id)
+        self._activities.drop_unowed(instance.id, owes.activities)
+        started = [key for key in owes.activities if self._activities.ensure(instance, key)]
+        if owes.messages:
+            self._outbox.deliver(instance.id)
+        if owes.needs_worker and not instance.stalled:
+            self.keep_janitor(instance)
+        return Recovered(turn, started)
+
+    def arm_alarm(self, instance: Instance, owes: Owed) -> None:
+        if owes.alarm:
+            self._reminders.arm(instance.id, owes.alarm.name, instance.execution_id, owes.alarm.at)
+
+    def keep_janitor(self, instance: Instance) -> None:
+        """On the fast path, a live instance that is in memory has a janitor."""
+        driven_here = self._context.settings.fast_path and self._dispatcher.has_worker
+        if driven_here and instance.live and not instance.header.HasField("start_at"):
+            self._janitors.keep(instance)
+
+    def redrive_if_overdue(self, state: pb.WorkflowState) -> None:
+        """A client has read a pending instance. If its start is long overdue, this wakes it."""
+        context, instance_id = self._context, state.instanceId
+        due = max(map(from_timestamp, (state.lastUpdatedTimestamp, state.scheduledStartTimestamp)))
+        if (
+            after(due, context.settings.periods.start_backstop) < context.clock.now()
+            and context.owns(instance_id)
+            and self._dispatcher.has_worker
+            and not self.is_driven(instance_id)
+        ):
+            context.metrics.wakes.add("pending_start_redriven")
+            self._reminders.arm_now(instance_id, START, state.executionId.value, due)
+
+    def count(self, recovered: Recovered) -> None:
+        metrics = self._context.metrics
+        if recovered.turn:
+            metrics.wakes.add(recovered.turn)
+        if recovered.activities:
+            metrics.drives.add("janitor_redispatched", amount=len(recovered.activities))
+
+    async def check_alarm(self, instance: Instance, *, rearm: bool) -> None:
+        """Acts on its alarm if that is due."""
+        owes = owed(instance)
+        if owes.alarm and owes.alarm.at <= self._context.clock.now():
+            await self.elapse(instance.id)
+        elif rearm:
+            latest = self._cache.peek(instance.id) or instance
+            self.arm_alarm(latest, owed(latest))
+
+    async def elapse(self, instance_id: str) -> None:
+        def decide(draft: Draft) -> bool:
+            existed = draft.exists
+            elapse(draft)
+            return existed and not draft.exists
+
+        clock = self._context.clock
+        began = clock.monotonic()
+        if await self._cache.change(instance_id, decide, "reminder"):
+            self._context.metrics.operation("purge_workflow", True, clock.monotonic() - began)
+
+    def request_reconcile(self, instance_id: str) -> None:
+        """The store may hold a commit whose effects nobody has started."""
+        if instance_id not in self._requested:
+            if len(self._requested) >= MAX_REQUESTED:
+                return
+            self._context.tasks.spawn(self._serve_requests(instance_id), "recovery")
+        self._requested[instance_id] = True
+
+    async def _serve_requests(self, instance_id: str) -> None:
+        backoff = self._context.backoff()
+        try:
+            while self._requested[instance_id]:
+                await asyncio.sleep(backoff.next())
+                self._requested[instance_id] = False
+                try:
+                    await self._reload(instance_id)
+                except Unavailable:
+                    self._requested[instance_id] = self._context.owns(instance_id)
+        except WorkflowError as error:
+            log.error("cannot recover: %s", error, extra={"instance_id": instance_id})
+        finally:
+            del self._requested[instance_id]
+
+    async def _reload(self, instance_id: str) -> None:
+        if not self._context.owns(instance_id):
+            app_id = self._context.settings.policy.app_id
+            nudge = st.Command(app_id=app_id, instance_id=instance_id, nudge=st.Nudge())
+            await self._router.send(nudge)
+        elif instance := await self._cache.verified(instance_id):
+            self.reconcile(instance, retry_stalled=True)
+            await self.check_alarm(instance, rearm=True)

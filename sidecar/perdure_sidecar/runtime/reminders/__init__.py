@@ -1,0 +1,1 @@
+"""Writes the reminders that make the scheduler wake an instance."""

@@ -1,0 +1,194 @@
+"""One sending of a turn to a worker."""
+
+import asyncio
+import logging
+from collections.abc import Collection
+from enum import Enum, auto
+from functools import partial
+from typing import TypeAlias
+
+from perdure.instants import seconds_between
+from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import stalls
+from perdure_sidecar.core.envelopes import refs_in_raw
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.owed import owed, takes_turns
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.sizes import STALL_PERCENT, ReceiveLimit, attribution
+from perdure_sidecar.core.turn import (
+    Turn,
+    is_current,
+    is_nearly_full,
+    prepare,
+    request_parts,
+    work_item,
+)
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.workers import Deferred, Work, Worker
+from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.turns.folds import Folds
+
+log = logging.getLogger(__name__)
+
+MAX_REUSE_SECONDS = 60
+"""A turn is sent again unchanged only while the clock that it carries is about right."""
+
+
+class Unanswered(Enum):
+    NOT_NEEDED = auto()
+    LOST = auto()
+
+
+Outcome: TypeAlias = pb.WorkflowResponse | st.Stall | PayloadCorrupt
+
+
+def wants_turn(instance: Instance | None, folds: Folds, forced: bool) -> bool:
+    if instance is None or not takes_turns(instance):
+        return False
+    return forced or folds.holds(instance.id) or owed(instance).turn
+
+
+class TurnWork(Work):
+    __slots__ = (
+        "_avoided",
+        "_cache",
+        "_context",
+        "_earlier",
+        "_folds",
+        "_forced",
+        "outcome",
+        "resendings",
+        "sent_at",
+        "turn",
+    )
+
+    def __init__(
+        self,
+        context: Context,
+        cache: InstanceCache,
+        folds: Folds,
+        *,
+        name: str,
+        instance_id: str,
+        earlier: "TurnWork | None",
+        avoided: Collection[Worker],
+        forced: bool,
+    ) -> None:
+        super().__init__(name, instance_id, None)
+        self._context = context
+        self._cache = cache
+        self._folds = folds
+        self._avoided = avoided
+        self._forced = forced
+        self.turn: Turn | None = earlier.turn if earlier else None
+        self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
+        self.sent_at: float | None = None
+        self.resendings = 0
+        self.outcome: asyncio.Future[Outcome | Unanswered] = (
+            asyncio.get_running_loop().create_future()
+        )
+
+    @property
+    def avoided(self) -> Collection[Worker]:
+        return self._avoided
+
+    def repeats(self, token: str) -> bool:
+        """Whether it is the very turn that was sent under that token."""
+        return (
+            self._earlier is not None
+            and self._earlier[0] == token
+            and self._earlier[1] is self.turn
+        )
+
+    def settle(self, outcome: Outcome | Unanswered) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)
+
+    def answered(self, response: pb.WorkflowResponse) -> None:
+        if self.worker and any(action.HasField("completeWorkflow") for action in response.actions):
+            self.worker.forget(self.instance_id)  # As the worker has.
+        self.settle(response)
+
+    def lost(self) -> None:
+        self.settle(Unanswered.LOST)
+
+    async def render(self, worker: Worker) -> bytes | Deferred | None:
+        try:
+            instance = await self._cache.read(self.instance_id)
+        except WorkflowError:
+            self.lost()
+            return None
+        wanted = instance is not None and not self.outcome.done()
+        turn = self._choose_turn(instance, worker.reach) if instance and wanted else None
+        if instance is None or turn is None:
+            self.settle(Unanswered.NOT_NEEDED)
+            return None
+
+        self.turn, policy = turn, self._context.settings.policy
+        self._signal_growth(instance, turn, policy)
+        if stall := stalls.before_dispatch(instance, turn, policy):
+            self.settle(stall)
+            return None
+        cached = worker.take_cursor(instance.id, turn.execution_id, turn.past_length)
+        parts = request_parts(instance, turn, cached)
+        size = sum(map(len, parts))
+        offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
+        if worker.would_break(size + offloaded):
+            self.settle(stalls.unreceivable(size + offloaded, worker.reach))
+            return None
+        if offloaded:
+            return Deferred(size + offloaded, partial(self._restored_item, worker, turn, parts))
+        return self._item(worker, turn, parts)
+
+    async def _restored_item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes | None:
+        try:
+            parts = await self._context.payloads.restore_all(pb.WorkflowRequest, parts)
+        except PayloadUnavailable as error:
+            self.settle(stalls.unavailable(error))
+        except PayloadCorrupt as error:
+            self.settle(error)
+        return None if self.outcome.done() else self._item(worker, turn, parts)
+
+    def _item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes:
+        if self.sent_at is None:
+            self.sent_at = self._context.clock.monotonic()
+        worker.advance(self.instance_id, turn.execution_id, turn.past_length)
+        return work_item(parts, self.token)
+
+    def _signal_growth(self, instance: Instance, turn: Turn, policy: Policy) -> None:
+        metrics, full = self._context.metrics, turn.fullness
+        if full is None:
+            return
+        metrics.size_ratio.observe(turn.size.stored / policy.max_body_size, self.name)
+        metrics.history_ratio.observe(full.ratio, self.name)
+        metrics.history_events.observe(turn.past_length, self.name)
+        if is_nearly_full(turn, policy) and not (instance.header.warned or full.stalls):
+            log.warning(
+                "a workflow's history is %d bytes, %.0f%% of %s %d bytes; it stalls at %d%%. %s",
+                *(full.size, full.ratio * 100, full.bound.name, full.bound.size, STALL_PERCENT),
+                " ".join(attribution(instance, turn.folded.values(), full, policy)),
+                extra={"instance_id": instance.id, "workflow": self.name},
+            )
+
+    def _choose_turn(self, instance: Instance, reach: ReceiveLimit) -> Turn | None:
+        earlier, now = self.turn, self._context.clock.now()
+        if self.sent_at is not None:  # Under one token, only ever one turn.
+            return earlier if earlier and is_current(instance, earlier) else None
+        if instance.summary.name != self.name or not takes_turns(instance):
+            return None
+        if (
+            earlier
+            and is_current(instance, earlier)
+            and earlier.receive_limit == reach
+            and seconds_between(earlier.dispatched_at, now) < MAX_REUSE_SECONDS
+        ):
+            return earlier
+        folded = self._folds.for_turn(instance)
+        if not folded:
+            self._folds.dismiss(instance.id)
+        needed = self._forced or folded or owed(instance).turn
+        return (
+            prepare(instance, folded, now, self._context.settings.policy, reach) if needed else None
+        )
