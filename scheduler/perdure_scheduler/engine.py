@@ -78,13 +78,13 @@ class Tick:
     def answer(self, succeeded: bool) -> None:
         engine, self._engine = self._engine, None
         if engine and self.entry.live:
-            engine._answered(self.entry, succeeded)
+            engine.answered(self.entry, succeeded)
 
     def redeliver(self) -> None:
         """Delivers the tick again because its receiver is gone. That is not a failure."""
         engine, self._engine = self._engine, None
         if engine and self.entry.live:
-            engine._push(engine._ready, self.entry.due_at, self.entry)
+            engine.redeliver(self.entry)
 
 
 _Heap: TypeAlias = list[tuple[float, int, ScheduledJob]]
@@ -162,7 +162,10 @@ class Engine:
                 self._push(self._ready, entry.due_at, entry)
             group.parked.clear()
 
-    def _answered(self, entry: ScheduledJob, succeeded: bool) -> None:
+    def redeliver(self, entry: ScheduledJob) -> None:
+        self._push(self._ready, entry.due_at, entry)
+
+    def answered(self, entry: ScheduledJob, succeeded: bool) -> None:
         job = entry.job
         if not succeeded and job.retry_interval is not None:
             self._delay(entry, self._clock.monotonic() + job.retry_interval)

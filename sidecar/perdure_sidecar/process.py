@@ -90,6 +90,12 @@ async def serve(
 
 
 class Sidecar:
+    """One sidecar process, from opening its ports to closing its store. `serve` runs it.
+
+    It answers health checks while it waits for the store, and reports ready only once the engine
+    serves. On a stop, the engine ends first and the store last.
+    """
+
     def __init__(
         self,
         options: Options,

@@ -10,13 +10,12 @@ from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Regis
 from perdure.instants import SECOND, after, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, receipts, stalls, turn
+from perdure_sidecar.core import commands, receipts, sdks, stalls, turn
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.restore import restore
-from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from perdure_sidecar.stores.memory import MemoryStore
 
 APP = "orders"
@@ -82,7 +81,7 @@ class Core:
         self.now = after(self.now, seconds)
         self.change(instance_id, commands.elapse)
 
-    def prepare(self, instance_id="w", folded=None, receive_limit=PYTHON_RECEIVE_LIMIT):
+    def prepare(self, instance_id="w", folded=None, receive_limit=sdks.PYTHON.receive_limit):
         return turn.prepare(self[instance_id], folded or {}, self.now, self.policy, receive_limit)
 
     def answer(self, *actions, to=None, instance_id="w", **fields):

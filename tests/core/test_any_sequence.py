@@ -8,12 +8,11 @@ from hypothesis import strategies as some
 
 from perdure.instants import after
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, tasks, turn
+from perdure_sidecar.core import commands, sdks, tasks, turn
 from perdure_sidecar.core.errors import WorkflowError
-from perdure_sidecar.core.owed import owed, takes_turns
+from perdure_sidecar.core.owed import takes_turns
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.rerun import history_to_rerun
-from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from tests.core import driver as do
 
 IDS = ("a", "b", "c")
@@ -97,7 +96,7 @@ class Story:
                 if task.outbox_number is None and rng.random() < 0.3
             }
             self._dispatched[draft.id] = turn.prepare(
-                instance, folded, draft.now, draft.policy, PYTHON_RECEIVE_LIMIT
+                instance, folded, draft.now, draft.policy, sdks.PYTHON.receive_limit
             )
 
     def turn(self, draft, rng, name):
@@ -133,7 +132,7 @@ def meaning(instance, policy):
     """Everything that a later decision or effect can depend on, in the order that it matters."""
     if instance is None:
         return None
-    ledger, debt = instance.ledger, owed(instance)
+    ledger, owes = instance.ledger, instance.owed
     return {
         "summary": instance.summary,
         "header": instance.header,
@@ -150,7 +149,7 @@ def meaning(instance, policy):
         "timers": (ledger.timers, list(ledger.event_waits.items())),
         "children": (ledger.children, ledger.open_children),
         "code": (ledger.patches, ledger.highest_action_id),
-        "owed": (debt.turn, debt.alarm, debt.needs_worker),
+        "owed": (owes.turn, owes.alarm, owes.needs_worker),
     }
 
 

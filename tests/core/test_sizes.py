@@ -8,7 +8,7 @@ from dapr.ext.workflow.dapr_workflow_context import DaprWorkflowContext
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT, continue_as_new_suggested
-from perdure_sidecar.core import sizes, stalls, turn
+from perdure_sidecar.core import sdks, stalls, turn
 from perdure_sidecar.core.policy import Offload, Policy
 from perdure_sidecar.core.records import Status
 from tests.core import driver as do
@@ -16,7 +16,7 @@ from tests.core.driver import Core
 
 MIB = 1 << 20
 LIMIT = 4 * MIB
-GO = sizes.receive_limit_of("dapr-sdk-go/v1.11.0 grpc-go/1.79.3")
+GO = sdks.traits_of("dapr-sdk-go/v1.11.0 grpc-go/1.79.3").receive_limit
 
 
 def with_results(*lengths, **policy):
@@ -34,7 +34,7 @@ def filled_to(size, **policy):
     return with_results(size - overhead, **policy)
 
 
-def tiers(core, receive_limit=sizes.PYTHON_RECEIVE_LIMIT):
+def tiers(core, receive_limit=sdks.PYTHON.receive_limit):
     prepared = core.prepare(receive_limit=receive_limit)
     return (
         prepared.suggestion is not None,
@@ -80,7 +80,7 @@ def test_with_no_limit_there_are_no_tiers(limit):
     assert tiers(with_results(5 * MIB, max_body_size=limit)) == (False, False, False)
 
 
-def stall_message(core, receive_limit=sizes.PYTHON_RECEIVE_LIMIT):
+def stall_message(core, receive_limit=sdks.PYTHON.receive_limit):
     return stalls.before_dispatch(
         core["w"], core.prepare(receive_limit=receive_limit), core.policy
     ).description

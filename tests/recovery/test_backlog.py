@@ -5,8 +5,8 @@ from unittest.mock import patch
 
 import pytest
 
+from perdure_sidecar.core import sdks
 from perdure_sidecar.core.records import Snapshot
-from perdure_sidecar.runtime.dispatch.workers import MAX_TURNS
 from perdure_sidecar.runtime.settings import Limit
 from tests.recovery.lab import approve, both_paths, simulated
 from tests.recovery.meddling import HeldTurns
@@ -63,7 +63,7 @@ async def test_everything_wakes_at_once(lab, fast_path, limit):
     sidecar.start(cache_bytes=CACHE_BYTES, workflow_limit=Limit(limit))
 
     await asyncio.sleep(10)  # Behind a slow worker, the whole backlog is known and waiting.
-    in_flight = limit or MAX_TURNS
+    in_flight = limit or sdks.UNKNOWN.most_turns
     assert len(held.answers) == in_flight
     assert sidecar.engine._dispatcher.turns.waiting == INSTANCES - in_flight
     assert 0 < meter.held <= CACHE_BYTES + 2 * INSTANCE_BYTES

@@ -29,7 +29,7 @@ async def test_they_are_taken_together_in_order_and_soon(lab):
 async def test_they_are_taken_at_once_when_the_workers_run_short(lab):
     gatherer, taken = busy(out := [100])
     gatherer.add(lambda: taken.append("first"))
-    out[0] = batching.LEAST_OUT - 1
+    out[0] = batching.LEAST_UNANSWERED - 1
     gatherer.add(lambda: taken.append("second"))
     assert taken == ["first", "second"]
 

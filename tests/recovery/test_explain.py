@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from perdure.instants import SECOND, to_timestamp
+from perdure_sidecar.core import sdks
 from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.records import Section, Status
-from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.settings import Limit
 from tests.core import driver as do
@@ -179,7 +179,9 @@ async def test_the_last_error_of_one_that_has_ended(lab):
 
 def test_a_retry_and_where_to_rerun_from():
     def explained():
-        around = Surroundings(True, True, PYTHON_RECEIVE_LIMIT, lambda _: False, None, None, None)
+        around = Surroundings(
+            True, True, sdks.PYTHON.receive_limit, lambda _: False, None, None, None
+        )
         return explain(core["w"], around, core.policy)
 
     core, attempt, delay = Core(), do.activity(1), do.timer(2, do.EPOCH + 60 * SECOND)

@@ -14,7 +14,7 @@ from tests.recovery.meddling import HeldTurns
 @pytest.fixture(autouse=True)
 def small_bounds(monkeypatch):
     monkeypatch.setattr(admission, "MAX_UNSTARTED", 10)
-    monkeypatch.setattr(workers, "MAX_TURNS", 2)
+    monkeypatch.setattr(workers, "sdks.UNKNOWN.most_turns", 2)
 
 
 async def start_some(lab, count, prefix="w"):

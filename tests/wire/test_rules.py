@@ -6,7 +6,7 @@ import grpc
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from perdure_sidecar.runtime.dispatch.workers import MAX_JS_ITEMS
+from perdure_sidecar.core import sdks
 from tests.support import app
 from tests.support.hub import Hub, kinds, new_id, only, pb
 from tests.support.raw_worker import DELTAS, Turn, child, continue_as_new, finish, task, timer
@@ -54,12 +54,12 @@ def test_a_javascript_stream_has_far_fewer_than_100_unanswered_items(connect):
     # Turns count too.
     for instance_id in [worker.start_soon() for _ in range(120)]:
         worker.reaches(instance_id, "PENDING")
-    eventually(lambda: worker.received - answered >= MAX_JS_ITEMS)
+    eventually(lambda: worker.received - answered >= sdks.JAVASCRIPT.most_items)
 
     results = starts = 0
     while (results, starts) != (150, 120):
         item = worker.take()
-        assert worker.received - answered <= MAX_JS_ITEMS <= 110 // 3
+        assert worker.received - answered <= sdks.JAVASCRIPT.most_items <= 110 // 3
         answered += 1
         item.answer()
         if isinstance(item, Turn):

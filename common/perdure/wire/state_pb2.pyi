@@ -137,7 +137,7 @@ class Stall(_message.Message):
     description: _builtins.str
     since: _builtins.int
     action_id: _builtins.int
-    """The activity or child that met the obstacle, if it was not a turn. Its success ends the stall."""
+    """The activity or child that is blocked, if it was not a turn. Its success ends the stall."""
     remedy: _builtins.str
     """The end of `description`."""
     retried: _builtins.bool
@@ -354,12 +354,12 @@ class Command(_message.Message):
     NOTICE_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
-    NUDGE_FIELD_NUMBER: _builtins.int
+    RECONCILE_FIELD_NUMBER: _builtins.int
     ACTIVITY_FIELD_NUMBER: _builtins.int
     READ_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     RERUN_FIELD_NUMBER: _builtins.int
-    OBSTACLE_FIELD_NUMBER: _builtins.int
+    STALL_REPORT_FIELD_NUMBER: _builtins.int
     DISCARD_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
@@ -387,7 +387,7 @@ class Command(_message.Message):
     @_builtins.property
     def wait(self) -> Global___Wait: ...
     @_builtins.property
-    def nudge(self) -> Global___Nudge: ...
+    def reconcile(self) -> Global___Reconcile: ...
     @_builtins.property
     def activity(self) -> Global___Straggler: ...
     @_builtins.property
@@ -397,7 +397,7 @@ class Command(_message.Message):
     @_builtins.property
     def rerun(self) -> _taskhub_pb2.RerunWorkflowFromEventRequest: ...
     @_builtins.property
-    def obstacle(self) -> Global___Obstacle: ...
+    def stall_report(self) -> Global___StallReport: ...
     @_builtins.property
     def discard(self) -> Global___Discard: ...
     @_builtins.property
@@ -418,20 +418,20 @@ class Command(_message.Message):
         notice: Global___Notice | None = ...,
         result: Global___Result | None = ...,
         wait: Global___Wait | None = ...,
-        nudge: Global___Nudge | None = ...,
+        reconcile: Global___Reconcile | None = ...,
         activity: Global___Straggler | None = ...,
         read: Global___Read | None = ...,
         tree: Global___Tree | None = ...,
         rerun: _taskhub_pb2.RerunWorkflowFromEventRequest | None = ...,
-        obstacle: Global___Obstacle | None = ...,
+        stall_report: Global___StallReport | None = ...,
         discard: Global___Discard | None = ...,
         explain: Global___Explain | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "obstacle", b"obstacle", "purge", b"purge", "read", b"read", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "result", b"result", "resume", b"resume", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "nudge", b"nudge", "obstacle", b"obstacle", "purge", b"purge", "read", b"read", "receipt", b"receipt", "rerun", b"rerun", "result", b"result", "resume", b"resume", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "result", b"result", "resume", b"resume", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "nudge", "activity", "read", "tree", "rerun", "obstacle", "discard", "explain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -638,7 +638,7 @@ class Wait(_message.Message):
 Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
 @_typing.final
-class Nudge(_message.Message):
+class Reconcile(_message.Message):
     """Tells the owner that somebody else wrote to the instance."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -652,7 +652,7 @@ class Nudge(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Nudge: _TypeAlias = Nudge  # noqa: Y015
+Global___Reconcile: _TypeAlias = Reconcile  # noqa: Y015
 
 @_typing.final
 class Read(_message.Message):
@@ -678,7 +678,7 @@ class Read(_message.Message):
 Global___Read: _TypeAlias = Read  # noqa: Y015
 
 @_typing.final
-class Obstacle(_message.Message):
+class StallReport(_message.Message):
     """Tells an instance why an activity or a child, or its result, is held up, or that it no longer is."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -709,7 +709,7 @@ class Obstacle(_message.Message):
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
-Global___Obstacle: _TypeAlias = Obstacle  # noqa: Y015
+Global___StallReport: _TypeAlias = StallReport  # noqa: Y015
 
 @_typing.final
 class Discard(_message.Message):

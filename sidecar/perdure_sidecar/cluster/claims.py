@@ -1,8 +1,8 @@
-"""The `execution-claim` record: how a new owner tells a running body from a dead one.
+"""Execution claims: how a new owner tells an activity that still runs from one whose host died.
 
-A host writes one when an activity that it is running changes owner, or might: when the host has
-lost the scheduler. Steady running writes none. Staleness is judged by a heartbeat that stays the
-same on the reader's own clock, so no skew between hosts can evict a live body.
+A host writes a claim when an activity that it is running changes owner, or might do so because the
+host has lost the scheduler. Otherwise it writes none. A claim is stale when its heartbeat stays the
+same for long enough on the reader's own clock, so clock skew cannot evict a live one.
 """
 
 import asyncio
@@ -29,13 +29,17 @@ WRITE_DEADLINE = 1.5
 
 
 class OwnClaims:
-    """Those of the bodies that run here."""
+    """Writes the claims on activities that run in this sidecar, and keeps their heartbeats going.
+
+    `Replica` calls it. A claim is removed soon after its activity ends. If one cannot be written
+    the hand-over goes ahead, and that activity may run twice.
+    """
 
     def __init__(self, context: Context, activities: ActivityPort) -> None:
         self._context = context
         self._activities = activities
         self.cut_off = False
-        """While set, every body is claimed: a new owner may be appointed without our hearing."""
+        """While set, all running activities are claimed, as owners may change unannounced."""
         self._live: dict[ClaimKey, None] = {}
         self._completed: dict[ClaimKey, float] = {}
         self._withdrawn: dict[ClaimKey, None] = {}
@@ -58,7 +62,7 @@ class OwnClaims:
                 self._withdrawn[key] = None
 
     async def withdraw_all(self) -> None:
-        """The bodies are about to be abandoned, and a claim would only delay their new owner."""
+        """The activities are about to be abandoned, and claims would only delay the new owner."""
         self._withdrawn |= self._live | dict.fromkeys(self._completed)
         self._live, self._completed, self.cut_off = {}, {}, False
         if self._withdrawn:
@@ -124,7 +128,11 @@ class _Watch:
 
 
 class OthersClaims:
-    """Holds recovered activities back while another host claims them."""
+    """Holds a recovered activity back while another host's claim on it is alive.
+
+    `ActivityDriver` waits on it, through `Replica`. A dead host's claim is evicted after two
+    janitor periods.
+    """
 
     def __init__(
         self, context: Context, activities: ActivityPort, reload: Callable[[str], Awaitable[None]]

@@ -1,8 +1,4 @@
-"""The owner's side of spreading activities: a stream to each peer, and what was sent on it.
-
-A broken stream changes nothing about where an activity runs. It comes back only when its host
-says that it does not have it, or when that host has lost its lease.
-"""
+"""The owner's side of delegating activities: a stream to each peer, and what was sent on it."""
 
 import asyncio
 import logging
@@ -119,6 +115,12 @@ class _Link:
 
 
 class Delegating:
+    """Sends activities to the least loaded replica that has room. `Replica` owns it.
+
+    A broken stream changes nothing about where an activity runs. It comes back only when its host
+    says that it does not have it, or when that host has lost its lease.
+    """
+
     def __init__(
         self,
         context: Context,

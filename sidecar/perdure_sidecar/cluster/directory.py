@@ -25,6 +25,12 @@ class _Entry:
 
 
 class Directory:
+    """Finds the sidecar of another app that owns an instance. `Forwarding` asks it.
+
+    It keeps each app's placement table until a call by it fails, so calls between apps go on while
+    the schedulers are down.
+    """
+
     def __init__(self, context: Context, membership: Membership) -> None:
         self._membership = membership
         self._context = context

@@ -26,6 +26,12 @@ RELAY_RETRIES = 60
 
 
 class Forwarding:
+    """Sends commands and workers' answers to other sidecars, and takes theirs. `Replica` owns it.
+
+    It performs a command only if this sidecar owns the instance, and lets another app send only
+    what a client of this app could, or ask for work in its own name.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -138,7 +144,7 @@ def _check_open_to(app_id: str, command: st.Command) -> None:
         command.terminate.only_from.app_id,
         command.activity.caller,
     )
-    internal = command.WhichOneof("kind") in ("result", "nudge", "discard")
+    internal = command.WhichOneof("kind") in ("result", "reconcile", "discard")
     # An envelope would make this app read, and later delete, the blob that it names.
     internal = internal or bool(command.start.history or refs_in(command))
     if internal or any(name not in ("", app_id) for name in named):

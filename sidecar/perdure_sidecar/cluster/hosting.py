@@ -1,4 +1,4 @@
-"""The host's side of spreading activities: runs other sidecars' and tells them how full it is."""
+"""The host's side of delegating: runs other sidecars' activities, and reports how full it is."""
 
 import asyncio
 from contextlib import suppress
@@ -41,6 +41,12 @@ class _Session:
 
 
 class Hosting:
+    """Serves the stream on which another replica delegates activities here. `Replica` owns it.
+
+    It accepts an activity only from the instance's owner, and only if a worker has room at once.
+    The owner is told of each one that was declined or lost.
+    """
+
     def __init__(self, activities: ActivityPort, roster: Roster, handlers: Handlers) -> None:
         self._activities = activities
         self._roster = roster

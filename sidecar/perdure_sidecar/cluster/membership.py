@@ -34,6 +34,12 @@ _LEASES_BETWEEN_WARNINGS = 3
 
 
 class RemoteMembership:
+    """The `Membership` that `Replica` runs against the scheduler service.
+
+    It prepares tables one at a time and in order, and reports lost contact before its lease can
+    have lapsed at the scheduler.
+    """
+
     def __init__(
         self,
         addresses: Sequence[str],

@@ -32,7 +32,12 @@ LEAVING_SHARE = 0.2
 
 
 class Replica:
-    """Its engine becomes ready with the first placement table."""
+    """Runs an `Engine` as one of an app's replicas. `joining.py` builds and starts it.
+
+    Placement calls it as its `PlacementListener`, and the engine as its `Cluster`. It gives up a
+    shard, and claims that shard's running activities, before it acknowledges the table that moves
+    it. Its engine becomes ready with the first table.
+    """
 
     def __init__(
         self,
@@ -89,7 +94,7 @@ class Replica:
         return member
 
     async def stop(self, grace: float) -> None:
-        """Its shards move at once, while the bodies that run here get the time to finish."""
+        """Its shards move at once, while the activities that run here get the time to finish."""
         deadline, self._stopping = asyncio.get_running_loop().time() + grace, True
         leaving = min(1.0, grace * LEAVING_SHARE)
         self._membership.drain()

@@ -10,6 +10,12 @@ MAX_DEPARTED = 64
 
 
 class Roster:
+    """The app's other sidecars, by the last placement table. `Replica` keeps it up to date.
+
+    The rest of `cluster/` calls peers and checks callers through it. A call to a peer that has left
+    the table fails at once, and does not wait for its deadline.
+    """
+
     def __init__(self, transport: Transport, identity: Identity, member_id: str) -> None:
         self.transport = transport
         self.identity = identity

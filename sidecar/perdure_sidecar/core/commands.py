@@ -88,8 +88,8 @@ def _decide(
             raise Unavailable(stalls.unreadable(draft.damage).description)
         case "event":
             _raise_event(draft, command.event)
-        case "obstacle":
-            stalls.meet(draft, command.obstacle)
+        case "stall_report":
+            stalls.apply_report(draft, command.stall_report)
         case "terminate":
             _terminate(draft, command.terminate)
         case "suspend" | "resume":
@@ -271,9 +271,9 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
         receipts.release(draft, origin_key(sent.app_id, notice.execution_id, notice.action_id))
     elif sent.HasField("activity") and reply.error:  # Only a corrupt input is ever refused.
         asked = sent.activity
-        failed = st.Obstacle(execution_id=asked.execution_id, action_id=asked.scheduled.eventId)
+        failed = st.StallReport(execution_id=asked.execution_id, action_id=asked.scheduled.eventId)
         failed.corruption = reply.message
-        stalls.meet(draft, failed)
+        stalls.apply_report(draft, failed)
     elif sent.HasField("start") and reply.error:
         origin = sent.start.origin
         if origin.execution_id == draft.execution_id and origin.action_id in (

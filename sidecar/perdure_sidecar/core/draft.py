@@ -224,11 +224,11 @@ class Draft:
             self.receipts,
             self.damage,
         )
-        debt = owed(instance)
-        due_at = self.now if debt.messages else debt.alarm.at if debt.alarm else None
-        self.header.owes_turn = debt.turn
+        owes = instance.owed = owed(instance)
+        due_at = self.now if owes.messages else owes.alarm.at if owes.alarm else None
+        self.header.owes_turn = owes.turn
         instance.summary = instance.summary._replace(
-            needs_worker=debt.needs_worker, due_at=due_at, header=self.header.SerializeToString()
+            needs_worker=owes.needs_worker, due_at=due_at, header=self.header.SerializeToString()
         )
         entries = self._entries.items()
         return instance, Write(

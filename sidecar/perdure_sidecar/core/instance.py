@@ -1,14 +1,14 @@
 """One committed state of a workflow instance."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, TypeAlias
 
 from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.history import History
-from perdure_sidecar.core.ledger import Ledger
+from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
 from perdure_sidecar.core.records import TERMINAL, Status, Summary
 
 FORMAT = 1
@@ -62,6 +62,46 @@ class Receipt(NamedTuple):
     reply: bytes
 
 
+class Alarm(NamedTuple):
+    """The next time at which an instance has something due, and the name of the reminder for it.
+
+    An instance has at most one: the earliest of its scheduled start, its timers and its expiry. The
+    reconciler keeps a reminder set for it.
+    """
+
+    name: str
+    at: Instant
+
+
+class Owed(NamedTuple):
+    """All the work that is outstanding for one committed state of an instance.
+
+    It depends only on what is stored, and each item is safe to start again. The runtime starts what
+    is newly owed after each commit, and the reconciler starts all of it after a failure.
+    """
+
+    turn: bool
+    activities: dict[TaskKey, Task]
+    messages: Mapping[int, Message]
+    alarm: Alarm | None
+
+    @property
+    def needs_worker(self) -> bool:
+        return self.turn or bool(self.activities)
+
+    def activities_since(self, before: "Owed") -> list[TaskKey]:
+        """The activities that were not owed before. They come last, so the rest are not scanned."""
+        added = []
+        for key in reversed(self.activities):
+            if key in before.activities:
+                break
+            added.append(key)
+        return added[::-1]
+
+
+NOTHING = Owed(False, {}, {}, None)
+
+
 @dataclass(slots=True)
 class Instance:
     """One committed state of a workflow instance, as the instance cache holds it.
@@ -80,6 +120,8 @@ class Instance:
     receipts: Mapping[str, Receipt]
     damage: str | None = None
     """Why some of what is stored could not be read."""
+    owed: Owed = field(init=False)
+    """Worked out once, when the state is sealed or restored."""
 
     @property
     def id(self) -> str:

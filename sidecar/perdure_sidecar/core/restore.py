@@ -14,6 +14,7 @@ from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
 from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
 from perdure_sidecar.core.ledger import Ledger
+from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Status, Summary
 
 UNDECRYPTABLE = "it is encrypted, and no key of the state store's Component decrypts it"
@@ -38,6 +39,12 @@ def read_header(summary: Summary) -> st.Header | None:
 
 
 def restore(snapshot: Snapshot) -> Instance:
+    instance = _read(snapshot)
+    instance.owed = owed(instance)
+    return instance
+
+
+def _read(snapshot: Snapshot) -> Instance:
     header = read_header(snapshot.summary)
     if header is None or header.guessed:
         return _damaged(snapshot, header or _guess_header(snapshot), "its header cannot be decoded")

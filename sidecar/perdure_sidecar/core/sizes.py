@@ -8,6 +8,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import envelopes
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.policy import DEFAULT_MAX_DISPATCH_SIZE, Policy
+from perdure_sidecar.core.sdks import ReceiveLimit
 
 STALL_PERCENT = 95
 """A workflow stalls above this share of a limit, to leave room for framing and a turn's first
@@ -16,32 +17,6 @@ NAMED_CONTRIBUTORS = 3
 _BACKLOG = 10
 _LARGE_SHARE = 1 / 16
 """A payload that fills this share of a limit is reported as large."""
-
-
-class ReceiveLimit(NamedTuple):
-    """The largest gRPC message that an SDK's worker accepts by default.
-
-    It is inferred from the worker's user agent. Turns and activities are measured against it, so
-    that a workflow stalls before it is sent a message that would break the worker's stream.
-    """
-
-    sdk: str
-    size: int
-
-
-PYTHON_RECEIVE_LIMIT = ReceiveLimit("the Python SDK", 2**31)
-UNKNOWN_RECEIVE_LIMIT = ReceiveLimit("this worker's SDK", 4 << 20)
-_RECEIVE_LIMITS = {
-    "grpc-node-js": ReceiveLimit("the JavaScript SDK", 128 << 20),
-    "grpc-go": ReceiveLimit("the Go SDK", 4 << 20),
-    "grpc-java": ReceiveLimit("the Java SDK", 4 << 20),
-    "grpc-python": PYTHON_RECEIVE_LIMIT,
-}
-
-
-def receive_limit_of(user_agent: str) -> ReceiveLimit:
-    known = (limit for name, limit in _RECEIVE_LIMITS.items() if name in user_agent)
-    return next(known, UNKNOWN_RECEIVE_LIMIT)
 
 
 class Size(NamedTuple):

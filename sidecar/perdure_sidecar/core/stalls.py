@@ -6,7 +6,7 @@ A stalled workflow keeps all of its state, and its stall names the cause and the
 from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions, sizes
+from perdure_sidecar.core import executions, sdks, sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
@@ -15,7 +15,8 @@ from perdure_sidecar.core.messages import failure
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.restore import UNDECRYPTABLE
-from perdure_sidecar.core.sizes import Fullness, ReceiveLimit, Size
+from perdure_sidecar.core.sdks import ReceiveLimit
+from perdure_sidecar.core.sizes import Fullness, Size
 from perdure_sidecar.core.turn import Turn, Verdict, is_current
 
 PAYLOAD_CORRUPT = "PAYLOAD_CORRUPT"
@@ -122,19 +123,19 @@ def fail_corrupt(draft: Draft, turn: Turn, error: PayloadCorrupt) -> Verdict:
     return Verdict.COMMITTED
 
 
-def meet(draft: Draft, obstacle: st.Obstacle) -> None:
+def apply_report(draft: Draft, report: st.StallReport) -> None:
     """Applies a report that a live instance's activity or child is blocked, corrupt or
     unblocked."""
-    ledger, action_id, stall = draft.ledger, obstacle.action_id, draft.header.stall
-    awaited = TaskKey(obstacle.execution_id, action_id) in ledger.activities or (
+    ledger, action_id, stall = draft.ledger, report.action_id, draft.header.stall
+    awaited = TaskKey(report.execution_id, action_id) in ledger.activities or (
         action_id in ledger.open_children or action_id in ledger.remote_activities
     )
-    if obstacle.execution_id != draft.execution_id or not awaited:
+    if report.execution_id != draft.execution_id or not awaited:
         return
-    if obstacle.HasField("corruption"):
-        _fail(draft, obstacle.corruption)
-    elif obstacle.HasField("stall"):
-        if not draft.header.HasField("stall") and _enter(draft, obstacle.stall):
+    if report.HasField("corruption"):
+        _fail(draft, report.corruption)
+    elif report.HasField("stall"):
+        if not draft.header.HasField("stall") and _enter(draft, report.stall):
             draft.header.stall.action_id = action_id
             # Another replica may start the step without reporting that. The instance must not
             # then be purged as stalled while the step runs.
@@ -213,9 +214,7 @@ def _oversize_answer(
     if size <= policy.max_request_size:
         return None
     full = (
-        sizes.fullness(
-            Size(0 if policy.offload else size, size), policy, sizes.PYTHON_RECEIVE_LIMIT
-        )
+        sizes.fullness(Size(0 if policy.offload else size, size), policy, sdks.PYTHON.receive_limit)
         or together
     )
     cause = f"The cause is one large payload, from this turn: {sizes.avoid_large_payloads(policy)}."

@@ -17,7 +17,8 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import copy_fields, new_event, text
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import TERMINAL, Status
-from perdure_sidecar.core.sizes import Fullness, ReceiveLimit, Size
+from perdure_sidecar.core.sdks import ReceiveLimit
+from perdure_sidecar.core.sizes import Fullness, Size
 
 SUGGESTION_REASON = "HISTORY_SIZE_TOO_LARGE"
 

@@ -10,9 +10,8 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import stalls
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
-from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import ReceiveLimit
+from perdure_sidecar.core.sdks import ReceiveLimit
 
 Waiting = st.Explanation.Waiting
 
@@ -96,7 +95,7 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
 
 
 def _of_turn(instance: Instance, around: Surroundings, policy: Policy) -> Iterator[Waiting]:
-    if not owed(instance).turn or instance.stalled or instance.damage:
+    if not instance.owed.turn or instance.stalled or instance.damage:
         return
     oldest = pb.HistoryEvent.FromString(next(iter(instance.inbox.values()), b""))
     name, since = instance.summary.name, _at(oldest)
@@ -229,7 +228,7 @@ def _of_events_and_timers(
                 since=_at(actions[timer_id]),
                 until=timer.fire_at,
                 detail=f"It is the delay before {retried}." if retried else "The workflow sleeps.",
-                remedy="Mend the cause of the last error before attempts run out."
+                remedy="Fix the cause of the last error before attempts run out."
                 if retried
                 else "",
             )

@@ -15,6 +15,13 @@ from perdure_sidecar.stores.protocol import Store
 
 @dataclass(slots=True)
 class Context:
+    """The dependencies that `Engine` gives every part of the runtime, and of `cluster/`.
+
+    All time, randomness and storage are reached through it, which is what lets a seed replay a
+    simulation exactly. Only the engine changes `settings` and `shards`, so read them afresh after
+    an await.
+    """
+
     settings: Settings
     store: Store
     clock: Clock

@@ -28,6 +28,12 @@ ACTIVITY_RECOVERIES = (
 
 
 class Metrics:
+    """The instruments that the runtime counts on, reached as `context.metrics`.
+
+    Their names and labels are published, and never change. No label holds a payload or an instance
+    ID.
+    """
+
     def __init__(self, registry: Registry, settings: Settings) -> None:
         def counter(name: str, description: str, *labels: str) -> Counter:
             return registry.counter(PREFIX + name, description, *labels)
@@ -35,86 +41,174 @@ class Metrics:
         def gauge(name: str, description: str, *labels: str) -> Gauge:
             return registry.gauge(PREFIX + name, description, *labels)
 
-        def latency(name: str, description: str, *labels: str) -> Histogram:
+        def latency(name: str, what: str, *labels: str) -> Histogram:
             of_execution = name.endswith("execution_latency")
             buckets = settings.execution_buckets if of_execution else settings.latency_buckets
-            return registry.histogram(PREFIX + name, description, buckets, *labels)
+            return registry.histogram(PREFIX + name, f"Milliseconds {what}", buckets, *labels)
 
         def ratio(name: str, description: str, *labels: str) -> Histogram:
             return registry.histogram(PREFIX + name, description, RATIO_BUCKETS, *labels)
 
         workflow, activity, status = "workflow_name", "activity_name", "status"
-        self.commits = counter("state_commit_count", "Durable writes of one instance.")
-        self.wakes = counter("local_wake_count", "Local turns, and recoveries of turns.", status)
-        self.wake_latency = latency("local_wake_drive_latency", "One local turn.", status)
+        self.commits = counter(
+            "state_commit_count", "Durable writes of a workflow instance to the state store."
+        )
+        self.wakes = counter(
+            "local_wake_count",
+            "Workflow turns run on the fast path, and turns that had to be recovered, by status.",
+            status,
+        )
+        self.wake_latency = latency(
+            "local_wake_drive_latency",
+            "from waking a workflow on the fast path to the end of its turn.",
+            status,
+        )
         self.drives = counter(
-            "local_activity_count", "Local activity attempts, and recoveries of them.", status
+            "local_activity_count",
+            "Activity attempts run on the fast path, and activities that had to be recovered.",
+            status,
         )
         self.drive_latency = latency(
-            "local_activity_drive_latency", "One local activity attempt.", status
+            "local_activity_drive_latency",
+            "that a worker spent on an activity attempt on the fast path.",
+            status,
         )
         self.folds = counter(
-            "completions_fold_count", "Activity outcomes held for a turn's commit.", status
+            "completions_fold_count",
+            "Activity outcomes that waited in memory for a turn, by whether it committed them.",
+            status,
         )
-        self.fold_latency = latency("completions_fold_wait_latency", "The wait for that commit.")
-        self.lock_wait = latency("lock_wait", "Queueing to change an instance.", "operation")
-        self.operations = counter("operation_count", "Management calls.", "operation", status)
+        self.fold_latency = latency(
+            "completions_fold_wait_latency",
+            "that an activity's outcome waited in memory for a turn to commit it.",
+        )
+        self.lock_wait = latency(
+            "lock_wait",
+            "that a read or change of an instance queued behind earlier ones.",
+            "operation",
+        )
+        self.operations = counter(
+            "operation_count",
+            "Requests to start a workflow, add an event to one, or purge one.",
+            "operation",
+            status,
+        )
         self.operation_latency = latency(
-            "operation_latency", "Management calls.", "operation", status
+            "operation_latency",
+            "taken to start a workflow, add an event to one, or purge one.",
+            "operation",
+            status,
         )
         self.executions = counter(
-            "execution_count", "Instances that ended, and turns to retry.", workflow, status
+            "execution_count",
+            "Workflows that ended. The status recoverable counts turns that were lost and retried.",
+            workflow,
+            status,
         )
         self.execution_latency = latency(
-            "execution_latency", "From first turn to end.", workflow, status
+            "execution_latency", "from a workflow's first turn to its end.", workflow, status
         )
         self.scheduling_latency = latency(
-            "scheduling_latency", "From creation or scheduled start to first turn.", workflow
+            "scheduling_latency",
+            "from a workflow's creation, or its scheduled start, to its first turn.",
+            workflow,
         )
         self.handovers = counter(
-            "activity_operation_count", "Activities handed to a worker.", activity, status
+            "activity_operation_count",
+            "Activity attempts that were sent to a worker.",
+            activity,
+            status,
         )
         self.handover_latency = latency(
-            "activity_operation_latency", "An activity's wait for a worker.", activity, status
+            "activity_operation_latency",
+            "that an activity attempt waited for a worker.",
+            activity,
+            status,
         )
         self.activities = counter(
-            "activity_execution_count", "Activity attempts that ended.", activity, status
+            "activity_execution_count",
+            "Activity attempts that succeeded, failed, or were lost with their worker.",
+            activity,
+            status,
         )
         self.activity_latency = latency(
-            "activity_execution_latency", "From a worker's receipt to its answer.", activity, status
+            "activity_execution_latency",
+            "from sending an activity to a worker to its answer or its loss.",
+            activity,
+            status,
         )
-        self.size_ratio = ratio("payload_size_ratio", "A turn over the message limit.", workflow)
+        self.size_ratio = ratio(
+            "payload_size_ratio",
+            "The stored size of each workflow turn, divided by --max-body-size.",
+            workflow,
+        )
         self.history_ratio = registry.histogram(
             PREFIX + "history_size_ratio",
-            "A history over the nearer of its limits.",
+            "The size of a workflow's history at each turn, divided by its nearest limit.",
             (*RATIO_BUCKETS, 0.2, 0.8),
             workflow,
         )
         self.history_events = registry.histogram(
-            PREFIX + "history_event_count", "A history's events.", EVENT_BUCKETS, workflow
+            PREFIX + "history_event_count",
+            "The number of events in a workflow's history at each turn.",
+            EVENT_BUCKETS,
+            workflow,
         )
         self.suggestions = counter(
-            "continue_as_new_suggested_total", "Executions that were told.", "reason"
+            "continue_as_new_suggested_total",
+            "Workflow executions that were advised to continue as new.",
+            "reason",
         )
-        self.stalled = gauge("stalled_instances", "Of the whole app.", "reason")
+        self.stalled = gauge(
+            "stalled_instances",
+            "Stalled workflows of the whole app. Every replica reports the same number.",
+            "reason",
+        )
         self.activity_size_ratio = ratio(
-            "activity_payload_size_ratio", "An activity over the message limit.", workflow, activity
+            "activity_payload_size_ratio",
+            "The stored size of each activity request, divided by --max-body-size.",
+            workflow,
+            activity,
         )
         self.routes = counter(
-            "completion_route_count", "Answers by where they arrived.", "task_type", "route"
+            "completion_route_count",
+            "Workers' answers that were passed on to the sidecar that gave out the work.",
+            "task_type",
+            "route",
+        )
+        self.undelivered = gauge(
+            "undelivered_messages",
+            "Calls and results that this sidecar has yet to deliver to the target app.",
+            "target_app_id",
+        )
+        self.backlog = gauge(
+            "backlog",
+            "Turns and activities in this sidecar that are running, waiting or held by a limit.",
+            "state",
         )
 
-        self.undelivered = gauge(
-            "undelivered_messages", "Work and outcomes that wait for an app.", "target_app_id"
+        def of_limit(name: str, description: str) -> Gauge:
+            return gauge(f"limit_{name}", description, "kind", "name")
+
+        self.limit_configured = of_limit(
+            "configured", "The app-wide concurrency limit that this sidecar's Configuration sets."
         )
-        self.backlog = gauge("backlog", "Turns and activities with no answer yet.", "state")
-        of_limit = "kind", "name"
-        self.limit_configured = gauge("limit_configured", "As this sidecar has it.", *of_limit)
-        self.limit_effective = gauge("limit_effective", "As enforced for the app.", *of_limit)
-        self.limit_permits = gauge("limit_permits", "This sidecar's part of that.", *of_limit)
-        self.limit_in_flight = gauge("limit_in_flight", "With this sidecar's workers.", *of_limit)
-        self.limit_waiting = gauge("limit_waiting", "Queued in this sidecar.", *of_limit)
-        self.limit_oldest = gauge("limit_oldest_wait_seconds", "Of those queued.", *of_limit)
+        self.limit_effective = of_limit(
+            "effective", "The app-wide concurrency limit in force, after rounding to equal shares."
+        )
+        self.limit_permits = of_limit(
+            "permits", "Turns or activities that this sidecar may run at once under this limit."
+        )
+        self.limit_in_flight = of_limit(
+            "in_flight", "Turns or activities under this limit that this sidecar's workers have."
+        )
+        self.limit_waiting = of_limit(
+            "waiting", "Turns or activities that are queued under this limit in this sidecar."
+        )
+        self.limit_oldest = of_limit(
+            "oldest_wait_seconds",
+            "Seconds that the oldest work queued under this limit in this sidecar has waited.",
+        )
         self.of_limits = (
             *(self.limit_configured, self.limit_effective, self.limit_permits),
             *(self.limit_in_flight, self.limit_waiting, self.limit_oldest),

@@ -7,14 +7,26 @@ from perdure.wire import taskhub_pb2 as pb
 
 
 class OwnerUnreachable(Exception):
-    """The command may or may not have arrived."""
+    """`Peers.forward` got no answer from the instance's owner.
+
+    The command may or may not have arrived. `Router` catches it and sends the command again.
+    """
 
 
 class AppAbsent(OwnerUnreachable):
-    """No sidecar of the command's app is running. The message gives the remedy."""
+    """No sidecar of the command's app is running. The message gives the remedy.
+
+    `Router` does not wait for the app, and raises `Unavailable` at once.
+    """
 
 
 class Peers(Protocol):
+    """The other sidecars, as the runtime sees them. `Replica` implements it, and so does `Alone`.
+
+    `Router` forwards commands through it, `Completions` relays answers, and dispatching reports its
+    load. Only the two coroutines ever wait, and both have a deadline.
+    """
+
     async def forward(self, command: st.Command) -> st.Reply:
         """One attempt at the instance's owner, in any app. Raises `OwnerUnreachable`."""
 
@@ -37,6 +49,11 @@ class Peers(Protocol):
 
 
 class Alone:
+    """The `Peers` of a sidecar that runs with no scheduler, which `Engine` uses by default.
+
+    It reaches nobody, and refuses a call to another app with the remedy.
+    """
+
     def __init__(self, app_id: str) -> None:
         self._app_id = app_id
 

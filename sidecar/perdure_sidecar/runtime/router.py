@@ -15,7 +15,7 @@ OWNER_TIMEOUT_SECONDS = 20.0
 LONGEST_RETRY_DELAY = 0.25
 
 _READS = ("read", "tree")
-_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "nudge", "obstacle", "explain")
+_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "reconcile", "stall_report", "explain")
 
 
 class CommandHandler(Protocol):

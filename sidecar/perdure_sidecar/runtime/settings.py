@@ -9,7 +9,11 @@ from perdure_sidecar.core.policy import Policy
 
 @dataclass(frozen=True, slots=True)
 class Periods:
-    """Seconds. Production uses the defaults; tests shorten them."""
+    """The runtime's timings, in seconds. Production uses the defaults, and tests shorten them.
+
+    Each field's name is also that of an environment variable, which `options.py` reads, so none of
+    them can be renamed.
+    """
 
     janitor_period: float = 20
     start_backstop: float = 5
@@ -34,7 +38,11 @@ class Periods:
 
 @dataclass(frozen=True, slots=True)
 class Limit:
-    """How many turns, or how many activities, may be with workers at once."""
+    """How many turns, or how many activities, may be with workers at once: in all, and by name.
+
+    None, or a missing name, means no limit. `Permits` combines these, and `WorkQueue` enforces the
+    result.
+    """
 
     total: int | None = None
     by_name: Mapping[str, int] = field(default_factory=dict)
@@ -42,6 +50,12 @@ class Limit:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """Everything that the flags and the Configuration tell the runtime.
+
+    It is never changed in place: `Engine.reconfigure` puts a new one in the `Context`, where every
+    part reads it.
+    """
+
     policy: Policy
     fast_path: bool = False
     workflow_limit: Limit = Limit()

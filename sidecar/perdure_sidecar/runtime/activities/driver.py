@@ -1,8 +1,4 @@
-"""Sees each unresolved activity through to a committed outcome.
-
-There is at most one `Run` for an activity, and whoever asks for it again joins that one. The
-sidecar that takes a worker's answer is its sender: it retries until a commit acknowledges it.
-"""
+"""Takes each unresolved activity to a committed outcome."""
 
 import asyncio
 from collections.abc import Iterator, Mapping
@@ -37,6 +33,13 @@ BY_FAILURES = "escalated"
 
 
 class ActivityDriver:
+    """Queues activities for workers, retries those that are lost, and delivers their outcomes.
+
+    There is at most one `Run` for an activity, and whoever asks for it again joins that one. Once a
+    worker's answer is here, it is sent to the instance's owner until a commit acknowledges it.
+    `Effects`, `Reconciler` and `Triggers` start activities, and `Completions` brings the answers.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -65,7 +68,7 @@ class ActivityDriver:
 
     @property
     def can_run(self) -> bool:
-        """If not, nothing is kept in memory: a worker's arrival starts a sweep."""
+        """Whether any replica has a worker. If none has, activities wait in the store alone."""
         return self._dispatcher.has_worker or self._hosts.has_worker
 
     def runs_of(self, instance_id: str) -> Mapping[TaskKey, Run]:
@@ -78,7 +81,7 @@ class ActivityDriver:
         return self.runs_of(run.instance_id).get(run.key) is run
 
     def schedule(self, instance: Instance, key: TaskKey) -> None:
-        """For an activity that this sidecar has just committed, and so nobody else can have."""
+        """Starts an activity that this sidecar has just committed, so no other host can have it."""
         if not self.can_run or key in self.runs_of(instance.id):
             return
         run = self._register(instance.id, key, instance.ledger.activities[key].name)
@@ -105,13 +108,13 @@ class ActivityDriver:
         return started
 
     def restart(self, run: Run) -> None:
-        """For one that another host may have been running."""
+        """Queues an activity that another host may have been running, once no claim is left."""
         run.move_to(Stage.WAITING)
         run.work = None
         self._context.tasks.spawn(self._queue_when_unclaimed(run), "activity claim")
 
     def requeue(self, run: Run) -> None:
-        """For one that another replica turned down."""
+        """Queues an activity that another replica has declined."""
         self._queue(run)
 
     def describe_load(self, report: wire.HostReport) -> None:
@@ -123,7 +126,7 @@ class ActivityDriver:
         report.room_by_name.update(dispatcher.activities.rooms_by_name())
 
     def host(self, request: pb.ActivityRequest) -> Run | None:
-        """Runs one for its owner, if a worker here has room for it now."""
+        """Runs an activity for the replica that owns it, if a worker here has room for it now."""
         instance_id = request.workflowInstance.instanceId
         key = TaskKey(request.workflowInstance.executionId.value, request.taskId)
         if known := self.runs_of(instance_id).get(key):
@@ -143,7 +146,7 @@ class ActivityDriver:
         self._arm(run)
 
     def answered(self, execution_id: str, response: pb.ActivityResponse) -> None:
-        """From any attempt: Python sends the outcomes of a lost stream on its next one."""
+        """Takes the answer of any attempt, as the Python SDK sends a lost stream's on its next."""
         instance_id, key = response.instanceId, TaskKey(execution_id, response.taskId)
         run = self.runs_of(instance_id).get(key) or self._register(instance_id, key, "")
         if run.stage is Stage.DELIVERING:
@@ -169,7 +172,7 @@ class ActivityDriver:
                 self._end(run, resolved=True)
 
     def drop_unowned(self) -> None:
-        """Bodies that are running here go on, and their outcomes go to the new owner."""
+        """Activities that are running here go on, and their outcomes go to the new owner."""
         for run in self:
             if self._context.owns(run.instance_id):
                 continue

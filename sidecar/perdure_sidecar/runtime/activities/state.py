@@ -1,4 +1,4 @@
-"""What this sidecar knows about one unresolved activity. It outlives its instance's residency."""
+"""What this sidecar knows about one unresolved activity."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -11,6 +11,11 @@ from perdure_sidecar.runtime.dispatch.workers import Work
 
 
 class Stage(Enum):
+    """Where an unresolved activity is. `Run.move_to` allows only the changes in `TRANSITIONS`.
+
+    `ActivityDriver` changes it, and `cluster/` reads it to know which activities to claim.
+    """
+
     ARMED = auto()
     """Its `run-activity` reminder will start it."""
     WAITING = auto()
@@ -35,6 +40,12 @@ TRANSITIONS = {
 
 @dataclass(slots=True, eq=False)
 class Run:
+    """One unresolved activity, through all of its attempts. `ActivityDriver` owns it.
+
+    It lives only in memory, and stays there when its instance is unloaded. After a crash,
+    `Reconciler` makes a new one from the stored state.
+    """
+
     instance_id: str
     key: TaskKey
     name: str

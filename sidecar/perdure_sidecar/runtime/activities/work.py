@@ -17,6 +17,11 @@ from perdure_sidecar.runtime.dispatch.workers import Deferred, Work, Worker
 
 
 class ActivityHooks(NamedTuple):
+    """The methods of `ActivityDriver` that each `ActivityWork` calls back.
+
+    The driver builds one for all of its work. They keep the decisions about a run in the driver.
+    """
+
     context: Context
     request: Callable[[Run], Awaitable[pb.ActivityRequest | None]]
     lost: Callable[[Run], None]
@@ -26,6 +31,12 @@ class ActivityHooks(NamedTuple):
 
 
 class ActivityWork(Work):
+    """One attempt to have a worker run an activity. `ActivityDriver` submits it to `Dispatcher`.
+
+    It reads the input only when the stream is ready. Once its run has moved on to another attempt,
+    it sends nothing.
+    """
+
     __slots__ = ("_hooks", "_since", "run")
 
     def __init__(self, run: Run, hooks: ActivityHooks) -> None:
@@ -52,10 +63,10 @@ class ActivityWork(Work):
         if offloaded:
             stall = stalls.oversize_activity(
                 *(run.instance_id, run.key.task_id, run.name),
-                *(Size(0, size), context.settings.policy, worker.reach),
+                *(Size(0, size), context.settings.policy, worker.receive_limit),
             )
         if worker.would_break(size):
-            stall = stalls.unreceivable(size, worker.reach)
+            stall = stalls.unreceivable(size, worker.receive_limit)
         if stall:
             self._hooks.blocked(run, stall)
             return None

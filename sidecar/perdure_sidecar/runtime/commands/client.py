@@ -1,4 +1,4 @@
-"""What clients can ask for. A call that changes something returns once that is durable."""
+"""What clients can ask for: starts, events, reads, waits, terminates, purges and reruns."""
 
 import asyncio
 import base64
@@ -44,6 +44,12 @@ LONGEST_POLL_IN_RECHECKS = 6
 
 
 class WorkflowClient:
+    """What a client can ask of one app's workflows. `api/` gets it from `Engine.workflows`.
+
+    It checks each request, and sends it as a command to the instance's owner. A call that changes
+    something returns once the change is durable, and a refusal is raised as a `WorkflowError`.
+    """
+
     def __init__(
         self,
         context: Context,

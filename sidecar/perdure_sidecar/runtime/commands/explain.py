@@ -2,10 +2,10 @@
 
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import sdks
 from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.sizes import PYTHON_RECEIVE_LIMIT
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.state import Stage
@@ -18,6 +18,12 @@ from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 
 class Explainer:
+    """Answers the `explain` command for `LocalHandler`: what is this instance waiting for?
+
+    It reads the stored state, adds what only the owner knows, such as workers and limits, and
+    changes nothing.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -48,11 +54,13 @@ class Explainer:
             return None if is_running(key) else self._permits.reached(limit)
 
         queued = self._turns.is_queued(instance_id)
-        reaches = (worker.reach for worker in self._dispatcher.workers)
+        limits = (worker.receive_limit for worker in self._dispatcher.workers)
         around = Surroundings(
             has_worker=self._dispatcher.has_worker,
             can_run_activities=self._activities.can_run,
-            receive_limit=min(reaches, key=lambda reach: reach.size, default=PYTHON_RECEIVE_LIMIT),
+            receive_limit=min(
+                limits, key=lambda limit: limit.size, default=sdks.PYTHON.receive_limit
+            ),
             is_absent=lambda app_id: app_id != policy.app_id and self._peers.is_absent(app_id),
             turn_limit=self._permits.reached(LimitKey(WORKFLOW, instance.summary.name))
             if queued

@@ -70,7 +70,7 @@ class LocalHandler:
                 return st.Reply(tree=await self._read_tree(command))
             case "rerun":
                 return await self._apply(await self._as_start(command))
-            case "nudge":
+            case "reconcile":
                 self._reconciler.request_reconcile(instance_id)
             case "result":
                 await self._take_result(command)

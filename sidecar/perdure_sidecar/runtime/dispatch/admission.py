@@ -18,6 +18,12 @@ LONGEST_WAIT = 10.0
 
 
 class Admission:
+    """Refuses starts with `Unavailable` while this sidecar is overloaded.
+
+    `TurnDriver` tells it which workflows wait for a first turn, and `WorkflowClient` checks it
+    before each start. It never refuses a workflow that has been accepted.
+    """
+
     def __init__(self, clock: Clock, dispatcher: Dispatcher) -> None:
         self._clock = clock
         self._dispatcher = dispatcher

@@ -1,8 +1,7 @@
-"""Under load, lets workers' answers gather for a moment and then takes them together.
+"""Under load, holds workers' answers for a moment and then processes them together.
 
-One at a time, each runs through all of the runtime with cold caches and gets a sync of its own.
-Together they cost about a quarter less. The wait is half of what a turn has lately taken, and there
-is none while the workers have little work.
+One at a time, each answer runs through the whole runtime with cold CPU caches, and gets a disk sync
+of its own. Together they cost about a quarter less.
 """
 
 import asyncio
@@ -10,12 +9,18 @@ from collections.abc import Callable
 
 LONGEST_WAIT = 0.08
 MAX_BATCH = 64
-LEAST_OUT = 12
+LEAST_UNANSWERED = 12
 """With fewer items than this at the workers, they would soon be idle."""
 _SMOOTHING = 0.1
 
 
 class CompletionBatcher:
+    """Delays the answers that `Completions` gives it, and then runs them in order of arrival.
+
+    The delay is half of what a turn has lately taken, and at most 80 ms. There is none while the
+    workers have little work.
+    """
+
     def __init__(self, out: Callable[[], int]) -> None:
         self._out = out
         self._turn_time = 0.0
@@ -27,7 +32,7 @@ class CompletionBatcher:
 
     def add(self, take: Callable[[], None]) -> None:
         self._batch.append(take)
-        if self._out() < LEAST_OUT or len(self._batch) >= MAX_BATCH:
+        if self._out() < LEAST_UNANSWERED or len(self._batch) >= MAX_BATCH:
             self.flush()
         elif self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(self._turn_time / 2, self.flush)

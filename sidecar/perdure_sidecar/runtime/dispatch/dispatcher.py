@@ -23,7 +23,11 @@ MAX_REMEMBERED_PEERS = 1024
 
 
 class Token(NamedTuple):
-    """A completion token. It says enough to place an answer that outlives its sidecar."""
+    """A completion token, which goes out with each work item and comes back with its answer.
+
+    It names the sidecar and the execution, so `Completions` can use an answer that reaches another
+    sidecar, or outlives the one that asked.
+    """
 
     member_id: str
     serial: str
@@ -45,6 +49,13 @@ class WorkerListener(Protocol):
 
 
 class Dispatcher:
+    """Gives queued work to workers that have room, oldest first, and matches answers to that work.
+
+    It never exceeds a limit, and work keeps its slot until it is answered or its stream closes.
+    `TurnDriver` and `ActivityDriver` submit work, and `Completions` reports answers. In a cluster
+    it is also the `PermitHolder`.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -62,7 +73,7 @@ class Dispatcher:
         self._size_breaker = SizeBreaker(context.clock)
         self._out: dict[str, Work] = {}
         self._serials = count(1)
-        self._js_peers: OrderedDict[str, None] = OrderedDict()
+        self._seen_peers: OrderedDict[str, None] = OrderedDict()
         self._holding_activities = False
         self._drained = asyncio.Event()
 
@@ -82,6 +93,7 @@ class Dispatcher:
         return max(0, int(room))
 
     def out(self) -> list[Work]:
+        """The work that workers have been given and have not answered."""
         return list(self._out.values())
 
     def connect(self, profile: WorkerProfile) -> Worker:
@@ -92,7 +104,7 @@ class Dispatcher:
             release=self.release,
             closed=self._disconnect,
         )
-        if self._is_first_js_stream(profile):
+        if self._should_end_first_stream(worker):
             worker.end()
             return worker
         self.workers.append(worker)
@@ -146,6 +158,7 @@ class Dispatcher:
             self.pump()
 
     def pump(self) -> None:
+        """Assigns as much of the queued work as workers and limits now allow."""
         self._pump(self.turns, self.activities)
 
     def usage(self) -> wire.Usage:
@@ -264,13 +277,13 @@ class Dispatcher:
             work.lost()
         self.pump()
 
-    def _is_first_js_stream(self, profile: WorkerProfile) -> bool:
-        """The JS worker gives up for good if its first stream fails, as a crash here would make
-        it. Once one stream has ended cleanly, it reconnects after anything."""
-        if "grpc-node-js" not in profile.user_agent:
+    def _should_end_first_stream(self, worker: Worker) -> bool:
+        """A crash here would end such a worker for good, unless one stream has ended cleanly."""
+        if not worker.traits.quits_if_first_stream_fails:
             return False
-        first = profile.peer not in self._js_peers
-        self._js_peers[profile.peer] = None
-        if len(self._js_peers) > MAX_REMEMBERED_PEERS:
-            self._js_peers.popitem(last=False)
+        profile = worker.profile
+        first = profile.peer not in self._seen_peers
+        self._seen_peers[profile.peer] = None
+        if len(self._seen_peers) > MAX_REMEMBERED_PEERS:
+            self._seen_peers.popitem(last=False)
         return first

@@ -19,10 +19,15 @@ from perdure_sidecar.runtime.settings import Limit
 
 REPORT_DELAY = 0.002
 """Seconds. Changes gather for this long before the scheduler is told of them."""
-_PLENTY = 2**31
+_UNLIMITED = 2**31
 
 
 class LimitUse(NamedTuple):
+    """One concurrency limit and how full it is now, as the management API and metrics show it.
+
+    `in_flight` and `waiting` count only this sidecar's work, even for a limit on the whole app.
+    """
+
     kind: str
     name: str
     scope: str
@@ -39,6 +44,12 @@ def _limit_use(key: LimitKey, scope: str, effective: int, use: wire.Use) -> Limi
 
 
 class Permits:
+    """Works out how much work this sidecar may have running, and sets the queues' limits to that.
+
+    Permits lapse with the lease, so a sidecar that is cut off starts nothing under an app-wide
+    limit. `Dispatcher` calls it before it assigns work, and whenever demand changes.
+    """
+
     def __init__(self, context: Context, pool: WorkerPool, peers: Peers, *, shared: bool) -> None:
         self._context = context
         self._pool = pool
@@ -90,7 +101,7 @@ class Permits:
     def usage(self) -> wire.Usage:
         self.check_lease()
         uses = self._uses()
-        self._reported = self._news(uses)
+        self._reported = self._demand(uses)
         return wire.Usage(
             term=self._allowances.term,
             serial=self._allowances.serial,
@@ -145,7 +156,7 @@ class Permits:
             limits = dict(own.by_name) | ({} if own.total is None else {"": own.total})
             for key in self._keys():
                 if key.kind == kind:
-                    limits[key.name] = min(self._permits(key), limits.get(key.name, _PLENTY))
+                    limits[key.name] = min(self._permits(key), limits.get(key.name, _UNLIMITED))
             self._queue_for(LimitKey(kind)).set_limit(Limit(limits.pop("", None), limits))
 
     def check_lease(self) -> None:
@@ -164,9 +175,9 @@ class Permits:
     def _use(self, key: LimitKey) -> wire.Use:
         queue, name = self._queue_for(key), key.name
         own = self._own_limit(key.kind).total
-        most = min(self._pool.capacity(queue), _PLENTY if own is None else own)
+        most = min(self._pool.capacity(queue), _UNLIMITED if own is None else own)
         in_flight, waiting = queue.out_of(name), queue.waiting_of(name)
-        # Permits for work that its name's limit holds back would only lie idle.
+        # Work that the limit on its name holds back could not use a permit.
         startable = waiting if name else waiting - queue.held_back_by_name()
         queued_at = (work.queued_at for work in queue.heads() if name in ("", work.name))
         now = self._context.clock.monotonic()
@@ -185,22 +196,24 @@ class Permits:
 
     def demand_changed(self) -> None:
         if self._allowed and self._check is None:
-            self._check = asyncio.get_running_loop().call_later(REPORT_DELAY, self._report_news)
+            self._check = asyncio.get_running_loop().call_later(
+                REPORT_DELAY, self._report_if_changed
+            )
 
-    def _report_news(self) -> None:
+    def _report_if_changed(self) -> None:
         self._check = None
-        if self._news(self._uses()) != self._reported:
+        if self._demand(self._uses()) != self._reported:
             self._peers.report_usage()
 
-    def _news(self, uses: dict[LimitKey, wire.Use]) -> object:
-        """What the scheduler would act on. While everybody has enough, that is nothing."""
-        news = []
+    def _demand(self, uses: dict[LimitKey, wire.Use]) -> object:
+        """The demand that the scheduler would act on. It is empty while everybody has enough."""
+        demand = []
         for key, allowed in self._allowed.items():
             use = uses[key]
             if allowed.contended or use.wanted > use.permits:
                 wanted, owed = min(use.wanted, allowed.effective), max(use.in_flight, use.permits)
-                news.append((key, wanted, owed, use.started > self._started_before[key]))
-        return news
+                demand.append((key, wanted, owed, use.started > self._started_before[key]))
+        return demand
 
     def _backlog(self) -> dict[str, int]:
         """More workers would help with what is `waiting` or `running`, and not with `limited`."""

@@ -25,5 +25,8 @@ class WorkerPool:
 
     def capacity(self, queue: WorkQueue) -> int:
         """How much of that queue's work the workers could hold, if there were no limits."""
-        most = (w.most_turns if queue is self.turns else w.most_activities for w in self.workers)
+        most = (
+            w.traits.most_turns if queue is self.turns else w.traits.most_activities
+            for w in self.workers
+        )
         return sum(most) if self.has_worker else 0

@@ -14,7 +14,11 @@ _ORDER = attrgetter("order")
 
 
 class WorkQueue:
-    """Where a method takes a name, the empty one means all of them."""
+    """The turns, or the activities, that wait for a worker, with a count of those that have one.
+
+    Work leaves oldest first, except that a name at its own limit holds up no other name.
+    `Dispatcher` fills and empties it. Where a method takes a name, the empty name means all work.
+    """
 
     def __init__(self) -> None:
         self.limit = Limit()

@@ -7,7 +7,7 @@ would drop the next one too, each time abandoning all of its other work.
 from dataclasses import dataclass
 
 from perdure.clock import Clock
-from perdure_sidecar.core.sizes import UNKNOWN_RECEIVE_LIMIT
+from perdure_sidecar.core import sdks
 
 SMALLEST_SUSPECT = 256 << 10
 BREAKING_TIME = 5.0
@@ -34,7 +34,12 @@ class _Suspect:
 
 
 class SizeBreaker:
-    """A kind of worker is a user agent."""
+    """A circuit breaker for large work items, with one circuit for each user agent.
+
+    After two streams have broken on an item, items of that size stall their own workflows and are
+    not sent, until a new worker connects or the hold ends. `Dispatcher` reports to it, and work
+    asks it through `Worker.would_break`.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -62,7 +67,7 @@ class SizeBreaker:
     def broke(self, user_agent: str, size: int, held_for: float) -> None:
         """For an unanswered item that is larger than any that the stream had answered."""
         breaking_time = (
-            BREAKING_TIME if size > UNKNOWN_RECEIVE_LIMIT.size else BREAKING_TIME_IF_SMALL
+            BREAKING_TIME if size > sdks.UNKNOWN.receive_limit.size else BREAKING_TIME_IF_SMALL
         )
         if size <= SMALLEST_SUSPECT or held_for > breaking_time:
             return

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, TypeVar
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.sizes import receive_limit_of
+from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
 
@@ -17,12 +17,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-MAX_TURNS = 100
-MAX_ACTIVITIES = 10_000
-MAX_JS_ITEMS = 32
-"""The JS worker runs 10 items and silently drops whatever it is sent beyond 110. It keeps what
-earlier streams gave it, so there has to be room for the leftovers of a few of those."""
-MAX_JS_ACTIVITIES = 24
 MAX_CURSORS = 50_000
 MAX_DEFERRED_BYTES = 32 << 20
 """Being built or waiting for the stream. A larger item goes alone."""
@@ -31,22 +25,31 @@ HEALTH_PING = pb.WorkItem(healthPing=pb.HealthPing()).SerializeToString()
 
 
 class WorkerProfile(NamedTuple):
+    """What a worker says about itself when it connects. The task hub API passes it to `Engine`.
+
+    It does not change for the life of the stream.
+    """
+
     peer: str
     user_agent: str
     capabilities: frozenset[int]
 
 
 class Deferred(NamedTuple):
-    """An item that needs blobs. It is built aside, so that a slow target holds up no other."""
+    """A work item that has to fetch offloaded payloads first. `Work.render` returns it.
+
+    `Worker` builds it in a separate task, so that a slow blob target holds up no other item.
+    """
 
     size: int
     build: Callable[[], Awaitable[bytes | None]]
 
 
 class Work(ABC):
-    """One attempt to have a worker take a turn or run an activity.
+    """One attempt to have a worker take a turn or run an activity, as `Dispatcher` queues it.
 
-    It holds no payload while it waits. The message is built when the stream is ready for it.
+    It holds no payload while it waits, so a long queue costs little memory. `Worker` calls `render`
+    when the stream is ready for it.
     """
 
     __slots__ = (
@@ -102,6 +105,12 @@ class Work(ABC):
 
 
 class Worker:
+    """One connected SDK worker. `Dispatcher` assigns it work, and the API reads `next_item`.
+
+    Turns are sent before activities. It is never sent two items whose answers could be confused,
+    and an item that cannot be built does not close the stream.
+    """
+
     def __init__(
         self,
         profile: WorkerProfile,
@@ -112,7 +121,8 @@ class Worker:
         closed: Callable[["Worker"], None],
     ) -> None:
         self.profile = profile
-        self.reach = receive_limit_of(profile.user_agent)
+        self.traits = traits_of(profile.user_agent)
+        self.receive_limit = self.traits.receive_limit
         self._context = context
         self._size_breaker = size_breaker
         self.assigned: dict[str, Work] = {}
@@ -122,8 +132,6 @@ class Worker:
         self.echoes_tokens = bool(profile.capabilities)
         self._release = release
         self._closed = closed
-        self._is_js = "dapr-js-sdk" in profile.user_agent
-        self._mixes_task_ids = "grpc-node-js" in profile.user_agent
         self._takes_deltas = pb.WORKER_CAPABILITY_STATEFUL_HISTORY in profile.capabilities
         self._unsent_turns: deque[Work] = deque()
         self._unsent_activities: deque[Work] = deque()
@@ -168,23 +176,14 @@ class Worker:
             self._ping_due = True
             self._woken.set()
 
-    @property
-    def most_turns(self) -> int:
-        return MAX_JS_ITEMS if self._is_js else MAX_TURNS
-
-    @property
-    def most_activities(self) -> int:
-        return MAX_JS_ACTIVITIES if self._is_js else MAX_ACTIVITIES
-
     def room_for_activities(self) -> int:
-        if self._is_js:
-            return min(MAX_JS_ACTIVITIES - self.activities, MAX_JS_ITEMS - len(self.assigned))
-        return MAX_ACTIVITIES - self.activities
+        traits = self.traits
+        return min(traits.most_activities - self.activities, traits.most_items - len(self.assigned))
 
     def has_room(self, work: Work) -> bool:
         if work.task_id is not None:
             return self.room_for_activities() > 0
-        return len(self.assigned) < MAX_JS_ITEMS if self._is_js else self.turns < MAX_TURNS
+        return self.turns < self.traits.most_turns and len(self.assigned) < self.traits.most_items
 
     def would_break(self, size: int) -> bool:
         """Whether items of this size have lately made such workers drop their streams."""
@@ -197,7 +196,7 @@ class Worker:
     def task_id_for(self, execution_id: str, task_id: int) -> int:
         """The JS worker answers with a task id and no token, also for a stream that it has lost.
         Mixing the execution in keeps an old outcome from a new task, and is the same on a retry."""
-        if not self._mixes_task_ids:
+        if not self.traits.answers_by_task_id:
             return task_id
         return (zlib.crc32(execution_id.encode()) ^ task_id) & 0x7FFFFFFF
 

@@ -1,9 +1,4 @@
-"""Instances in memory, and the one place where they are written.
-
-A change is a pure decision on a draft. Those that queue for one instance are decided in order and
-share a commit, which is all the locking there is: nothing is held while a worker or a peer is
-awaited. The cache is bounded in bytes and any entry may be dropped, so nothing else keeps one.
-"""
+"""Instances in memory, and the one place where they are written."""
 
 import asyncio
 import logging
@@ -18,6 +13,7 @@ from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -27,10 +23,14 @@ T = TypeVar("T")
 MAX_BATCH = 256
 MAX_CONFLICTS = 8
 MAX_CONCURRENT_LOADS = 16
-OUTAGE_LOG_INTERVAL = 10.0
 
 
 class CommitObserver(Protocol):
+    """Hears from `InstanceCache` what became of each commit. `Engine` implements it.
+
+    The calls are direct and must not wait, so that effects start in the order of their commits.
+    """
+
     def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
         """Called once for every commit, before those who asked for it hear of it."""
 
@@ -62,6 +62,16 @@ class _Entry:
 
 
 class InstanceCache:
+    """Loads instances, applies changes to them, and commits each change under the instance's fence.
+
+    A change is a pure decision on a `Draft`. Changes that queue for one instance are decided in
+    order and share a commit. That is all the locking there is, so nothing is held while a worker or
+    a peer is awaited.
+
+    Every part that changes an instance calls `change`. The cache is bounded in bytes and may drop
+    any entry, so callers must not keep an `Instance` while they wait.
+    """
+
     def __init__(
         self, context: Context, observer: CommitObserver, watcher: CommitWatcher | None
     ) -> None:
@@ -73,7 +83,7 @@ class InstanceCache:
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
-        self._outage_logged_at = -OUTAGE_LOG_INTERVAL
+        self._warnings = ThrottledLog(context.clock)
 
     def peek(self, instance_id: str) -> Instance | None:
         entry = self._entries.get(instance_id)
@@ -258,10 +268,7 @@ class InstanceCache:
     def _explain(self, instance_id: str, error: Exception) -> Exception:
         if not isinstance(error, StoreUnavailable):
             return error
-        now = self._context.clock.monotonic()
-        if now - self._outage_logged_at >= OUTAGE_LOG_INTERVAL:
-            self._outage_logged_at = now
-            log.error("the state store is failing: %s", error, extra={"instance_id": instance_id})
+        self._warnings.warn("the state store is failing", error, instance_id)
         return Unavailable(str(error))
 
 

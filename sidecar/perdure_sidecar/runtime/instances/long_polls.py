@@ -22,6 +22,12 @@ def satisfies(status: int, wait: st.Wait) -> bool:
 
 
 class Waits:
+    """Lets `LocalHandler` wait until an instance has started or ended, without polling the store.
+
+    `Effects` and `Reconciler` show it each new state. Every wait has a deadline, and ends early if
+    its instance moves to another sidecar.
+    """
+
     def __init__(
         self, context: Context, cache: InstanceCache, has_worker: Callable[[], bool]
     ) -> None:

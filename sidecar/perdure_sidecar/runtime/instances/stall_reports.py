@@ -12,7 +12,10 @@ from perdure_sidecar.runtime.router import Router
 
 
 class Step(NamedTuple):
-    """An action whose outcome a workflow waits for."""
+    """Names an action whose outcome a workflow waits for, such as an activity or a child.
+
+    It includes the execution, so a report that `StallReporter` sends late cannot stall another.
+    """
 
     app_id: str
     instance_id: str
@@ -33,7 +36,11 @@ class Step(NamedTuple):
 
 
 class StallReporter:
-    """Whoever meets one keeps trying, and so reports it again if a report is lost."""
+    """Stalls a workflow when one of its steps is blocked, and ends the stall when that step moves.
+
+    `ActivityDriver`, `OutboxSender` and `LocalHandler` call it. A report is sent only once, but its
+    caller keeps retrying the step, and so reports again if the first was lost.
+    """
 
     def __init__(self, context: Context, cache: InstanceCache, router: Router) -> None:
         self._router = router
@@ -48,24 +55,24 @@ class StallReporter:
 
     async def report(self, step: Step, what: st.Stall | PayloadCorrupt) -> None:
         if isinstance(what, PayloadCorrupt):
-            await self._send(step, st.Obstacle(corruption=str(what)))
+            await self._send(step, st.StallReport(corruption=str(what)))
         elif self._known_stall(step) is None:
-            await self._send(step, st.Obstacle(stall=what))
+            await self._send(step, st.StallReport(stall=what))
 
     def clear(self, step: Step) -> None:
         """Where the stall is not known, the step's outcome will end it."""
         stall = self._known_stall(step)
         if stall is not None and stall.HasField("action_id") and stall.action_id == step.action_id:
-            self._context.tasks.spawn(self._send(step, st.Obstacle()), "stall ended")
+            self._context.tasks.spawn(self._send(step, st.StallReport()), "stall ended")
 
     def _known_stall(self, step: Step) -> st.Stall | None:
         is_here = step.app_id == self._context.settings.policy.app_id
         cached = self._cache.peek(step.instance_id) if is_here else None
         return cached.header.stall if cached and cached.stalled else None
 
-    async def _send(self, step: Step, obstacle: st.Obstacle) -> None:
-        obstacle.execution_id, obstacle.action_id = step.execution_id, step.action_id
-        command = st.Command(app_id=step.app_id, instance_id=step.instance_id, obstacle=obstacle)
+    async def _send(self, step: Step, report: st.StallReport) -> None:
+        report.execution_id, report.action_id = step.execution_id, step.action_id
+        command = st.Command(app_id=step.app_id, instance_id=step.instance_id, stall_report=report)
         with suppress(WorkflowError):
             if step.execution_id:
                 await self._router.send(command, timeout=0)

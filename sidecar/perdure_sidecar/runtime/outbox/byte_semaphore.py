@@ -6,6 +6,11 @@ from contextlib import asynccontextmanager
 
 
 class ByteSemaphore:
+    """A semaphore that counts bytes. `OutboxSender` bounds the payloads that it restores with it.
+
+    Waiters are served in order, so a large one is never starved.
+    """
+
     def __init__(self, size: int) -> None:
         self._size = size
         self._held = 0

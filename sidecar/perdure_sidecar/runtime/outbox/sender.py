@@ -1,4 +1,4 @@
-"""Delivers an outbox: each message until it is answered, and no terminate before its start."""
+"""Delivers each instance's outbox: child starts, results for parents, and calls to other apps."""
 
 import asyncio
 import logging
@@ -50,6 +50,12 @@ class _Delivery:
 
 
 class OutboxSender:
+    """Sends each message of an instance's outbox until it is answered, and then removes it.
+
+    Receipts make a repeated message take effect once, and a child's terminate never overtakes its
+    start. `Effects` and `Reconciler` call it when an instance has messages.
+    """
+
     def __init__(
         self,
         context: Context,

@@ -25,6 +25,12 @@ LATEST_FIRST_SWEEP = 600.0
 
 
 class BlobCollector:
+    """Deletes offloaded payloads that no instance refers to. `Engine` runs it if offload is on.
+
+    It spares every blob that is younger than the grace period, and all those of an instance that it
+    cannot read completely.
+    """
+
     def __init__(self, context: Context, offload: Offload) -> None:
         self._context = context
         self._offload = offload

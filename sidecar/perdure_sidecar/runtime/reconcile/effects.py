@@ -4,8 +4,8 @@ import logging
 
 from perdure.instants import from_timestamp, seconds_between
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.instance import Detail, Instance
-from perdure_sidecar.core.owed import START, Owed, owed
+from perdure_sidecar.core.instance import NOTHING, Detail, Instance, Owed
+from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.context import Context
@@ -23,6 +23,12 @@ _ENDINGS = {Status.COMPLETED: "success", Status.TERMINATED: "terminated"}
 
 
 class Effects:
+    """Starts what a commit has made newly owed, and cancels what it has made needless.
+
+    `InstanceCache` calls it through `Engine` after every commit. It never waits, and anything that
+    it fails to start is found again by `Reconciler`, since it all follows from the stored state.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -54,7 +60,7 @@ class Effects:
             # The shard moved during the commit, so its new owner has to be told.
             self._reconciler.request_reconcile(instance_id)
             return
-        was, now = owed(before), owed(after)
+        was, now = before.owed if before else NOTHING, after.owed if after else NOTHING
         if before and before.live and not (after and after.live):
             self._ended(instance_id, now)
         if was.alarm and (now.alarm is None or now.alarm.name != was.alarm.name):
@@ -66,7 +72,7 @@ class Effects:
         if after is None:
             return
         if now.alarm and now.alarm != was.alarm:
-            self._reconciler.arm_alarm(after, now)
+            self._reconciler.arm_alarm(after)
         for key in now.activities_since(was):
             self._activities.schedule(after, key)
         if now.messages:
@@ -76,7 +82,7 @@ class Effects:
         self._reconciler.keep_janitor(after)
 
     def unloaded(self, instance: Instance) -> None:
-        owes = owed(instance)
+        owes = instance.owed
         if instance.stalled or not (owes.needs_worker or owes.messages):
             self._janitors.remove(instance.id)
 

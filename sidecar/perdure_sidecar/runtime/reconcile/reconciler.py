@@ -1,7 +1,4 @@
-"""Finds what an instance owes and nobody is doing, and starts it.
-
-The janitor, the sweep and a doubtful commit all come here.
-"""
+"""Compares what an instance owes with what is under way, and starts the difference."""
 
 import asyncio
 import logging
@@ -15,7 +12,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.owed import START, Owed, owed
+from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
@@ -38,12 +35,24 @@ MAX_REQUESTED = 10_000
 
 
 class Recovered(NamedTuple):
+    """What one call of `Reconciler.reconcile` had to start because nobody was doing it.
+
+    The janitor and the sweep count it in the recovery metrics, which stay at zero while nothing
+    fails.
+    """
+
     turn: str | None
     """The status to count, if a turn had to be started."""
     activities: list[TaskKey]
 
 
 class Reconciler:
+    """Starts the turn, activities, messages and alarm that an instance owes and nobody has started.
+
+    Everything that it starts is safe to start twice, so it can be called at any time. The janitor,
+    the sweep and `request_reconcile` all recover an instance through it.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -96,7 +105,7 @@ class Reconciler:
         if not self._context.owns(instance.id):
             return Recovered(None, [])
         instance = self._cache.peek(instance.id) or instance
-        owes, turn = owed(instance), None
+        owes, turn = instance.owed, None
         self._waits.notify(instance)
         if instance.stalled:
             if owes.turn and (retry_stalled or self._turns.gave_up(instance.id)):
@@ -113,9 +122,9 @@ class Reconciler:
             self.keep_janitor(instance)
         return Recovered(turn, started)
 
-    def arm_alarm(self, instance: Instance, owes: Owed) -> None:
-        if owes.alarm:
-            self._reminders.arm(instance.id, owes.alarm.name, instance.execution_id, owes.alarm.at)
+    def arm_alarm(self, instance: Instance) -> None:
+        if alarm := instance.owed.alarm:
+            self._reminders.arm(instance.id, alarm.name, instance.execution_id, alarm.at)
 
     def keep_janitor(self, instance: Instance) -> None:
         """On the fast path, a live instance that is in memory has a janitor."""
@@ -144,13 +153,12 @@ class Reconciler:
             metrics.drives.add("janitor_redispatched", amount=len(recovered.activities))
 
     async def check_alarm(self, instance: Instance, *, rearm: bool) -> None:
-        """Acts on its alarm if that is due."""
-        owes = owed(instance)
+        """Acts on its alarm if that is due, and otherwise sets the reminder again if `rearm`."""
+        owes = instance.owed
         if owes.alarm and owes.alarm.at <= self._context.clock.now():
             await self.elapse(instance.id)
         elif rearm:
-            latest = self._cache.peek(instance.id) or instance
-            self.arm_alarm(latest, owed(latest))
+            self.arm_alarm(self._cache.peek(instance.id) or instance)
 
     async def elapse(self, instance_id: str) -> None:
         def decide(draft: Draft) -> bool:
@@ -164,7 +172,11 @@ class Reconciler:
             self._context.metrics.operation("purge_workflow", True, clock.monotonic() - began)
 
     def request_reconcile(self, instance_id: str) -> None:
-        """The store may hold a commit whose effects nobody has started."""
+        """Reloads the instance in the background, and starts whatever it owes.
+
+        Call it after a commit with an unknown outcome, or after another sidecar's write. Requests
+        for one instance are merged. Past 10,000 instances, the rest are left to the sweep.
+        """
         if instance_id not in self._requested:
             if len(self._requested) >= MAX_REQUESTED:
                 return
@@ -189,8 +201,8 @@ class Reconciler:
     async def _reload(self, instance_id: str) -> None:
         if not self._context.owns(instance_id):
             app_id = self._context.settings.policy.app_id
-            nudge = st.Command(app_id=app_id, instance_id=instance_id, nudge=st.Nudge())
-            await self._router.send(nudge)
+            command = st.Command(app_id=app_id, instance_id=instance_id, reconcile=st.Reconcile())
+            await self._router.send(command)
         elif instance := await self._cache.verified(instance_id):
             self.reconcile(instance, retry_stalled=True)
             await self.check_alarm(instance, rearm=True)

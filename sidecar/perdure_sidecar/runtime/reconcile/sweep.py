@@ -1,7 +1,7 @@
-"""The net below the reminders: asks the store's indexes which instances owe something.
+"""Asks the store's indexes which instances owe something, in case their reminders were lost.
 
-It is what makes the scheduler's contents disposable. Instances that sleep past its horizon are
-never read.
+This is why losing the scheduler's contents loses no work. Instances that sleep for longer than two
+sweep intervals are not read.
 """
 
 import asyncio
@@ -78,6 +78,13 @@ class _Pass:
 
 
 class Sweep:
+    """Scans this sidecar's shards for overdue alarms and for work that needs a worker.
+
+    It runs every interval, and at once when `Engine` reports new shards, a new worker or a
+    scheduler that has come back. Whatever is owed and has no reminder is therefore started within
+    one interval.
+    """
+
     def __init__(
         self,
         context: Context,

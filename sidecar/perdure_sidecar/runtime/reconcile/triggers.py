@@ -7,7 +7,7 @@ from perdure.instants import seconds_between
 from perdure.jobs import Trigger
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.owed import START, owed
+from perdure_sidecar.core.owed import START
 from perdure_sidecar.runtime.activities.driver import BY_JANITOR, ActivityDriver
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
@@ -22,6 +22,12 @@ LONGEST_EARLY_WAIT = 5.0
 
 
 class Triggers:
+    """Handles the reminders that the scheduler fires at this sidecar. It is the `JobListener`.
+
+    Every trigger is answered. The answer is a success only once the work is committed or no longer
+    needed, and the scheduler fires a failed one again.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -71,7 +77,7 @@ class Triggers:
     async def _start(self, trigger: Trigger) -> None:
         instance_id = trigger.job.key.instance_id
         cached = self._cache.peek(instance_id)
-        if cached and owed(cached).turn:
+        if cached and cached.owed.turn:
             self._turns.wake(instance_id, trigger)
         else:
             await self._alarm(trigger)

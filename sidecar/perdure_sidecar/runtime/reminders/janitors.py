@@ -13,6 +13,11 @@ PROBE_EVERY = 8
 
 @dataclass(slots=True)
 class Janitor:
+    """What one instance's janitor remembers between fires. `Triggers` reads and updates it.
+
+    It only saves reads of the store and spots overdue activities, so losing it loses no work.
+    """
+
     seen: Fence | None = None
     idle_fires: int = 0
     redispatched: list[TaskKey] = field(default_factory=list)
@@ -26,6 +31,12 @@ class Janitor:
 
 
 class Janitors:
+    """Tracks the instances that have a janitor, so that each is set once and removed once.
+
+    `Reconciler` keeps one for each live instance in memory. `Effects` removes it when the instance
+    ends, or is unloaded with nothing to do but wait.
+    """
+
     def __init__(self, context: Context, reminders: ReminderWriter) -> None:
         self._context = context
         self._reminders = reminders

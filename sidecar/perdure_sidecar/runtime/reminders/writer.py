@@ -35,6 +35,12 @@ def task_of(job: Job) -> TaskKey:
 
 
 class ReminderWriter:
+    """Queues reminders to be set or removed, and writes them to the scheduler in batches.
+
+    No call waits. The last request for a reminder wins, and is retried while the scheduler is away.
+    `Effects`, `Reconciler`, `Sweep`, `Janitors` and `ActivityDriver` call it.
+    """
+
     def __init__(self, context: Context, jobs: Jobs) -> None:
         self._context = context
         self._jobs = jobs

@@ -1,7 +1,8 @@
 """Drives each instance's turns, one at a time.
 
 A wake is a notification and not a queue entry: a turn takes everything that is waiting, so any
-number of wakes during one turn lead to one more. Both paths end here. They differ in who wakes.
+number of wakes during one turn lead to one more. The fast path wakes an instance directly, and the
+default path through a reminder. From there on they are the same.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ from perdure_sidecar.runtime.turns.work import (
 log = logging.getLogger(__name__)
 
 MAX_STALE_ANSWERS = 3
-"""In a row. After that it is the workflow's code that is wrong, and not the worker's cache."""
+"""After this many in a row, the workflow's code is wrong, and not the worker's cache."""
 
 
 class _Attempt(Enum):
@@ -67,6 +68,14 @@ class _Drive:
 
 
 class TurnDriver:
+    """Sends an instance's history to a worker, and commits the actions that the worker answers
+    with.
+
+    An instance has at most one turn under way in this sidecar, and an answer to a state that has
+    since changed is not committed. `Effects`, `Triggers` and `Reconciler` wake it, and
+    `LocalHandler` offers it activity results to fold.
+    """
+
     def __init__(
         self,
         context: Context,

@@ -1,7 +1,6 @@
-"""Completion folding: activity outcomes that wait in memory for the next turn's commit.
+"""Folding: an activity's outcome waits in memory, and is committed along with the next turn.
 
-Nobody is told that a held outcome is safe before that commit. One that is let go unfolded takes
-the ordinary way, into the inbox.
+This saves the fast path one commit for each activity.
 """
 
 import asyncio
@@ -15,9 +14,9 @@ from perdure_sidecar.runtime.context import Context
 
 MAX_PER_TURN = 128
 MAX_HELD = 8 * MAX_PER_TURN
-"""For one instance. A turn takes its whole inbox, so a wider fan-in is quicker that way."""
+"""The most outcomes held for one instance. A wider fan-in is quicker through the inbox."""
 MAX_HELD_BYTES = 32 << 20
-"""For all instances."""
+"""The most that is held for all instances together."""
 _SLACK = 0.01
 """Seconds. A timer may fire a little early."""
 
@@ -29,12 +28,18 @@ class _Held(NamedTuple):
 
 
 class Folds:
+    """Holds activity outcomes until a turn commits them. `TurnDriver` fills and empties it.
+
+    Nobody is told that a held outcome is safe before that commit. It is bounded in number, bytes
+    and time, and the sender of an outcome that is released unfolded writes it to the inbox instead.
+    """
+
     def __init__(self, context: Context) -> None:
         self._context = context
         self._held: dict[str, dict[TaskKey, _Held]] = {}
         self._size = 0
-        self._cap: asyncio.TimerHandle | None = None
-        """One for all, as nearly every outcome is let go long before its time is up."""
+        self._timer: asyncio.TimerHandle | None = None
+        """One timer serves all outcomes, since nearly all are released long before they expire."""
 
     def holds(self, instance_id: str, task: TaskKey | None = None) -> bool:
         held = self._held.get(instance_id, ())
@@ -44,12 +49,12 @@ class Folds:
         return self._size < MAX_HELD_BYTES and len(self._held.get(instance_id, ())) < MAX_HELD
 
     def hold(self, instance_id: str, task: TaskKey, event: bytes) -> asyncio.Future[bool]:
-        """Resolves to whether it was committed. A repeat joins the first and shares its fate."""
+        """Resolves to whether a turn committed it. A repeat gets the same answer as the first."""
         loop, context = asyncio.get_running_loop(), self._context
         held = self._held.setdefault(instance_id, {})
         if task not in held:
-            if self._cap is None:
-                self._cap = loop.call_later(
+            if self._timer is None:
+                self._timer = loop.call_later(
                     context.settings.periods.fold_wait_timeout, self._expire
                 )
             held[task] = _Held(event, context.clock.monotonic(), [])
@@ -63,11 +68,11 @@ class Folds:
         return dict(islice(awaited, MAX_PER_TURN))
 
     def acknowledge(self, instance_id: str, tasks: Iterable[TaskKey]) -> None:
-        self._let_go(instance_id, tasks, True, "folded")
+        self._release(instance_id, tasks, True, "folded")
 
     def refuse(self, instance_id: str, tasks: Iterable[TaskKey] | None = None) -> None:
         everything = self._held.get(instance_id, ())
-        self._let_go(instance_id, everything if tasks is None else tasks, False, "fold_nacked")
+        self._release(instance_id, everything if tasks is None else tasks, False, "fold_nacked")
 
     def refuse_all(self, *, only_unowned: bool = False) -> None:
         for instance_id in list(self._held):
@@ -75,8 +80,8 @@ class Folds:
                 self.refuse(instance_id)
 
     def dismiss(self, instance_id: str) -> None:
-        """Lets go of outcomes that no turn will want, which is no failure of folding."""
-        self._let_go(instance_id, self._held.get(instance_id, ()), False, None)
+        """Releases outcomes that no turn needs, without counting them as failures to fold."""
+        self._release(instance_id, self._held.get(instance_id, ()), False, None)
 
     def _expire(self) -> None:
         context = self._context
@@ -87,9 +92,9 @@ class Folds:
             )
         waits = [e.since - too_old for held in self._held.values() for e in held.values()]
         loop = asyncio.get_running_loop()
-        self._cap = loop.call_later(min(waits), self._expire) if waits else None
+        self._timer = loop.call_later(min(waits), self._expire) if waits else None
 
-    def _let_go(
+    def _release(
         self, instance_id: str, tasks: Iterable[TaskKey], committed: bool, status: str | None
     ) -> None:
         held, metrics = self._held.get(instance_id), self._context.metrics

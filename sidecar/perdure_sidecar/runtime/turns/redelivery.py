@@ -12,6 +12,12 @@ RESEND_SLOWDOWN = 10
 
 
 class TurnRedelivery:
+    """Sends a turn again if its answer is overdue, and remembers turns whose stream was lost.
+
+    A repeated turn is the same turn, so the answer to either sending can be used. `TurnDriver` owns
+    it, and `Engine` calls it every few seconds.
+    """
+
     def __init__(self, context: Context, dispatcher: Dispatcher) -> None:
         self._context = context
         self._dispatcher = dispatcher

@@ -14,9 +14,10 @@ from perdure_sidecar.core import stalls
 from perdure_sidecar.core.envelopes import refs_in_raw
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.owed import owed, takes_turns
+from perdure_sidecar.core.owed import takes_turns
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import STALL_PERCENT, ReceiveLimit, attribution
+from perdure_sidecar.core.sdks import ReceiveLimit
+from perdure_sidecar.core.sizes import STALL_PERCENT, attribution
 from perdure_sidecar.core.turn import (
     Turn,
     is_current,
@@ -37,6 +38,8 @@ MAX_REUSE_SECONDS = 60
 
 
 class Unanswered(Enum):
+    """Why a `TurnWork` ended with no answer. `TurnDriver` retries only one that was lost."""
+
     NOT_NEEDED = auto()
     LOST = auto()
 
@@ -47,10 +50,16 @@ Outcome: TypeAlias = pb.WorkflowResponse | st.Stall | PayloadCorrupt
 def wants_turn(instance: Instance | None, folds: Folds, forced: bool) -> bool:
     if instance is None or not takes_turns(instance):
         return False
-    return forced or folds.holds(instance.id) or owed(instance).turn
+    return forced or folds.holds(instance.id) or instance.owed.turn
 
 
 class TurnWork(Work):
+    """One attempt to have a worker take a turn. `TurnDriver` submits it and awaits `outcome`.
+
+    Its content is chosen only when the worker's stream is ready, so it includes all that arrived
+    while it was queued. Once sent, its token always means that same turn.
+    """
+
     __slots__ = (
         "_avoided",
         "_cache",
@@ -121,7 +130,7 @@ class TurnWork(Work):
             self.lost()
             return None
         wanted = instance is not None and not self.outcome.done()
-        turn = self._choose_turn(instance, worker.reach) if instance and wanted else None
+        turn = self._choose_turn(instance, worker.receive_limit) if instance and wanted else None
         if instance is None or turn is None:
             self.settle(Unanswered.NOT_NEEDED)
             return None
@@ -136,7 +145,7 @@ class TurnWork(Work):
         size = sum(map(len, parts))
         offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
         if worker.would_break(size + offloaded):
-            self.settle(stalls.unreceivable(size + offloaded, worker.reach))
+            self.settle(stalls.unreceivable(size + offloaded, worker.receive_limit))
             return None
         if offloaded:
             return Deferred(size + offloaded, partial(self._restored_item, worker, turn, parts))
@@ -172,7 +181,7 @@ class TurnWork(Work):
                 extra={"instance_id": instance.id, "workflow": self.name},
             )
 
-    def _choose_turn(self, instance: Instance, reach: ReceiveLimit) -> Turn | None:
+    def _choose_turn(self, instance: Instance, receive_limit: ReceiveLimit) -> Turn | None:
         earlier, now = self.turn, self._context.clock.now()
         if self.sent_at is not None:  # Under one token, only ever one turn.
             return earlier if earlier and is_current(instance, earlier) else None
@@ -181,14 +190,16 @@ class TurnWork(Work):
         if (
             earlier
             and is_current(instance, earlier)
-            and earlier.receive_limit == reach
+            and earlier.receive_limit == receive_limit
             and seconds_between(earlier.dispatched_at, now) < MAX_REUSE_SECONDS
         ):
             return earlier
         folded = self._folds.for_turn(instance)
         if not folded:
             self._folds.dismiss(instance.id)
-        needed = self._forced or folded or owed(instance).turn
+        needed = self._forced or folded or instance.owed.turn
         return (
-            prepare(instance, folded, now, self._context.settings.policy, reach) if needed else None
+            prepare(instance, folded, now, self._context.settings.policy, receive_limit)
+            if needed
+            else None
         )
