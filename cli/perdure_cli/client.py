@@ -17,19 +17,29 @@ T = TypeVar("T")
 Json: TypeAlias = dict[str, Any]
 
 _REQUEST_TIMEOUT_SECONDS = 120.0
-"""Seconds. The purge of a large tree is one call."""
+"""It is long because purging a large tree of workflows takes a single call."""
 _PAGE = 1000
 _LONGEST_URL_PART = 8000
 
 
 class Refused(Exception):
+    """A call to the management API failed, or got no answer.
+
+    `code` is the API's error code, which bulk actions use to decide what to skip. `Target.run`
+    prints the message and exits with status 1.
+    """
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Target(NamedTuple):
-    """The flags that choose a sidecar."""
+    """The flags that choose a sidecar: `--address`, `-k`, `-n` and `-a`.
+
+    Each workflow and reminder command builds one and calls `run`, which connects before any work is
+    done.
+    """
 
     address: str | None
     kubernetes: bool
@@ -71,7 +81,10 @@ class Target(NamedTuple):
 
 
 class Client:
-    """Every method raises `Refused`. Values of None are left out."""
+    """Calls the management API of one sidecar, for the command that `Target.run` gave it to.
+
+    Every method raises `Refused` on failure. Arguments that are None are not sent.
+    """
 
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
@@ -86,7 +99,7 @@ class Client:
         return await self._call("POST", route, json=_given(fields))
 
     async def pages(self, route: str, most: int, **parameters: object) -> AsyncIterator[Json]:
-        """Until there are `most` rows, or all of them if that is 0."""
+        """Yields pages until there are `most` rows, or all rows if `most` is 0."""
         cursor, seen = None, 0
         while not most or seen < most:
             limit = min(_PAGE, most - seen) if most else _PAGE
@@ -103,8 +116,10 @@ class Client:
             ) as response:
                 body: Json = await response.json()
         except (aiohttp.ClientError, TimeoutError, ValueError):
-            doubt = ", so the change may or may not have been made" if method == "POST" else ""
-            message = f"The sidecar gave no answer{doubt}. Check that it is running, and try again."
+            caveat = ", so the change may or may not have been made" if method == "POST" else ""
+            message = (
+                f"The sidecar gave no answer{caveat}. Check that it is running, and try again."
+            )
             raise Refused("ERR_NO_ANSWER", message) from None
         if not response.ok:
             raise Refused(body.get("errorCode", ""), body.get("message", f"HTTP {response.status}"))

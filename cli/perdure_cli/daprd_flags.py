@@ -21,7 +21,7 @@ _UNUSED_SWITCHES = (
     *("app-ssl", "enable-app-health-check", "enable-profiling", "enable-api-logging"),
     "disable-builtin-k8s-secret-store",
 )
-# Passing over one of these would leave the sidecar more open than was asked for, or lose its state.
+# Ignoring one of these would leave the sidecar more open than was asked for, or lose its state.
 _REFUSED = {
     "enable-mtls": ("false", "Perdure has no Sentry. Give --tls-cert, --tls-key and --tls-ca."),
     "unix-domain-socket": ("", "Perdure listens only on TCP. Restrict it with DAPR_API_TOKEN."),
@@ -33,10 +33,12 @@ _MAY_BE_EMPTY = (
 )
 
 UNUSED = "perdure.unused_flags"
-"""The key in the context's `meta` under which the flags that were passed over are left."""
+"""The key in the context's `meta` that holds the ignored flags."""
 
 
 class Translation(NamedTuple):
+    """The result of `translate`: the arguments to parse, and the daprd flags that are ignored."""
+
     arguments: list[str]
     unused: list[str]
 
@@ -87,6 +89,12 @@ def _truth(name: str, text: str) -> bool:
 
 
 class DaprdCommand(TyperCommand):
+    """The `perdure sidecar` command, which accepts a command line written for daprd.
+
+    Flags that Perdure has no use for are ignored and listed under `UNUSED`. A flag whose loss would
+    weaken security is refused.
+    """
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [param for param in self.params if isinstance(param, TyperOption)]
         switches = {

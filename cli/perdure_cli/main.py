@@ -20,7 +20,7 @@ _LOADED_ON_USE = {"workflow": "perdure_cli.workflow.commands", "reminders": "per
 
 
 class _Commands(TyperGroup):
-    """A sidecar's start does not pay for building the commands that talk to one."""
+    """Loads `workflow` and `reminders` only on use, which keeps a sidecar's start fast."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return [*super().list_commands(ctx), *_LOADED_ON_USE]

@@ -12,7 +12,11 @@ _OWN_FLAGS = ("--dashboard", "--dashboard-port")
 
 
 class RunCommand(TyperCommand):
-    """Leaves all flags but its own to the sidecar, and the command to the app."""
+    """The `perdure run` command, which splits its arguments at `--`.
+
+    It parses only its own flags. The other flags go to the sidecar unchanged, and everything after
+    `--` is the app's command.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         cut = args.index("--") if "--" in args else len(args)

@@ -153,7 +153,7 @@ def sidecar(
     elif control_plane_address:
         ctx.meta[UNUSED].append("--control-plane-address")
     if unused := ctx.meta[UNUSED]:
-        log.info("Passed over daprd flags that Perdure does not use: %s", ", ".join(unused))
+        log.info("Ignored daprd flags that Perdure does not use: %s", ", ".join(unused))
 
     # Ahead of the slow imports, so that an early signal ends the process as cleanly as a late one.
     stop = watch_for_stop(block + grace)

@@ -1,4 +1,4 @@
-"""Tables, documents and times on a terminal. Whatever users wrote is escaped on its way out."""
+"""Prints tables, documents and times. Control characters in user data are always escaped."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,6 +21,8 @@ _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
 
 class Format(StrEnum):
+    """The values of `--output`: a short or wide view for people, or YAML or JSON for programs."""
+
     SHORT = "short"
     WIDE = "wide"
     YAML = "yaml"
@@ -32,7 +34,7 @@ def say(line: str) -> None:
 
 
 def note(line: str) -> None:
-    """For people, and so kept out of pipes."""
+    """Prints a line to standard error, so that it stays out of piped output."""
     typer.echo(printable(line), err=True)
 
 

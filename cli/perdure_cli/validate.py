@@ -22,7 +22,7 @@ def validate(
         ),
     ],
 ) -> None:
-    """Check Configuration and Component files offline, and show what they come to."""
+    """Check Configuration and Component files offline, and show the resulting settings."""
     from perdure.manifests import Configuration, ManifestError
     from perdure.manifests.offline import survey
 

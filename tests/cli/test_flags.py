@@ -39,7 +39,7 @@ def test_daprds_spellings(given_, arguments, unused):
         *("--log-as-json=maybe", "--app-port", "--app-id --config x"),
     ],
 )
-def test_what_cannot_be_passed_over(given_):
+def test_flags_that_cannot_be_ignored_are_refused(given_):
     with pytest.raises(typer.BadParameter):
         translate(given_.split(), **OURS)
 

@@ -49,8 +49,8 @@ def test_a_daprd_command_line_on_free_ports(tmp_path):
     sidecar.launch()
     try:
         eventually(lambda: "sidecar is ready" in sidecar.logs and sidecar.logs.endswith("\n"))
-        passed_over, ready = map(json.loads, sidecar.logs.splitlines())
-        assert passed_over["msg"].endswith("--app-port, --placement-host-address")
+        ignored, ready = map(json.loads, sidecar.logs.splitlines())
+        assert ignored["msg"].endswith("--app-port, --placement-host-address")
         assert (ready["level"], ready["app_id"], ready["namespace"]) == ("info", "billing", "shop")
 
         ports = {ready[f"{kind}_port"] for kind in ("grpc", "http", "metrics")}

@@ -72,7 +72,7 @@ def test_run_offers_the_dashboard_in_the_format_of_the_log(tmp_path):
         ("--allow-host=http://ops.example", "not a host name"),
     ],
 )
-def test_a_doubtful_address_is_refused_before_anything_listens(flag, message):
+def test_an_unsafe_or_malformed_address_is_refused_before_anything_listens(flag, message):
     result = CliRunner().invoke(app, ["dashboard", f"--address=127.0.0.1:{free_port()}", flag])
     assert result.exit_code == 2
     assert message in result.output

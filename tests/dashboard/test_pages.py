@@ -100,23 +100,23 @@ def tab(app):
     with browser() as chromium:
         page = chromium.new_page(base_url=app.url, viewport={"width": 960, "height": 600})
         page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        troubles = []
-        page.on("pageerror", troubles.append)
-        page.on("dialog", lambda alert: (troubles.append(alert.message), alert.dismiss()))
-        page.on("console", lambda line: "Policy" in line.text and troubles.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(app.url) or troubles.append(sent.url))
+        problems = []
+        page.on("pageerror", problems.append)
+        page.on("dialog", lambda alert: (problems.append(alert.message), alert.dismiss()))
+        page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
+        page.on("request", lambda sent: sent.url.startswith(app.url) or problems.append(sent.url))
         page.goto("/")
-        yield page, troubles
+        yield page, problems
 
 
 @pytest.fixture
 def page(tab):
     """No test may see a script error, an alert, a breach of the CSP or an outside request."""
-    page, troubles = tab
-    troubles.clear()
+    page, problems = tab
+    problems.clear()
     page.mouse.move(0, 0)
     yield page
-    assert troubles == []
+    assert problems == []
 
 
 def visit(page, path):
@@ -334,7 +334,7 @@ def test_slow_counts_are_asked_for_seldom(page):
         page.goto("/")
 
 
-def test_alike_calls_keep_their_own_attempts(page):
+def test_similar_calls_keep_their_own_attempts(page):
     attempts = """async () => {
         const events = [
             ["taskScheduled", "a", 1], ["taskScheduled", "b", 2],
@@ -458,7 +458,7 @@ def test_what_is_served_and_with_which_headers(app, method, path, headers, statu
     assert "Access-Control-Allow-Origin" not in received
 
 
-def test_an_outage_is_announced_and_outlived(app, page):
+def test_an_outage_is_shown_until_the_sidecar_is_back(app, page):
     visit(page, "/?idPrefix=long")
     expect(page.locator("tbody a.id")).to_have_text(["long"])
     app.sidecar.kill()

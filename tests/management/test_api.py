@@ -120,7 +120,7 @@ def test_reminders_are_paged_and_go_with_their_instance(api, p):
     eventually(lambda: [each for each, _ in timers()] == [p + "0", p + "2"])
 
 
-def test_an_action_spares_an_instance_that_is_not_the_one_that_was_seen(api, p):
+def test_an_action_skips_an_instance_that_is_not_the_one_that_was_seen(api, p):
     first = api.start("echo", p, until="COMPLETED")
     assert api.post("terminate", id=p).refusal == (409, "ERR_INSTANCE_FINISHED")
     second = api.start("wait", p)

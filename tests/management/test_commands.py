@@ -59,7 +59,7 @@ def test_history_gives_the_event_id_that_rerun_takes(cli, api, p):
     assert api.reaches(new_id, "COMPLETED")["output"]["text"] == "100"
 
 
-def test_a_start_can_be_put_off_and_its_reminder_is_listed(cli, api, p):
+def test_a_start_can_be_delayed_and_its_reminder_is_listed(cli, api, p):
     cli("wf", "run", "echo", "-i", p, "-s", "2h30m")
 
     assert api.status(p) == "PENDING"
@@ -132,7 +132,7 @@ def test_terminate_and_purge_by_filter(cli, api, p):
     assert api.ids(idPrefix=p) == [p + "live"]
 
 
-def test_a_parent_is_dealt_with_before_it_can_hear_of_its_childs_end(cli, api, p, monkeypatch):
+def test_a_bulk_action_takes_a_parent_before_its_child(cli, api, p, monkeypatch):
     api.start("family", p)
     api.reaches(p + "/c", "RUNNING")
     post, order = Client.post, []
@@ -152,7 +152,7 @@ def test_a_parent_is_dealt_with_before_it_can_hear_of_its_childs_end(cli, api, p
     assert order == [p, p, p + "/c", p + "/c"] * 2
 
 
-def test_a_bulk_action_spares_an_id_that_is_reused_after_the_listing(cli, api, p, monkeypatch):
+def test_a_bulk_action_skips_an_id_that_is_reused_after_the_listing(cli, api, p, monkeypatch):
     api.start("wait", p)
     post = Client.post
 

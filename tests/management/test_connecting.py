@@ -40,7 +40,7 @@ def test_the_app_id_chooses_among_local_sidecars(cli, sidecar, closed, monkeypat
     cli(*LIST)
 
 
-def test_files_of_dead_sidecars_and_open_directories_are_passed_over(tmp_path, monkeypatch):
+def test_files_of_dead_sidecars_and_open_directories_are_ignored(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_RUNTIME_DIR", str(tmp_path))
     for name in ("DAPR_HTTP_PORT", "DAPR_HTTP_ENDPOINT"):
         monkeypatch.delenv(name, raising=False)
@@ -54,17 +54,17 @@ def test_files_of_dead_sidecars_and_open_directories_are_passed_over(tmp_path, m
 
 
 def test_a_wrong_address_is_told_apart(cli, sidecar):
-    def complaint(address, *flags):
+    def error(address, *flags):
         return cli(*LIST, "--address", address, *flags, status=1).stderr
 
-    assert "is a gRPC port" in complaint(sidecar.grpc_address)
-    assert "not the HTTP API" in complaint(f"127.0.0.1:{sidecar.metrics_port}")
-    assert "not 'billing'" in complaint(sidecar.http_url, "-a", "billing")
-    assert "-k for Kubernetes" in complaint(sidecar.http_url, "-n", "production")
-    assert "is empty" in complaint(sidecar.http_url, "-a", "")
-    assert "only one of them" in complaint(sidecar.http_url, "-k")
+    assert "is a gRPC port" in error(sidecar.grpc_address)
+    assert "not the HTTP API" in error(f"127.0.0.1:{sidecar.metrics_port}")
+    assert "not 'billing'" in error(sidecar.http_url, "-a", "billing")
+    assert "-k for Kubernetes" in error(sidecar.http_url, "-n", "production")
+    assert "is empty" in error(sidecar.http_url, "-a", "")
+    assert "only one of them" in error(sidecar.http_url, "-k")
     for address in ("", "127.0.0.1", "127.0.0.1:http", f"{sidecar.http_url}/v1.0"):
-        assert "not HOST:PORT" in complaint(address)
+        assert "not HOST:PORT" in error(address)
 
 
 def test_the_default_namespace_is_checked_like_any_other_if_it_is_named(cli, monkeypatch):
@@ -160,12 +160,12 @@ def test_the_dashboard_ends_with_its_port_forward(kubectl, tmp_path, interrupted
         assert errors.endswith("lost connection to pod\n")
 
 
-def test_what_stands_between_a_command_and_a_pod_is_named(cli, kubectl):
-    def complaint(*flags, env=kubectl):
+def test_the_reason_that_no_pod_can_be_reached_is_named(cli, kubectl):
+    def error(*flags, env=kubectl):
         return cli(*LIST, "-k", *flags, env=env, status=1).stderr
 
     cli("wf", "-k", "-a", "orders", "list", env=kubectl)
-    assert "Give -a one of: billing, orders" in complaint()
-    assert "has a ready sidecar" in complaint("-a", "billing")
-    assert "Forbidden" in complaint("-n", "other")
-    assert "-k needs kubectl" in complaint(env={})
+    assert "Give -a one of: billing, orders" in error()
+    assert "has a ready sidecar" in error("-a", "billing")
+    assert "Forbidden" in error("-n", "other")
+    assert "-k needs kubectl" in error(env={})

@@ -71,7 +71,7 @@ def test_secrets_from_the_environment(files):
 
 
 @pytest.mark.parametrize(
-    ("item", "top", "told"),
+    ("item", "top", "message"),
     [
         ("{name: a, secretKeyRef: {name: nope}}", FROM_VAULT, "has no secret 'nope'"),
         ("{name: a, secretKeyRef: {name: pw}}", "", "Add auth.secretStore"),
@@ -92,11 +92,11 @@ def test_secrets_from_the_environment(files):
         (f"{{name: secondaryEncryptionKey, value: {'ab' * 16}}}", "", "nothing would be encrypted"),
     ],
 )
-def test_a_setting_that_cannot_be_honoured_stops_start_up(files, item, top, told):
+def test_a_setting_that_cannot_be_honoured_stops_start_up(files, item, top, message):
     vault(files, {"pw": "s3cret"})
     [line] = files.store(item, top=top).refusal().splitlines()
     assert line.startswith("resources/store.yaml:7: ")
-    assert told in line
+    assert message in line
     assert "s3cret" not in line
 
 
@@ -153,7 +153,7 @@ def test_a_required_setting_may_not_resolve_to_nothing(files):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "told"),
+    ("old", "new", "message"),
     [
         ("state.redis", "state.mongodb", "state.sqlite, state.postgresql, state.redis, state.in-"),
         ("state.redis", "state.redis\n  version: v2", "has no version 'v2'"),
@@ -174,10 +174,10 @@ def test_a_required_setting_may_not_resolve_to_nothing(files):
         ('"true"}\n', '"true"}\nkind: Subscription\nspec: {topic: a}', "put --- between"),
     ],
 )
-def test_a_slip_never_sends_state_to_the_data_directory(files, old, new, told):
+def test_a_typo_never_sends_state_to_the_data_directory(files, old, new, message):
     files.store("{name: redisHost, value: a}", kind="state.redis")
     text = (files.resources / "store.yaml").read_text()
-    assert told in files.resource(text.replace(old, new), "store").refusal()
+    assert message in files.resource(text.replace(old, new), "store").refusal()
 
 
 def test_scopes_and_namespaces_choose_the_store(files):

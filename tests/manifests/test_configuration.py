@@ -93,7 +93,7 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
 
 
 @pytest.mark.parametrize(
-    ("spec", "told"),
+    ("spec", "message"),
     [
         ("workflow: {maxConcurentWorkflowInvocations: 1}", "mean maxConcurrentWorkflowInvoc"),
         ("workflow: {stateRetentionPolicy: {complete: 1h}}", "Did you mean completed?"),
@@ -136,13 +136,13 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("metrics: {rules: [{name: a, labels: [{name: b, regex: {x: (}}]}]}", "regular expr"),
     ],
 )
-def test_refusals_name_the_line_and_the_remedy(files, spec, told):
+def test_refusals_name_the_line_and_the_remedy(files, spec, message):
     [line] = files.config(spec).refusal().splitlines()
     assert line.startswith("config0.yaml:5: ")
-    assert told in line
+    assert message in line
 
 
-def test_every_problem_is_told_at_once(files):
+def test_every_problem_is_reported_at_once(files):
     files.config("""
         features: [{name: WorkflowHistorySigning, enabled: true}]
         workflow:
@@ -155,7 +155,7 @@ def test_every_problem_is_told_at_once(files):
 
 
 @pytest.mark.parametrize(
-    ("text", "told"),
+    ("text", "message"),
     [
         ("kind: configuration\nspec: {}", "Did you mean Configuration?"),
         ("kind: Configuration\nworkflow: {}", "Put it under spec"),
@@ -164,8 +164,8 @@ def test_every_problem_is_told_at_once(files):
         ("metadata: {name: a}\nspec:\n---\nmetadata: {name: b}\nspec:", "a sidecar has only one"),
     ],
 )
-def test_a_config_file_that_is_something_else(files, text, told):
-    assert told in files.config_file(text).refusal()
+def test_a_config_file_that_is_something_else(files, text, message):
+    assert message in files.config_file(text).refusal()
 
 
 def test_history_ratios_stalled_retention_and_offload_without_its_gate(files):

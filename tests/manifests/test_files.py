@@ -84,9 +84,9 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("told", BAD)
-def test_bad_files_get_a_cause(files, told):
-    assert told in files.config_file(BAD[told]).refusal()
+@pytest.mark.parametrize("message", BAD)
+def test_bad_files_get_a_cause(files, message):
+    assert message in files.config_file(BAD[message]).refusal()
 
 
 def test_paths_that_cannot_be_read(files):

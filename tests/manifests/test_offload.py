@@ -64,7 +64,7 @@ def test_every_setting_and_the_warning_that_nothing_is_ever_purged(files):
 
 
 @pytest.mark.parametrize(
-    ("kind", "items", "place", "told"),
+    ("kind", "items", "place", "message"),
     [
         (None, [], "config0.yaml:8", "no Component 'blobs'"),
         ("bindings.kafka", [], "config0.yaml:8", "cannot hold payloads"),
@@ -76,17 +76,17 @@ def test_every_setting_and_the_warning_that_nothing_is_ever_purged(files):
         ("state.redis", [REDIS], "blobs.yaml:5", "spec.components.deny forbids"),
     ],
 )
-def test_an_unusable_target(files, kind, items, place, told):
+def test_an_unusable_target(files, kind, items, place, message):
     offloading(files, top="components: {deny: [state.redis]}")
     if kind:
         files.component(kind, *items, name="blobs")
     line = refusal(files)
     assert f"{place}: " in line
-    assert told in line
+    assert message in line
 
 
 @pytest.mark.parametrize(
-    ("kind", "told"),
+    ("kind", "message"),
     [
         (None, "no Component 'vault'"),
         ("crypto.azure.keyvault", "Name a Component of the type crypto.dapr.localstorage"),
@@ -94,28 +94,28 @@ def test_an_unusable_target(files, kind, items, place, told):
         ("crypto.dapr.localstorage", "needs path"),
     ],
 )
-def test_an_unusable_source_of_keys(files, kind, told):
+def test_an_unusable_source_of_keys(files, kind, message):
     offloading(files, CRYPTO).component("bindings.aws.s3", BUCKET, name="blobs")
     if kind:
         files.component(kind, name="vault")
-    assert told in refusal(files)
+    assert message in refusal(files)
 
 
-def test_failing_closed_names_both_components_and_the_three_ways_out(files):
+def test_failing_closed_names_both_components_and_the_three_remedies(files):
     offloading(files).component("bindings.aws.s3", BUCKET, name="blobs")
     line = refusal(files.store(REDIS, KEY, kind="state.redis"))
-    for told in ("'store'", "'blobs'", "primaryEncryptionKey", ".crypto", "acknowledgeUnencrypted"):
-        assert told in line
+    for part in ("'store'", "'blobs'", "primaryEncryptionKey", ".crypto", "acknowledgeUnencrypted"):
+        assert part in line
 
 
-def test_a_local_target_beside_a_shared_store_is_doubted(files):
+def test_a_local_target_beside_a_shared_store_gets_a_warning(files):
     offloading(files).component("bindings.localstorage", "{name: rootPath, value: a}", name="blobs")
     assert files.load().warnings == []
     [warning] = files.store(REDIS, kind="state.redis").load().warnings
     assert "does not see the same files" in warning
 
 
-def test_a_namesake_cannot_stand_in_for_the_target(files):
+def test_a_second_component_with_the_targets_name_is_refused(files):
     offloading(files).component("state.redis", REDIS, KEY, name="blobs")
     plain = (files.resources / "blobs.yaml").read_text().replace(f"  - {KEY}\n", "")
     assert "is also at" in files.resource(plain, "copy").refusal()

@@ -1,6 +1,6 @@
 """How commands find this user's sidecars: each keeps a small file locked for as long as it serves.
 
-The lock ends with the process, however that ends, so a file that is left over misleads nobody.
+The lock is released however the process ends, so a leftover file is recognised as stale.
 """
 
 import fcntl
@@ -14,14 +14,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 _SUFFIX = ".v1.json"
-"""A later format takes another, so that releases pass over each other's files."""
+"""A later format must use another suffix, so that releases ignore each other's files."""
 
 
 class LocalSidecar(NamedTuple):
+    """A sidecar that this user is running on this machine.
+
+    `perdure sidecar` publishes one with `announced`, and other commands list the live ones with
+    `running`. Its fields are the format of the file.
+    """
+
     app_id: str
     namespace: str
     address: str
-    """Of its HTTP port."""
+    """The HOST:PORT of its HTTP API."""
 
 
 def address_of(listening_on: Sequence[str], port: int) -> str:
@@ -33,7 +39,7 @@ def address_of(listening_on: Sequence[str], port: int) -> str:
 
 @contextmanager
 def announced(sidecar: LocalSidecar) -> Iterator[None]:
-    """Raises `OSError` where there is no private directory to write to."""
+    """Publishes the sidecar. Raises `OSError` if there is no private directory to write to."""
     directory = _directory()
     running()  # Clears away what killed sidecars left.
     descriptor, draft = tempfile.mkstemp(dir=directory)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from perdure_cli.connect.base import CannotConnect
 
 _TIMEOUT_SECONDS = 60.0
-"""Seconds. A login plugin may be waiting for the user."""
+"""It is long because a login plugin may be waiting for the user."""
 _HTTP_PORT = "dapr-http"
 
 

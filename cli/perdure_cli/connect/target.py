@@ -1,4 +1,4 @@
-"""Which sidecar a command talks to. Importing this is cheap: the rest loads on `connect`."""
+"""Chooses the sidecar that a command talks to. Slow imports wait until `connect` is called."""
 
 import os
 from collections.abc import AsyncIterator, Awaitable
@@ -40,7 +40,7 @@ AppId = Annotated[
 async def connect(
     address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
 ) -> AsyncIterator[Connection]:
-    """The sidecar has answered, and is the app's, by the time this yields."""
+    """Yields a connection once the sidecar has answered and proved to be the requested app's."""
     import asyncio
 
     from perdure_cli.connect.kubectl import forwarded
@@ -67,7 +67,7 @@ async def connect(
             _base_url(address), {"dapr-api-token": token} if token else {}, lost
         )
         found = await probe(connection)
-        # Without this, a forgotten -k would turn a command on whatever runs on this machine.
+        # Without this, a forgotten -k would run the command against any sidecar on this machine.
         asked = app_id or found[0], namespace or found[1]
         if found != asked:
             raise CannotConnect(

@@ -41,6 +41,12 @@ def host_name(header: str) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Guard:
+    """Decides whether a request comes from the dashboard's own pages.
+
+    The server asks `refusal` before it handles any request. Unknown host names are always refused.
+    Another site may link to a page, but may not call the API or embed anything.
+    """
+
     names: frozenset[str] = frozenset()
     any_ip: bool = False
     """An IP address cannot be rebound, so an exposed dashboard answers to all of them."""

@@ -17,6 +17,12 @@ def problem(status: int, code: str, message: str) -> web.Response:
 
 
 class Proxy:
+    """The dashboard's `/api/` routes, which forward the browser's calls to the sidecar.
+
+    It forwards only the routes in `READS` and `ACTIONS`, and adds the API token, which never
+    reaches the browser.
+    """
+
     def __init__(self, connection: Connection, session: aiohttp.ClientSession) -> None:
         self._connection = connection
         self._session = session
@@ -28,7 +34,7 @@ class Proxy:
         ]
 
     async def _forward(self, request: web.Request) -> web.Response:
-        """No header crosses in either direction."""
+        """Forwards one call. No header is copied in either direction."""
         headers, body = dict(self._connection.headers), None
         if request.method == "POST":
             if request.content_type != "application/json":
@@ -40,7 +46,7 @@ class Proxy:
                 return problem(413, "ERR_BODY_TOO_LARGE", message)
             headers["Content-Type"] = "application/json"
         sidecar = URL(self._connection.base_url)
-        # Decoding the query would mend bytes that are not UTF-8, and the sidecar refuses those.
+        # Decoding the query would replace bytes that are not UTF-8, and the sidecar refuses those.
         route, query = request.rel_url.name, request.rel_url.raw_query_string
         url = URL(f"{self._connection.base_url}/perdure/v1/{route}?{query}", encoded=True)
         try:

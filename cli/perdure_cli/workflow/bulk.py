@@ -1,7 +1,7 @@
-"""Terminate and purge, of many workflows at once.
+"""Terminates or purges many workflows at once.
 
 The whole selection is listed before anything is changed, so the command ends however many
-workflows start meanwhile. Each call names what was listed, so an ID that was reused is spared.
+workflows start meanwhile. Each call names what was listed, so a reused ID is skipped.
 """
 
 import asyncio
@@ -18,9 +18,9 @@ from perdure_cli.terminal import counted, note, say
 from perdure_cli.workflow import listing
 from perdure_cli.workflow.flags import Filters
 
-_AT_ONCE = 16
+_CONCURRENCY = 16
 _UNANSWERED_IN_A_ROW = 32
-"""After this many, the sidecar is taken for gone and the rest are not tried."""
+"""After this many, the sidecar is assumed to be down and the rest are not tried."""
 _SHOWN_IDS, _SHOWN_FAILURES = 3, 20
 _OUTAGES = ("ERR_NO_ANSWER", "ERR_UNAVAILABLE")
 _ALREADY_DONE = ("ERR_INSTANCE_FINISHED", "ERR_INSTANCE_ID_NOT_FOUND")
@@ -34,6 +34,11 @@ _REASONS_TO_SKIP = _FINISHED | {
 
 
 class Action(NamedTuple):
+    """What `terminate` or `purge` asks `apply` to do to each selected workflow.
+
+    `fields` are posted to the management API's `route`, and `done` is the verb for the summary.
+    """
+
     route: str
     done: str
     statuses: Sequence[str]
@@ -67,12 +72,12 @@ async def apply(
         if dry_run:
             return await _preview(client, action, [row async for row in rows][::-1])
         chosen = [_Chosen(row["id"], row["createdAt"], row["parentId"]) async for row in rows]
-        fields, excuses = {**action.fields, "status": asked["status"]}, _REASONS_TO_SKIP
+        fields, skip_reasons = {**action.fields, "status": asked["status"]}, _REASONS_TO_SKIP
     elif dry_run:
         named = [await client.get("instance", id=each) for each in selection]
         return await _preview(client, action, named)
     else:
-        chosen, fields, excuses = list(map(_Chosen, selection)), dict(action.fields), _FINISHED
+        chosen, fields, skip_reasons = list(map(_Chosen, selection)), dict(action.fields), _FINISHED
 
     tally, console = _Tally(), Console(stderr=True)
     progress = Progress(
@@ -98,10 +103,10 @@ async def apply(
             except Refused as refusal:
                 code = refusal.code
                 if code in _ALREADY_DONE and fields["recursive"] and each.parent_id in tally.done:
-                    tally.done.add(each.id)  # It went with its parent.
+                    tally.done.add(each.id)  # The action on its parent covered it.
                     tally.children = max(tally.children - 1, 0)
-                elif code in excuses:
-                    tally.skipped.setdefault(excuses[code], []).append(each.id)
+                elif code in skip_reasons:
+                    tally.skipped.setdefault(skip_reasons[code], []).append(each.id)
                 else:
                     tally.failed.append((each.id, refusal))
             tally.unanswered_in_a_row = tally.unanswered_in_a_row + 1 if code in _OUTAGES else 0
@@ -110,7 +115,7 @@ async def apply(
     try:
         with progress:
             for queue in map(iter, _parents_first(chosen)):
-                await asyncio.gather(*(work_through(queue) for _ in range(_AT_ONCE)))
+                await asyncio.gather(*(work_through(queue) for _ in range(_CONCURRENCY)))
     finally:  # After Ctrl-C too, the user needs to know how far it got.
         _summarize(action, chosen, tally)
     if tally.failed:
@@ -122,9 +127,9 @@ def _parents_first(chosen: list[_Chosen]) -> Iterator[list[_Chosen]]:
     """A parent that outlived its child would retry it, or run its code for a failure."""
     while chosen:
         ids = {each.id for each in chosen}
-        eldest = [each for each in chosen if each.parent_id not in ids]
-        yield eldest or chosen  # Reused IDs can make a circle.
-        chosen = [each for each in chosen if each.parent_id in ids] if eldest else []
+        roots = [each for each in chosen if each.parent_id not in ids]
+        yield roots or chosen  # Reused IDs can make a cycle.
+        chosen = [each for each in chosen if each.parent_id in ids] if roots else []
 
 
 async def _preview(client: Client, action: Action, rows: Sequence[Json]) -> None:

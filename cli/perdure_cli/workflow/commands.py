@@ -19,6 +19,8 @@ Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the 
 
 
 class ListFormat(StrEnum):
+    """The values of `--output` for `list`: those of `Format`, and `ids` for one ID a line."""
+
     SHORT = "short"
     WIDE = "wide"
     YAML = "yaml"

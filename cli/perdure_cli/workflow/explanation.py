@@ -67,7 +67,7 @@ class _Page:
             yield terminal.clipped(printable(f"Custom status: {custom['text']}"), self._width)
 
     def waits(self, waits: Sequence[Json], unlisted: int) -> Iterator[str]:
-        """A fan-out's waits are alike, and make one line."""
+        """Lists what the workflow waits for. Similar waits, as in a fan-out, share one line."""
         alike: dict[object, list[Json]] = {}
         for number, wait in enumerate(waits):
             key = number if self._in_full else (wait["kind"], wait["name"], wait["appId"])
@@ -158,7 +158,7 @@ class _Page:
 
 
 def _command(wait: Json, instance_id: str, target: Target) -> str | None:
-    """What carries out the wait's remedy, ready to be pasted."""
+    """Returns the shell command that carries out the wait's remedy, if there is one."""
     match wait["kind"]:
         case "event":
             verb, names = "raise-event", [instance_id, wait["name"]]

@@ -15,7 +15,10 @@ FINISHED = ("COMPLETED", "FAILED", "TERMINATED", "CANCELED")
 
 
 class Filtered(TyperCommand):
-    """Refuses a filter that is given twice: the last would win, and select other workflows."""
+    """The base for `list`, `terminate` and `purge`, which refuses a filter that is given twice.
+
+    Otherwise the last value would win, and select other workflows than the user meant.
+    """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -125,6 +128,12 @@ StallReason = Annotated[
 
 @dataclass(frozen=True, slots=True)
 class Filters:
+    """The `--filter-*` flags of one command, already validated.
+
+    `parameters` returns those that were given, which `listing` and `bulk` send to the management
+    API.
+    """
+
     name: str | None
     status: str | None
     created_after: str | None

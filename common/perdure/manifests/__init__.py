@@ -1,7 +1,10 @@
-"""Dapr Configuration and Component files, read as their authors meant them.
+"""Reads and validates Dapr Configuration and Component manifests.
 
-What has no bearing on workflows is passed over. What would restrict or protect a sidecar is
-enforced or refused. What looks like a slip that loses meaning is an error.
+Settings that have no bearing on workflows are ignored. Settings that restrict or protect a sidecar
+are either enforced or refused. A likely typo that would silently lose a setting is an error.
+
+`source` parses YAML, `schema` has the models, and `checks` validates the one against the other.
+The entry points are `app` for files, `delivered` for Kubernetes and `offline` for validation.
 """
 
 from perdure.manifests.app import App, load_app, load_configuration

@@ -1,4 +1,4 @@
-"""Everything that the manifests say about one app."""
+"""Loads one app's Configuration and Components from files."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,12 @@ from perdure.manifests.source.documents import Document
 
 @dataclass(frozen=True, slots=True)
 class App:
+    """What the manifests define for one app, validated and with secrets resolved.
+
+    `load_app` and `delivered.build_app` return one only if they found no problem. The sidecar
+    starts from it, and logs its `notes` and `warnings`.
+    """
+
     configuration: Configuration
     state_store: ResolvedComponent | None
     """None means the embedded default."""
@@ -24,14 +30,14 @@ class App:
     notes: list[str]
     warnings: list[str]
     blob_stores: Mapping[str, ResolvedComponent | str] = field(default_factory=dict)
-    """By name, all that could hold payloads or their keys, or why it cannot be used.
+    """Each Component that could hold payloads or their keys, by name, or why it cannot be used.
 
-    A payload names the Components that it was written with, which may no longer be the current.
+    A payload names the Components that it was written with, which may no longer be in use.
     """
 
 
 def load_configuration(config_files: Sequence[Path], environ: Mapping[str, str]) -> Configuration:
-    """Reads `--config` alone, for a sidecar that has its Components. Raises `ManifestError`."""
+    """Reads only the `--config` files, for a reload. Raises `ManifestError`."""
     findings = Findings()
     layers = []
     for file in config_files:
@@ -62,15 +68,15 @@ def load_app(
         policies += [d for d in documents if kinds.kind_of(d) == kinds.ACCESS_POLICY]
     configuration = features.configure(layers, findings)
 
-    components, foreign = [], []
+    components, out_of_scope = [], []
     for file, identity in zip(resource_files, as_resources, strict=True):
         for document in files.read(file, findings):
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION and identity in as_configuration:
                 continue
             if not kinds.applies(document, app_id, namespace):
-                foreign.append(document)
-                findings.passed_resources.append(f"{kinds.label(document)} of another app")
+                out_of_scope.append(document)
+                findings.ignored_resources.append(f"{kinds.label(document)} of another app")
             elif kind == kinds.COMPONENT:
                 components.append(document)
             elif kind == kinds.ACCESS_POLICY:
@@ -78,7 +84,7 @@ def load_app(
             elif kind == kinds.CONFIGURATION:
                 findings.warn(document.at(), "this Configuration is not used: pass it to --config")
             else:
-                findings.passed_resources.append(kinds.label(document))
+                findings.ignored_resources.append(kinds.label(document))
     for policy in policies:
         if kinds.applies(policy, app_id, namespace):
             features.refuse_access_policy(policy, findings)
@@ -86,17 +92,19 @@ def load_app(
     resolvers = partial(
         Resolver, components, configuration, app_id=app_id, namespace=namespace, environ=environ
     )
-    app = assemble(offload.Check(configuration, layers, findings), components, resolvers)
+    app = assemble(offload.OffloadCheck(configuration, layers, findings), components, resolvers)
     if app.state_store is None:
         state_store.warn_unmarked(components, findings)
-        _warn_out_of_scope(foreign, app_id, namespace, findings)
+        _warn_out_of_scope(out_of_scope, app_id, namespace, findings)
     return replace(app, warnings=findings.warnings)
 
 
 def assemble(
-    check: offload.Check, components: Sequence[Document], resolvers: Callable[[Findings], Resolver]
+    check: offload.OffloadCheck,
+    components: Sequence[Document],
+    resolvers: Callable[[Findings], Resolver],
 ) -> App:
-    """From the Components in the app's scope. Raises `ManifestError` if there are any findings."""
+    """Builds the app from the Components in its scope. Raises `ManifestError` on any problem."""
     configuration, findings = check.configuration, check.findings
     resolver = resolvers(findings)
     store, used = None, []
@@ -109,33 +117,36 @@ def assemble(
     findings.raise_problems()
 
     in_use = [document.data for document, _ in (*used, *resolver.opened)]
-    findings.passed_resources += [kinds.label(d) for d in components if d.data not in in_use]
+    findings.ignored_resources += [kinds.label(d) for d in components if d.data not in in_use]
     current = {each.name: each for _, each in reversed(used)}
     infos = [ComponentInfo(each.name, each.type, each.version) for each in current.values()]
     infos += [info for _, info in resolver.opened]
     # The state store comes last, so that as a target it has the same placeholders filled in.
     known: dict[str, ResolvedComponent | str] = {each.name: each for _, each in used}
-    for name, namesakes in _by_name(components).items():
+    for name, same_name in _by_name(components).items():
         if name not in known:
-            known[name] = _spare(namesakes, configuration, resolvers)
+            known[name] = _resolve_optional(same_name, configuration, resolvers)
     return App(configuration, store, infos, findings.notes(), findings.warnings, known)
 
 
 def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:
     named: dict[str, list[Document]] = {}
-    for document in filter(blob_stores.may_serve, components):
+    for document in filter(blob_stores.may_hold_blobs, components):
         named.setdefault(blob_stores.name_of(document), []).append(document)
     return named
 
 
-def _spare(
-    namesakes: Sequence[Document],
+def _resolve_optional(
+    same_name: Sequence[Document],
     configuration: Configuration,
     resolvers: Callable[[Findings], Resolver],
 ) -> ResolvedComponent | str:
-    """Its problems stop nothing, since it may be meant for something other than workflows."""
+    """Resolves a Component that is not in use now, or returns why it cannot be used.
+
+    Its problems do not stop the sidecar, since it may be meant for something other than workflows.
+    """
     findings = Findings()
-    document = blob_stores.only_one(namesakes, findings)
+    document = blob_stores.only_one(same_name, findings)
     component = blob_stores.read(document, configuration, findings, resolvers(findings))
     if component is None or findings.problems:
         return str(ManifestError(findings.problems[:3])).replace("\n", " ")
@@ -145,7 +156,7 @@ def _spare(
 def _configurations(
     documents: Sequence[Document], also_resources: bool, findings: Findings
 ) -> list[Document]:
-    """Those in one `--config` file. Dapr does not look at the kind there, so it may be absent."""
+    """Returns the Configurations in one `--config` file. As in Dapr, `kind` may be absent."""
     found = [
         document
         for document in documents
@@ -175,7 +186,7 @@ def _configurations(
                     "Pass the file to --resources-path as well.",
                 )
         else:
-            findings.passed_resources.append(kinds.label(document))
+            findings.ignored_resources.append(kinds.label(document))
     return found
 
 
@@ -201,9 +212,9 @@ def _marked(
 
 
 def _warn_out_of_scope(
-    foreign: Sequence[Document], app_id: str, namespace: str, findings: Findings
+    out_of_scope: Sequence[Document], app_id: str, namespace: str, findings: Findings
 ) -> None:
-    for document in filter(state_store.may_be_marked, foreign):
+    for document in filter(state_store.may_be_marked, out_of_scope):
         findings.warn(
             document.at(),
             f"{kinds.label(document)} is not for the app {app_id} in the namespace {namespace}, so "

@@ -1,4 +1,4 @@
-"""Manifests that come from the Kubernetes API, held to the same checks as files."""
+"""Loads manifests that come from the Kubernetes API, with the same checks as files."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ TOO_WIDE = f"it has more than {MAX_VALUES:,} values", "Remove what is not needed
 
 def is_too_wide(resource: Resource) -> bool:
     pending: list[Any] = [v for key, v in resource.items() if key not in ("metadata", "status")]
-    for value in pending:  # It grows.
+    for value in pending:  # The list grows during the loop.
         if len(pending) > MAX_VALUES:
             return True
         if isinstance(value, dict | list):
@@ -31,7 +31,7 @@ def is_too_wide(resource: Resource) -> bool:
 
 
 def essentials(resource: Resource) -> dict[str, Any]:
-    """Without the status and bookkeeping, which change when the meaning does not."""
+    """Returns the resource without its status and the metadata that Kubernetes maintains."""
     kept = {key: value for key, value in resource.items() if key != "status"}
     metadata = resource["metadata"]
     return kept | {"metadata": {key: metadata[key] for key in ("name", "namespace")}}
@@ -68,7 +68,7 @@ def build_app(
         environ=environ,
         cluster_secrets=secrets,
     )
-    check = offload.Check(configured, layers, findings, in_cluster=True)
+    check = offload.OffloadCheck(configured, layers, findings, in_cluster=True)
     return assemble(check, documents, resolvers)
 
 
@@ -77,7 +77,7 @@ def in_scope(components: Sequence[Resource], app_id: str) -> list[Resource]:
 
 
 def needed(components: Sequence[Resource], configuration: Configuration) -> list[Resource]:
-    """Those that a sidecar cannot start without, and the secret stores that they read from."""
+    """Returns the Components that a sidecar cannot start without, and their secret stores."""
     documents = [_document(component) for component in components]
     named = configuration.offload.components if configuration.offload else ()
     chosen = [
@@ -87,9 +87,11 @@ def needed(components: Sequence[Resource], configuration: Configuration) -> list
 
 
 def spares(components: Sequence[Resource], most: int) -> list[list[Resource]]:
-    """Each that could hold earlier payloads or their keys, with the secret stores that it reads."""
+    """Returns each Component that could hold earlier payloads or keys, with its secret stores."""
     documents = [_document(component) for component in components]
-    chosen = [d for d in documents if blob_stores.may_serve(d) and not state_store.may_be_marked(d)]
+    chosen = [
+        d for d in documents if blob_stores.may_hold_blobs(d) and not state_store.may_be_marked(d)
+    ]
     return [_with_secret_stores([each], documents, components) for each in chosen[:most]]
 
 
@@ -97,7 +99,7 @@ def _with_secret_stores(
     chosen: list[Document], documents: Sequence[Document], components: Sequence[Resource]
 ) -> list[Resource]:
     stores = _secret_stores(documents)
-    for document in chosen:  # It grows: a secret store's settings may be secrets too.
+    for document in chosen:  # The list grows: a secret store's settings may be secrets too.
         store = stores.get(_store_of(document))
         if store and _references(document) and store not in chosen:
             chosen.append(store)
@@ -107,7 +109,7 @@ def _with_secret_stores(
 
 
 def unmarked_stores(components: Sequence[Resource]) -> list[str]:
-    """The state Components, if none of them is marked."""
+    """Returns the names of the state Components, if none of them sets `actorStateStore`."""
     documents = [_document(component) for component in components]
     if any(map(state_store.may_be_marked, documents)):
         return []
@@ -119,14 +121,16 @@ def unmarked_stores(components: Sequence[Resource]) -> list[str]:
 def check_offload(
     resource: Resource, configuration: Configuration, components: Sequence[Resource]
 ) -> Findings:
-    """What can be said of a Configuration's offload target without an app in mind."""
+    """Checks a Configuration's offload target, as far as that is possible for any app."""
     findings = Findings()
     if configuration.offload:
         documents = []
         for component in components:
-            with suppress(ManifestError, RecursionError):  # It may have nothing to do with us.
+            with suppress(ManifestError, RecursionError):  # It may be unrelated to workflows.
                 documents.append(_document(component))
-        check = offload.Check(configuration, [_document(resource)], findings, in_cluster=True)
+        check = offload.OffloadCheck(
+            configuration, [_document(resource)], findings, in_cluster=True
+        )
         check.for_any_app(documents, offload.marked_stores(documents))
     return findings
 
@@ -134,7 +138,7 @@ def check_offload(
 def secrets_wanted(
     components: Sequence[Resource], configuration: Configuration
 ) -> list[tuple[str, str]]:
-    """The name and key of each Kubernetes Secret that they refer to and the app may read."""
+    """Lists the Kubernetes Secrets, by name and key, that they refer to and the app may read."""
     documents = [_document(component) for component in components]
     stores = _secret_stores(documents)
     wanted: list[tuple[str, str]] = []
@@ -177,7 +181,7 @@ def _configure(resource: Resource | None, findings: Findings) -> Configuration:
 
 
 def _document(resource: Resource) -> Document:
-    """As if read from a file that has the resource's name, where every scalar is text."""
+    """Converts a resource as if it were read from a file, where every scalar is text."""
     data = essentials(resource)
     where = Location(Path("{} {namespace}/{name}".format(data.get("kind"), **data["metadata"])))
     if is_too_wide(resource):

@@ -1,4 +1,4 @@
-"""Checks manifests with no app in mind, reading no secret and reaching no server."""
+"""Checks manifest files for any app, without reading a secret or contacting a server."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,11 @@ from perdure.manifests.source.documents import Document, parse
 
 @dataclass(frozen=True, slots=True)
 class Survey:
+    """What `survey` found in manifest files that have no problems.
+
+    `perdure validate` prints it. References to secrets are left unresolved.
+    """
+
     understood: list[tuple[Path, Configuration | Component]]
     """The Configurations and the actor state stores."""
     notes: list[str]
@@ -26,7 +31,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
     understood: list[tuple[Path, Configuration | Component]] = []
     stores: list[tuple[Component, Document]] = []
     others = []
-    checks: list[offload.Check] = []
+    checks: list[offload.OffloadCheck] = []
     found = files.find(paths, findings)
     if not found and not findings.problems:
         for path in paths:
@@ -37,7 +42,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
             if kind == kinds.CONFIGURATION:
                 configuration = features.configure([document], findings)
                 understood.append((file, configuration))
-                checks.append(offload.Check(configuration, [document], findings))
+                checks.append(offload.OffloadCheck(configuration, [document], findings))
             elif kind == kinds.ACCESS_POLICY:
                 features.refuse_access_policy(document, findings)
             elif kind == kinds.COMPONENT and state_store.may_be_marked(document):
@@ -59,7 +64,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
         check.for_any_app(components, marked)
         if settings := check.configuration.offload:
             needed += settings.components
-    findings.passed_resources += [
+    findings.ignored_resources += [
         kinds.label(other) for other in others if other.text("metadata", "name") not in needed
     ]
     findings.raise_problems()
@@ -78,7 +83,7 @@ def _documents(file: Path, environ: Mapping[str, str], findings: Findings) -> It
             documents = parse(expanded, file) if expanded != text else []
             if not documents or not all(map(_is_configuration, documents)):
                 raise
-        files.vetted(documents, file, findings)
+        files.check_for_lost_content(documents, file, findings)
         if expanded != text and any(map(_is_configuration, documents)):
             findings.warnings += expansion.warnings
             yield from filter(_is_configuration, parse(expanded, file))

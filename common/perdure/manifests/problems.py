@@ -1,4 +1,4 @@
-"""What can be wrong with a manifest, and how it is told."""
+"""The problems and warnings found in manifests, and how they are printed."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -33,6 +33,11 @@ def listed(items: Iterable[str]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Location:
+    """A place in a manifest file, which prints as `file:line` with control characters escaped.
+
+    A `Document` has one for each value, so that checks can say where a problem is.
+    """
+
     file: Path
     line: int | None = None
     """Counted from 1. None stands for the file as a whole."""
@@ -46,6 +51,11 @@ class Location:
 
 @dataclass(frozen=True, slots=True)
 class Problem:
+    """One reason to refuse a manifest, with its place, its cause and its remedy.
+
+    It prints as a single line. Checks add these to `Findings`.
+    """
+
     file: Path
     line: int | None
     cause: str
@@ -56,7 +66,11 @@ class Problem:
 
 
 class ManifestError(Exception):
-    """Its text has one line for each problem, and holds no secret."""
+    """The manifests cannot be used.
+
+    The message has one line for each distinct problem, sorted by file and line, and holds no
+    secret. Loaders raise it, and the sidecar and `perdure validate` print it.
+    """
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = sorted(dict.fromkeys(problems), key=lambda p: (p.file, p.line or 0))
@@ -71,12 +85,16 @@ class ManifestError(Exception):
 
 @dataclass(slots=True)
 class Findings:
-    """Gathered while reading, so that one run tells everything."""
+    """Collects the problems, warnings and ignored settings that checks find.
+
+    A loader passes one to every check and then calls `raise_problems`, so that a single run reports
+    every problem and not only the first.
+    """
 
     problems: list[Problem] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    passed_resources: list[str] = field(default_factory=list)
-    passed_keys: list[str] = field(default_factory=list)
+    ignored_resources: list[str] = field(default_factory=list)
+    ignored_keys: list[str] = field(default_factory=list)
 
     def refuse(self, where: Location, cause: str, remedy: str) -> None:
         self.problems.append(where.problem(cause, remedy))
@@ -86,9 +104,9 @@ class Findings:
             self.warnings.append(warning)
 
     def notes(self) -> list[str]:
-        groups = {"resources": self.passed_resources, "settings": self.passed_keys}
+        groups = {"resources": self.ignored_resources, "settings": self.ignored_keys}
         return [
-            printable(f"Passed over {what} that Perdure does not use: {listed(names)}")
+            printable(f"Ignored {what} that Perdure does not use: {listed(names)}")
             for what, names in groups.items()
             if names
         ]

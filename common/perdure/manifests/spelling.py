@@ -1,4 +1,4 @@
-"""Tells a slip of the keyboard from a different word."""
+"""Detects typos, and suggests the word that was meant."""
 
 import re
 import unicodedata
@@ -20,7 +20,7 @@ def near_miss(word: str, known: Iterable[str]) -> str | None:
 
 
 def closest(word: str, known: Iterable[str]) -> str | None:
-    """A looser guess, for a word that is wrong in any case."""
+    """Returns a looser guess than `near_miss`, for a word that is already known to be wrong."""
     by_letters = {_letters(candidate): candidate for candidate in known}
     matches = get_close_matches(_letters(word), by_letters, n=1, cutoff=0.6)
     return by_letters[matches[0]] if matches else None

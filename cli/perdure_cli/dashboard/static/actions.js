@@ -81,7 +81,7 @@ function resume(instance, done) {
   });
 }
 
-/** `createdAt` spares a new workflow that took the ID while the dialog was open. */
+/** `createdAt` protects a new workflow that took the ID while the dialog was open. */
 export const target = ({ id, createdAt }) => ({ id, createdAt });
 
 function terminate(instance, done) {

@@ -1,5 +1,6 @@
 // Calls to the management API, through the dashboard's server.
 
+/** A failed call, with a message that the pages can show as it is. Status 0 means no answer. */
 export class ApiError extends Error {
   constructor(status, message, code) {
     super(message);

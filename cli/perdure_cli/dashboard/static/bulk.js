@@ -56,9 +56,9 @@ const sample = (lines) =>
 function* parentsFirst(rows) {
   while (rows.length) {
     const ids = new Set(rows.map((row) => row.id));
-    const eldest = rows.filter((row) => !ids.has(row.parentId));
-    yield eldest.length ? eldest : rows; // Reused IDs can make a circle.
-    rows = eldest.length ? rows.filter((row) => ids.has(row.parentId)) : [];
+    const roots = rows.filter((row) => !ids.has(row.parentId));
+    yield roots.length ? roots : rows; // Reused IDs can make a cycle.
+    rows = roots.length ? rows.filter((row) => ids.has(row.parentId)) : [];
   }
 }
 

@@ -21,10 +21,11 @@ export function jsonField(name, label, hint) {
 export const checkField = (name, label, checked) =>
   h("label.check", { key: name }, h("input", { type: "checkbox", name, checked }), label);
 
+/** The modal form in which single and bulk actions ask for confirmation. */
 export class Dialog {
   #node = document.body.appendChild(document.createElement("dialog"));
 
-  /** `submit(values)` may return false to stay open. With no `confirm`, there is only a way out. */
+  /** `submit(values)` may return false to stay open. With no `confirm`, it can only be closed. */
   constructor(options) {
     this.#node.setAttribute("aria-labelledby", "dialog-title");
     this.#node.onclose = () => this.#node.remove();

@@ -47,7 +47,7 @@ export const currentFilters = () =>
 /** An age becomes an instant only now, so that a link to "the last hour" stays true. */
 export function apiFilters({ age, ...filters }) {
   if (!age) return filters;
-  // Passing over either mistake would widen what a bulk action takes.
+  // Ignoring either mistake would widen what a bulk action takes.
   if (!Object.hasOwn(AGES, age))
     throw new Error(`“${age}” is not an age. Use one of${Object.keys(AGES).join(" ")}.`);
   const bound = age[0] === "<" ? "createdAfter" : "createdBefore";

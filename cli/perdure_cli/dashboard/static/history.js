@@ -5,8 +5,9 @@ import { get } from "./api.js";
 const PAGE_EVENTS = 5000;
 const PREVIEW_BYTES = 120;
 
+/** The instance page's copy of a history. It starts again if the execution changes. */
 export class History {
-  /** Replaced, never changed, so that views can tell when there is news. */
+  /** Replaced, never changed, so that views can tell when it has changed. */
   events = [];
   executionId = null;
 

@@ -14,6 +14,7 @@ import { sizeView } from "./size.js";
 import { canRerunFrom } from "./steps.js";
 import { Timeline } from "./timeline.js";
 
+/** Loads and draws one workflow. `main.js` makes a new one for each visit. */
 export class InstancePage {
   poll = new Poll(() => this.#load());
   #instance = null;

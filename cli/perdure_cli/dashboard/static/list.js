@@ -13,7 +13,7 @@ import { go, instanceUrl, listUrl, params } from "./router.js";
 
 const PAGE_ROWS = 50;
 const MOST_NAMES = 200;
-/** Counting reads every instance, so it rests this many times as long as it took. */
+/** Counting reads every instance, so the next count waits this many times its duration. */
 const COUNTS_REST = 50;
 const LONGEST_COUNTS_REST_MS = 300000;
 const COLUMNS = ["Status", "Instance ID", "Workflow", "Detail", "Created", "Duration"];
@@ -55,6 +55,7 @@ function rowView(row) {
   );
 }
 
+/** Loads and draws the list of workflows. `main.js` keeps one for all visits. */
 export class ListPage {
   title = "Workflows";
   names = [];

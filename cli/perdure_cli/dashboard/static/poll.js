@@ -5,6 +5,7 @@ import { redraw } from "./dom.js";
 const PERIOD_MS = 2000;
 const LONGEST_PERIOD_MS = 30000;
 
+/** Keeps a page up to date. A failed load is kept in `error` for the page, and polling goes on. */
 export class Poll {
   /** Why the last load failed, if it did. */
   error = null;

@@ -19,6 +19,7 @@ const LABELS = {
   eventRaised: "Data",
 };
 
+/** Draws the step that is selected in the timeline, and fetches more of its payloads. */
 export class StepDetail {
   #history;
   #fuller = new WeakMap();

@@ -51,6 +51,7 @@ function remembered(compute) {
   };
 }
 
+/** The instance page's timeline, which keeps the selected step and the filters across redraws. */
 export class Timeline {
   #history;
   #detail;

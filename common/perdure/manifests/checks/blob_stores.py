@@ -24,14 +24,14 @@ def type_of(document: Document) -> str:
     return canonical_type(document.text("spec", "type"))
 
 
-def may_serve(document: Document) -> bool:
+def may_hold_blobs(document: Document) -> bool:
     """Whether a payload that was offloaded under an earlier Configuration could name it."""
     return bool(name_of(document)) and type_of(document) in (*TARGETS, KEY_DIRECTORY)
 
 
-def only_one(namesakes: Sequence[Document], findings: Findings) -> Document:
-    first = namesakes[0]
-    if other := next((other for other in namesakes if other.data != first.data), None):
+def only_one(same_name: Sequence[Document], findings: Findings) -> Document:
+    first = same_name[0]
+    if other := next((other for other in same_name if other.data != first.data), None):
         cause = f"a Component named {quoted(name_of(first))} is also at {first.at()}"
         findings.refuse(other.at("metadata", "name"), cause, "Rename or remove one.")
     return first
@@ -40,7 +40,7 @@ def only_one(namesakes: Sequence[Document], findings: Findings) -> Document:
 def read(
     document: Document, configuration: Configuration, findings: Findings, resolver: Resolver | None
 ) -> ResolvedComponent | None:
-    """Of a document that `may_serve`. Without a resolver, no secret or variable is read."""
+    """Checks a Component that `may_hold_blobs`. Without a resolver, it reads no secret."""
     before = len(findings.problems)
     if (component := state_store.read_candidate(document, findings)) is None:
         return None

@@ -1,4 +1,4 @@
-"""Judges Configurations by what this build can do."""
+"""Merges Configurations, and refuses the features that Perdure does not support."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,9 +28,9 @@ def configure(documents: Sequence[Document], findings: Findings) -> Configuratio
         kinds.check_header(document, kinds.CONFIGURATION, findings)
     parsed = [check(Configuration, document, findings) for document in documents]
     whole = reduce(Document.overlaid, documents)
-    _review_gates(whole, findings)
-    _review_protections(whole, findings)
-    _review_workflow(whole, findings)
+    _check_gates(whole, findings)
+    _check_middleware(whole, findings)
+    _check_limits(whole, findings)
     configuration = check(Configuration, whole, findings) if all(parsed) else None
     if configuration and not all(
         configuration.api.allows("workflows", version, "grpc")
@@ -41,7 +41,7 @@ def configure(documents: Sequence[Document], findings: Findings) -> Configuratio
             "as in Dapr, spec.api does not cover the task hub service that the workflow SDKs "
             "call. Set DAPR_API_TOKEN to restrict it",
         )
-    if configuration and not _review_offload(configuration, whole, findings):
+    if configuration and not _check_offload(configuration, whole, findings):
         return Configuration()
     return configuration or Configuration()
 
@@ -60,12 +60,12 @@ def _is_on(text: str) -> bool:
     return False
 
 
-def _review_gates(document: Document, findings: Findings) -> None:
+def _check_gates(document: Document, findings: Findings) -> None:
     last = {document.text(*item, "name"): item for item in document.items("spec", "features")}
     for name, item in last.items():
         written = document.text(*item, "enabled")
         if name not in WORKFLOW_GATES:
-            findings.passed_keys.append(f"feature {shortened(name)}")
+            findings.ignored_keys.append(f"feature {shortened(name)}")
         elif not written:
             findings.warn(document.at(*item), f"{name} is off, since it lacks 'enabled: true'")
         elif name in _NOT_BUILT and _is_on(written):
@@ -76,7 +76,7 @@ def _review_gates(document: Document, findings: Findings) -> None:
             )
 
 
-def _review_protections(document: Document, findings: Findings) -> None:
+def _check_middleware(document: Document, findings: Findings) -> None:
     if document.items("spec", "httpPipeline", "handlers"):
         findings.refuse(
             document.at("spec", "httpPipeline", "handlers"),
@@ -85,8 +85,8 @@ def _review_protections(document: Document, findings: Findings) -> None:
         )
 
 
-def _review_offload(configuration: Configuration, document: Document, findings: Findings) -> bool:
-    """False if it is refused. The Components that it names are checked elsewhere."""
+def _check_offload(configuration: Configuration, document: Document, findings: Findings) -> bool:
+    """Returns False if offload is refused. `offload.py` checks the Components that it names."""
     offload = configuration.offload
     if not configuration.enabled(PAYLOAD_OFFLOAD):
         if configuration.spec.workflow.payload_offload:
@@ -114,7 +114,7 @@ def _review_offload(configuration: Configuration, document: Document, findings: 
     return True
 
 
-def _review_workflow(document: Document, findings: Findings) -> None:
+def _check_limits(document: Document, findings: Findings) -> None:
     for key in ("workflowConcurrencyLimits", "activityConcurrencyLimits"):
         for item in document.items("spec", "workflow", key):
             for needed in ("name", "maxConcurrent"):

@@ -1,4 +1,4 @@
-"""Holds a document against a model, and words what does not fit."""
+"""Validates a document against a model, and gives each error a cause and a remedy."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
@@ -27,8 +27,8 @@ def check(model: type[M], document: Document, findings: Findings) -> M | None:
     before = len(findings.problems)
     findings.problems += document.flaws
     meant = []
-    for owner, path, key in _other_keys(model, document.data, ()):
-        if suggestion := _judge_key(owner, path, key, document, findings):
+    for owner, path, key in _unknown_keys(model, document.data, ()):
+        if suggestion := _check_unknown_key(owner, path, key, document, findings):
             meant.append((*path, suggestion))
     try:
         parsed = model.model_validate(document.data)
@@ -36,41 +36,41 @@ def check(model: type[M], document: Document, findings: Findings) -> M | None:
         for detail in error.errors(include_input=False):
             explained = detail["type"] == "missing" and detail["loc"] in meant
             if detail["type"] != "extra_forbidden" and not explained:
-                findings.refuse(document.at(*detail["loc"]), *_worded(detail))
+                findings.refuse(document.at(*detail["loc"]), *_cause_and_remedy(detail))
         return None
     return parsed if len(findings.problems) == before else None
 
 
-def _other_keys(
+def _unknown_keys(
     annotation: Any, data: Any, path: KeyPath
 ) -> Iterator[tuple[type[Model], KeyPath, str]]:
     if isinstance(data, list):
         for index, item in enumerate(data):
             for inner in get_args(annotation):
-                yield from _other_keys(inner, item, (*path, index))
+                yield from _unknown_keys(inner, item, (*path, index))
     elif not isinstance(data, dict):
         return
     elif isinstance(annotation, type) and issubclass(annotation, Model):
         fields = annotation.written_fields()
         for key, value in data.items():
             if key in fields:
-                yield from _other_keys(fields[key], value, (*path, key))
+                yield from _unknown_keys(fields[key], value, (*path, key))
             else:
                 yield annotation, path, key
     else:
         for inner in get_args(annotation):
-            yield from _other_keys(inner, data, path)
+            yield from _unknown_keys(inner, data, path)
 
 
-def _judge_key(
+def _check_unknown_key(
     model: type[Model], path: KeyPath, key: str, document: Document, findings: Findings
 ) -> str | None:
-    """Refuses the key or passes over it, and returns the key that was probably meant."""
+    """Refuses or ignores the key, and returns the key that was probably meant."""
     where, name, known = document.at(*path, key), dotted((*path, key)), model.written_fields()
     closed = issubclass(model, ClosedModel)
     if key in model.unused:
         if path[:1] == ("spec",) and document.get(*path, key):
-            findings.passed_keys.append(name)
+            findings.ignored_keys.append(name)
     elif key in model.misplaced:
         findings.refuse(where, f"{name} is in the wrong place", f"Put it {model.misplaced[key]}.")
     elif path[:2] == ("spec", "metadata") and document.get(*path, key) is None:
@@ -86,11 +86,11 @@ def _judge_key(
     elif closed:
         findings.refuse(where, f"{name} is not a known key", f"Use one of {', '.join(known)}.")
     else:
-        findings.passed_keys.append(name)
+        findings.ignored_keys.append(name)
     return None
 
 
-def _worded(detail: ErrorDetails) -> tuple[str, str]:
+def _cause_and_remedy(detail: ErrorDetails) -> tuple[str, str]:
     name = dotted(detail["loc"]) or "the document"
     if detail["type"] == "missing":
         return f"{name} is missing", "Add it."

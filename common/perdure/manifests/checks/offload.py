@@ -1,4 +1,4 @@
-"""Holds `payloadOffload` against the Components that it names, and against the state store."""
+"""Checks `payloadOffload` against the Components that it names, and against the state store."""
 
 import re
 from collections.abc import Sequence
@@ -37,8 +37,13 @@ def exposure(
 
 
 @dataclass(frozen=True, slots=True)
-class Check:
-    """Of one Configuration, which `layers` were overlaid to give."""
+class OffloadCheck:
+    """Checks that a Configuration's offload target and key source exist and are safe to use.
+
+    It adds problems to `findings`, at the line in `layers`, the documents that were merged into the
+    Configuration. A sidecar's loader calls `for_app`; the operator and `perdure validate` call
+    `for_any_app`.
+    """
 
     configuration: Configuration
     layers: Sequence[Document]
@@ -48,14 +53,14 @@ class Check:
     def for_app(
         self, components: Sequence[Document], store: ResolvedComponent | None, resolver: Resolver
     ) -> list[tuple[Document, ResolvedComponent]]:
-        """The target and the source of keys, out of the Components in the app's scope."""
+        """Resolves the target and the key source from the Components in the app's scope."""
         if (offload := self.configuration.offload) is None:
             return []
         found = []
         for path, name in _references(offload):
-            if not (namesakes := self._named(path, name, components, "this app has")):
+            if not (same_name := self._named(path, name, components, "this app has")):
                 continue
-            document = blob_stores.only_one(namesakes, self.findings)
+            document = blob_stores.only_one(same_name, self.findings)
             if component := self._read(path, document, resolver):
                 found.append((document, component))
                 if path == _TARGET:
@@ -65,7 +70,7 @@ class Check:
     def for_any_app(
         self, components: Sequence[Document], stores: Sequence[tuple[Document, ResolvedComponent]]
     ) -> None:
-        """Refuses what no app could start on, and warns of what only some could."""
+        """Refuses what would stop every app from starting, and warns if it would stop only some."""
         if (offload := self.configuration.offload) is None:
             return
         owner = "this namespace has" if self.in_cluster else "these files have"
@@ -82,8 +87,8 @@ class Check:
     def _named(
         self, path: KeyPath, name: str, components: Sequence[Document], owner: str
     ) -> list[Document]:
-        namesakes = [each for each in components if blob_stores.name_of(each) == name]
-        if not namesakes:
+        same_name = [each for each in components if blob_stores.name_of(each) == name]
+        if not same_name:
             types = blob_stores.TARGETS if path == _TARGET else (blob_stores.KEY_DIRECTORY,)
             others = listed(kinds.label(d) for d in components if blob_stores.type_of(d) in types)
             add = "Apply one" if self.in_cluster else "Pass its file too"
@@ -93,7 +98,7 @@ class Check:
                 f"{add}, with the app in its scopes, or "
                 + (f"name one of {others}." if others else "correct the name."),
             )
-        return namesakes
+        return same_name
 
     def _read(
         self, path: KeyPath, document: Document, resolver: Resolver | None
@@ -187,7 +192,7 @@ class Check:
 
 
 def marked_stores(components: Sequence[Document]) -> list[tuple[Document, ResolvedComponent]]:
-    """Those that can be read. What is wrong with the others is not about offload."""
+    """Returns the actor state stores that can be read. Other checks report the rest."""
     return [
         (document, blob_stores.as_written(component, document))
         for document in components

@@ -1,4 +1,4 @@
-"""Gives a Component's settings their values: secrets, variables and placeholders."""
+"""Resolves the secrets, environment variables and placeholders in a Component's settings."""
 
 import json
 import re
@@ -55,7 +55,12 @@ def check_allowed(
 
 
 class Resolver:
-    """Opens a secret store only when a value is wanted from it."""
+    """Resolves the values in Components' settings for one app.
+
+    It opens a secret store at most once, and only when a value is needed from it. It enforces the
+    Configuration's secret scopes, and adds failures to the findings instead of raising them.
+    `app.assemble` and the offload checks use it.
+    """
 
     def __init__(
         self,
@@ -79,7 +84,7 @@ class Resolver:
         self.opened: list[tuple[Document, ComponentInfo]] = []
 
     def metadata(self, component: Component, document: Document) -> dict[str, str] | None:
-        """None if a value could not be had. The reasons are added to the findings."""
+        """Returns None if a value cannot be resolved, and adds the reasons to the findings."""
         items = component.spec.metadata
         values = [self.value(component, document, index) for index in range(len(items))]
         if None in values:
@@ -137,7 +142,7 @@ class Resolver:
                 "Allow that secret in the Configuration.",
             )
         if store not in self._lookups:
-            self._lookups[store] = None  # Stays so if opening fails, which is then told once.
+            self._lookups[store] = None  # If opening fails, this keeps it to one report.
             self._lookups[store] = self._open(store, where)
         if (lookup := self._lookups[store]) is None:
             if self._findings.problems:

@@ -1,4 +1,7 @@
-"""Picks out the Component that holds workflow state, and checks it without resolving it."""
+"""Finds the Component that holds workflow state, and checks it without resolving it.
+
+That Component is "marked": its settings include `actorStateStore: "true"`.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -84,12 +87,12 @@ def read_candidate(document: Document, findings: Findings) -> Component | None:
 
 
 def positions(component: Component) -> dict[str, int]:
-    """Where in `spec.metadata` each lower-cased name is. Of repeats the last counts."""
+    """Maps each lower-cased name to its index in `spec.metadata`. The last duplicate wins."""
     return {item.name.lower(): index for index, item in enumerate(component.spec.metadata)}
 
 
 def refuse_stray_mark(component: Component, document: Document, findings: Findings) -> None:
-    """For a candidate that has no such item. A misspelt one has been refused already."""
+    """Refuses an `actorStateStore` in the wrong place. A misspelt one is already refused."""
     if not any(near_miss(item.name, [MARK]) for item in component.spec.metadata):
         findings.refuse(
             document.at("spec", "metadata"),
@@ -108,7 +111,7 @@ def is_marked(value: str, component: Component, document: Document, findings: Fi
 
 
 def check_store(component: Component, document: Document, findings: Findings) -> None:
-    """Everything that can be said without reading a secret."""
+    """Runs every check of a state store that needs no secret."""
     kind = canonical_type(component.spec.type)
     if not component.metadata.name:
         findings.refuse(document.at("metadata"), "metadata.name is missing", "Add it.")
@@ -156,7 +159,7 @@ def check_key_values(
 
 
 def written_values(component: Component) -> dict[str, str]:
-    """With a stand-in for each value that is kept elsewhere."""
+    """Returns the settings as written, with a placeholder for each secret or variable."""
     return {i.name.lower(): "set" if _is_reference(i) else i.value for i in component.spec.metadata}
 
 

@@ -18,7 +18,11 @@ def _group_version(version: str) -> str:
 
 
 class ApiRule(Model):
-    """One version of one API over one protocol."""
+    """A rule in `spec.api` that names one version of one API over one protocol.
+
+    A rule that could not be enforced, such as one with a misspelt name, is refused. `ApiSpec`
+    matches calls against it.
+    """
 
     name: Text
     """The API, such as workflows or metadata."""
@@ -47,7 +51,10 @@ class ApiRule(Model):
 
 
 class ApiSpec(ClosedModel):
-    """Which of the Dapr APIs the app may call."""
+    """`spec.api`: which of the Dapr APIs the app may call.
+
+    The sidecar's HTTP and gRPC servers follow `allows`, which applies Dapr's rules.
+    """
 
     allowed: list[ApiRule] = Field(default_factory=list)
     """If a protocol has rules here, it serves only those APIs."""
@@ -79,7 +86,10 @@ class ApiSpec(ClosedModel):
 
 
 class SecretScope(ClosedModel):
-    """Which secrets of one store may be read."""
+    """Which secrets of one secret store may be read.
+
+    As in Dapr, a list of allowed secrets overrides the other settings. `SecretsSpec` applies it.
+    """
 
     store_name: Text
     """The name of the secret store Component."""
@@ -97,7 +107,11 @@ class SecretScope(ClosedModel):
 
 
 class SecretsSpec(ClosedModel):
-    """Which secrets the sidecar may read."""
+    """`spec.secrets`: which secrets the sidecar may read.
+
+    It has at most one scope for each store. The `Resolver` and the operator call `allows` before
+    they read a secret.
+    """
 
     scopes: list[SecretScope] = Field(default_factory=list)
     """At most one for each secret store."""
@@ -114,14 +128,20 @@ class SecretsSpec(ClosedModel):
 
 
 class ComponentsSpec(ClosedModel):
-    """Which types of Component the sidecar may load."""
+    """`spec.components`: which types of Component the sidecar may load.
+
+    `check_allowed` refuses a denied Component that workflows would use.
+    """
 
     deny: list[Text] = Field(default_factory=list)
     """Types that may not be loaded, such as state.redis, or state.redis/v1 for one version."""
 
 
 class MtlsSpec(Model):
-    """Mutual TLS between sidecars."""
+    """`spec.mtls`: whether sidecars must use mutual TLS with each other.
+
+    The sidecar reads it at start-up. The settings for Dapr's Sentry are ignored.
+    """
 
     unused = (
         *("workloadCertTTL", "allowedClockSkew", "sentryAddress", "controlPlaneTrustDomain"),
@@ -133,7 +153,7 @@ class MtlsSpec(Model):
 
 
 class Handler(Model):
-    """One middleware."""
+    """One middleware in `spec.httpPipeline`, which is parsed only so that it can be refused."""
 
     unused = ("version", "selector")
 
@@ -144,7 +164,10 @@ class Handler(Model):
 
 
 class PipelineSpec(Model):
-    """Middleware in front of the HTTP API."""
+    """`spec.httpPipeline`: middleware in front of the HTTP API.
+
+    Perdure runs no middleware, so `checks.features` refuses a pipeline that has any.
+    """
 
     handlers: list[Handler] = Field(default_factory=list)
     """The middleware, outermost first."""

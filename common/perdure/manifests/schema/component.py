@@ -26,7 +26,10 @@ def canonical_type(written: str) -> str:
 
 
 class SecretKeyRef(ClosedModel):
-    """A value kept in the secret store that auth.secretStore names."""
+    """A reference to a value in the secret store that `auth.secretStore` names.
+
+    The `Resolver` looks it up when the sidecar starts.
+    """
 
     name: Text
     """The secret's name."""
@@ -35,7 +38,11 @@ class SecretKeyRef(ClosedModel):
 
 
 class MetadataItem(ClosedModel):
-    """One setting, given by value, secretKeyRef or envRef."""
+    """One setting of a Component, given by `value`, `secretKeyRef` or `envRef`.
+
+    The value keeps its exact text and is left out of `repr`. The `Resolver` gives it its final
+    value.
+    """
 
     unused = ("description",)
     misplaced: ClassVar = {"key": "under secretKeyRef"}
@@ -51,7 +58,10 @@ class MetadataItem(ClosedModel):
 
 
 class ComponentSpec(Model):
-    """What the Component is and how to reach it."""
+    """A Component's `spec`: its type, version and settings, as written.
+
+    `checks.state_store` and `checks.blob_stores` check the settings that each type needs.
+    """
 
     unused = ("initTimeout", "ignoreErrors")
     misplaced: ClassVar = {
@@ -68,7 +78,7 @@ class ComponentSpec(Model):
 
 
 class Auth(Model):
-    """Where the Component's secrets are."""
+    """A Component's `auth`, which tells the `Resolver` in which secret store its secrets are."""
 
     misplaced: ClassVar = {"scopes": "at the top, beside spec"}
 
@@ -77,7 +87,11 @@ class Auth(Model):
 
 
 class Component(Resource):
-    """A Dapr Component."""
+    """A Dapr Component as it is written, with its secrets not yet resolved.
+
+    Only Components that workflows could use are validated against this model, so a mistake in an
+    unrelated one does not stop the sidecar.
+    """
 
     misplaced: ClassVar = {
         **dict.fromkeys(("type", "version"), "under spec"),
@@ -95,6 +109,11 @@ class Component(Resource):
 
 @dataclass(frozen=True, slots=True)
 class ComponentInfo:
+    """The name, type and version of a Component in use, which the metadata API reports.
+
+    It holds no settings, so it is safe to show.
+    """
+
     name: str
     type: str
     version: str
@@ -102,6 +121,12 @@ class ComponentInfo:
 
 @dataclass(frozen=True, slots=True)
 class ResolvedComponent:
+    """A Component with the values of its settings, from which the sidecar opens a store.
+
+    The settings are left out of `repr`, since they may be secrets. Offline checks also use this
+    class, with placeholders for the secrets.
+    """
+
     name: str
     type: str
     """Canonical: never an alias."""

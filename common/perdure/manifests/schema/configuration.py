@@ -34,7 +34,11 @@ KNOWN_GATES = (*WORKFLOW_GATES, "HotReload", "ActorStateTTL", "SchedulerReminder
 
 
 class Feature(Model):
-    """A feature gate."""
+    """One feature gate in `spec.features`.
+
+    A name that looks like a typo of a known gate is refused, and other unknown names are ignored.
+    Callers ask `Configuration.enabled`.
+    """
 
     name: Text
     """The gate's case-sensitive name, such as WorkflowsFastPath."""
@@ -50,7 +54,10 @@ class Feature(Model):
 
 
 class ConfigurationSpec(Model):
-    """The settings of a sidecar."""
+    """A Configuration's `spec`, as written.
+
+    Every section has defaults, so readers need not check for a missing one.
+    """
 
     # accessControl and appHttpPipeline guard service invocation, which Perdure does not serve.
     unused = ("accessControl", "appHttpPipeline", "nameResolution", "logging", "wasm")
@@ -84,7 +91,11 @@ class ConfigurationSpec(Model):
 
 
 class Configuration(Resource):
-    """A Dapr Configuration. `spec` is as written; the properties are what it comes to."""
+    """A Dapr Configuration. `spec` is as written, and the properties give effective values.
+
+    The sidecar, the operator and `perdure validate` all read this model, so they agree on what a
+    manifest means. `Configuration()` has the defaults.
+    """
 
     misplaced: ClassVar = dict.fromkeys(ConfigurationSpec.written_fields(), "under spec")
 
@@ -101,8 +112,8 @@ class Configuration(Resource):
     @property
     def fast_path(self) -> bool:
         """Whether the fast path is asked for, and no limit switches it off."""
-        held_back = self.workflow.has_global_limits and not self.enabled(FAST_PATH_WITH_LIMITS)
-        return self.enabled(FAST_PATH) and not held_back
+        disabled = self.workflow.has_global_limits and not self.enabled(FAST_PATH_WITH_LIMITS)
+        return self.enabled(FAST_PATH) and not disabled
 
     @property
     def workflow(self) -> WorkflowSettings:

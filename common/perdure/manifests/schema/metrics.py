@@ -31,7 +31,10 @@ def _pattern(text: str) -> str:
 
 
 class LabelRule(Model):
-    """Rewrites the values of one label."""
+    """Rewrites the values of one label, as part of a `MetricRule`.
+
+    Patterns are in Go's syntax, and one that cannot be compiled is refused.
+    """
 
     name: Text
     """The label's name."""
@@ -40,7 +43,10 @@ class LabelRule(Model):
 
 
 class MetricRule(Model):
-    """Rewrites label values of one metric, to cut its cardinality."""
+    """Rewrites label values of one metric, to cut its cardinality.
+
+    `merged` compiles the rules into `MetricsSettings.relabel`.
+    """
 
     name: Text
     """The metric's name."""
@@ -49,7 +55,10 @@ class MetricRule(Model):
 
 
 class WorkflowMetrics(Model):
-    """Buckets for the execution latency of workflows and activities."""
+    """`spec.metrics.workflow`: buckets for the execution latency of workflows and activities.
+
+    `merged` converts them to milliseconds.
+    """
 
     latency_distribution_buckets: list[Number] = Field(default_factory=list)
     """Upper bounds, in latencyDistributionUnits. Empty means the shared buckets."""
@@ -58,7 +67,10 @@ class WorkflowMetrics(Model):
 
 
 class MetricsSpec(Model):
-    """What the metrics port publishes."""
+    """`spec.metrics` or `spec.metric` as written: what the metrics port publishes.
+
+    Callers read `Configuration.metrics`, which merges the two.
+    """
 
     unused = ("http", "recordErrorCodes")
 
@@ -74,6 +86,12 @@ class MetricsSpec(Model):
 
 @dataclass(frozen=True, slots=True)
 class MetricsSettings:
+    """The effective metrics settings, with defaults applied and rules compiled.
+
+    `Configuration.metrics` returns them, and the sidecar builds its registry and histograms from
+    them.
+    """
+
     enabled: bool
     latency_buckets: Sequence[float]
     """Milliseconds, never empty."""

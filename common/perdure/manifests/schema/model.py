@@ -17,6 +17,13 @@ from perdure.units import parse_bool, parse_duration, parse_quantity
 
 
 class Model(BaseModel):
+    """The base of every manifest model: immutable, with camelCase keys.
+
+    A null or empty value counts as unset. `checks.models` validates documents against its
+    subclasses, and the operator generates the CRDs from them, with each field's docstring as its
+    description.
+    """
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         serialize_by_alias=True,
@@ -45,7 +52,10 @@ class Model(BaseModel):
 
 
 class ClosedModel(Model):
-    """An unknown key here is a mistake, since passing over it could lose a setting that matters."""
+    """A model that refuses unknown keys.
+
+    It is the base for sections where ignoring a misspelt key could lose a setting that matters.
+    """
 
     model_config = ConfigDict(extra="forbid")
 
@@ -113,7 +123,10 @@ Size = Annotated[Text, AfterValidator(_size)]
 
 
 class ObjectMeta(Model):
-    """Names a resource."""
+    """The `metadata` of a resource.
+
+    Only the name and namespace are kept; the fields that Kubernetes adds are ignored.
+    """
 
     unused = (
         *("labels", "annotations", "uid", "resourceVersion", "generation", "creationTimestamp"),
@@ -128,6 +141,11 @@ class ObjectMeta(Model):
 
 
 class Resource(Model):
+    """The fields that `Configuration` and `Component` share with every Kubernetes resource.
+
+    All have defaults, since Dapr accepts a Configuration file that has only `spec`.
+    """
+
     unused = ("status",)
 
     api_version: Text = "dapr.io/v1alpha1"

@@ -54,7 +54,11 @@ def split_header(text: str) -> tuple[str, str]:
 
 
 class Header(ClosedModel):
-    """A header for each export. A file may also give it as the text name=value."""
+    """A header that the OTLP exporter sends. A file may also give it as the text name=value.
+
+    Its name and value are valid for both gRPC and HTTP, and no error message or `repr` shows the
+    value.
+    """
 
     name: Annotated[Text, AfterValidator(check_header_name)]
     """The header's name."""
@@ -92,7 +96,10 @@ def _lowered(value: Any) -> Any:
 
 
 class OtelSpec(Model):
-    """An OTLP collector."""
+    """`spec.tracing.otel`: an OTLP collector for the sidecar to export spans to.
+
+    An address that holds credentials, or whose scheme contradicts `isSecure`, is refused.
+    """
 
     misplaced: ClassVar = {"samplingRate": "under spec.tracing"}
 
@@ -116,7 +123,10 @@ class OtelSpec(Model):
 
 
 class ZipkinSpec(Model):
-    """A Zipkin collector."""
+    """`spec.tracing.zipkin`: a Zipkin collector for the sidecar to export spans to.
+
+    No error message shows the address, since it may hold credentials.
+    """
 
     misplaced: ClassVar = {"samplingRate": "under spec.tracing"}
 
@@ -125,7 +135,10 @@ class ZipkinSpec(Model):
 
 
 class TracingSpec(Model):
-    """Where traces go, and how many."""
+    """`spec.tracing`: where traces go, and what share of them is sampled.
+
+    The sidecar reads it once, at start-up, together with the OpenTelemetry environment variables.
+    """
 
     misplaced: ClassVar = {"endpointAddress": "under otel or zipkin"}
 

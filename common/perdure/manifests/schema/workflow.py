@@ -18,7 +18,10 @@ _LARGEST_MESSAGE = (1 << 31) - 1
 
 
 class NamedLimit(ClosedModel):
-    """A limit for one name, across all of the app's replicas."""
+    """A concurrency limit for one workflow or activity name, across all of the app's replicas.
+
+    An entry without a name or a positive limit is left out of `WorkflowSettings`.
+    """
 
     unused = ("dispatchMode",)
 
@@ -29,7 +32,10 @@ class NamedLimit(ClosedModel):
 
 
 class RetentionPolicy(ClosedModel):
-    """How long an instance is kept once it has ended, as Go durations. Unset means for ever."""
+    """How long an instance is kept once it has ended, as Go durations. Unset means for ever.
+
+    No duration is negative. The sidecar reads them, in seconds, from `WorkflowSettings.retention`.
+    """
 
     any_terminal: Duration | None = None
     """For a completed, failed or terminated instance that has no value of its own."""
@@ -44,7 +50,10 @@ class RetentionPolicy(ClosedModel):
 
 
 class HistorySize(ClosedModel):
-    """Fractions of the size limit at which a growing history is signalled."""
+    """The fractions of the size limit at which the sidecar signals a growing history.
+
+    The suggestion to continue as new never comes later than the warning.
+    """
 
     suggest_ratio: Number = Field(default=0.5, gt=0, le=1)
     """Where continue-as-new is suggested to the workflow."""
@@ -62,7 +71,10 @@ class HistorySize(ClosedModel):
 
 
 class OffloadCrypto(ClosedModel):
-    """The key that encrypts offloaded payloads."""
+    """The key with which the sidecar encrypts offloaded payloads.
+
+    The key's name cannot point outside the crypto Component's directory.
+    """
 
     component: Text
     """The name of a crypto Component."""
@@ -81,7 +93,10 @@ class OffloadCrypto(ClosedModel):
 
 
 class OffloadSweeper(ClosedModel):
-    """Deletes offloaded payloads that no instance refers to."""
+    """Settings for the sidecar's deletion of offloaded payloads that no instance refers to.
+
+    Both durations are above zero.
+    """
 
     enabled: Flag | None = None
     """Whether the sweeper runs. It does unless this is false."""
@@ -100,7 +115,10 @@ class OffloadSweeper(ClosedModel):
 
 @dataclass(frozen=True, slots=True)
 class OffloadSettings:
-    """Sizes are in bytes and times in seconds."""
+    """The effective offload settings, with sizes in bytes and times in seconds.
+
+    `Configuration.offload` returns them to the sidecar, and only while the feature gate is on.
+    """
 
     component: str
     threshold: int
@@ -120,7 +138,10 @@ class OffloadSettings:
 
 
 class PayloadOffload(ClosedModel):
-    """Keeps large payloads outside the workflow's history."""
+    """`spec.workflow.payloadOffload` as written: where large payloads are kept.
+
+    Its key prefix is valid in every type of target. Callers read `Configuration.offload`.
+    """
 
     component: Text = ""
     """The name of the state or binding Component that holds the payloads."""
@@ -182,7 +203,10 @@ class PayloadOffload(ClosedModel):
 
 @dataclass(frozen=True, slots=True)
 class WorkflowSettings:
-    """A limit is a positive number, or None for no limit."""
+    """The effective limits and retention, which `Configuration.workflow` returns to the sidecar.
+
+    Each limit is a positive number, or None for no limit.
+    """
 
     max_concurrent_workflows: int | None
     max_concurrent_activities: int | None
@@ -203,7 +227,11 @@ class WorkflowSettings:
 
 
 class WorkflowSpec(ClosedModel):
-    """Limits and retention. For each limit, unset, zero or less means none."""
+    """`spec.workflow` as written. A limit that is unset, zero or negative means no limit.
+
+    Unknown keys are refused, so a typo cannot remove a limit. Callers read
+    `Configuration.workflow`.
+    """
 
     unused = ("activityDispatchMode",)
     misplaced: ClassVar = {"features": "directly under spec"}

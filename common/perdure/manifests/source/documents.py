@@ -1,7 +1,7 @@
-"""YAML text as plain data that remembers its lines.
+"""Parses YAML into plain data, and records the line of each value.
 
 Every scalar but null stays the text that was written, so a password such as `0123` or `no`
-survives. The models turn text into numbers and truth values where they expect one.
+survives. The models turn text into numbers and booleans where they expect one.
 """
 
 import re
@@ -27,10 +27,17 @@ _ODD_SPACE = re.compile(r"(?m)^[ -]*(?:\w+:? *)?([\u00a0\u2000-\u200b\u202f\u300
 
 @dataclass(slots=True)
 class Document:
+    """One YAML document as plain data, with the location of each value.
+
+    Its accessors never fail on data of an unexpected shape, so checks can use them before the
+    document is validated. `parse` makes these from files, and `delivered` from Kubernetes
+    resources.
+    """
+
     data: Any
     places: dict[KeyPath, Location]
     flaws: list[Problem] = field(default_factory=list)
-    """Such as a key given twice. They count only if the document turns out to matter."""
+    """Problems such as a duplicate key, which are reported only if the document is used."""
     overwritten: list[Any] = field(default_factory=list)
     """The earlier values of keys given twice."""
 
@@ -106,7 +113,7 @@ def parse(text: str, file: Path) -> list[Document]:
 
 
 class _Composer(yaml.SafeLoader):
-    """Stops at a limit as soon as it is passed, and not after parsing the rest."""
+    """Stops as soon as a limit is exceeded, without parsing the rest of the file."""
 
     def __init__(self, text: str, file: Path) -> None:
         super().__init__(text)

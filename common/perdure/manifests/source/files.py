@@ -31,7 +31,7 @@ def find(paths: Iterable[Path], findings: Findings) -> list[Path]:
 
 
 def identity(file: Path) -> object:
-    """The same for every name of one file."""
+    """Returns a value that is equal for all paths and links to the same file."""
     try:
         status = file.stat()
     except OSError:
@@ -87,14 +87,16 @@ def read(
     try:
         text = read_text(file)
         text = text if environ is None else expand(text, file, environ, findings)
-        return vetted(parse(text, file), file, findings)
+        return check_for_lost_content(parse(text, file), file, findings)
     except ManifestError as error:
         findings.problems += error.problems
         return []
 
 
-def vetted(documents: list[Document], file: Path, findings: Findings) -> list[Document]:
-    """Tells of losses that would otherwise look like a file with nothing for us in it."""
+def check_for_lost_content(
+    documents: list[Document], file: Path, findings: Findings
+) -> list[Document]:
+    """Reports an empty file, and a resource that a missing `---` has overwritten."""
     if not documents:
         findings.warn(Location(file), "the file is empty")
     for document in documents:

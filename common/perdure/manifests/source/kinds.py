@@ -1,4 +1,4 @@
-"""Tells what a document is meant to be, before anything in it is held against it."""
+"""Works out a document's kind and scope before it is validated, allowing for typos."""
 
 from perdure.manifests.problems import Findings, quoted, shortened
 from perdure.manifests.source.documents import Document
