@@ -6,8 +6,10 @@ import pytest
 import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from typer.testing import CliRunner
 
 from perdure_cli.daprd_flags import translate
+from perdure_cli.main import app
 
 SWITCHES = {"log-as-json": ["--no-log-as-json"], "insecure": []}
 OURS = {"values": ["app-id", "config", "seconds"], "switches": SWITCHES}
@@ -85,7 +87,10 @@ def test_version(perdure):
     assert perdure("--version").stdout == f"perdure {version('perdure')}\n"
 
 
-def test_help(perdure):
+def test_help():
+    def perdure(*arguments):
+        return CliRunner().invoke(app, arguments)
+
     assert {"run", "sidecar", "validate"} <= set(perdure("--help").stdout.split())
     assert "[default: 50001" in " ".join(perdure("sidecar", "-h").stdout.split())
     assert "-- COMMAND" in perdure("run", "--help").stdout

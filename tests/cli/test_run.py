@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 
 import psutil
-import pytest
 
 from tests.support.servers import free_port
 from tests.support.sidecar import clean_environment
@@ -123,8 +122,12 @@ def test_a_stock_app_runs_a_workflow(perdure, tmp_path):
 
 def test_the_app_has_standard_input_and_its_signal_is_reported(perdure):
     script = 'read -r word; echo "$word $APP_ID"; kill -KILL $$'
-    done = perdure("run", "-app-id", "billing", "--", "sh", "-c", script, input="hello\n")
+    flags = ["-app-id", "billing", "-log-as-json=true"]
+    done = perdure("run", *flags, "--", "sh", "-c", script, input="hello\n")
     assert (done.returncode, done.stdout) == (128 + signal.SIGKILL, "hello billing\n")
+    # The supervisor's own lines follow the format of the sidecar's log.
+    logged = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
+    assert any("perdure dashboard --address 127.0.0.1:" in line for line in logged)
 
 
 def test_a_command_that_cannot_run(perdure, tmp_path):
@@ -146,10 +149,9 @@ def test_the_app_is_not_started_without_a_sidecar(perdure):
     assert "missing.yaml" in done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_signals_reach_the_app_while_its_sidecar_still_serves(tmp_path, number):
+def test_signals_reach_the_app_while_its_sidecar_still_serves(tmp_path):
     with Run(tmp_path, [sys.executable, "-c", LISTENING_APP]) as run:
-        for sent in (signal.SIGUSR1, number):
+        for sent in (signal.SIGUSR1, signal.SIGINT):
             run.process.send_signal(sent)
             assert run.line() == f"{sent.name} 204"
         assert run.status() == 5

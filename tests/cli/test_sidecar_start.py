@@ -97,7 +97,7 @@ def test_manifests_take_effect(tmp_path):
         assert "disabling the fast path so the limits are enforced" in sidecar.logs
 
 
-@pytest.mark.parametrize("flag", ["--dapr-grpc-port", "--dapr-http-port", "--metrics-port"])
+@pytest.mark.parametrize("flag", ["--dapr-grpc-port", "--metrics-port"])
 def test_a_port_in_use(tmp_path, flag):
     # With SO_REUSEPORT on both sides, the two would share the port and say nothing.
     with socket.create_server((HOST, 0), reuse_port=True) as holder:

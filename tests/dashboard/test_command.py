@@ -50,20 +50,6 @@ def test_run_serves_a_dashboard_that_holds_the_token(tmp_path):
     assert f"The dashboard is at http://127.0.0.1:{port}/" in said
 
 
-def test_run_offers_the_dashboard_in_the_format_of_the_log(tmp_path):
-    done = subprocess.run(
-        [sys.executable, "-m", "perdure_cli", "run", "-log-as-json=true", "--", "true"],
-        cwd=tmp_path,
-        env=clean_environment(),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT_SECONDS,
-    )
-    said = [json.loads(line)["msg"] for line in done.stderr.splitlines()]
-    assert any("perdure dashboard --address 127.0.0.1:" in line for line in said)
-
-
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
