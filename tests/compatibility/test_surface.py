@@ -5,7 +5,13 @@ If this fails, users' scripts, manifests or dashboards would break. Bring back w
 
 import pytest
 
-from tests.compatibility.surface import cluster, commands, missing, operator, released, schemas
+from tests.compatibility.surface import (
+    assert_nothing_is_missing,
+    cluster,
+    commands,
+    operator,
+    schemas,
+)
 from tests.compatibility.surface.operator import Operator, install_crds_of
 from tests.compatibility.trees import WORKING_TREE, released_tree, tree_of
 from tests.support.kubernetes import ApiServer
@@ -16,7 +22,7 @@ OBSERVERS = {"commands": commands, "schemas": schemas, "cluster": cluster}
 
 @pytest.mark.parametrize("part", OBSERVERS)
 def test_nothing_that_was_released_is_missing(tmp_path, part):
-    assert missing(released(part), OBSERVERS[part].observe(WORKING_TREE, tmp_path)) == []
+    assert_nothing_is_missing(part, OBSERVERS[part].observe(WORKING_TREE, tmp_path))
 
 
 def test_an_upgraded_operator_keeps_its_certificate_authority_and_all_that_it_offered(tmp_path):
@@ -31,4 +37,4 @@ def test_an_upgraded_operator_keeps_its_certificate_authority_and_all_that_it_of
         with Operator(tmp_path / "new", api_server, WORKING_TREE) as new:
             assert authority.items() <= new.secret("perdure-ca").items()
             assert new.review(pod_with(), trust)["allowed"]
-            assert missing(released("operator"), operator.observe_running(new)) == []
+            assert_nothing_is_missing("operator", operator.observe_running(new))

@@ -11,16 +11,11 @@ import yaml
 LISTING = Path(__file__).with_name("released.yaml")
 
 
-def released(part):
-    return yaml.safe_load(LISTING.read_text())[part]
-
-
-def missing(listed, observed):
-    """What is listed and was not observed, as lines of text."""
-    gone = [subject for subject in listed if subject not in observed]
-    return gone + [
-        f"{subject}: {fact}"
-        for subject, facts in listed.items()
-        for fact in facts
-        if subject in observed and fact not in observed[subject]
-    ]
+def assert_nothing_is_missing(part, observed):
+    missing = []
+    for subject, facts in yaml.safe_load(LISTING.read_text())[part].items():
+        if subject in observed:
+            missing += [f"{subject}: {fact}" for fact in facts if fact not in observed[subject]]
+        else:
+            missing.append(subject)
+    assert not missing, "\n".join(["The release offered these, and they are gone:", *missing])
