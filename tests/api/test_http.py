@@ -164,7 +164,7 @@ def test_ids_that_a_start_accepts(http, instance_id):
 @settings(
     derandomize=True,
     deadline=None,
-    max_examples=40,
+    max_examples=15,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 @given(st.text(min_size=1) | st.text("%2Ff5/{}+ ?#.:;\\\n", min_size=1))

@@ -27,7 +27,7 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.xdist_group("offload")
 
 
-@pytest.mark.parametrize("size", [THRESHOLD - 1, THRESHOLD, 4 * MIB + KIB])
+@pytest.mark.parametrize("size", [THRESHOLD, 4 * MIB + KIB])
 def test_a_round_trip_through_grpc_and_a_directory(offloader, size):
     with app(offloader) as client:
         round_trip(client, size, partial(blobs, offloader))

@@ -127,6 +127,9 @@ async def test_a_component_that_is_gone_or_broken_says_so_when_asked_for(tmp_pat
 def test_a_sidecar_imports_no_library_that_it_may_not_need():
     script = (
         "import sys, perdure_sidecar.process, perdure_sidecar.payloads.opening\n"
-        "print(*{'obstore', 'cryptography'} & sys.modules.keys())"
+        "from perdure.manifests import Configuration\n"
+        "from perdure_sidecar import tracing\n"
+        "assert tracing.start(Configuration(), {}, None, app_id='a', namespace='n') is None\n"
+        "print(*{'obstore', 'cryptography', 'opentelemetry'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

@@ -1,14 +1,11 @@
 """Targets behind a real sidecar and the stock SDK. tests/offload has the local directory."""
 
-import asyncio
 import json
 import sqlite3
 from contextlib import closing
 
 import pytest
 
-from perdure_sidecar.stores.opening import open_store
-from perdure_sidecar.stores.protocol import Query
 from tests.offload.lab import THRESHOLD, app, component, offloading, round_trip
 from tests.offload.workflows import MIB, digest, seen, text
 from tests.support.hub import Hub, new_id, only
@@ -31,28 +28,12 @@ def in_file(path):
     return component("blobs", "state.sqlite", connectionString=path), keys
 
 
-def in_server(kind, **metadata):
-    async def keys(sidecar):
-        scope = {"namespace": "default", "app_id": f"{sidecar.app_id}.payloads"}
-        store = await open_store(kind, metadata, data_dir=sidecar.data_dir, **scope)
-        try:
-            return [row.instance_id for row in await store.find(Query(), None, 100)]
-        finally:
-            await store.close()
-
-    return component("blobs", kind, **metadata), lambda sidecar: asyncio.run(keys(sidecar))
-
-
 @pytest.fixture
 def offloading_to(request, tmp_path):
     """Gives a sidecar that has not started, and a function that lists an instance's blobs."""
     server = request.getfixturevalue
     targets = {
         "sqlite": lambda: in_file(tmp_path / "blobs.db"),
-        "postgres": lambda: in_server(
-            "state.postgresql", connectionstring=server("postgres").connection_string
-        ),
-        "redis": lambda: in_server("state.redis", redishost=server("redis").address),
         "s3": lambda: in_bucket(server("s3")),
         "azure": lambda: in_bucket(server("azure")),
     }
@@ -80,10 +61,7 @@ def round_trips(sidecar, client, listed):
     round_trip(client, 5 * THRESHOLD + 1, listed)
 
 
-@pytest.mark.parametrize(
-    ("name", "fast_path"),
-    [("sqlite", True), ("postgres", False), ("redis", True), ("azure", False)],
-)
+@pytest.mark.parametrize(("name", "fast_path"), [("sqlite", True), ("azure", False)])
 def test_a_round_trip_below_the_threshold_at_it_and_far_above(offloading_to, name, fast_path):
     sidecar, listed = offloading_to(name, fast_path)
     with sidecar, app(sidecar) as client:

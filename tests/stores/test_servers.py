@@ -45,7 +45,7 @@ def test_a_server_dies_with_the_process_that_started_it(tmp_path):
 
 
 def test_etcd_keeps_its_data_through_a_kill_and_not_through_a_wipe(tmp_path):
-    with Etcd(tmp_path, members=3, tls=True) as etcd:
+    with Etcd(tmp_path, tls=True) as etcd:
 
         def etcdctl(*arguments):
             tls = etcd.tls

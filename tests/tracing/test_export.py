@@ -3,8 +3,6 @@
 import asyncio
 import json
 import socket
-import subprocess
-import sys
 
 from dapr.ext.workflow._durabletask.internal import protos as pb
 
@@ -19,7 +17,7 @@ from tests.support.hub import Hub, payload
 from tests.support.raw_worker import RawWorker, finish, task
 from tests.support.server_certificates import Certificates
 from tests.support.servers import HOST, free_port
-from tests.support.sidecar import Sidecar, clean_environment
+from tests.support.sidecar import Sidecar
 from tests.support.trace_receiver import Receiver
 from tests.support.traced_order import CALLER_SPAN, CALLER_TRACE, CARD, TRACE_PARENT
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
@@ -112,14 +110,3 @@ def test_an_outage_is_logged_once_and_without_the_address(caplog):
     [record] = eventually(lambda: [r for r in caplog.records if "cannot be" in r.message])
     assert (record.exporter, record.error) == ("zipkin", "ConnectionError")
     assert "hush" not in caplog.text
-
-
-def test_opentelemetry_is_not_imported_while_tracing_is_off():
-    program = """
-import sys
-from perdure.manifests import Configuration
-from perdure_sidecar.process import tracing
-assert tracing.start(Configuration(), {}, None, app_id="orders", namespace="shop") is None
-assert not [name for name in sys.modules if name.startswith("opentelemetry")]
-"""
-    subprocess.run([sys.executable, "-c", program], env=clean_environment(), check=True)
