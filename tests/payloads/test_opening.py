@@ -1,7 +1,8 @@
 import asyncio
+import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -133,3 +134,19 @@ def test_a_sidecar_imports_no_library_that_it_may_not_need():
         "print(*{'obstore', 'cryptography', 'opentelemetry'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
+
+
+async def test_a_damaged_row_of_a_state_target_hides_no_other_blob(tmp_path, caplog):
+    path = tmp_path / "blobs.db"
+    async with blob_stores_of(tmp_path, component("state.sqlite", url=str(path))) as blob_stores:
+        target = await blob_stores.target("blobs")
+        for name in "abc":
+            await target.put(f"p/{name}", PAYLOAD)
+        with closing(sqlite3.connect(path)) as database, database:
+            for key, change in ("a", "instance_id = 'p/a' || x'ff'"), ("b", "name = x'ff'"):
+                database.execute(
+                    f"UPDATE perdure_instances SET {change} WHERE instance_id = 'p/{key}'"
+                )
+        assert [blob.key async for blob in target.list("p/")] == ["p/b", "p/c"]
+        assert await target.get("p/b") == PAYLOAD
+    assert "It holds a payload" in caplog.text
