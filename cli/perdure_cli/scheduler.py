@@ -51,9 +51,9 @@ def scheduler(
     import uvloop
 
     from perdure import logs
+    from perdure.tasks import CriticalTaskFailed, supervise
     from perdure.transport import CannotListen
     from perdure.transport.tls import BadCertificate
-    from perdure_scheduler.jobs.layout import NewerFormat
     from perdure_scheduler.process import Options, serve
 
     replica_id = replica_id or f"{socket.gethostname()}:{port}"
@@ -77,9 +77,9 @@ def scheduler(
     except ValueError as error:
         raise typer.BadParameter(str(error), param_hint="--log-level") from None
     try:
-        uvloop.run(serve(options))
-    except* (CannotListen, BadCertificate, NewerFormat) as group:
-        typer.echo(logs.printable(str(group.exceptions[0])), err=True)
+        uvloop.run(supervise(serve(options)))
+    except (CannotListen, BadCertificate, CriticalTaskFailed) as error:
+        typer.echo(logs.printable(str(error)), err=True)
         raise typer.Exit(1) from None
 
 

@@ -3,11 +3,14 @@
 A job names an instance and an execution and carries no payload. Delivery is at least once.
 """
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from perdure.instants import Instant
+
+log = logging.getLogger(__name__)
 
 
 class JobKey(NamedTuple):
@@ -49,11 +52,25 @@ class Trigger(Protocol):
         """Never blocks or raises. Only the first answer counts."""
 
 
+T = TypeVar("T", bound=Trigger)
+
+
+def deliver(trigger: T, receiver: Callable[[T], None]) -> None:
+    """An error in `receiver` fails only this trigger, so that its job's retry policy applies."""
+    try:
+        receiver(trigger)
+    except Exception:
+        instance_id, name = trigger.job.key
+        fields = {"instance_id": instance_id, "reminder": name}
+        log.exception("could not handle a reminder", extra=fields)
+        trigger.answer(False)
+
+
 class JobListener(Protocol):
     """The part of a sidecar that `Jobs.run` calls, on the event loop, when jobs fire."""
 
     def triggered(self, trigger: Trigger) -> None:
-        """Must not block or raise."""
+        """Must not block. If it raises, the error is logged and the trigger has failed."""
 
     def reconnected(self) -> None:
         """Jobs may have been lost: the scheduler was out of reach, or its storage was wiped."""
@@ -77,7 +94,7 @@ class Jobs(Protocol):
         """The schedulers that can be reached now. An embedded one has no address."""
 
     async def run(self, listener: JobListener) -> None:
-        """Delivers triggers until cancelled."""
+        """Delivers triggers until cancelled. If it raises, the process has to stop."""
 
     def serve(self, shards: frozenset[int]) -> None:
         """Asks for the triggers of instances in these shards. Those of other shards wait."""

@@ -9,7 +9,9 @@ async def until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
     """Cancels the rest when one ends, and raises the error of the first listed that had one.
 
     A `TaskGroup` that is cancelled while a task fails raises only the failure, so a loop that
-    retries around it can never be stopped. Here the cancellation wins.
+    retries around it can never be stopped. Here the cancellation wins. A `TaskGroup` also
+    ignores a task that ends in a cancellation which nobody asked for, as it does when it awaits a
+    cancelled future or gRPC call. Here that is an error.
     """
     tasks = [asyncio.create_task(each) for each in work]
     try:
@@ -21,6 +23,9 @@ async def until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
+    for task in tasks:
+        if task.cancelled() and not task.cancelling():
+            raise RuntimeError(f"{task.get_coro()} awaited something that had been cancelled.")
 
 
 def raise_if_cancelled() -> None:

@@ -58,6 +58,3 @@ class EmbeddedJobs:
             )
             page += (entries[key].job for key in nsmallest(limit - len(page), keys))
         return page
-
-    def stored(self) -> list[Job]:
-        return [entry.job for group in self._groups for entry in group.entries.values()]

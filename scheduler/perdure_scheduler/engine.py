@@ -14,7 +14,7 @@ from typing import TypeAlias
 
 from perdure.clock import Clock
 from perdure.instants import Instant, after, seconds_between
-from perdure.jobs import Job, JobKey
+from perdure.jobs import Job, JobKey, deliver
 
 FIRES_PER_PASS = 200
 """The event loop runs everything else between two passes."""
@@ -113,7 +113,8 @@ class Engine:
         self._repeats: _Heap = []
         self._count = 0
         self._pushes = 0
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._running: asyncio.Future[None] | None = None
+        """What `run` awaits. Passes are callbacks, so they report their errors through it."""
         self._next_pass: asyncio.Handle | None = None
         self._sleeping = True
 
@@ -121,15 +122,15 @@ class Engine:
         return self._count
 
     async def run(self) -> None:
-        """Fires jobs until cancelled."""
-        self._loop = asyncio.get_running_loop()
+        """Fires jobs until cancelled, or until a pass fails, whose error it raises."""
+        self._running = asyncio.get_running_loop().create_future()
         self._wake()
         try:
-            await self._loop.create_future()
+            await self._running
         finally:
             if self._next_pass:
                 self._next_pass.cancel()
-            self._loop, self._sleeping = None, True
+            self._running, self._sleeping = None, True
 
     def put(self, group: JobGroup, job: Job, revision: int = 0) -> None:
         self.remove(group, job.key)
@@ -187,23 +188,26 @@ class Engine:
             self._wake()
 
     def _wake(self) -> None:
-        if self._sleeping and self._loop:
+        if self._sleeping and self._running:
             if self._next_pass:
                 self._next_pass.cancel()
             self._sleeping = False
-            self._next_pass = self._loop.call_soon(self._pass)
+            self._next_pass = self._running.get_loop().call_soon(self._pass)
 
     def _pass(self) -> None:
-        now, monotonic = self._clock.now(), self._clock.monotonic()
+        self._sleeping = False
         try:
+            now, monotonic = self._clock.now(), self._clock.monotonic()
             self._promote(self._first_fires, now)
             self._promote(self._repeats, monotonic)
             for _ in range(min(len(self._ready), FIRES_PER_PASS)):
                 # A receiver that removes jobs can empty the heap.
                 if self._ready and (entry := heappop(self._ready)[2]).live:
                     self._fire(entry, now, monotonic)
-        finally:
             self._plan_next_pass(now, monotonic)
+        except Exception as error:
+            if self._running and not self._running.done():
+                self._running.set_exception(error)
 
     def _promote(self, heap: _Heap, now: float) -> None:
         room = FIRES_PER_PASS
@@ -226,7 +230,7 @@ class Engine:
             if entry.next_tick <= monotonic:
                 # This one tick replaces all those that were missed.
                 entry.next_tick += period * ((monotonic - entry.next_tick) // period + 1)
-        group.receiver(Tick(self, entry))
+        deliver(Tick(self, entry), group.receiver)
 
     def _plan_next_pass(self, now: Instant, monotonic: float) -> None:
         self._sleeping, self._next_pass = True, None
@@ -237,12 +241,9 @@ class Engine:
             waits.append(self._repeats[0][0] - monotonic)
         if self._ready or (waits and min(waits) <= 0):
             self._wake()
-        elif waits and self._loop:
-            self._next_pass = self._loop.call_later(max(min(waits), SHORTEST_SLEEP), self._on_timer)
-
-    def _on_timer(self) -> None:
-        self._sleeping = False
-        self._pass()
+        elif waits and self._running:
+            delay = max(min(waits), SHORTEST_SLEEP)
+            self._next_pass = self._running.get_loop().call_later(delay, self._pass)
 
     def _prune_heaps(self) -> None:
         """Forgets removed jobs, which would otherwise stay in a heap until they were due."""

@@ -38,7 +38,7 @@ class Options:
 
 
 async def serve(options: Options) -> None:
-    """Runs until SIGTERM or SIGINT. Raises `CannotListen`, `BadCertificate` or `NewerFormat`."""
+    """Runs until SIGTERM or SIGINT. Raises `CannotListen` or `BadCertificate`."""
     # A full collection visits every stored job, which makes timers late: keep them rare.
     gc.set_threshold(20_000, 10, 100)
     async with AsyncExitStack() as opened:

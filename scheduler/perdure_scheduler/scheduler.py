@@ -2,7 +2,7 @@
 
 scheduler = Scheduler("scheduler-0", 3, kv, clock, rng, registry)
 await transport.serve("0.0.0.0:50006", scheduler.handlers)
-await scheduler.run()
+await supervise(scheduler.run())
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from random import Random
 
 from perdure.clock import Clock
 from perdure.metrics import Registry
-from perdure.placement import PlacementSettings
+from perdure.tasks import Tasks
 from perdure.transport import Handlers
 from perdure_scheduler.jobs.service import JobService
 from perdure_scheduler.kv.protocol import KeyValue
@@ -34,20 +34,13 @@ class Scheduler:
         rng: Random,
         registry: Registry,
         settings: SchedulerSettings | None = None,
-        placement_settings: PlacementSettings | None = None,
     ) -> None:
         self._settings = settings = settings or SchedulerSettings()
         self.handlers = Handlers()
         self._jobs = JobService(replica_id, replica_count, kv, clock, rng, registry, settings)
         self._jobs.mount(self.handlers)
         self._placement = PlacementService(
-            replica_id,
-            kv=kv,
-            clock=clock,
-            rng=rng,
-            registry=registry,
-            settings=placement_settings,
-            scheduler_replicas=replica_count,
+            replica_id, kv=kv, clock=clock, rng=rng, registry=registry, replica_count=replica_count
         )
         self._placement.register(self.handlers)
         self._stopping = asyncio.Event()
@@ -59,27 +52,25 @@ class Scheduler:
     @property
     def trouble(self) -> str:
         """Why the replica is not ready, or an empty string if it is."""
-        placing = "" if self._placement.ready else "Placement cannot read or use etcd."
+        placing = "" if self._placement.ready else "Placement cannot use etcd."
         return self._jobs.health.trouble or placing
 
     async def run(self) -> None:
         """Returns after `stop`, having handed its work over. Cancelling it hands no jobs over.
 
-        Raises a group that holds `NewerFormat` if a later release has written to etcd.
+        Run it under `supervise`, which stops it if one of its loops fails.
         """
+        tasks = Tasks()
+        services = [
+            tasks.spawn_critical(self._jobs.run(), "jobs"),
+            tasks.spawn_critical(self._placement.run(), "placement"),
+        ]
         try:
-            async with asyncio.TaskGroup() as tasks:
-                services = [
-                    tasks.create_task(self._jobs.run(), name="jobs"),
-                    tasks.create_task(self._placement.run(), name="placement"),
-                ]
-                await self._stopping.wait()
-                # A service that has not ended by the deadline is cancelled again.
-                while services := [service for service in services if service.cancel()]:
-                    await asyncio.wait(services, timeout=self._settings.stop_deadline)
-        except Exception:
-            await self._jobs.leave()
-            raise
+            await self._stopping.wait()
+        finally:
+            # A service that has not ended by the deadline is cancelled again.
+            while services := [service for service in services if service.cancel()]:
+                await asyncio.wait(services, timeout=self._settings.stop_deadline)
         await self._jobs.leave()
 
     def stop(self) -> None:

@@ -305,22 +305,46 @@ async def test_what_a_former_leader_sends_late_is_ignored(stale):
         assert events([a, b]) == []
 
 
+def record_at_version(version):
+    table = Table("incarnation", version, (), (None,) * SHARD_COUNT)
+    return records.encode(records.Record(ORDERS, "one", table, ()))
+
+
 @pytest.mark.parametrize(
     ("value", "advice"),
-    [(pb.StoredApp(format=2).SerializeToString(), "Upgrade it"), (b"\xff", "is damaged")],
+    [
+        (pb.StoredApp(format=2).SerializeToString(), "Upgrade it"),
+        (b"\xff", "is damaged"),
+        (record_at_version(2**64 - 1), "is damaged"),
+    ],
+    ids=["newer format", "damaged", "version out of range"],
 )
 @virtual
-async def test_a_record_that_cannot_be_read_is_left_alone(value, advice, caplog):
+async def test_an_unreadable_record_is_kept_and_holds_up_only_its_app(value, advice, caplog):
     async with Cluster(schedulers=1) as cluster:
         key, service = records.key_of(ORDERS), cluster.schedulers[0].service
         await cluster.kv.commit(Transaction([], [Put(key, value)]))
-        a = cluster.add("a")
+        a, other = cluster.add("a"), cluster.add("b", app=Identity("shop", "billing"))
         await asyncio.sleep(20)
-        assert (service.ready, a.events, (await get(cluster.kv, key)).value) == (False, [], value)
+        assert (service.ready, other.shards) == (True, ALL_SHARDS)
+        assert (a.events, (await get(cluster.kv, key)).value) == ([], value)
         assert advice in caplog.text
-        assert "no placement lease" in caplog.text
+        (waiting,) = (each for each in caplog.records if "no placement lease" in each.msg)
+        assert advice in waiting.schedulers["scheduler-0:1"]
+        with pytest.raises(Refused, match=advice):
+            await other.membership.look_up(ORDERS.app_id)
+
         await cluster.kv.commit(Transaction([], [Delete(key)]))
-        await until(lambda: service.ready and a.active, 13)
+        await until(lambda: a.active, 8)
+        assert "lost" not in other.events
+
+
+@virtual
+async def test_a_damaged_settled_key_holds_up_nothing():
+    async with Cluster(schedulers=1) as cluster:
+        await cluster.kv.commit(Transaction([], [Put(records.SETTLED_KEY, b"\xff")]))
+        await cluster.start("a")
+        assert (await get(cluster.kv, records.SETTLED_KEY)).value == b"\xff"
 
 
 # ---- Refusals

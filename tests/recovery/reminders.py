@@ -39,7 +39,8 @@ class ReminderLog:
             page = await self._world.etcd.range(layout.JOBS)
             keys = [layout.parse_job_key(entry.key)[1] for entry in page.entries]
         else:
-            keys = [job.key for s in self._world.sidecars for job in s.jobs.stored()]
+            pages = [await s.jobs.held(None, None, 10**6) for s in self._world.sidecars]
+            keys = [job.key for page in pages for job in page]
         return sorted(kind_of(key.name) for key in keys)
 
     @contextmanager

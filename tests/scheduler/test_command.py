@@ -28,12 +28,12 @@ from tests.support.waiting import eventually
 
 
 class Process:
-    def __init__(self, log, *flags):
+    def __init__(self, log, *flags, program=("-m", "perdure_cli")):
         self.log = log
         self.port, self.healthz_port, self.metrics_port = (free_port() for _ in range(3))
         self.address = f"{HOST}:{self.port}"
         command = [
-            *(sys.executable, "-m", "perdure_cli", "scheduler", f"--port={self.port}"),
+            *(sys.executable, *program, "scheduler", f"--port={self.port}"),
             *(f"--healthz-port={self.healthz_port}", f"--metrics-port={self.metrics_port}", *flags),
         ]
         with log.open("w") as output:
@@ -55,8 +55,8 @@ class Process:
 def launch(tmp_path):
     started = []
 
-    def launch(*flags):
-        started.append(Process(tmp_path / f"scheduler-{len(started)}.log", *flags))
+    def launch(*flags, **options):
+        started.append(Process(tmp_path / f"scheduler-{len(started)}.log", *flags, **options))
         return started[-1]
 
     yield launch
@@ -115,6 +115,23 @@ def test_without_etcd_it_says_so_keeps_to_loopback_and_still_stops(launch):
     assert [address.removeprefix("::ffff:") for address in listening] == [HOST] * 3
     process.process.terminate()
     assert process.process.wait(60) == 0
+
+
+WITH_A_BUG_IN_THE_ENGINE = """
+import runpy
+from perdure_scheduler.engine import Engine
+Engine._promote = lambda *_: 1 // 0
+runpy.run_module("perdure_cli", run_name="__main__")
+"""
+
+
+def test_a_failed_loop_ends_the_process_with_its_traceback_and_a_message(launch):
+    flags = f"--etcd-endpoints={HOST}:{free_port()}", "--log-as-json"
+    broken = launch(*flags, program=("-c", WITH_A_BUG_IN_THE_ENGINE))
+    assert broken.process.wait(60) == 1
+    *logged, message = broken.log.read_text().splitlines()
+    assert any("ZeroDivisionError" in json.loads(line).get("traceback", "") for line in logged)
+    assert message.startswith("The background task 'jobs' failed, so this process has stopped.")
 
 
 @pytest.mark.parametrize("flag", ["--port", "--metrics-port"])

@@ -22,7 +22,7 @@ async def test_a_burst_leaves_room_for_other_work():
     while (before := len(listener.triggers)) < 5000:
         await asyncio.sleep(0)
         assert len(listener.triggers) - before <= FIRES_PER_PASS
-    assert jobs.stored() == []
+    assert await jobs.held(None, None, 10) == []
     running.cancel()
 
 
@@ -34,7 +34,7 @@ async def test_cancelled_timers_do_not_pile_up():
     jobs, before = EmbeddedJobs(LoopClock()), entries()
     for n in range(10_000):
         await jobs.write([job("a", 10**6, name=str(n))], [JobKey("a", str(n - 1))])
-    assert len(jobs.stored()) == 1
+    assert len(await jobs.held(None, None, 10)) == 1
     assert entries() - before < 1100
 
 

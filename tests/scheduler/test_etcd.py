@@ -8,7 +8,7 @@ import pytest
 
 from perdure.jobs import SchedulerUnavailable
 from perdure_scheduler.kv.etcd import EtcdKeyValue
-from perdure_scheduler.kv.etcd_tls import EtcdTls, EtcdTlsFiles
+from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
     HistoryLost,
     Put,
@@ -105,11 +105,10 @@ async def test_a_watch_reports_a_wipe(tmp_path, connect):
 
 async def test_tls_needs_the_client_certificate(tmp_path, connect):
     with Etcd(tmp_path, tls=True) as etcd:
-        files = (etcd.tls.ca, etcd.tls.client_cert, etcd.tls.client_key)
-        ca, cert, key = (path.read_bytes() for path in files)
-        kv = connect(*etcd.endpoints, tls=EtcdTls(ca, cert, key))
+        ca, cert, key = etcd.tls.ca, etcd.tls.client_cert, etcd.tls.client_key
+        kv = connect(*etcd.endpoints, tls=EtcdTlsFiles(ca, cert, key))
         await put(kv, b"private")
-        for tls in (None, EtcdTls(ca)):
+        for tls in (None, EtcdTlsFiles(ca, None, None)):
             with pytest.raises(Unavailable):
                 await get(connect(*etcd.endpoints, tls=tls), b"key")
         assert (await retry(get, kv, b"key")).value == b"private"

@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.job_messages import MAX_TEXT_CHARACTERS, METHOD
+from perdure.job_messages import MAX_TEXT_CHARACTERS
 from perdure.jobs import JobKey, SchedulerUnavailable
 from perdure.placement import shard_of
-from perdure.transport import SCHEDULER, Identity, Unreachable
-from perdure.wire import jobs_pb2 as wire
+from perdure.transport import Identity
 from perdure_scheduler.jobs import layout
 from perdure_scheduler.kv.protocol import Put, Transaction
 from tests.support.schedulers import ORDERS, Cluster, job, until, virtual
@@ -182,20 +181,6 @@ async def test_a_sidecar_cannot_run_as_an_app_that_its_certificate_does_not_name
         with pytest.raises(SchedulerUnavailable, match="certificate is for default/other"):
             await client.put(job("a"))
         assert await cluster.stored() == {}
-
-
-@virtual
-async def test_a_malformed_message_ends_only_its_stream():
-    async with Cluster(1) as cluster:
-        client = await cluster.connect()
-        async with client.host.stream("scheduler-0:50006", METHOD, expect=SCHEDULER) as stream:
-            await stream.send(b"\xff\xff")
-            with pytest.raises(Unreachable):
-                await stream.receive()
-        errors = cluster.replicas[0].metric("dapr_scheduler_sidecar_errors_total")
-        assert errors == 1
-        await client.put(job("a"))
-        await until(lambda: client.ids == ["a"])
 
 
 @virtual
@@ -371,33 +356,6 @@ async def test_a_full_etcd_is_named_and_stored_jobs_still_fire():
         cluster.kv.full = False
         await cluster.settled()
         await client.put(job("taken"))
-
-
-@virtual
-async def test_a_newer_format_stops_the_replica_and_is_left_as_it_is():
-    async with Cluster(1) as cluster:
-        newer = wire.StoredJob(version=2).SerializeToString()
-        await cluster.kv.commit(
-            Transaction([], [Put(layout.job_key(ORDERS, JobKey("a", "b")), newer)])
-        )
-        cluster.expect_failure_of(task := cluster.replicas[0].task)
-        with pytest.RaisesGroup(pytest.RaisesExc(layout.NewerFormat, match="format 2")):
-            await task
-        assert [entry.value for entry in (await cluster.kv.range(layout.JOBS)).entries] == [newer]
-
-
-@virtual
-async def test_a_damaged_job_hurts_no_other(caplog):
-    async with Cluster(1) as cluster:
-        damaged = [
-            Put(layout.job_key(ORDERS, JobKey("a", "b")), b"\xff"),
-            Put(layout.partition_prefix(3) + b"\xff", b""),
-        ]
-        await cluster.kv.commit(Transaction([], damaged))
-        client = await cluster.connect()
-        await client.put(job("a"))
-        await until(lambda: client.ids == ["a"])
-        assert caplog.text.count("damaged job") == 2
 
 
 @virtual

@@ -11,6 +11,7 @@ from perdure.instants import SECOND, after
 from perdure.jobs import Job, JobKey
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS
+from perdure.tasks import supervise
 from perdure.transport import SCHEDULER, Identity
 from perdure_scheduler.jobs import layout
 from perdure_scheduler.kv.memory import MemoryKeyValue
@@ -133,7 +134,10 @@ class Replica:
         self.scheduler = Scheduler(
             name, cluster.size, self.link, cluster.clock, rng, self.registry, cluster.settings
         )
-        self.task = cluster.spawn(self.scheduler.run())
+        self.task = cluster.spawn(self._run())
+
+    async def _run(self):
+        await supervise(self.scheduler.run())
 
     def metric(self, name, **labels):
         return sum(

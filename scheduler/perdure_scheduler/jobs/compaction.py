@@ -20,7 +20,7 @@ async def compact_periodically(
     """Only the replica that leads compacts. All track revisions, so that any can take over."""
     noted: deque[tuple[float, int]] = deque()
     while True:
-        with suppress(Unavailable):
+        try:
             revision = await _current_revision(kv)
             noted.append((clock.monotonic(), revision))
             aged = 0
@@ -28,6 +28,8 @@ async def compact_periodically(
                 aged = noted.popleft()[1]
             if aged and leads():
                 await kv.compact(aged)
+        except Unavailable as error:
+            log.warning("could not compact etcd", extra={"reason": str(error)})
         await asyncio.sleep(settings.compact_interval)
 
 

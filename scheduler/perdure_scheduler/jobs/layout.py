@@ -26,20 +26,6 @@ MARK = b"%d" % FORMAT_VERSION
 """The value of a replica's key and of a fence."""
 
 
-class NewerFormat(Exception):
-    """etcd holds a job that a later release wrote, in a format that this one cannot read.
-
-    `decode_job` raises it. The replica that owns the job leaves it as it is and exits, so that an
-    upgraded replica takes the partition over.
-    """
-
-    def __init__(self, version: int) -> None:
-        super().__init__(
-            f"etcd holds jobs in format {version}, and this scheduler reads up to format "
-            f"{FORMAT_VERSION}. Run the newer release of Perdure that wrote them."
-        )
-
-
 def replica_key(replica_id: str, lease: int) -> bytes:
     return REPLICAS + _path(replica_id, f"{lease:x}")
 
@@ -84,13 +70,16 @@ def encode_job(job: Job) -> bytes:
 
 
 def decode_job(key: JobKey, value: bytes) -> Job:
-    """Raises `NewerFormat`, or `ValueError` for a value that no scheduler wrote."""
+    """Raises `ValueError` for a value that is damaged, or that a later release wrote."""
     try:
         stored = wire.StoredJob.FromString(value)
     except DecodeError:
         raise ValueError("The value is not a job.") from None
     if stored.version > FORMAT_VERSION:
-        raise NewerFormat(stored.version)
+        raise ValueError(
+            f"The job has format {stored.version}, and this scheduler reads up to format "
+            f"{FORMAT_VERSION}. Run the newer release of Perdure that wrote it."
+        )
     if not stored.version:
         raise ValueError("The value is not a job.")
     job = job_from(stored.job, key)

@@ -26,6 +26,6 @@ async def list_jobs(
             more = page.more
             for entry in page.entries:
                 position = entry.key
-                with suppress(ValueError):  # A damaged job never fires, and its owner logs it.
+                with suppress(ValueError):  # An unreadable job never fires, and its owner logs it.
                     jobs.append(layout.decode_job(layout.parse_job_key(entry.key)[1], entry.value))
     return jobs

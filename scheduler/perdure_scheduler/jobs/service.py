@@ -17,10 +17,9 @@ from perdure.clock import Clock
 from perdure.job_messages import LIST_METHOD, MAX_LISTED, METHOD, fill
 from perdure.jobs import JobKey
 from perdure.metrics import Registry
-from perdure.together import raise_if_cancelled
+from perdure.together import until_one_ends
 from perdure.transport import Handlers, Identity, Refused, Stream, Unreachable
 from perdure.wire import jobs_pb2 as wire
-from perdure_scheduler.jobs import layout
 from perdure_scheduler.jobs.health import Health
 from perdure_scheduler.jobs.listing import list_jobs
 from perdure_scheduler.jobs.metrics import JobMetrics
@@ -68,14 +67,9 @@ class JobService:
         handlers.add_unary(LIST_METHOD, self._list)
 
     async def run(self) -> None:
-        """Runs until it is cancelled. Raises `NewerFormat`."""
+        """Runs until it is cancelled. It recovers from etcd's errors, and raises any other."""
         try:
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._replica.jobs.engine.run(), name="job engine")
-                while True:
-                    await self._run_session()
-        except* layout.NewerFormat as group:
-            raise _first(group) from None
+            await until_one_ends(self._replica.jobs.engine.run(), self._run_sessions())
         finally:
             self.health.fail("The scheduler is stopping.", logging.INFO)
 
@@ -85,15 +79,15 @@ class JobService:
             async with asyncio.timeout(self._replica.settings.stop_deadline):
                 await self._session.leave()
 
-    async def _run_session(self) -> None:
-        try:
-            await self._session.run()
-        except* KeyValueError as group:
-            self.health.fail(str(_first(group)))
-        raise_if_cancelled()
-        await self.leave()
-        self._session = self._new_session()
-        await asyncio.sleep(self._replica.settings.retry_delay)
+    async def _run_sessions(self) -> None:
+        while True:
+            try:
+                await self._session.run()
+            except KeyValueError as error:
+                self.health.fail(str(error))
+            await self.leave()
+            self._session = self._new_session()
+            await asyncio.sleep(self._replica.settings.retry_delay)
 
     def _store(self) -> JobStore | None:
         return self._session.store
@@ -122,6 +116,7 @@ class JobService:
         except* TimeoutError:
             metrics.sidecar_errors.add("silent")
         except* DecodeError:
+            log.warning("ended a job stream that sent a malformed message")
             metrics.sidecar_errors.add("malformed")
 
     async def _list(self, raw: bytes, caller: Identity | None) -> bytes:
@@ -138,7 +133,7 @@ class JobService:
             jobs = await list_jobs(
                 self._kv, app, only, after if request.HasField("after") else None, request.limit
             )
-        except (KeyValueError, layout.NewerFormat) as error:
+        except KeyValueError as error:
             raise Unreachable(str(error)) from None
         reply = wire.ListReply()
         for job in jobs:
@@ -158,7 +153,3 @@ class JobService:
             return caller or claimed
         self._replica.metrics.sidecar_errors.add("identity")
         raise Refused(problem)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error

@@ -1,8 +1,9 @@
-"""A replica's work under one lease. It ends by raising a `KeyValueError`, perhaps in a group."""
+"""A replica's work under one lease. It ends by raising a `KeyValueError`."""
 
 import asyncio
 from contextlib import suppress
 
+from perdure.together import until_one_ends
 from perdure_scheduler.jobs import layout
 from perdure_scheduler.jobs.compaction import compact_periodically, reclaim_space
 from perdure_scheduler.jobs.store import JobStore
@@ -51,20 +52,18 @@ class Session:
         self.store = JobStore(kv, store_name, self._lease, settings)
         me = layout.replica_key(self._replica_id, self._lease)
         heartbeat = Transaction(
-            [ValueIs(INCARNATION_KEY, store_name.encode())], [Put(me, layout.MARK, self._lease)]
+            [ValueIs(INCARNATION_KEY, store_name)], [Put(me, layout.MARK, self._lease)]
         )
         await self._write(heartbeat)
         watcher = JobWatcher(kv, replica.jobs, replica.metrics, settings, me, self._replica_count)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._keep_lease(), name="replica lease")
-            tasks.create_task(watcher.watch(), name="job watch")
-            tasks.create_task(watcher.load(), name="job loading")
-            tasks.create_task(self.store.run(), name="job deletion")
-            compaction = compact_periodically(kv, replica.clock, settings, lambda: watcher.leads)
-            tasks.create_task(compaction, name="compaction")
-            await watcher.first_load.wait()
-            while True:
-                await self._check_health(heartbeat, watcher)
+        await until_one_ends(
+            self._keep_lease(),
+            watcher.watch(),
+            watcher.load(),
+            self.store.run(),
+            compact_periodically(kv, replica.clock, settings, lambda: watcher.leads),
+            self._keep_checking_health(heartbeat, watcher),
+        )
 
     async def leave(self) -> None:
         # In this order, so that the next owner does not fire what has been answered.
@@ -91,6 +90,11 @@ class Session:
                 return await self._kv.keep_alive(self._lease)
             except Unavailable:
                 await asyncio.sleep(self._settings.retry_delay)
+
+    async def _keep_checking_health(self, heartbeat: Transaction, watcher: JobWatcher) -> None:
+        await watcher.first_load.wait()
+        while True:
+            await self._check_health(heartbeat, watcher)
 
     async def _check_health(self, heartbeat: Transaction, watcher: JobWatcher) -> None:
         """Writes a key and waits to see it come back: the path that every job takes."""

@@ -48,10 +48,10 @@ class JobStore:
     """
 
     def __init__(
-        self, kv: KeyValue, incarnation: str, lease: int, settings: SchedulerSettings
+        self, kv: KeyValue, incarnation: bytes, lease: int, settings: SchedulerSettings
     ) -> None:
         self._kv = kv
-        self._same_store = ValueIs(INCARNATION_KEY, incarnation.encode())
+        self._same_store = ValueIs(INCARNATION_KEY, incarnation)
         self._lease = lease
         self._settings = settings
         self._deletions: deque[Operation] = deque()

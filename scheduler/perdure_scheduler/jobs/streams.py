@@ -4,6 +4,7 @@ Nothing limits how many triggers are unanswered, so those that a sidecar holds d
 """
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,6 +25,8 @@ from perdure_scheduler.jobs.owned import OwnedJobs
 from perdure_scheduler.jobs.store import FenceClosed, JobStore
 from perdure_scheduler.kv.protocol import KeyValueError, Unavailable
 from perdure_scheduler.settings import SchedulerSettings
+
+log = logging.getLogger(__name__)
 
 _TRIGGERS_PER_MESSAGE = 500
 _REQUESTS_AT_ONCE = 8
@@ -139,12 +142,16 @@ class SidecarStream:
                 self._close_fence()
                 self._fence = reply.fence = new_id(self._replica.rng)
                 await store.open_fence(self._app, reply.fence, request.open_fence.replaces)
-            else:
+            elif request.HasField("write"):
                 await self._write(store, request.write)
+            else:
+                log.warning("refused a request of an unknown kind", extra={"app": str(self._app)})
+                reply.error = "This scheduler does not know the request. Upgrade the scheduler."
         except (KeyValueError, FenceClosed, ValueError) as error:
             reply.error = str(error) or type(error).__name__
             self._replica.metrics.not_created.add(TYPE, amount=len(request.write.puts))
-        self._requests -= 1
+        finally:
+            self._requests -= 1
         self._reply(reply)
 
     async def _write(self, store: JobStore, write: wire.Write) -> None:

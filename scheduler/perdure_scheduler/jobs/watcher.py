@@ -27,6 +27,7 @@ class _Partition:
     number: int
     taken_at: int
     loaded: bool = False
+    warned: bool = False
     loaded_up_to: bytes = b""
     changed_while_loading: set[bytes] = field(default_factory=set)
 
@@ -94,7 +95,10 @@ class JobWatcher:
             while waiting := [p for p in self._owned.values() if not p.loaded]:
                 try:
                     await self._load_page(waiting[0])
-                except Unavailable:
+                except Unavailable as error:
+                    if not waiting[0].warned:
+                        log.warning("could not load a partition", extra={"reason": str(error)})
+                    waiting[0].warned = True
                     await asyncio.sleep(self._settings.retry_delay)
             self.first_load.set()
 
@@ -132,8 +136,9 @@ class JobWatcher:
                 self._jobs.remove(app, key)
             else:
                 self._jobs.put(app, layout.decode_job(key, value), revision)
-        except ValueError:
-            log.error("ignoring a damaged job in etcd", extra={"key": repr(stored_key[:200])})
+        except ValueError as error:
+            fields = {"key": repr(stored_key[:200]), "reason": str(error)}
+            log.error("a job in etcd cannot be read, so it is kept and not fired", extra=fields)
 
     def _rebalance(self, revision: int) -> None:
         owners = assign(self._replicas)

@@ -97,11 +97,7 @@ class EtcdKeyValue:
     """
 
     def __init__(
-        self,
-        endpoints: Sequence[str],
-        tls: EtcdTls | EtcdTlsFiles | None = None,
-        *,
-        deadline: float = 2.0,
+        self, endpoints: Sequence[str], tls: EtcdTlsFiles | None = None, *, deadline: float = 2.0
     ) -> None:
         """`endpoints` are `host:port`. `deadline` bounds each attempt, and a watch's silence."""
         self._tls = tls

@@ -15,12 +15,9 @@ class EtcdTls:
     With no `ca`, the system's authorities are trusted.
     """
 
-    ca: bytes | None = None
-    cert: bytes | None = None
-    key: bytes | None = None
-
-    def current(self) -> "EtcdTls":
-        return self
+    ca: bytes | None
+    cert: bytes | None
+    key: bytes | None
 
 
 class EtcdTlsFiles:

@@ -8,9 +8,9 @@ from perdure_scheduler.kv.protocol import KeyValue, Put, RevisionIs, Transaction
 INCARNATION_KEY = b"perdure/incarnation"
 
 
-async def incarnation(kv: KeyValue, rng: Random) -> str:
+async def incarnation(kv: KeyValue, rng: Random) -> bytes:
     """Reads the name, making one if the store has none. Fence writes on it with `ValueIs`."""
     while (entry := await get(kv, INCARNATION_KEY)) is None:
         fresh = Put(INCARNATION_KEY, new_id(rng).encode())
         await kv.commit(Transaction([RevisionIs(INCARNATION_KEY, 0)], [fresh]))
-    return entry.value.decode()
+    return entry.value

@@ -9,7 +9,7 @@ from perdure.placement import PlacementSettings
 from perdure_scheduler.kv.protocol import (
     Delete,
     KeyValue,
-    LeaseExpired,
+    KeyValueError,
     Put,
     RevisionIs,
     Transaction,
@@ -94,7 +94,7 @@ class Leadership:
         """Lets another lead at once. If etcd does not answer, the lease runs out by itself."""
         self._valid_until = 0.0
         if self._lease:
-            with suppress(Unavailable, LeaseExpired, TimeoutError):
+            with suppress(KeyValueError, TimeoutError):
                 async with asyncio.timeout(self._settings.leave_deadline):
                     await self._kv.revoke(self._lease)
 

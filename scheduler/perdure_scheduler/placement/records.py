@@ -4,6 +4,7 @@ A sidecar holds a lease only while it is in its app's record, so any scheduler c
 by watching `APPS_PREFIX`. Until `SETTLED_KEY` exists, records may be missing after a wipe.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -25,9 +26,10 @@ SETTLED = pb.StoredSettled(format=FORMAT).SerializeToString()
 
 
 class UnreadableRecord(Exception):
-    """A placement key in etcd is damaged, or is in a later release's format.
+    """An app's record in etcd is damaged, or is in a later release's format.
 
-    `PlacementService` logs the message, which gives the cause and the remedy.
+    The leader keeps the record and goes on placing other apps. It logs the message, which gives the
+    cause and the remedy, and sends it to that app's sidecars.
     """
 
 
@@ -66,36 +68,20 @@ def encode(record: Record) -> bytes:
 
 
 def decode(entry: Entry) -> Record:
-    check_format(entry)
-    try:
+    """Raises `UnreadableRecord`."""
+    name = repr(entry.key.decode(errors="replace"))
+    with suppress(DecodeError, ValueError):
+        # Only the first field is the same in every format.
+        if (found := pb.StoredSettled.FromString(entry.value).format) > FORMAT:
+            raise UnreadableRecord(
+                f"The etcd key {name} has format {found}, and this scheduler reads up to "
+                f"{FORMAT}. Upgrade it."
+            )
         stored = pb.StoredApp.FromString(entry.value)
-        table = decode_table(stored.table)
-    except (DecodeError, ValueError):
-        raise _damaged(entry) from None
-    app = Identity(stored.namespace, stored.app_id)
-    if len(stored.since) != len(table.members) or key_of(app) != entry.key:
-        raise _damaged(entry)
-    return Record(app, stored.store, table, tuple(stored.since))
-
-
-def check_format(entry: Entry) -> None:
-    try:
-        found = pb.StoredSettled.FromString(entry.value).format
-    except DecodeError:
-        raise _damaged(entry) from None
-    if found > FORMAT:
-        raise UnreadableRecord(
-            f"The etcd key {_name(entry)} has format {found}, and this scheduler reads up to "
-            f"{FORMAT}. Upgrade it."
-        )
-
-
-def _damaged(entry: Entry) -> UnreadableRecord:
-    return UnreadableRecord(
-        f"The etcd key {_name(entry)} is damaged. Delete every key under perdure/placement/: "
-        "they are rebuilt from what the sidecars report."
+        app, table = Identity(stored.namespace, stored.app_id), decode_table(stored.table)
+        consistent = key_of(app) == entry.key and len(stored.since) == len(table.members)
+        if consistent and table.version < 2**63:
+            return Record(app, stored.store, table, tuple(stored.since))
+    raise UnreadableRecord(
+        f"The etcd key {name} is damaged. Delete it: it is rebuilt from what the sidecars report."
     )
-
-
-def _name(entry: Entry) -> str:
-    return repr(entry.key.decode(errors="replace"))

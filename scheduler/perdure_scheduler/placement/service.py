@@ -17,7 +17,7 @@ from perdure.together import until_one_ends
 from perdure.transport import Handlers, Identity, Refused, Stream
 from perdure.wire import placement_pb2 as pb
 from perdure_scheduler.kv.incarnation import incarnation
-from perdure_scheduler.kv.protocol import KeyValue, KeyValueError, LeaseExpired, get, pages
+from perdure_scheduler.kv.protocol import Entry, KeyValue, KeyValueError, Unavailable, get, pages
 from perdure_scheduler.limits.accounts import Account
 from perdure_scheduler.limits.gauges import LimitGauges
 from perdure_scheduler.placement import records
@@ -48,10 +48,10 @@ class PlacementService:
         rng: Random,
         registry: Registry,
         settings: PlacementSettings | None = None,
-        scheduler_replicas: int = 1,
+        replica_count: int = 1,
     ) -> None:
         self._id = scheduler_id
-        self._replicas = scheduler_replicas
+        self._replicas = replica_count
         self._kv = kv
         self._clock = clock
         self._rng = rng
@@ -59,7 +59,6 @@ class PlacementService:
         self._term: Term | None = None
         self._elected = asyncio.Event()
         self._connected_since: float | None = None
-        self._unreadable = False
         self._connected = registry.gauge(
             "dapr_scheduler_sidecars_connected",
             "Sidecars that have a placement stream open to this scheduler.",
@@ -84,7 +83,7 @@ class PlacementService:
     @property
     def ready(self) -> bool:
         """Whether it leads, or could lead if the leader failed."""
-        return self._connected_since is not None and not self._unreadable
+        return self._connected_since is not None
 
     @property
     def leading(self) -> bool:
@@ -93,26 +92,18 @@ class PlacementService:
     async def run(self) -> None:
         """Runs until it is cancelled, and then resigns so that another scheduler can lead."""
         while True:
-            pause = self._settings.check_period
             try:
-                if self._unreadable:
-                    await self._load()
                 vacant = await get(self._kv, records.LEADER_KEY) is None
                 if self._connected_since is None:
                     self._connected_since = self._clock.monotonic()
                 if vacant:
                     await self._campaign(self._connected_since)
-            except (LeadershipLost, LeaseExpired) as ended:
+            except Unavailable:  # The job service reports an outage, and so does `ready`.
+                self._connected_since = None
+            except (LeadershipLost, KeyValueError) as ended:
                 log.warning("no longer in charge of placement: %s", ended)
                 self._connected_since = None
-            except KeyValueError as failed:
-                if self._connected_since is not None:
-                    log.debug("placement cannot use etcd: %s", failed)
-                self._connected_since = None
-            except records.UnreadableRecord as unreadable:
-                log.error("cannot take charge of placement: %s", unreadable)
-                self._unreadable, pause = True, self._settings.lease
-            await asyncio.sleep(pause)
+            await asyncio.sleep(self._settings.check_period)
 
     async def _campaign(self, connected_since: float) -> None:
         name = records.encode_leader(self._id, new_id(self._rng))
@@ -123,26 +114,24 @@ class PlacementService:
         finally:
             await leadership.resign()
 
-    async def _load(self) -> tuple[list[records.Record], bool]:
-        stored = [
-            records.decode(entry)
-            async for page in pages(self._kv, records.APPS_PREFIX)
-            for entry in page.entries
-        ]
-        if settled := await get(self._kv, records.SETTLED_KEY):
-            records.check_format(settled)
-        self._unreadable = False
-        return stored, settled is not None
-
     async def _lead(self, leadership: Leadership, connected_since: float) -> None:
-        stored, settled = await self._load()
+        stored: list[records.Record] = []
+        unreadable: dict[Entry, str] = {}
+        async for page in pages(self._kv, records.APPS_PREFIX):
+            for entry in page.entries:
+                try:
+                    stored.append(records.decode(entry))
+                except records.UnreadableRecord as error:
+                    unreadable[entry] = str(error)
+        settled = await get(self._kv, records.SETTLED_KEY) is not None
         term = self._term = Term(
             leadership,
             self._clock,
             self._settings,
             self._table_changes,
-            incarnation=await incarnation(self._kv, self._rng),
+            incarnation=(await incarnation(self._kv, self._rng)).decode(errors="replace"),
             stored=stored,
+            unreadable={entry.key: reason for entry, reason in unreadable.items()},
             settled=settled,
             connected_since=connected_since,
             name=new_id(self._rng),
@@ -152,12 +141,24 @@ class PlacementService:
         self._leader.set(1)
         self._elected.set()
         try:
-            await term.run()
+            await until_one_ends(term.run(), self._wait_for_repair(unreadable))
         finally:
             self._term = None
             self._elected.clear()
             self._leader.set(0)
             term.end()
+
+    async def _wait_for_repair(self, unreadable: dict[Entry, str]) -> None:
+        """Returns when one of these records has changed, so that a new term reads them again."""
+        while True:
+            for reason in unreadable.values():
+                log.error("cannot place an app: %s", reason)
+            # By then no sidecar of these apps still holds a lease from the previous leader.
+            await asyncio.sleep(self._settings.time_to_report)
+            with suppress(Unavailable):
+                for entry in unreadable:
+                    if await get(self._kv, entry.key) != entry:
+                        return
 
     async def _serve_sidecar(self, stream: Stream, caller: Identity | None) -> None:
         self._connected.add()

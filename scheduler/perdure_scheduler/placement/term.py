@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from math import inf
 
@@ -40,6 +40,7 @@ class Term:
         *,
         incarnation: str,
         stored: Sequence[Record],
+        unreadable: Mapping[bytes, str],
         settled: bool,
         connected_since: float,
         name: str,
@@ -50,6 +51,8 @@ class Term:
         self._leadership = leadership
         self._table_changes = table_changes
         self._incarnation = incarnation
+        self._unreadable = unreadable
+        """The keys of the records that could not be read, each with the reason."""
         self._settled = settled
         self._over = False
         self._apps: dict[Identity, App] = {}
@@ -71,7 +74,9 @@ class Term:
         return not self._over and self._leadership.valid
 
     def app(self, identity: Identity) -> App:
+        """Raises `Refused` for an app whose record is unreadable, so nothing overwrites it."""
         if identity not in self._apps:
+            self._check_readable(identity)
             self._apps[identity] = App(identity, self.settings, self._grace_until)
         return self._apps[identity]
 
@@ -80,12 +85,17 @@ class Term:
 
     def table_of(self, identity: Identity) -> Table | None:
         """Raises `Refused` while it cannot tell an absent app from one that has yet to report."""
+        self._check_readable(identity)
         app = self._apps.get(identity)
         if app and app.record:
             return app.record.table
         if self.clock.monotonic() < self._grace_until or (app and app.members):
             raise Refused("The app's sidecars are still reporting in.")
         return None
+
+    def _check_readable(self, identity: Identity) -> None:
+        if reason := self._unreadable.get(records.key_of(identity)):
+            raise Refused(reason)
 
     def divide_limits(self, app: App) -> None:
         if self._allocator.rebalance(app.accounts, app.active, self.clock.monotonic()):

@@ -4,13 +4,12 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from random import Random
 
 from google.protobuf.message import DecodeError
 
 from perdure.job_messages import LIST_METHOD, METHOD, job_from
-from perdure.jobs import Job, JobListener, SchedulerUnavailable
+from perdure.jobs import Job, JobListener, SchedulerUnavailable, deliver
 from perdure.randomness import Backoff
 from perdure.together import raise_if_cancelled
 from perdure.transport import SCHEDULER, Identity, Stream, Transport, TransportError
@@ -18,22 +17,11 @@ from perdure.wire import jobs_pb2 as wire
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True, slots=True)
-class RemoteJobsSettings:
-    """The timeouts, in seconds, and the queue bound of `RemoteJobs` and its links."""
-
-    heartbeat_interval: float = 1.0
-    stream_timeout: float = 5.0
-    """A scheduler that has sent nothing for this long is treated as disconnected."""
-    longest_reconnect_delay: float = 1.0
-    attempt_deadline: float = 2.5
-    """How long one replica has to store one batch, before the next is tried."""
-    write_deadline: float = 6.0
-    """How long the replicas have, between them, to store one batch."""
-    list_deadline: float = 5.0
-    """How long one replica has to read one page of jobs, before the next is tried."""
-    max_queued_writes: int = 100_000
+HEARTBEAT_INTERVAL_SECONDS = 1.0
+STREAM_TIMEOUT_SECONDS = 5.0
+"""A scheduler that has sent nothing for this long is treated as disconnected."""
+LIST_TIMEOUT_SECONDS = 5.0
+"""How long one replica has to read one page of jobs, before the next is tried."""
 
 
 class _SendBuffer:
@@ -73,7 +61,6 @@ class JobLink:
         app: Identity,
         transport: Transport,
         rng: Random,
-        settings: RemoteJobsSettings,
         became_ready: Callable[[], None],
     ) -> None:
         self.address = address
@@ -81,10 +68,8 @@ class JobLink:
         """Empty while the replica is connected and ready."""
         self._app = app
         self._transport = transport
-        self._settings = settings
         self._became_ready = became_ready
-        longest = settings.longest_reconnect_delay
-        self._backoff = Backoff(rng, shortest=longest / 20, longest=longest)
+        self._backoff = Backoff(rng, longest=1.0)
         self._shards: frozenset[int] = frozenset()
         self._buffer: _SendBuffer | None = None
         self._replies: dict[int, asyncio.Future[wire.Reply]] = {}
@@ -122,7 +107,7 @@ class JobLink:
                 LIST_METHOD,
                 request.SerializeToString(),
                 expect=SCHEDULER,
-                timeout=self._settings.list_deadline,
+                timeout=LIST_TIMEOUT_SECONDS,
             )
             return [job_from(job) for job in wire.ListReply.FromString(reply).jobs]
         except (TransportError, DecodeError) as error:
@@ -146,7 +131,7 @@ class JobLink:
     async def _connect(self, listener: JobListener) -> None:
         loop = asyncio.get_running_loop()
         async with (
-            asyncio.timeout(self._settings.stream_timeout) as deadline,
+            asyncio.timeout(STREAM_TIMEOUT_SECONDS) as deadline,
             self._transport.stream(self.address, METHOD, expect=SCHEDULER) as stream,
         ):
             buffer = self._buffer = _SendBuffer()
@@ -158,7 +143,7 @@ class JobLink:
                 epoch = 0
                 while True:
                     message = wire.FromScheduler.FromString(await stream.receive())
-                    deadline.reschedule(loop.time() + self._settings.stream_timeout)
+                    deadline.reschedule(loop.time() + STREAM_TIMEOUT_SECONDS)
                     self._set_trouble(message.trouble)
                     if message.ready_epoch not in (0, epoch):
                         epoch = message.ready_epoch
@@ -174,7 +159,7 @@ class JobLink:
             if (waiting := self._replies.get(reply.id)) and not waiting.done():
                 waiting.set_result(reply)
         for trigger in message.triggers:
-            listener.triggered(_Trigger(buffer, trigger.id, job_from(trigger.job)))
+            deliver(_Trigger(buffer, trigger.id, job_from(trigger.job)), listener.triggered)
 
     async def _send(self, stream: Stream, buffer: _SendBuffer) -> None:
         # When this fails, so does the receiver, which is the one that learns the reason.
@@ -184,7 +169,7 @@ class JobLink:
                 message, buffer.message = buffer.message, wire.FromSidecar()
                 await stream.send(message.SerializeToString())
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._settings.heartbeat_interval):
+                    async with asyncio.timeout(HEARTBEAT_INTERVAL_SECONDS):
                         await buffer.filled.wait()
 
     def _set_trouble(self, trouble: str) -> None:

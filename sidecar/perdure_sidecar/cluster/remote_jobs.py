@@ -13,11 +13,16 @@ from random import Random
 from perdure.job_messages import MAX_WRITES_PER_REQUEST, check_writes, fill
 from perdure.jobs import Job, JobKey, JobListener, SchedulerUnavailable
 from perdure.randomness import Backoff
+from perdure.together import until_one_ends
 from perdure.transport import Identity, Transport
 from perdure.wire import jobs_pb2 as wire
-from perdure_sidecar.cluster.job_link import JobLink, RemoteJobsSettings
+from perdure_sidecar.cluster.job_link import JobLink
 
-__all__ = ["RemoteJobs", "RemoteJobsSettings"]
+ATTEMPT_TIMEOUT_SECONDS = 2.5
+"""How long one replica has to store one batch, before the next is tried."""
+WRITE_TIMEOUT_SECONDS = 6.0
+"""How long the replicas have, between them, to store one batch."""
+MAX_QUEUED_WRITES = 100_000
 
 
 class RemoteJobs:
@@ -28,18 +33,12 @@ class RemoteJobs:
     """
 
     def __init__(
-        self,
-        app: Identity,
-        addresses: Sequence[str],
-        transport: Transport,
-        rng: Random,
-        settings: RemoteJobsSettings | None = None,
+        self, app: Identity, addresses: Sequence[str], transport: Transport, rng: Random
     ) -> None:
-        self._settings = settings = settings or RemoteJobsSettings()
         self._rng = rng
         self._link_ready = asyncio.Event()
         self._links = [
-            JobLink(address, app, transport, rng, settings, self._link_ready.set)
+            JobLink(address, app, transport, rng, self._link_ready.set)
             for address in dict.fromkeys(addresses)
         ]
         # Shuffled, so that an app's sidecars spread their writes over the replicas.
@@ -59,12 +58,7 @@ class RemoteJobs:
     async def run(self, listener: JobListener) -> None:
         self._running = True
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for link in self._links:
-                    tasks.create_task(link.run(listener), name=f"job stream to {link.address}")
-                while True:
-                    await self._have_writes.wait()
-                    await self._write_queued()
+            await until_one_ends(self._run_writer(), *(each.run(listener) for each in self._links))
         finally:
             self._running = False
             _resolve(self._take_queued()[1], "The sidecar is stopping.")
@@ -75,7 +69,7 @@ class RemoteJobs:
 
     async def write(self, puts: Sequence[Job], deletes: Sequence[JobKey]) -> None:
         check_writes(puts, deletes)
-        if len(self._queued) >= self._settings.max_queued_writes:
+        if len(self._queued) >= MAX_QUEUED_WRITES:
             raise SchedulerUnavailable("Too many jobs are waiting to be written to the scheduler.")
         self._queued.update((job.key, job) for job in puts)
         self._queued.update(dict.fromkeys(deletes))
@@ -83,7 +77,7 @@ class RemoteJobs:
         self._have_writes.set()
         try:
             # A running writer keeps its own deadlines, which allow for the size of the queue.
-            async with asyncio.timeout(None if self._running else self._settings.write_deadline):
+            async with asyncio.timeout(None if self._running else WRITE_TIMEOUT_SECONDS):
                 error = await outcome
         except TimeoutError:
             error = self._explain({})
@@ -110,6 +104,11 @@ class RemoteJobs:
         self._have_writes.clear()
         return taken
 
+    async def _run_writer(self) -> None:
+        while True:
+            await self._have_writes.wait()
+            await self._write_queued()
+
     async def _write_queued(self) -> None:
         writes, waiters = self._take_queued()
         error = "The sidecar is stopping."
@@ -124,9 +123,9 @@ class RemoteJobs:
 
     async def _store(self, request: wire.Request) -> None:
         failures: dict[JobLink, str] = {}
-        backoff = Backoff(self._rng, 0.01, self._settings.longest_reconnect_delay)
+        backoff = Backoff(self._rng, 0.01, 1.0)
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.write_deadline):
+            async with asyncio.timeout(WRITE_TIMEOUT_SECONDS):
                 while True:
                     link = await self._ready_link()
                     try:
@@ -156,7 +155,7 @@ class RemoteJobs:
     async def _attempt(self, link: JobLink, request: wire.Request) -> None:
         # Until this attempt is known to have succeeded, the fence is not to be used again.
         fenced_link, self._fenced_link = self._fenced_link, None
-        async with asyncio.timeout(self._settings.attempt_deadline):
+        async with asyncio.timeout(ATTEMPT_TIMEOUT_SECONDS):
             if fenced_link is not link:
                 opening = wire.Request(open_fence=wire.OpenFence(replaces=self._fence))
                 self._fence = (await link.request(opening)).fence

@@ -85,7 +85,7 @@ class Channels:
         self._current[entry.peer] = entry
         self._open.append(entry)
         if not self._tasks:
-            self._tasks.spawn(self._close_unused(), "close unused channels")
+            self._tasks.spawn_critical(self._close_unused(), "close unused channels")
         return entry
 
     async def _close_unused(self) -> None:
