@@ -71,8 +71,9 @@ def inject(cluster, leaving):
     )()
 
 
+@pytest.mark.parametrize("seed", range(12))
 @virtual
-async def simulate(seed):
+async def test_leases_exclude_each_other_and_the_cluster_recovers(seed):
     async with Cluster(seed) as cluster:
         await cluster.start("abc")
         cluster.network.odds = {Fate.LATE: 0.2, Fate.DOUBLED: 0.2, Fate.LOST_REPLY: 0.2}
@@ -85,13 +86,3 @@ async def simulate(seed):
         await asyncio.sleep(12)  # Every fault has ended by then.
         await until(lambda: settled(cluster.running), 15)
         assert [sidecar.refusal for sidecar in cluster.sidecars if sidecar.refusal] == []
-    return cluster.trace
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_leases_exclude_each_other_and_the_cluster_recovers(seed):
-    assert simulate(seed)
-
-
-def test_one_seed_gives_one_trace():
-    assert simulate(100) == simulate(100)

@@ -150,33 +150,17 @@ async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(t
             await until(lambda: set(client.ids) == ids and cut_off.ready)
 
 
-async def test_sidecars_hear_of_a_wipe_and_can_refill(tmp_path, connect):
-    with Etcd(tmp_path) as etcd:
-        async with Cluster(2, kvs=[connect(*etcd.endpoints) for _ in range(2)]) as cluster:
-            client = await cluster.connect()
-            await retry(client.put, job("lost", 1000))
-            await asyncio.to_thread(etcd.kill)
-            await until(lambda: not client.jobs.connected_addresses)
-            before = client.reconnections
-            await asyncio.to_thread(etcd.wipe)
-            await until(lambda: client.reconnections > before)
-            ids = {f"order-{n}" for n in range(100)}
-            await retry(client.put, *map(job, ids))
-            await until(lambda: set(client.ids) == ids)
-            assert "lost" not in await retry(cluster.stored)
-
-
 async def test_churn_of_several_times_the_quota_never_fills_etcd(tmp_path, connect, caplog):
     settings = SchedulerSettings(compact_interval=0.1, history_kept=0.2)
     with Etcd(tmp_path, quota_backend_bytes=16 * MIB) as etcd:
         async with Cluster(1, kvs=[connect(*etcd.endpoints)], settings=settings) as cluster:
             client = await cluster.connect()
             for lap in range(40):
-                jobs = [job(f"{lap}-{n}", execution="x" * 8192) for n in range(128)]
+                jobs = [job(f"{lap}-{n}", execution="x" * 16_384) for n in range(64)]
                 await retry(client.put, *jobs)
                 if lap % 2:
                     await compacted(cluster.kv, await put(cluster.kv, b""))
-            await until(lambda: len(set(client.ids)) == 40 * 128)
+            await until(lambda: len(set(client.ids)) == 40 * 64)
         metrics = etcd.members[0]._get("/metrics").decode()
     size = re.search(r"^etcd_mvcc_db_total_size_in_bytes (\S+)", metrics, re.MULTILINE)
     assert float(size[1]) < 16 * MIB

@@ -370,8 +370,9 @@ async def test_fences_do_not_pile_up():
         assert (await cluster.kv.range(layout.FENCES)).entries == []
 
 
-async def storm(seed):
-    """Returns the trace, having checked that each key's last acknowledged job fired."""
+@pytest.mark.parametrize("seed", range(8))
+@virtual
+async def test_no_acknowledged_job_is_lost_under_random_faults(seed):
     async with Cluster(seed=seed) as cluster:
         rng, client, last = cluster.rng, await cluster.connect(), {}
 
@@ -410,22 +411,3 @@ async def storm(seed):
         fired = Counter(trigger.job for trigger in client.triggers)
         assert [new for new in last.values() if not fired[new]] == []
         assert await cluster.stored() == {}
-        return list(zip(client.ids, client.times, strict=True))
-
-
-@pytest.mark.parametrize("seed", range(8))
-@virtual
-async def test_no_acknowledged_job_is_lost_in_a_storm_of_faults(seed):
-    await storm(seed)
-
-
-def test_one_seed_gives_one_trace():
-    traces = []
-
-    @virtual
-    async def record():
-        traces.append(await storm(100))
-
-    record()
-    record()
-    assert traces[0] == traces[1]

@@ -216,7 +216,7 @@ class Cluster:
         self.schedulers = [Scheduler(self, address[:-2]) for address in self.addresses]
         self.sidecars = []
         self.started = 0
-        self.breaches, self.trace = [], []
+        self.breaches = []
 
     async def __aenter__(self):
         return self
@@ -253,7 +253,6 @@ class Cluster:
     def check(self):
         """No two members that hold a lease drive the same shard."""
         holders = [s for s in self.running if not s.lost]
-        self.trace.append((now(), [(s.member.id, len(s.shards)) for s in holders]))
         for position, one in enumerate(holders):
             for other in holders[:position]:
                 if one.app == other.app and one.shards & other.shards:
