@@ -42,7 +42,7 @@ async def test_a_new_leader_does_not_give_back_permits_that_the_old_one_has_move
     app = lab.world.app()
     sidecars = [app.add_sidecar(global_activity_limit=Limit(4)) for _ in range(2)]
     await lab.world.ready()
-    first, second = both = [sidecar.engine.permits for sidecar in sidecars]
+    first, second = both = [sidecar.engine._permits for sidecar in sidecars]
     for permits in both:
         permits._shared = True
     Leader("old", [first], 0).settle(0)
