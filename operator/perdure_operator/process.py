@@ -5,7 +5,7 @@ import logging
 import os
 import signal
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import yaml
 from kubernetes.aio.config import ConfigException
@@ -158,25 +158,14 @@ class _Replica:
                 ) from None
         self._spawn(self._pki.keep_server_certificate, "certificate renewal")
         self._spawn(self._pki.keep_secrets, "Secret renewal")
-        self._spawn(lambda: webhook.serve(self._settings, self._pki), "webhook")
+        self._spawn(lambda: webhook.serve(self._settings, self._pki, self._admitting), "webhook")
         self._spawn(self._delivery.run, "delivery")
         self._spawn(self._follow_sidecars, "connected sidecars")
 
     async def _follow_sidecars(self) -> None:
-        await _until_open(self._settings.listen_address.strip("[]"), self._settings.webhook_port)
-        self._admitting.set()
+        await self._admitting.wait()
         await self._delivery.listening.wait()
         log.info("the operator is ready")
         while True:
             self._reconciler.wake()
             await self._delivery.changed()
-
-
-async def _until_open(host: str, own_port: int) -> None:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    while True:
-        with suppress(OSError):
-            _, writer = await asyncio.open_connection(host, own_port)
-            writer.close()
-            return
-        await asyncio.sleep(0.05)

@@ -63,7 +63,7 @@ class Admission:
         loops = asyncio.gather(
             self.pki.keep_server_certificate(),
             self.pki.keep_secrets(),
-            webhook.serve(self.settings, self.pki),
+            webhook.serve(self.settings, self.pki, asyncio.Event()),
         )
         try:
             await self.until(lambda outcome: "initContainers" in outcome)

@@ -22,8 +22,8 @@ _MAX_REVIEW_BYTES = 8 << 20
 _CLOSING_GRACE = 2.0
 
 
-async def serve(settings: OperatorSettings, pki: Pki) -> None:
-    """Until cancelled. `pki` has been started."""
+async def serve(settings: OperatorSettings, pki: Pki, listening: asyncio.Event) -> None:
+    """Runs until cancelled, and sets `listening` once its port is open. Start `pki` first."""
 
     async def mutate(http: web.Request) -> web.Response:
         try:
@@ -44,6 +44,7 @@ async def serve(settings: OperatorSettings, pki: Pki) -> None:
         tls = _RenewedTls(*pki.server_files).context
         host, port = settings.listen_address, settings.webhook_port
         await web.TCPSite(runner, host, port, ssl_context=tls).start()
+        listening.set()
         await asyncio.Future()
     finally:
         await runner.cleanup()
