@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, TypeVar
 
 from perdure.together import until_one_ends
@@ -49,17 +50,18 @@ class Tasks:
     """
 
     def __init__(self) -> None:
-        # A dict, because a set would cancel in an order that no seed replays.
-        self._running: dict[asyncio.Task[Any], None] = {}
+        self._running: dict[asyncio.Task[Any], Callable[[], None] | None] = {}
         self._closed = False
 
     def __len__(self) -> int:
         return len(self._running)
 
-    def spawn(self, work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
-        """Starts work on one item, which something else will take up again if this task fails."""
+    def spawn(
+        self, work: Coroutine[Any, Any, T], name: str, on_failure: Callable[[], None] | None = None
+    ) -> asyncio.Task[T]:
+        """Starts work on one item. If it fails, `on_failure` or another part must take that up."""
         task = asyncio.get_running_loop().create_task(work, name=name)
-        self._running[task] = None
+        self._running[task] = on_failure
         task.add_done_callback(self._ended)
         if self._closed:
             task.cancel()
@@ -67,9 +69,7 @@ class Tasks:
 
     def spawn_critical(self, work: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
         """Starts a loop that nothing would restart. If it fails, `supervise` stops the process."""
-        task = self.spawn(work, name)
-        task.add_done_callback(_stop_process_on_failure)
-        return task
+        return self.spawn(work, name, partial(_stop_process, name))
 
     async def close(self) -> None:
         self._closed = True
@@ -79,19 +79,21 @@ class Tasks:
             await asyncio.wait(list(self._running))
 
     def _ended(self, task: asyncio.Task[Any]) -> None:
-        del self._running[task]
-        if not task.cancelled() and (error := task.exception()):
+        on_failure = self._running.pop(task)
+        # A task that nobody cancelled is cancelled all the same if it awaits a cancelled future.
+        error = None if task.cancelled() else task.exception()
+        if error or (task.cancelled() and not task.cancelling()):
             log.error("background task %r failed", task.get_name(), exc_info=error)
+            if on_failure:
+                on_failure()
 
 
-def _stop_process_on_failure(task: asyncio.Task[Any]) -> None:
-    # A task that nobody cancelled is cancelled all the same if it awaits a cancelled future.
-    failed = not task.cancelling() if task.cancelled() else task.exception() is not None
+def _stop_process(name: str) -> None:
     failure = _FAILURE.get(None)
-    if failed and failure is not None and not failure.done():
+    if failure is not None and not failure.done():
         failure.set_exception(
             CriticalTaskFailed(
-                f"The background task {task.get_name()!r} failed, so this process has stopped. "
+                f"The background task {name!r} failed, so this process has stopped. "
                 "Nothing that was acknowledged is lost. Start it again, and report the error above."
             )
         )

@@ -5,7 +5,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from perdure_operator.kube import Object
-from perdure_operator.reconcile.review import review
+from perdure_operator.review import review
 
 MAX_DELETED = 1000
 """How many deleted Configurations are remembered for the sidecars that still run on them."""

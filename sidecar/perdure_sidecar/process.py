@@ -16,6 +16,7 @@ from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
 from perdure.status_ports import metrics_application
+from perdure.tasks import Tasks
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar import tracing
 from perdure_sidecar.api.access import Access
@@ -146,7 +147,9 @@ class Sidecar:
             engine, refusal = await self._start_engine(store, blob_stores, watcher, stack)
             self._engine.set_result(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
-            engine.context.tasks.spawn(reloading, "configuration")
+            tasks = Tasks()
+            stack.push_async_callback(tasks.close)
+            tasks.spawn_critical(reloading, "configuration")
             await _first_of(engine.begun(), stop, refusal)
             if stop.done():
                 return

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from perdure_operator.crds import generate as crds
-from perdure_operator.reconcile.review import review
+from perdure_operator.review import review
 from tests.support.crds import install_crds
 from tests.support.kubernetes import CommandFailed
 

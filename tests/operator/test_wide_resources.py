@@ -1,7 +1,7 @@
 import pytest
 
 from perdure.manifests import ManifestError, delivered
-from perdure_operator.reconcile.review import review
+from perdure_operator.review import review
 
 
 def configuration(keys):

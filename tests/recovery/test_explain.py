@@ -201,3 +201,14 @@ def test_a_retry_and_where_to_rerun_from():
     )
     core.answer(do.finish("FAILED"))
     assert explained().headline == "It failed. It can be rerun from event 1."
+
+
+@simulated()
+async def test_an_event_that_is_stored_and_unread_is_not_asked_for_again(lab):
+    await lab.deploy()
+    await lab.begin("w", "approval", 0)
+    await lab.call("suspend", "w", None)
+    assert (await waits(lab))[-1].remedy == "Raise the event 'approve'."
+
+    await lab.call("raise_event", "w", "Approve", None)
+    assert (await waits(lab))[-1].remedy.startswith("Do not raise it again")

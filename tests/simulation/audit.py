@@ -75,6 +75,9 @@ class AuditedStore(MemoryStore):
         runs = self.runs.get(instance_id)
         return runs[-1][-1] if runs else None
 
+    def is_intact(self, instance_id):
+        return self._summaries[instance_id] == self.rows[instance_id]
+
     def has_outcome(self, execution_id, task_id):
         execution = self.executions.get(execution_id)
         return execution is not None and ("task", task_id) in execution.stored_answers

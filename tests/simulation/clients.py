@@ -4,13 +4,15 @@ import asyncio
 import json
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.errors import NoSuchInstance, Unavailable
+from perdure_sidecar.core.errors import NoSuchInstance, Unavailable, Unsupported
 from perdure_sidecar.core.records import TERMINAL, Status
+from tests.simulation.bugs import Bug
 from tests.simulation.loop import Gone, until
 
 DEADLINE = 25
 FOR_EVER = 600
-UNKNOWN = (Gone, Unavailable, TimeoutError)
+UNKNOWN = (Bug, Gone, Unavailable, Unsupported, TimeoutError)
+"""`Unsupported` is the answer while an instance is in the format of a newer release."""
 
 
 def request(instance_id, name, plan):

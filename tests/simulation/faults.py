@@ -3,8 +3,14 @@
 import asyncio
 from contextlib import suppress
 
+from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.records import TERMINAL
+from tests.simulation.bugs import Bug, RandomAwaits
+from tests.simulation.clients import request
 from tests.simulation.loop import Gone
+from tests.simulation.newer_release import unknown_command
 from tests.support.memory_transport import Fate
+from tests.support.unreadable_rows import UNREADABLE, make_unreadable
 
 
 class Faults:
@@ -36,8 +42,9 @@ class Faults:
 
     async def roll_sidecar(self):
         async def roll(sidecar):
-            with suppress(Gone):
+            with suppress(Bug, Gone):
                 await sidecar.stop()
+            sidecar.kill()
             await asyncio.sleep(self._rng.uniform(0, 2))
             self._restart(sidecar)
             while not sidecar.up and self._world.bodies.strict:  # noqa: ASYNC110
@@ -145,6 +152,44 @@ class Faults:
     async def compact_etcd(self):
         await self._world.etcd.compact(self._world.etcd.revision)
 
+    async def raise_at_awaits(self):
+        nodes = self._rng.choice(([self._pick(self._nodes())], self._world.sidecars))
+        strikes = RandomAwaits(self._rng, share=self._rng.choice((0.03, 0.1, 0.3)))
+        for node in nodes:
+            node.set_bugs(strikes)
+        await self._a_while()
+        for node in nodes:
+            node.set_bugs(None)
+
+    async def send_unknown_command(self):
+        sender, app = self._pick(self._world.sidecars), self._pick(self._world.sidecars).app
+        command = unknown_command(app.id, self._rng.choice([*app.store.rows, "nobody"]))
+        if sender.up:
+            with suppress(Bug, Gone, WorkflowError):
+                reply = await sender.process.call(sender.engine._router.send, command, 1)
+                self._world.audit.check(False, f"an unknown command was answered: {reply}")
+
+    async def write_in_newer_format(self):
+        """A later release writes a few live instances, and is rolled back for a while."""
+        store = self._pick(self._world.sidecars).app.store
+        live = [i for i, row in store.rows.items() if row.status not in TERMINAL]
+        await self._damage(store, self._rng.sample(live, min(3, len(live))), "newer format")
+
+    async def damage_row(self):
+        """Its workflow is started for the purpose. All the others have to finish regardless."""
+        sidecar, instance_id = self._pick(self._world.sidecars), f"d{self._rng.getrandbits(32)}"
+        self._world.abandoned.append((sidecar.app, instance_id))
+        with suppress(Bug, Gone, Unavailable):
+            await sidecar.call("start", request(instance_id, "sleeper", 2), 1)
+            await self._damage(sidecar.app.store, [instance_id], self._rng.choice([*UNREADABLE]))
+
+    async def _damage(self, store, instance_ids, damage):
+        intact = [i for i in instance_ids if i in store.rows and store.is_intact(i)]
+        repairs = [make_unreadable(store, instance_id, damage) for instance_id in intact]
+        await self._a_while()
+        for repair in repairs:
+            repair()
+
     async def _next_writer(self):
         """The moments around a commit are the ones that matter, and chance rarely hits them."""
         writers = asyncio.Queue()
@@ -181,6 +226,7 @@ class Faults:
 OF_ONE_SIDECAR = (
     *("crash_sidecar", "roll_sidecar", "pause", "crash_worker", "drop_stream"),
     *("flaky_storage", "storage_outage", "skew_clock"),
+    *("raise_at_awaits", "send_unknown_command", "write_in_newer_format", "damage_row"),
 )
 OF_A_CLUSTER = (
     *OF_ONE_SIDECAR,

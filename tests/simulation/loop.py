@@ -9,6 +9,7 @@ from collections import deque
 import async_solipsism
 
 from perdure.instants import SECOND
+from tests.simulation.bugs import resume_with_error
 
 EPOCH = 1_800_000_000 * SECOND
 
@@ -34,7 +35,11 @@ class _Ready(deque):
         handle = super().popleft()
         self._check_time_passes(handle)
         process = handle._context.get(_PROCESS)
-        if process is None or process.running:
+        if process is None:
+            return handle
+        if process.running:
+            if process.bugs:
+                resume_with_error(handle, process.bugs)
             return handle
         process.held.append(handle)
         return self._nothing
@@ -89,6 +94,8 @@ class Process:
         self.alive = True
         self.running = True
         self.held = []
+        self.bugs = None
+        """Is asked, for each await that ends, whether it should raise."""
         self._loop = asyncio.get_running_loop()
         self._loop.processes.append(self)
         self._calls = {}

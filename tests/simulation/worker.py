@@ -12,6 +12,7 @@ from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.runtime.dispatch.workers import WorkerProfile
 from tests.simulation import workflows
 from tests.simulation.blobs import keys_in
+from tests.simulation.bugs import Bug
 from tests.simulation.loop import Gone, Process
 
 _QUIET = logging.Logger("worker", logging.CRITICAL)
@@ -61,7 +62,7 @@ class Worker:
     async def _take_turn(self, stream, request, token):
         try:
             past = await self._past(request)
-        except (Gone, WorkflowError):
+        except (Bug, Gone, WorkflowError):
             self.drop_stream()
             return
         self._cache[request.instanceId] = past
@@ -117,6 +118,8 @@ class Worker:
                 sidecar = world.rng.choice([s for s in sidecar.app.sidecars if s.up] or [sidecar])
             try:
                 await sidecar.process.call(getattr(sidecar.engine, method), response, "worker")
+            except Bug:
+                pass  # The call failed with INTERNAL, and the SDK only logs that.
             except Gone:
                 self.drop_stream()  # It shared a connection with the call that failed.
 

@@ -1,11 +1,13 @@
 """Real sidecars and schedulers in one process, over in-memory stores and an in-memory network."""
 
+import asyncio
 import logging
 from contextlib import contextmanager
 from dataclasses import replace
 from random import Random
 
 from perdure.metrics import Registry
+from perdure.tasks import CriticalTaskFailed, supervise
 from perdure.transport import SCHEDULER, Identity
 from perdure_scheduler.embedded import EmbeddedJobs
 from perdure_scheduler.kv.memory import MemoryKeyValue
@@ -17,11 +19,13 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.metrics import PREFIX
 from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.stores.checking import CheckedStore
 from tests.simulation.audit import Audit, AuditedStore
 from tests.simulation.blobs import BlobLink
 from tests.simulation.bodies import Bodies
+from tests.simulation.bugs import is_injected
 from tests.simulation.links import EtcdLink, StoreLink
-from tests.simulation.loop import Gone, Process, until
+from tests.simulation.loop import Gone, Process, outside, until
 from tests.simulation.worker import Worker
 from tests.simulation.workflows import SECRET
 from tests.support.memory_transport import Network
@@ -62,7 +66,7 @@ class World:
 
     @contextmanager
     def watching_logs(self):
-        """A logged exception is a bug, and so is a payload in a log line."""
+        """A logged exception is a bug unless it was injected, and so is a payload in a log line."""
         handler = logging.Handler()
         handler.emit = self._inspect_log
         root = logging.getLogger()
@@ -74,7 +78,8 @@ class World:
 
     def _inspect_log(self, record):
         line = logging.Formatter().format(record)
-        self.audit.check(not record.exc_info, f"an exception was logged: {line}")
+        excused = not record.exc_info or is_injected(record.exc_info[1])
+        self.audit.check(excused, f"an exception was logged: {line}")
         self.audit.check(SECRET not in line, f"a payload was logged: {line}")
 
 
@@ -110,10 +115,35 @@ class _Node:
         self._identity = identity
         self.skew = 0.0
         self.process = None
+        self.bugs = None
+        self.exits = 0
+        """How often it stopped itself, because one of its loops had failed."""
 
     def _new_process(self):
+        if self.process:
+            self.kill()
         self.process = Process(self.name, self.skew)
+        self.process.bugs = self.bugs
         self.host = self.world.network.host(self.name, self._identity)
+
+    async def _supervised(self, main):
+        """A process that exits is started again, as it would be in Kubernetes."""
+        try:
+            await supervise(main)
+        except Exception as error:
+            if not isinstance(error, CriticalTaskFailed):  # Its cause has been logged.
+                logging.exception("%s exited", self.name)
+            self.exits += 1
+            self.kill()
+            outside(self._restart(self.process))
+
+    async def _restart(self, exited):
+        await asyncio.sleep(1)
+        if self.process is exited:
+            self.start()
+
+    def set_bugs(self, strikes):
+        self.bugs = self.process.bugs = strikes
 
     def kill(self):
         if self.process.alive:
@@ -147,7 +177,7 @@ class Sidecar(_Node):
         self._new_process()
         self.engine = None
         self._registries.append(Registry())
-        self.process.spawn(self._run(self.world.fork()))
+        self.process.spawn(self._supervised(self._run(self.world.fork())))
 
     def lost_lease_since(self, moment):
         if self._membership is None:
@@ -196,12 +226,13 @@ class Sidecar(_Node):
     async def _run(self, rng):
         parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
         parts["blob_stores"] = self.blob_link
+        parts["store"] = CheckedStore(self.link, self.process, self._registries[-1])
         if not self.world.schedulers:
             self.jobs = EmbeddedJobs(self.process)
-            self.engine = Engine(self.settings, store=self.link, jobs=self.jobs, **parts)
+            self.engine = Engine(self.settings, jobs=self.jobs, **parts)
             self._stop = self.engine.stop
             await self.engine.start()
-            return
+            await asyncio.Event().wait()
         addresses = [scheduler.address for scheduler in self.world.schedulers]
         self.jobs = RemoteJobs(self._identity, addresses, self.host, rng)
         self._membership = RemoteMembership(
@@ -214,7 +245,7 @@ class Sidecar(_Node):
             rng=rng,
         )
         parts |= {"transport": self.host, "membership": self._membership}
-        replica = Replica(self.settings, store=self.link, jobs=self.jobs, **parts)
+        replica = Replica(self.settings, jobs=self.jobs, **parts)
         self.engine, self._stop = replica.engine, replica.stop
         restored = replica.contact_restored
 
@@ -224,6 +255,7 @@ class Sidecar(_Node):
 
         replica.contact_restored = note_restored
         await replica.start(f"{self.name}:50002", self.name)
+        await replica.refusal
 
 
 class SchedulerNode(_Node):
@@ -234,7 +266,7 @@ class SchedulerNode(_Node):
 
     def start(self):
         self._new_process()
-        self.process.spawn(self._run(self.world.fork()))
+        self.process.spawn(self._supervised(self._run(self.world.fork())))
 
     async def _run(self, rng):
         self.registry, replicas = Registry(), len(self.world.schedulers)

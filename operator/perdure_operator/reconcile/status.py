@@ -10,7 +10,7 @@ from perdure.manifests import Configuration, delivered
 from perdure.manifests.problems import quoted
 from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
 from perdure_operator.kube import Object
-from perdure_operator.reconcile.review import review
+from perdure_operator.review import review
 
 MAX_LISTED = 20
 MAX_PODS = 500

@@ -11,10 +11,10 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.runtime.activities.hosts import ActivityPort
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -140,6 +140,7 @@ class OthersClaims:
         self._context = context
         self._activities = activities
         self._reload = reload
+        self._log = ThrottledLog(context.clock)
         self._watches: dict[str, _Watch] = {}
 
     async def wait_for(self, run: Run) -> None:
@@ -151,17 +152,16 @@ class OthersClaims:
 
     async def _poll(self, instance_id: str, watch: _Watch) -> None:
         """One read serves all of an instance's activities."""
-        try:
-            while True:
-                try:
-                    await self._release_unclaimed(instance_id, watch)
-                except (StoreUnavailable, WorkflowError):
-                    watch.seen.clear()  # The hosts could not write their heartbeats either.
-                if not watch.waiting:
-                    return
-                await asyncio.sleep(self._context.settings.periods.janitor_period * POLL)
-        finally:
-            del self._watches[instance_id]
+        delay = 0.0
+        while watch.waiting:
+            try:
+                await asyncio.sleep(delay)
+                await self._release_unclaimed(instance_id, watch)
+            except Exception as error:
+                self._log.report("cannot read the claims on an activity", error, instance_id)
+                watch.seen.clear()  # The hosts may not have been able to write their heartbeats.
+            delay = self._context.settings.periods.janitor_period * POLL
+        del self._watches[instance_id]
 
     async def _release_unclaimed(self, instance_id: str, watch: _Watch) -> None:
         context = self._context

@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
+from google.protobuf.message import DecodeError
+
 from perdure.placement import Member
 from perdure.randomness import Backoff
 from perdure.together import until_one_ends
@@ -41,7 +43,7 @@ class _Link:
         self._unsent: deque[Run] = deque()
         self._sent = 0
         self._has_unsent = asyncio.Event()
-        self.task = context.tasks.spawn(self._keep_connected(), "hosting link")
+        self.task = context.tasks.spawn_critical(self._keep_connected(), "hosting link")
 
     def has_room(self, name: str) -> bool:
         room = self.report.room
@@ -61,7 +63,7 @@ class _Link:
         self._has_unsent.set()
 
     async def _keep_connected(self) -> None:
-        roster, backoff = self._roster, self._context.backoff()
+        roster, backoff = self._roster, self._context.backoff(LONGEST_RECONNECT_DELAY)
         while True:
             self._unsent.clear()
             self._sent = 0
@@ -76,10 +78,10 @@ class _Link:
                 ) as stream:
                     await stream.send(greeting.SerializeToString())
                     await until_one_ends(self._send_offers(stream), self._listen(stream, backoff))
-            except TransportError as error:
+            except (TransportError, DecodeError) as error:
                 log.debug("no link to the sidecar at %s: %s", self._host.address, error)
             self.report = wire.HostReport()
-            await asyncio.sleep(min(backoff.next(), LONGEST_RECONNECT_DELAY))
+            await asyncio.sleep(backoff.next())
 
     async def _listen(self, stream: Stream, backoff: Backoff) -> None:
         while True:
@@ -95,7 +97,8 @@ class _Link:
                 if request is not None:
                     self._sent += 1
                     await stream.send(request.SerializeToString())
-                elif self.runs.get(ref_of(run)) is run:
+                # After a failed read, its next attempt may already have been offered here.
+                elif self.runs.get(ref_of(run)) is run and run not in self._unsent:
                     del self.runs[ref_of(run)]
             self._has_unsent.clear()
 

@@ -15,6 +15,7 @@ from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.peers import OwnerUnreachable
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import is_local
 
 FORWARD = "sidecar.Forward"
@@ -23,6 +24,12 @@ RELAY = "sidecar.Relay"
 FORWARD_TIMEOUT = 10.0
 RELAY_TIMEOUT = 2.0
 RELAY_RETRIES = 60
+
+OPEN_TO_OTHER_APPS = (
+    *("start", "event", "terminate", "suspend", "resume", "purge", "rerun"),
+    *("wait", "read", "tree", "explain", "activity", "notice", "stall_report"),
+)
+"""A new kind of command is closed to other apps until it is listed here."""
 
 
 class Forwarding:
@@ -43,6 +50,7 @@ class Forwarding:
         self._directory = directory
         self._context = context
         self._engine = engine
+        self._log = ThrottledLog(context.clock)
         self._roster = roster
         handlers.add_unary(FORWARD, self._take_command)
         handlers.add_unary(RELAY, self._take_answer)
@@ -90,7 +98,7 @@ class Forwarding:
             return True
         # It holds a slot for this until it hears, even while it is cut off and in no table.
         if member_id in self._roster.peers or member_id in self._roster.departed:
-            self._context.tasks.spawn(self._keep_relaying(relay), "relay")
+            self._context.tasks.spawn_critical(self._keep_relaying(relay), "relay")
         return False
 
     async def _try_relay(self, relay: wire.Relay) -> bool:
@@ -99,7 +107,9 @@ class Forwarding:
             return False
         try:
             await self._roster.call(giver, RELAY, relay.SerializeToString(), RELAY_TIMEOUT)
-        except TransportError:
+        except Exception as error:  # A worker sends an answer once, so its call must not fail.
+            if not isinstance(error, TransportError):
+                self._log.report("cannot pass on a worker's answer", error)
             return False
         return True
 
@@ -114,7 +124,7 @@ class Forwarding:
         request = wire.Forward.FromString(raw)
         self._roster.admit(caller, request.member_id, any_app=True)
         if caller and caller != self._roster.identity:
-            _check_open_to(caller.app_id, request.command)
+            check_open_to(caller.app_id, request.command)
         self._check_owner(request.command)
         try:
             answer = wire.Forwarded(reply=await self._engine.perform(request.command))
@@ -137,15 +147,14 @@ class Forwarding:
         return b""
 
 
-def _check_open_to(app_id: str, command: st.Command) -> None:
+def check_open_to(app_id: str, command: st.Command) -> None:
     """Another app may do what a client may, and ask for work in its own name."""
     named = (
         command.start.origin.app_id,
         command.terminate.only_from.app_id,
         command.activity.caller,
     )
-    internal = command.WhichOneof("kind") in ("result", "reconcile", "discard")
     # An envelope would make this app read, and later delete, the blob that it names.
-    internal = internal or bool(command.start.history or refs_in(command))
-    if internal or any(name not in ("", app_id) for name in named):
+    is_open = command.WhichOneof("kind") in OPEN_TO_OTHER_APPS and not refs_in(command)
+    if not is_open or command.start.history or any(name not in ("", app_id) for name in named):
         raise Refused(f"App {app_id!r} may not send this command to another app.")

@@ -89,8 +89,6 @@ class RemoteMembership:
             self._watch_lease(listener),
             self._explain_waiting(),
         )
-        if not self._left.is_set():
-            raise RuntimeError("The placement listener raised a cancellation of its own.")
         await asyncio.Event().wait()
 
     def report_workers(self, connected: bool) -> None:

@@ -8,7 +8,7 @@ from random import Random
 from perdure.clock import Clock
 from perdure.jobs import Jobs
 from perdure.metrics import Registry
-from perdure.placement import Member, Membership, Table, shard_of
+from perdure.placement import Member, Membership, MembershipRefused, Table, shard_of
 from perdure.transport import Handlers, Identity, Server, Transport
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
@@ -81,7 +81,7 @@ class Replica:
         self._stopping = False
         self._handed_over = asyncio.Event()
         self.refusal: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        """Fails, as a rule with `MembershipRefused`, if it cannot be a replica and should stop."""
+        """Fails with `MembershipRefused` if it cannot be a replica and should stop."""
 
     async def start(self, listen_address: str, advertised_host: str) -> Member:
         """Raises `CannotListen`. Does not wait for a scheduler."""
@@ -89,8 +89,8 @@ class Replica:
         self._server = await self._roster.transport.serve(listen_address, self._handlers)
         port = self._server.address.rpartition(":")[2]
         member = Member(context.member_id, f"{advertised_host}:{port}")
-        context.tasks.spawn(self._stay_a_member(member), "membership")
-        context.tasks.spawn(self._own_claims.keep_fresh(), "claim heartbeats")
+        context.tasks.spawn_critical(self._stay_a_member(member), "membership")
+        context.tasks.spawn_critical(self._own_claims.keep_fresh(), "claim heartbeats")
         return member
 
     async def stop(self, grace: float) -> None:
@@ -115,7 +115,7 @@ class Replica:
     async def _stay_a_member(self, member: Member) -> None:
         try:
             await self._membership.run(member, self, self.engine.permit_holder())
-        except Exception as error:  # Without a lease it would only look alive.
+        except MembershipRefused as error:
             self.refusal.set_exception(error)
 
     # ---- What placement tells it

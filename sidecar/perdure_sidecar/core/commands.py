@@ -26,6 +26,8 @@ MAX_INBOX_BYTES = 64 << 20
 """An event is refused once the inbox reaches either limit. The limit in bytes is raised to twice
 the message size limit, if that is more."""
 
+_NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
+
 
 class Descendants(NamedTuple):
     """Whether an execution that a start would replace still has a running descendant.
@@ -78,6 +80,11 @@ def _decide(
             draft.keep_straggler(command.activity)
         case "notice":
             _notice(draft, command.notice)
+        case kind if kind not in _NEED_AN_INSTANCE:
+            raise Unavailable(
+                f"The sidecar that owns instance {draft.id!r} does not know this kind of command, "
+                "which a newer release sent. Upgrade every sidecar of the app."
+            )
         case _ if not draft.exists:
             raise NoSuchInstance.named(draft.id)
         case "purge":

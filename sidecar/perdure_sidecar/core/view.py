@@ -16,6 +16,12 @@ from perdure_sidecar.core.records import TERMINAL, Status, Summary
 from perdure_sidecar.core.restore import read_header
 
 
+def reason_name(reason: int) -> str:
+    """A reason that only a later release knows is shown as its number."""
+    known = pb.StalledReason.DESCRIPTOR.values_by_number.get(reason)
+    return str(known.name if known else reason)
+
+
 def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
     """The instance's state. It includes payloads if `details` is given."""
     header = read_header(summary) or st.Header()
@@ -39,7 +45,7 @@ def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowSt
         state.parentInstanceId.value = summary.parent_id
         state.parentAppId.value = header.origin.app_id
     if summary.status == Status.STALLED:
-        state.failureDetails.errorType = pb.StalledReason.Name(header.stall.reason)
+        state.failureDetails.errorType = reason_name(header.stall.reason)
         state.failureDetails.errorMessage = header.stall.description
     if details is not None:  # A damaged instance stays readable, as far as it can be.
         with suppress(DecodeError):

@@ -12,6 +12,7 @@ from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
+from perdure_sidecar.core.view import reason_name
 
 Waiting = st.Explanation.Waiting
 
@@ -19,6 +20,8 @@ _MOST_PRESSING_FIRST = (
     *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
     *("start", "turn", "activity", "child", "event", "timer"),
 )
+
+_ALREADY_RAISED = "Do not raise it again: it is stored, and the workflow has yet to read it."
 
 
 class Surroundings(NamedTuple):
@@ -71,7 +74,7 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
         is_blob = stall.reason == pb.PAYLOAD_UNAVAILABLE
         yield Waiting(
             kind="blob" if is_blob else "stall",
-            name=pb.StalledReason.Name(stall.reason),
+            name=reason_name(stall.reason),
             since=header.stall.since or summary.updated_at,
             until=header.expires_at,
             detail=stall.description.removesuffix(stall.remedy).rstrip(),
@@ -208,6 +211,9 @@ def _of_events_and_timers(
     instance: Instance, actions: dict[int, pb.HistoryEvent]
 ) -> Iterator[Waiting]:
     ledger = instance.ledger
+    unread = {
+        pb.HistoryEvent.FromString(e).eventRaised.name.lower() for e in instance.inbox.values()
+    }
     for timer_id, wait in ledger.event_waits.items():
         timer, created = ledger.timers.get(timer_id), actions[timer_id].timerCreated
         name = created.externalEvent.name or created.name or wait.name
@@ -217,7 +223,7 @@ def _of_events_and_timers(
             since=_at(actions[timer_id]),
             until=timer.fire_at if timer else 0,
             detail="The wait has a timeout." if timer else "The wait has no timeout.",
-            remedy=f"Raise the event {name!r}.",
+            remedy=_ALREADY_RAISED if wait.name in unread else f"Raise the event {name!r}.",
         )
     for timer_id, timer in ledger.timers.items():
         if timer_id not in ledger.event_waits:

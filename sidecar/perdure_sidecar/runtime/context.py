@@ -40,8 +40,8 @@ class Context:
     def new_id(self) -> str:
         return new_id(self.rng)
 
-    def backoff(self) -> Backoff:
-        return Backoff(self.rng)
+    def backoff(self, longest: float = 2.0) -> Backoff:
+        return Backoff(self.rng, longest=longest)
 
     def ms_since(self, monotonic: float) -> float:
         return (self.clock.monotonic() - monotonic) * 1000

@@ -169,14 +169,14 @@ class Engine:
     def begin(self) -> None:
         """Starts the background loops and begins to serve. It owns no shard until `drive`."""
         tasks, periods = self._context.tasks, self._context.settings.periods
-        tasks.spawn(self._jobs.run(self._triggers), "triggers")
-        tasks.spawn(_every(periods.reaper_scan_interval, self._tidy), "reaper")
-        tasks.spawn(_every(periods.health_ping_interval, self._ping), "health pings")
-        tasks.spawn(self._count_stored(), "gauges")
+        tasks.spawn_critical(self._jobs.run(self._triggers), "triggers")
+        tasks.spawn_critical(_every(periods.reaper_scan_interval, self._tidy), "reaper")
+        tasks.spawn_critical(_every(periods.health_ping_interval, self._ping), "health pings")
+        tasks.spawn_critical(self._count_stored(), "gauges")
         offload = self._context.settings.policy.offload
         if offload and offload.sweep_interval:
             collector = BlobCollector(self._context, offload)
-            tasks.spawn(collector.sweep_every(offload.sweep_interval), "blob sweeper")
+            tasks.spawn_critical(collector.sweep_every(offload.sweep_interval), "blob sweeper")
         self._reminders.start()
         self._sweep.start()
         self._serving = True

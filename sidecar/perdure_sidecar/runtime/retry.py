@@ -4,6 +4,9 @@ import logging
 from math import inf
 
 from perdure.clock import Clock
+from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.payloads.protocol import BlobUnavailable
+from perdure_sidecar.stores.protocol import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -13,6 +16,8 @@ WARN_AFTER_SECONDS = 10.0
 """A hand-over or a restart takes less than this, and needs no warning."""
 INTERVAL = 30.0
 
+_EXPECTED = (str, BlobUnavailable, StoreUnavailable, WorkflowError)
+
 
 def retry_delay(failing_for: float) -> float:
     """How soon to ask a blob target again: within a quarter of the outage's length so far."""
@@ -20,19 +25,29 @@ def retry_delay(failing_for: float) -> float:
 
 
 class ThrottledLog:
-    """Warns about something that keeps failing, without a line for every retry.
+    """Reports something that keeps failing, without a line for every retry.
 
-    It writes at most one line in 30 seconds, and none for a failure that has lasted less than 10.
-    Each part that retries in the background has its own.
+    It writes at most one warning and one unexpected error in 30 seconds. Each part that retries in
+    the background has its own.
     """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._warned_at = -inf
+        self._logged_at = {logging.WARNING: -inf, logging.ERROR: -inf}
 
-    def warn(self, what: str, error: object, instance_id: str, since: float = -inf) -> None:
-        """`since` is the monotonic time of the first failure. Without it, that one is logged."""
-        now = self._clock.monotonic()
-        if now - since >= WARN_AFTER_SECONDS and now - self._warned_at >= INTERVAL:
-            self._warned_at = now
-            log.warning("%s: %s", what, error, extra={"instance_id": instance_id})
+    def report(
+        self, what: str, error: Exception | str, instance_id: str = "", since: float = -inf
+    ) -> None:
+        """`since` is the monotonic time of the first failure. A brief outage gets no warning.
+
+        An error of a kind that the runtime does not expect is logged at once, with its traceback.
+        """
+        now, expected = self._clock.monotonic(), isinstance(error, _EXPECTED)
+        level = logging.WARNING if expected else logging.ERROR
+        if now - self._logged_at[level] < INTERVAL or (
+            expected and now - since < WARN_AFTER_SECONDS
+        ):
+            return
+        self._logged_at[level], fields = now, {"instance_id": instance_id} if instance_id else {}
+        trace = error if isinstance(error, Exception) and not expected else None
+        log.log(level, "%s: %s", what, error, exc_info=trace, extra=fields)

@@ -54,7 +54,10 @@ class Router:
         if is_local(context, command):
             return await self._handler.perform(command)
         self._make_repeatable(command)
-        deadline, backoff = context.clock.monotonic() + timeout, context.backoff()
+        deadline, backoff = (
+            context.clock.monotonic() + timeout,
+            context.backoff(LONGEST_RETRY_DELAY),
+        )
         while not is_local(context, command):
             try:
                 return await self._peers.forward(command)
@@ -66,7 +69,7 @@ class Router:
                         f"The sidecar that owns instance {command.instance_id!r} cannot be "
                         f"reached: {error}. Try again."
                     ) from error
-            await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
+            await asyncio.sleep(backoff.next())
         return await self._handler.perform(command)
 
     def _make_repeatable(self, command: st.Command) -> None:

@@ -13,13 +13,12 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.records import Status, Summary
-from perdure_sidecar.core.view import view
+from perdure_sidecar.core.view import reason_name, view
 
 Json: TypeAlias = dict[str, Any]
 
 STATUSES: Mapping[str, Status] = {each.name: each for each in Status if each != Status.PURGED}
 STALL_REASONS: Mapping[str, int] = dict(pb.StalledReason.items())
-_REASON_NAMES = {number: name for name, number in STALL_REASONS.items()}
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _EARLIEST, _LATEST = -62_135_596_800_000_000, 253_402_300_799_999_999
@@ -32,7 +31,7 @@ def time_of(instant: Instant) -> str:
 
 
 def reason_of(number: int | None) -> str | None:
-    return None if number is None else _REASON_NAMES.get(number, str(number))
+    return None if number is None else reason_name(number)
 
 
 def payload(value: StringValue, limit: int) -> Json:

@@ -1,13 +1,14 @@
 """Takes each unresolved activity to a committed outcome."""
 
 import asyncio
-from collections.abc import Iterator, Mapping
+from collections.abc import Coroutine, Iterator, Mapping
+from typing import Any
 
 from perdure.jobs import Trigger
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
+from perdure_sidecar.core.errors import PayloadCorrupt, Unavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import failure
@@ -61,7 +62,7 @@ class ActivityDriver:
         self._hooks = ActivityHooks(
             context, self.request, self.attempt_failed, self._blocked, self._sending, self._delegate
         )
-        self._warnings = ThrottledLog(context.clock)
+        self._log = ThrottledLog(context.clock)
         self._deliveries = 0
         self._undelivered_size = 0
         self._delivered = asyncio.Event()
@@ -111,7 +112,7 @@ class ActivityDriver:
         """Queues an activity that another host may have been running, once no claim is left."""
         run.move_to(Stage.WAITING)
         run.work = None
-        self._context.tasks.spawn(self._queue_when_unclaimed(run), "activity claim")
+        self._wait(run, self._queue_when_unclaimed(run))
 
     def requeue(self, run: Run) -> None:
         """Queues an activity that another replica has declined."""
@@ -191,7 +192,9 @@ class ActivityDriver:
             return run.request
         try:
             instance = await self._cache.read(run.instance_id)
-        except WorkflowError:
+        except Exception as error:
+            if not isinstance(error, Unavailable):  # The cache reports outages.
+                self._log.report("an activity cannot be read", error, run.instance_id)
             if self.is_current(run) and run.stage is not Stage.DELIVERING:
                 self.attempt_failed(run)
             return None
@@ -223,12 +226,12 @@ class ActivityDriver:
             self._queue(run)
         else:
             run.move_to(Stage.WAITING)
-            self._context.tasks.spawn(self._queue_after_backoff(run), "activity retry")
+            self._wait(run, self._queue_after_backoff(run))
 
     def _blocked(self, run: Run, cause: st.Stall | PayloadCorrupt) -> None:
         run.move_to(Stage.WAITING)
         run.work, run.request = None, None
-        self._context.tasks.spawn(self._retry_blocked(run, cause), "blocked activity")
+        self._wait(run, self._retry_blocked(run, cause))
 
     def _sending(self, run: Run) -> None:
         self._stall_reporter.clear(
@@ -247,7 +250,7 @@ class ActivityDriver:
             self.answered(execution_id, failed)
             return
         what = "an activity cannot be sent"
-        self._warnings.warn(what, cause.description, run.instance_id, run.blocked_since)
+        self._log.report(what, cause.description, run.instance_id, run.blocked_since)
         await asyncio.sleep(retry_delay(now - run.blocked_since))
         if self._context.owns(run.instance_id):
             self._queue_if_waiting(run)
@@ -276,8 +279,20 @@ class ActivityDriver:
         self._dispatcher.submit(work)
         run.place = work.order, work.queued_at
 
+    def _wait(self, run: Run, waiting: Coroutine[Any, Any, None]) -> None:
+        """Nothing else would queue the run, so a failure of the wait counts as a failed attempt."""
+
+        def failed() -> None:
+            if self._is_unqueued(run):
+                self.attempt_failed(run)
+
+        self._context.tasks.spawn(waiting, "waiting activity", failed)
+
+    def _is_unqueued(self, run: Run) -> bool:
+        return self.is_current(run) and run.stage is Stage.WAITING and run.work is None
+
     def _queue_if_waiting(self, run: Run) -> None:
-        if self.is_current(run) and run.stage is Stage.WAITING and run.work is None:
+        if self._is_unqueued(run):
             self._queue(run)
 
     async def _queue_when_unclaimed(self, run: Run) -> None:
@@ -297,15 +312,18 @@ class ActivityDriver:
 
     async def _deliver(self, run: Run, command: st.Command, size: int) -> None:
         backoff, began = self._context.backoff(), self._context.clock.monotonic()
+        delay = 0.0
         try:
             while True:
                 try:
+                    if delay:
+                        await asyncio.sleep(delay)
                     await self._router.send(command)
                     break
-                except WorkflowError as error:
+                except Exception as error:  # This is the only copy of the outcome.
                     what = "an activity's outcome cannot be stored yet"
-                    self._warnings.warn(what, error, run.instance_id, began)
-                    await asyncio.sleep(backoff.next())
+                    self._log.report(what, error, run.instance_id, began)
+                    delay = backoff.next()
         finally:
             self._deliveries -= 1
             self._delivered.set()

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import binascii
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -37,6 +38,9 @@ from perdure_sidecar.runtime.instances.long_polls import satisfies
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.stores.protocol import Query
+from perdure_sidecar.stores.rows import UNREADABLE
+
+log = logging.getLogger(__name__)
 
 PAGE = 1000
 PURGES_AT_ONCE = 64
@@ -142,8 +146,10 @@ class WorkflowClient:
         """With no status named, every finished one. Those that cannot be purged are skipped."""
 
         async def purge_one(row: Summary) -> int:
-            with suppress(NoSuchInstance, NotFinished):
-                return await self._purge(row.instance_id, recursive, force, row.execution_id)
+            # The store has already warned of a row that it cannot read, or that is too new.
+            with suppress(NoSuchInstance, NotFinished, Unsupported):
+                if row.execution_id != UNREADABLE:
+                    return await self._purge(row.instance_id, recursive, force, row.execution_id)
             return 0
 
         if not self._is_local:
@@ -259,13 +265,31 @@ class WorkflowClient:
             return await self._purge_one(self.app_id, instance_id, purge)
         if not (force and tree[0].live) or tree[0].suspended or tree[0].damaged:
             return await self._purge_tree(tree, purge)
-        await self.suspend(instance_id, None)  # Or it would answer a child's purge with a retry.
+        # A caller that goes away must not leave the root suspended.
+        purging = self._context.tasks.spawn(self._purge_live_tree(tree, purge), "purge")
+        if isinstance(purged := await asyncio.shield(purging), Exception):
+            raise purged
+        return purged
+
+    async def _purge_live_tree(self, tree: list[st.Relative], purge: st.Purge) -> int | Exception:
+        """Suspends the root first, or it would answer a child's purge by starting it again."""
+        root_id = tree[0].instance_id
         try:
-            return await self._purge_tree(await self._tree(instance_id, force) or tree, purge)
-        except WorkflowError:
-            with suppress(WorkflowError):
-                await self.resume(instance_id, None)
-            raise
+            await self.suspend(root_id, None)
+            return await self._purge_tree(await self._tree(root_id, True) or tree, purge)
+        except Exception as error:
+            fields = {"instance_id": root_id}
+            log.warning(
+                "a forced purge failed, so its workflow is resumed: %s", error, extra=fields
+            )
+            try:
+                with suppress(NoSuchInstance):
+                    await self.resume(root_id, None)
+            except WorkflowError as refusal:
+                log.warning(
+                    "a workflow is left suspended; resume or purge it: %s", refusal, extra=fields
+                )
+            return error
 
     async def _purge_tree(self, tree: list[st.Relative], of_root: st.Purge) -> int:
         """Checks the whole tree first, and leaves the root for last so that it can be repeated."""

@@ -1,5 +1,6 @@
 """Takes workers' answers, and passes each to the turn or the activity that it is for."""
 
+from collections.abc import Callable
 from functools import partial
 
 from perdure.wire import taskhub_pb2 as pb
@@ -8,7 +9,9 @@ from perdure_sidecar.runtime.activities.work import ActivityWork
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher, Token
+from perdure_sidecar.runtime.dispatch.workers import Work
 from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.work import TurnWork
 
@@ -35,6 +38,7 @@ class Completions:
         self._turns = turns
         self._activities = activities
         self._peers = peers
+        self._log = ThrottledLog(context.clock)
 
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
         work = self._dispatcher.answered(
@@ -42,7 +46,7 @@ class Completions:
         )
         if isinstance(work, TurnWork):
             self._batcher.turn_took(self._context.clock.monotonic() - work.queued_at)
-            self._batcher.add(partial(work.answered, response))
+            self._batcher.add(partial(self._guarded, work, partial(work.answered, response)))
         elif not await self._relay("workflow", response):
             self._turns.answered_late(response, peer)
 
@@ -50,7 +54,9 @@ class Completions:
         key = response.instanceId, response.taskId
         work = self._dispatcher.answered(response.completionToken, peer, key)
         if isinstance(work, ActivityWork):
-            self._batcher.add(partial(self._take_outcome, work, response))
+            self._batcher.add(
+                partial(self._guarded, work, partial(self._take_outcome, work, response))
+            )
         elif not await self._relay("activity", response):
             token = Token.parse(response.completionToken)
             if token and token.execution_id:
@@ -60,6 +66,14 @@ class Completions:
         work.count("failed" if response.HasField("failureDetails") else "success")
         response.taskId = work.run.key.task_id
         self._activities.answered(work.run.key.execution_id, response)
+
+    def _guarded(self, work: Work, take: Callable[[], None]) -> None:
+        """If one answer cannot be used, its work is retried and the rest of its batch goes on."""
+        try:
+            take()
+        except Exception as error:
+            self._log.report("a worker's answer cannot be used", error, work.instance_id)
+            work.lost()
 
     async def _relay(self, kind: str, answer: pb.WorkflowResponse | pb.ActivityResponse) -> bool:
         """Behind a load balancer, a worker may answer a sidecar other than the one that asked."""

@@ -1,7 +1,6 @@
 """Instances in memory, and the one place where they are written."""
 
 import asyncio
-import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -15,8 +14,6 @@ from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -83,7 +80,7 @@ class InstanceCache:
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
-        self._warnings = ThrottledLog(context.clock)
+        self._log = ThrottledLog(context.clock)
 
     def peek(self, instance_id: str) -> Instance | None:
         entry = self._entries.get(instance_id)
@@ -206,15 +203,15 @@ class InstanceCache:
             await self._upload(draft)
         try:
             await context.store.commit(write)
+            context.metrics.commits.add()
+            self._install(entry, after)
+            self._observer.committed(draft.id, draft.base, after)
         except Conflict:
             self._abandon_uploads(draft)
             return False
-        except StoreUnavailable:
+        except Exception:  # The write may have been stored, and its effects not started.
             self._observer.request_reconcile(draft.id)
             raise
-        context.metrics.commits.add()
-        self._install(entry, after)
-        self._observer.committed(draft.id, draft.base, after)
         if self._watcher:
             self._watcher(draft.base, after)
         return True
@@ -268,7 +265,7 @@ class InstanceCache:
     def _explain(self, instance_id: str, error: Exception) -> Exception:
         if not isinstance(error, StoreUnavailable):
             return error
-        self._warnings.warn("the state store is failing", error, instance_id)
+        self._log.report("the state store is failing", error, instance_id)
         return Unavailable(str(error))
 
 

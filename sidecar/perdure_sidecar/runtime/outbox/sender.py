@@ -16,7 +16,6 @@ from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import (
     PayloadCorrupt,
     PayloadUnavailable,
-    Unavailable,
     WorkflowError,
 )
 from perdure_sidecar.core.instance import Message
@@ -71,7 +70,7 @@ class OutboxSender:
         self._peers = peers
         self._deliveries: dict[str, _Delivery] = {}
         self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
-        self._warnings = ThrottledLog(context.clock)
+        self._log = ThrottledLog(context.clock)
         context.metrics.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
@@ -85,20 +84,20 @@ class OutboxSender:
             delivery.undelivered.clear()
 
     async def _run(self, instance_id: str) -> None:
-        delivery, backoff = self._deliveries[instance_id], self._context.backoff()
-        try:
-            while (delivery.has_new or delivery.undelivered) and self._context.owns(instance_id):
+        context, delivery = self._context, self._deliveries[instance_id]
+        backoff = context.backoff(longest=LONGEST_RETRY_DELAY)
+        while (delivery.has_new or delivery.undelivered) and context.owns(instance_id):
+            try:
                 if not delivery.has_new:
-                    await asyncio.sleep(min(backoff.next(), LONGEST_RETRY_DELAY))
+                    await asyncio.sleep(backoff.next())
                 # Waiting for an app that is away costs no read of the store.
                 if delivery.has_new or self._may_succeed_now(delivery):
                     delivery.has_new = False
-                    try:
-                        delivery.undelivered = await self._round(instance_id)
-                    except WorkflowError:
-                        delivery.undelivered[self._context.settings.policy.app_id] = 1
-        finally:
-            del self._deliveries[instance_id]
+                    delivery.undelivered = await self._round(instance_id)
+            except Exception as error:
+                delivery.undelivered[context.settings.policy.app_id] = 1
+                self._warn(instance_id, context.settings.policy.app_id, error)
+        del self._deliveries[instance_id]
 
     def _may_succeed_now(self, delivery: _Delivery) -> bool:
         blobs_due = self._context.clock.monotonic() >= delivery.retry_blobs_at
@@ -159,12 +158,11 @@ class OutboxSender:
             await self._stall_reporter.report(step, unavailable(error))
             self._wait_for_blobs(instance_id, error)
             return ""
-        except Unavailable as error:
+        except PayloadCorrupt as refusal:
+            return receipts.refusal_reply(refusal)
+        except Exception as error:  # A lasting refusal comes as a reply, so this one may pass.
             self._warn(instance_id, command.app_id, error)
             return command.app_id
-        except WorkflowError as refusal:
-            is_final = command.HasField("start") or isinstance(refusal, PayloadCorrupt)
-            return receipts.refusal_reply(refusal) if is_final else command.app_id
         self._stall_reporter.clear(step)
         return reply
 
@@ -173,7 +171,10 @@ class OutboxSender:
             blobs = [(blob.component, blob.key) for blob in command.discard.blobs]
             await self._context.payloads.delete(blobs)
             return st.Reply()
-        check_target(self._context.settings.policy, command.app_id, command.start.namespace)
+        try:
+            check_target(self._context.settings.policy, command.app_id, command.start.namespace)
+        except WorkflowError as refusal:
+            return receipts.refusal_reply(refusal)
         if not may_hold_one(command.SerializeToString()):
             return await self._router.send(command, timeout=0)
         async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
@@ -194,13 +195,13 @@ class OutboxSender:
         delivery, now = self._deliveries[instance_id], self._context.clock.monotonic()
         since = delivery.blobs_failing_since = min(delivery.blobs_failing_since, now)
         delivery.retry_blobs_at = now + retry_delay(now - since)
-        self._warnings.warn("a message is waiting for a blob target", error, instance_id, since)
+        self._log.report("a message is waiting for a blob target", error, instance_id, since)
 
-    def _warn(self, instance_id: str, app_id: str, error: Unavailable) -> None:
+    def _warn(self, instance_id: str, app_id: str, error: Exception) -> None:
         delivery = self._deliveries[instance_id]
         delivery.failing_since = min(delivery.failing_since, self._context.clock.monotonic())
-        since = -inf if self._peers.is_absent(app_id) else delivery.failing_since
-        self._warnings.warn(f"work is waiting for app {app_id!r}", error, instance_id, since)
+        since = -inf if app_id and self._peers.is_absent(app_id) else delivery.failing_since
+        self._log.report(f"work is waiting for app {app_id!r}", error, instance_id, since)
 
     def _measure(self) -> None:
         gauge = self._context.metrics.undelivered

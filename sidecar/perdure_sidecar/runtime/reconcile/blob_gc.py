@@ -9,13 +9,11 @@ import logging
 
 from perdure.instants import after
 from perdure_sidecar.core import blob_keys, blobs
-from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.policy import Offload
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
-from perdure_sidecar.payloads.protocol import BlobUnavailable
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.stores.protocol import StoreUnavailable
+from perdure_sidecar.runtime.retry import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +32,7 @@ class BlobCollector:
     def __init__(self, context: Context, offload: Offload) -> None:
         self._context = context
         self._offload = offload
+        self._log = ThrottledLog(context.clock)
 
     async def sweep_every(self, interval: float) -> None:
         self._context.payloads.swept.add(self._offload.component, amount=0)
@@ -41,8 +40,8 @@ class BlobCollector:
         while True:
             try:
                 await self._sweep()
-            except (BlobUnavailable, StoreUnavailable, WorkflowError) as error:
-                log.warning("the sweep for orphaned payloads was given up: %s", error)
+            except Exception as error:
+                self._log.report("the sweep for orphaned payloads was given up", error)
             await asyncio.sleep(interval)
 
     async def _sweep(self) -> None:
@@ -81,6 +80,7 @@ class BlobCollector:
         try:
             instance = restore(snapshot)
             referenced = blobs.of_instance(instance)
-        except WorkflowError:  # A newer release wrote it.
+        except Exception as error:
+            self._log.report("the payloads of an unreadable workflow are kept", error, instance_id)
             return []
         return [] if instance.damage else [key for key in keys if key not in referenced]

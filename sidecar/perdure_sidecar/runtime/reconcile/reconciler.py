@@ -1,7 +1,6 @@
 """Compares what an instance owes with what is under way, and starts the difference."""
 
 import asyncio
-import logging
 from typing import NamedTuple
 
 from perdure.instants import after, from_timestamp
@@ -24,11 +23,10 @@ from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
-
-log = logging.getLogger(__name__)
 
 MAX_REQUESTED = 10_000
 """Further instances are left to the sweep."""
@@ -78,6 +76,7 @@ class Reconciler:
         self._janitors = janitors
         self._waits = waits
         self._router = router
+        self._log = ThrottledLog(context.clock)
         self._requested: dict[str, bool] = {}
 
     def is_driven(self, instance_id: str) -> bool:
@@ -183,20 +182,23 @@ class Reconciler:
             self._context.tasks.spawn(self._serve_requests(instance_id), "recovery")
         self._requested[instance_id] = True
 
+    def should_retry(self, instance_id: str, error: Exception) -> bool:
+        """Reports a failure to recover an instance. A lasting refusal waits for the next sweep."""
+        if not isinstance(error, Unavailable):  # The cache reports outages.
+            self._log.report("cannot recover a workflow", error, instance_id)
+        lasting = isinstance(error, WorkflowError) and not isinstance(error, Unavailable)
+        return not lasting and self._context.owns(instance_id)
+
     async def _serve_requests(self, instance_id: str) -> None:
         backoff = self._context.backoff()
-        try:
-            while self._requested[instance_id]:
+        while self._requested[instance_id]:
+            try:
                 await asyncio.sleep(backoff.next())
                 self._requested[instance_id] = False
-                try:
-                    await self._reload(instance_id)
-                except Unavailable:
-                    self._requested[instance_id] = self._context.owns(instance_id)
-        except WorkflowError as error:
-            log.error("cannot recover: %s", error, extra={"instance_id": instance_id})
-        finally:
-            del self._requested[instance_id]
+                await self._reload(instance_id)
+            except Exception as error:
+                self._requested[instance_id] = self.should_retry(instance_id, error)
+        del self._requested[instance_id]
 
     async def _reload(self, instance_id: str) -> None:
         if not self._context.owns(instance_id):

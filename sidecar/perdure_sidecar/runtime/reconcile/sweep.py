@@ -5,14 +5,12 @@ sweep intervals are not read.
 """
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 
 from perdure.instants import Instant, after
 from perdure.placement import shard_of
-from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.owed import alarm_name
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
@@ -21,9 +19,8 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import StoreUnavailable
-
-log = logging.getLogger(__name__)
 
 PAGE = 500
 AT_ONCE = 16
@@ -43,10 +40,11 @@ class _Pass:
         self._asked: frozenset[int] = frozenset()
         self._routine = False
         self._woken = asyncio.Event()
+        self._log = ThrottledLog(context.clock)
 
     def start(self, name: str) -> None:
-        self._context.tasks.spawn(self._tick(), f"{name} ticks")
-        self._context.tasks.spawn(self._run(), name)
+        self._context.tasks.spawn_critical(self._tick(), f"{name} ticks")
+        self._context.tasks.spawn_critical(self._run(), name)
 
     def ask(self, shards: frozenset[int]) -> None:
         self._asked |= shards
@@ -71,7 +69,7 @@ class _Pass:
                     await self._sweep(context.shards, False)
                 backoff.reset()
             except StoreUnavailable as error:
-                log.debug("the sweep failed and will be repeated: %s", error)
+                self._log.report("the sweep failed and will be repeated", error)
                 self._routine |= routine
                 self.ask(asked)
                 await asyncio.sleep(backoff.next())
@@ -167,10 +165,7 @@ class Sweep:
 
     async def _recover_all(self, rows: list[Summary], asked: bool) -> None:
         for first in range(0, len(rows), AT_ONCE):
-            recoveries = (self._recover(row, asked) for row in rows[first : first + AT_ONCE])
-            for error in await asyncio.gather(*recoveries, return_exceptions=True):
-                if isinstance(error, BaseException):
-                    log.error("the sweep cannot recover an instance", exc_info=error)
+            await asyncio.gather(*(self._recover(r, asked) for r in rows[first : first + AT_ONCE]))
 
     async def _recover(self, row: Summary, asked: bool) -> None:
         instance_id = row.instance_id
@@ -186,10 +181,9 @@ class Sweep:
             if self._counts_as_recovery(instance.summary, asked):
                 self._reconciler.count(recovered)
             await self._reconciler.check_alarm(instance, rearm=bool(instance.outbox))
-        except Unavailable:
-            self._reconciler.request_reconcile(instance_id)
-        except WorkflowError as error:
-            log.error("cannot recover: %s", error, extra={"instance_id": instance_id})
+        except Exception as error:
+            if self._reconciler.should_retry(instance_id, error):
+                self._reconciler.request_reconcile(instance_id)
 
     def _counts_as_recovery(self, row: Summary, asked: bool) -> bool:
         """Work that only waited for a worker, or for a reminder on its way, is no recovery."""

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from perdure.instants import seconds_between
 from perdure.jobs import Trigger
-from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.owed import START
+from perdure_sidecar.core.owed import RETENTION, START, TIMER
 from perdure_sidecar.runtime.activities.driver import BY_JANITOR, ActivityDriver
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
@@ -15,6 +15,7 @@ from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.reminders.janitors import Janitor, Janitors
 from perdure_sidecar.runtime.reminders.writer import JANITOR, NEW_EVENT, RUN_ACTIVITY, task_of
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 LONGEST_EARLY_WAIT = 5.0
@@ -45,6 +46,7 @@ class Triggers:
         self._janitors = janitors
         self._reconciler = reconciler
         self._sweep = sweep
+        self._log = ThrottledLog(context.clock)
 
     def reconnected(self) -> None:
         self._janitors.rearm_all()
@@ -58,10 +60,16 @@ class Triggers:
             self._turns.wake(instance_id, trigger)
         elif name == JANITOR:
             self._handle(trigger, self._janitor)
-        elif name.startswith(RUN_ACTIVITY):
+        elif name.startswith(f"{RUN_ACTIVITY}-"):
             self._handle(trigger, self._activity)
+        elif name == START:
+            self._handle(trigger, self._start)
+        elif name in (TIMER, RETENTION):
+            self._handle(trigger, self._alarm)
         else:
-            self._handle(trigger, self._start if name == START else self._alarm)
+            remedy = f"this release does not know {name!r}. Upgrade this sidecar."
+            self._log.report("a reminder was refused, and is kept", remedy, instance_id)
+            trigger.answer(False)
 
     def _handle(self, trigger: Trigger, handler: Callable[[Trigger], Awaitable[None]]) -> None:
         async def run() -> None:
@@ -69,8 +77,10 @@ class Triggers:
                 await handler(trigger)
             except BaseException as error:
                 trigger.answer(False)
-                if not isinstance(error, WorkflowError):
+                if not isinstance(error, Exception):
                     raise
+                if not isinstance(error, Unavailable):  # The cache reports outages.
+                    self._log.report("a reminder failed", error, trigger.job.key.instance_id)
 
         self._context.tasks.spawn(run(), "reminder")
 

@@ -13,6 +13,7 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.receipts import CLOCK_TOLERANCE
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.retry import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class ReminderWriter:
     def __init__(self, context: Context, jobs: Jobs) -> None:
         self._context = context
         self._jobs = jobs
+        self._log = ThrottledLog(context.clock)
         self._unwritten: dict[JobKey, Job | None] = {}
         self._deferred: dict[JobKey, tuple[Job, float]] = {}
         self._detached: dict[JobKey, None] = {}
@@ -76,8 +78,8 @@ class ReminderWriter:
             self._queue(key, None)
 
     def start(self) -> None:
-        self._context.tasks.spawn(self._write_forever(), "reminders")
-        self._context.tasks.spawn(self._release_deferred(), "deferred reminders")
+        self._context.tasks.spawn_critical(self._write_forever(), "reminders")
+        self._context.tasks.spawn_critical(self._release_deferred(), "deferred reminders")
 
     def abandon(self) -> None:
         """At shutdown: counts what will now be left to the sweep."""
@@ -114,10 +116,7 @@ class ReminderWriter:
             keys = list(islice(self._unwritten, MAX_BATCH))
             batch = {key: self._unwritten.pop(key) for key in keys}
             try:
-                await self._jobs.write(
-                    [job for job in batch.values() if job],
-                    [key for key, job in batch.items() if not job],
-                )
+                await self._write(batch)
             except SchedulerUnavailable as error:
                 if not failing:
                     log.warning("cannot write reminders, and will keep trying: %s", error)
@@ -131,6 +130,27 @@ class ReminderWriter:
                 self._detached.pop(key, None)
             if not self._unwritten:
                 self._has_unwritten.clear()
+
+    async def _write(self, batch: dict[JobKey, Job | None]) -> None:
+        """After an unexpected error it tries one reminder at a time, to find the one at fault."""
+        try:
+            await self._jobs.write(
+                [job for job in batch.values() if job],
+                [key for key, job in batch.items() if not job],
+            )
+        except SchedulerUnavailable:
+            raise
+        except Exception as error:
+            if len(batch) == 1:
+                [key] = batch
+                self._count(key, "reminder_arm_detached_failed", "escalate_failed")
+                self._log.report(
+                    "cannot write a reminder, so it is left to the sweep", error, key.instance_id
+                )
+                return
+            self._log.report("cannot write a reminder in a batch", error)
+            for key, job in batch.items():
+                await self._write({key: job})
 
     def _put_back(self, batch: dict[JobKey, Job | None]) -> None:
         for key, job in batch.items():

@@ -9,6 +9,7 @@ import asyncio
 import logging
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 
 from perdure.instants import seconds_between
 from perdure.jobs import Trigger
@@ -111,7 +112,9 @@ class TurnDriver:
         if drive is None and self._dispatcher.has_worker:
             drive = self._drives[instance_id] = _Drive(instance_id)
             self._given_up.pop(instance_id, None)
-            self._context.tasks.spawn(self._run(drive), "turns")
+            self._context.tasks.spawn(
+                self._run(drive), "turns", partial(self._give_up, instance_id)
+            )
         if drive:
             drive.notified = True
         if drive and trigger:
@@ -180,15 +183,19 @@ class TurnDriver:
                 drive.notified = False
                 triggers, drive.triggers = drive.triggers, []
                 if not await self._turn_with_retries(drive):
-                    self._given_up[drive.instance_id] = None
-                    self.redelivery.take(drive.instance_id)
-                    break  # The reminder's retry, the janitor or the sweep takes over.
+                    self._give_up(drive.instance_id)
+                    break
                 for trigger in triggers:
                     trigger.answer(self._context.owns(drive.instance_id))
         finally:
             del self._drives[drive.instance_id]
             for trigger in (*triggers, *drive.triggers):
                 trigger.answer(False)
+
+    def _give_up(self, instance_id: str) -> None:
+        """Leaves it to the reminder's retry, the janitor or the sweep."""
+        self._given_up[instance_id] = None
+        self.redelivery.take(instance_id)
 
     async def _turn_with_retries(self, drive: _Drive) -> bool:
         context, failing_since, backoff = self._context, None, self._context.backoff()
@@ -322,9 +329,11 @@ class TurnDriver:
         now, cached = self._context.clock.now(), self._cache.peek(instance_id)
         since = (cached.header.stall.since or now) if cached else 0
         del cached
-        await asyncio.sleep(retry_delay(seconds_between(since, now)))
-        self._to_retry.remove(instance_id)
-        self.wake(instance_id)
+        try:
+            await asyncio.sleep(retry_delay(seconds_between(since, now)))
+        finally:
+            self._to_retry.remove(instance_id)
+            self.wake(instance_id)
 
     def _has_untried_worker(self, drive: _Drive) -> bool:
         return any(worker not in drive.stalled_on for worker in self._dispatcher.workers)

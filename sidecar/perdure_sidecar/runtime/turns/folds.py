@@ -84,7 +84,7 @@ class Folds:
         self._release(instance_id, self._held.get(instance_id, ()), False, None)
 
     def _expire(self) -> None:
-        context = self._context
+        context, self._timer = self._context, None
         too_old = context.clock.monotonic() - context.settings.periods.fold_wait_timeout
         for instance_id, held in list(self._held.items()):
             self.refuse(
