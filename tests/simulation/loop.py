@@ -75,10 +75,10 @@ class VirtualLoop(async_solipsism.EventLoop):
     async def unwind(self):
         """Ends every other task, those of dead processes included."""
         logging.disable()  # What the dead say on their way out is of no interest.
-        for process in self.processes:
-            process.alive = True
-            process.resume()
         while others := [task for task in self._tasks if task is not asyncio.current_task()]:
+            for process in self.processes:
+                process.alive = True
+                process.resume()
             for task in others:
                 task.cancel()
             await asyncio.wait(others, timeout=1)
