@@ -1,1 +1,1 @@
-"""What the scheduler needs of etcd, with a real adapter and one for simulation."""
+"""What the scheduler needs of etcd, and the adapter that provides it."""

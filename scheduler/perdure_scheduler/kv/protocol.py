@@ -137,8 +137,7 @@ class Change(NamedTuple):
 class KeyValue(Protocol):
     """The scheduler's only access to etcd, shared by the job service and placement.
 
-    `EtcdKeyValue` and `MemoryKeyValue` implement it. Every call is linearizable, and any may raise
-    `Unavailable`.
+    `EtcdKeyValue` implements it. Every call is linearizable, and any may raise `Unavailable`.
     """
 
     async def range(
