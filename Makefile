@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-full pytest e2e conformance traces bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test test-fast test-full pytest e2e conformance traces bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -19,6 +19,15 @@ demo: $(READY)
 	$(BIN)/perdure run --app-id orders --config examples/orders/config.yaml -- $(BIN)/python examples/orders/app.py
 
 test: lint pytest
+
+# The pure and simulated tests. None of them starts a server or a sidecar process.
+FAST := core recovery simulation multi_app manifests benchmarks \
+	limits/test_accounts.py limits/test_shares.py limits/test_under_faults.py \
+	placement/test_assignment.py placement/test_faults.py placement/test_scenarios.py \
+	scheduler/test_engine.py scheduler/test_service.py transport/test_faults.py \
+	docs/test_links.py docs/test_runtime_map.py test_wiring.py
+test-fast: $(READY)
+	$(BIN)/pytest -n 2 -m 'not slow' $(addprefix tests/,$(FAST))
 
 # Every combination of layout, path and client, and every load at full size.
 test-full: export PERDURE_TEST_FULL := 1

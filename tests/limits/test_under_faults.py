@@ -145,6 +145,7 @@ async def test_workflow_limits_count_turns_of_every_cause(shop):
     assert shop.peak(key) == 2
 
 
+@pytest.mark.slow
 @simulated
 async def test_losing_schedulers_and_etcd_never_lifts_it(shop):
     world = shop.world
@@ -183,6 +184,7 @@ async def test_a_long_body_keeps_its_permit_through_an_outage_and_a_wipe(shop):
     await shop.finish(within=50)
 
 
+@pytest.mark.slow
 @simulated
 async def test_slots_do_not_leak_when_workers_sidecars_and_schedulers_are_killed(shop):
     world, rng = shop.world, shop.world.fork()

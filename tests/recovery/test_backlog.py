@@ -49,6 +49,7 @@ class Meter:
         store.load = metered
 
 
+@pytest.mark.slow
 @both_paths
 @pytest.mark.parametrize("limit", [None, 5], ids=["no limit", "five turns"])
 @simulated()

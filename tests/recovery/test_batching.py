@@ -8,17 +8,17 @@ from tests.simulation.loop import until
 
 
 def busy(out):
-    gatherer, taken = batching.Gathering(lambda: out[0]), []
+    batcher, taken = batching.CompletionBatcher(lambda: out[0]), []
     for _ in range(100):
-        gatherer.turn_took(60)
-    return gatherer, taken
+        batcher.turn_took(60)
+    return batcher, taken
 
 
 @simulated()
 async def test_they_are_taken_together_in_order_and_soon(lab):
-    gatherer, taken = busy([100])
+    batcher, taken = busy([100])
     for number in range(3):
-        gatherer.add(lambda number=number: taken.append(number))
+        batcher.add(lambda number=number: taken.append(number))
     await asyncio.sleep(batching.LONGEST_WAIT / 2)
     assert taken == []
     await asyncio.sleep(batching.LONGEST_WAIT / 2)
@@ -27,15 +27,15 @@ async def test_they_are_taken_together_in_order_and_soon(lab):
 
 @simulated()
 async def test_they_are_taken_at_once_when_the_workers_run_short(lab):
-    gatherer, taken = busy(out := [100])
-    gatherer.add(lambda: taken.append("first"))
+    batcher, taken = busy(out := [100])
+    batcher.add(lambda: taken.append("first"))
     out[0] = batching.LEAST_UNANSWERED - 1
-    gatherer.add(lambda: taken.append("second"))
+    batcher.add(lambda: taken.append("second"))
     assert taken == ["first", "second"]
 
 
 @simulated()
-async def test_a_stop_saves_what_has_gathered(lab):
+async def test_a_stop_saves_the_answers_in_a_batch(lab):
     [sidecar] = await lab.deploy()
     await lab.begin("slow", "fan", {"steps": 20, "seconds": 600})
     await lab.begin("w", "chain", {"steps": 1, "seconds": 1})

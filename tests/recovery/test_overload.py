@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
+from perdure_sidecar.core import sdks
 from perdure_sidecar.core.errors import Unavailable
-from perdure_sidecar.runtime.dispatch import admission, workers
+from perdure_sidecar.runtime.dispatch import admission
 from perdure_sidecar.runtime.settings import Limit
 from tests.recovery.lab import both_paths, simulated
 from tests.recovery.meddling import HeldTurns
@@ -14,7 +15,7 @@ from tests.recovery.meddling import HeldTurns
 @pytest.fixture(autouse=True)
 def small_bounds(monkeypatch):
     monkeypatch.setattr(admission, "MAX_UNSTARTED", 10)
-    monkeypatch.setattr(workers, "sdks.UNKNOWN.most_turns", 2)
+    monkeypatch.setattr(sdks, "UNKNOWN", sdks.UNKNOWN._replace(most_turns=2))
 
 
 async def start_some(lab, count, prefix="w"):

@@ -19,6 +19,7 @@ def labels(steps):
     return [str(i) for i in range(steps)]
 
 
+@pytest.mark.slow
 @both_paths
 @simulated(schedulers=3)
 async def test_scheduler_dies_between_commit_and_wake_up(lab, fast_path):
@@ -169,6 +170,7 @@ async def test_terminating_a_busy_tree_with_a_childs_host_down(lab, fast_path):
     assert {lab.status(child) for child in children[:25]} <= {Status.TERMINATED, Status.COMPLETED}
 
 
+@pytest.mark.slow
 @both_paths
 @pytest.mark.parametrize("save", ["scheduling", "gathering"])
 @simulated()

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import pytest
 
+from perdure.tasks import Tasks
 from perdure.wire import state_pb2 as st
 from perdure_scheduler.limits.accounts import Account
-from perdure_sidecar.core import blobs, executions, receipts, tasks
+from perdure_sidecar.core import blobs, commands, executions, receipts, tasks
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
@@ -17,6 +18,8 @@ from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.stores.memory import MemoryStore
 from tests.simulation.scenario import Shape, simulate
+
+pytestmark = pytest.mark.slow
 
 
 def acknowledge_before_commit(patch):
@@ -107,13 +110,30 @@ def delete_what_outlives_its_execution(patch):
     return "is missing: it was deleted"
 
 
+def ignore_failed_loops(patch):
+    patch(Tasks, "spawn_critical", Tasks.spawn)
+    return "no progress"
+
+
+def acknowledge_unknown_commands(patch):
+    patch(commands, "_NEED_AN_INSTANCE", (*commands._NEED_AN_INSTANCE, None))
+    return "an unknown command was answered"
+
+
 # Only to save time: each is also found with the faults left to the seed.
+ALONE = {"sidecars": 1, "schedulers": 0, "two_apps": False}
 WHERE = {
+    ignore_failed_loops: ALONE | {"kinds": ("raise_at_awaits",), "gate": "off"},
+    acknowledge_unknown_commands: ALONE | {"kinds": ("send_unknown_command",)},
+    acknowledge_before_commit: ALONE,
+    no_execution_check: ALONE,
+    no_sweep: ALONE,
+    forget_unawaited_activities: ALONE,
     no_receipts: {"kinds": ("garble_messages",)},
     no_fence: {"kinds": ("pause", "flaky_storage")},
     forget_permits_in_use: {"limit": 2},
-    commit_before_blob: {"offload_from": 1},
-    delete_what_outlives_its_execution: {"offload_from": 1},
+    commit_before_blob: ALONE | {"offload_from": 1},
+    delete_what_outlives_its_execution: ALONE | {"offload_from": 1},
 }
 
 
@@ -129,6 +149,8 @@ WHERE = {
         forget_permits_in_use,
         commit_before_blob,
         delete_what_outlives_its_execution,
+        ignore_failed_loops,
+        acknowledge_unknown_commands,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):

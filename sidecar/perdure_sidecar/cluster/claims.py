@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from perdure_sidecar.runtime.activities.hosts import ActivityPort
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable
 
 log = logging.getLogger(__name__)
@@ -140,7 +139,6 @@ class OthersClaims:
         self._context = context
         self._activities = activities
         self._reload = reload
-        self._log = ThrottledLog(context.clock)
         self._watches: dict[str, _Watch] = {}
 
     async def wait_for(self, run: Run) -> None:
@@ -158,7 +156,9 @@ class OthersClaims:
                 await asyncio.sleep(delay)
                 await self._release_unclaimed(instance_id, watch)
             except Exception as error:
-                self._log.report("cannot read the claims on an activity", error, instance_id)
+                self._context.log.report(
+                    "cannot read the claims on an activity", error, instance_id
+                )
                 watch.seen.clear()  # The hosts may not have been able to write their heartbeats.
             delay = self._context.settings.periods.janitor_period * POLL
         del self._watches[instance_id]

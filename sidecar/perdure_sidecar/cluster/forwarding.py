@@ -15,7 +15,6 @@ from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.peers import OwnerUnreachable
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import is_local
 
 FORWARD = "sidecar.Forward"
@@ -50,7 +49,6 @@ class Forwarding:
         self._directory = directory
         self._context = context
         self._engine = engine
-        self._log = ThrottledLog(context.clock)
         self._roster = roster
         handlers.add_unary(FORWARD, self._take_command)
         handlers.add_unary(RELAY, self._take_answer)
@@ -109,7 +107,7 @@ class Forwarding:
             await self._roster.call(giver, RELAY, relay.SerializeToString(), RELAY_TIMEOUT)
         except Exception as error:  # A worker sends an answer once, so its call must not fail.
             if not isinstance(error, TransportError):
-                self._log.report("cannot pass on a worker's answer", error)
+                self._context.log.report("cannot pass on a worker's answer", error)
             return False
         return True
 

@@ -9,6 +9,7 @@ from perdure.randomness import Backoff, new_id
 from perdure.tasks import Tasks
 from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.runtime.metrics import Metrics
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
 
@@ -28,6 +29,7 @@ class Context:
     rng: Random
     metrics: Metrics
     payloads: Pipeline
+    log: ThrottledLog
     member_id: str
     """Identifies this process. It is part of every completion token."""
     tasks: Tasks = field(default_factory=Tasks)

@@ -48,6 +48,7 @@ from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.reconcile.triggers import Triggers
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.turns.driver import TurnDriver
@@ -96,6 +97,7 @@ class Engine:
             rng,
             Metrics(registry, settings),
             Pipeline(blob_stores or NoBlobStores(), clock, registry),
+            ThrottledLog(clock),
             member_id=new_id(rng),
         )
         self._jobs = jobs

@@ -27,13 +27,13 @@ def retry_delay(failing_for: float) -> float:
 class ThrottledLog:
     """Reports something that keeps failing, without a line for every retry.
 
-    It writes at most one warning and one unexpected error in 30 seconds. Each part that retries in
-    the background has its own.
+    For each thing that fails, it writes at most one warning and one unexpected error in 30 seconds.
+    The parts that retry in the background share it, as `context.log`.
     """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self._logged_at = {logging.WARNING: -inf, logging.ERROR: -inf}
+        self._logged_at: dict[tuple[str, bool], float] = {}
 
     def report(
         self, what: str, error: Exception | str, instance_id: str = "", since: float = -inf
@@ -43,11 +43,14 @@ class ThrottledLog:
         An error of a kind that the runtime does not expect is logged at once, with its traceback.
         """
         now, expected = self._clock.monotonic(), isinstance(error, _EXPECTED)
-        level = logging.WARNING if expected else logging.ERROR
-        if now - self._logged_at[level] < INTERVAL or (
-            expected and now - since < WARN_AFTER_SECONDS
-        ):
+        if expected and now - since < WARN_AFTER_SECONDS:
             return
-        self._logged_at[level], fields = now, {"instance_id": instance_id} if instance_id else {}
-        trace = error if isinstance(error, Exception) and not expected else None
-        log.log(level, "%s: %s", what, error, exc_info=trace, extra=fields)
+        if now - self._logged_at.get((what, expected), -inf) < INTERVAL:
+            return
+        self._logged_at = {key: at for key, at in self._logged_at.items() if now - at < INTERVAL}
+        self._logged_at[what, expected] = now
+        fields = {"instance_id": instance_id} if instance_id else {}
+        if isinstance(error, _EXPECTED):
+            log.warning("%s: %s", what, error, extra=fields)
+        else:
+            log.error("%s", what, exc_info=error, extra=fields)

@@ -22,7 +22,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter, activity_reminder
-from perdure_sidecar.runtime.retry import ThrottledLog, retry_delay
+from perdure_sidecar.runtime.retry import retry_delay
 from perdure_sidecar.runtime.router import Router
 
 MAX_LOCAL_ATTEMPTS = 3
@@ -62,7 +62,6 @@ class ActivityDriver:
         self._hooks = ActivityHooks(
             context, self.request, self.attempt_failed, self._blocked, self._sending, self._delegate
         )
-        self._log = ThrottledLog(context.clock)
         self._deliveries = 0
         self._undelivered_size = 0
         self._delivered = asyncio.Event()
@@ -194,7 +193,7 @@ class ActivityDriver:
             instance = await self._cache.read(run.instance_id)
         except Exception as error:
             if not isinstance(error, Unavailable):  # The cache reports outages.
-                self._log.report("an activity cannot be read", error, run.instance_id)
+                self._context.log.report("an activity cannot be read", error, run.instance_id)
             if self.is_current(run) and run.stage is not Stage.DELIVERING:
                 self.attempt_failed(run)
             return None
@@ -250,7 +249,7 @@ class ActivityDriver:
             self.answered(execution_id, failed)
             return
         what = "an activity cannot be sent"
-        self._log.report(what, cause.description, run.instance_id, run.blocked_since)
+        self._context.log.report(what, cause.description, run.instance_id, run.blocked_since)
         await asyncio.sleep(retry_delay(now - run.blocked_since))
         if self._context.owns(run.instance_id):
             self._queue_if_waiting(run)
@@ -322,7 +321,7 @@ class ActivityDriver:
                     break
                 except Exception as error:  # This is the only copy of the outcome.
                     what = "an activity's outcome cannot be stored yet"
-                    self._log.report(what, error, run.instance_id, began)
+                    self._context.log.report(what, error, run.instance_id, began)
                     delay = backoff.next()
         finally:
             self._deliveries -= 1

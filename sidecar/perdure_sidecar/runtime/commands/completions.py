@@ -1,6 +1,7 @@
 """Takes workers' answers, and passes each to the turn or the activity that it is for."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 from perdure.wire import taskhub_pb2 as pb
@@ -11,11 +12,11 @@ from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher, Token
 from perdure_sidecar.runtime.dispatch.workers import Work
 from perdure_sidecar.runtime.peers import Peers
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.work import TurnWork
 
 
+@dataclass(eq=False, repr=False)
 class Completions:
     """Where a worker's completion call enters the runtime. `Engine` calls it.
 
@@ -23,22 +24,12 @@ class Completions:
     would starve the worker. From then on this sidecar retries until the outcome is stored.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        dispatcher: Dispatcher,
-        batcher: CompletionBatcher,
-        turns: TurnDriver,
-        activities: ActivityDriver,
-        peers: Peers,
-    ) -> None:
-        self._context = context
-        self._dispatcher = dispatcher
-        self._batcher = batcher
-        self._turns = turns
-        self._activities = activities
-        self._peers = peers
-        self._log = ThrottledLog(context.clock)
+    _context: Context
+    _dispatcher: Dispatcher
+    _batcher: CompletionBatcher
+    _turns: TurnDriver
+    _activities: ActivityDriver
+    _peers: Peers
 
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
         work = self._dispatcher.answered(
@@ -72,7 +63,7 @@ class Completions:
         try:
             take()
         except Exception as error:
-            self._log.report("a worker's answer cannot be used", error, work.instance_id)
+            self._context.log.report("a worker's answer cannot be used", error, work.instance_id)
             work.lost()
 
     async def _relay(self, kind: str, answer: pb.WorkflowResponse | pb.ActivityResponse) -> bool:

@@ -1,5 +1,7 @@
 """Gathers what only an instance's owner knows, for the core to explain it."""
 
+from dataclasses import dataclass
+
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import sdks
@@ -17,6 +19,7 @@ from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 
+@dataclass(eq=False, repr=False)
 class Explainer:
     """Answers the `explain` command for `LocalHandler`: what is this instance waiting for?
 
@@ -24,21 +27,12 @@ class Explainer:
     changes nothing.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        dispatcher: Dispatcher,
-        permits: Permits,
-        turns: TurnDriver,
-        activities: ActivityDriver,
-        peers: Peers,
-    ) -> None:
-        self._context = context
-        self._dispatcher = dispatcher
-        self._permits = permits
-        self._turns = turns
-        self._activities = activities
-        self._peers = peers
+    _context: Context
+    _dispatcher: Dispatcher
+    _permits: Permits
+    _turns: TurnDriver
+    _activities: ActivityDriver
+    _peers: Peers
 
     async def explain(self, instance_id: str) -> st.Explanation:
         instance = await read_instance(self._context.store, instance_id)

@@ -1,6 +1,7 @@
 """Performs each kind of command on an instance that this sidecar owns."""
 
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 
 from perdure.wire import state_pb2 as st
@@ -25,6 +26,7 @@ from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 
+@dataclass(eq=False, repr=False)
 class LocalHandler:
     """Gathers what a command needs, has the core decide it, and replies once that is committed.
 
@@ -32,27 +34,15 @@ class LocalHandler:
     turn takes it. `Engine.perform` is its only caller.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        router: Router,
-        turns: TurnDriver,
-        activities: ActivityDriver,
-        waits: Waits,
-        stall_reporter: StallReporter,
-        reconciler: Reconciler,
-        explainer: Explainer,
-    ) -> None:
-        self._context = context
-        self._cache = cache
-        self._router = router
-        self._turns = turns
-        self._activities = activities
-        self._waits = waits
-        self._stall_reporter = stall_reporter
-        self._reconciler = reconciler
-        self._explainer = explainer
+    _context: Context
+    _cache: InstanceCache
+    _router: Router
+    _turns: TurnDriver
+    _activities: ActivityDriver
+    _waits: Waits
+    _stall_reporter: StallReporter
+    _reconciler: Reconciler
+    _explainer: Explainer
 
     async def perform(self, command: st.Command) -> st.Reply:
         instance_id = command.instance_id

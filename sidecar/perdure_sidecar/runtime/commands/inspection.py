@@ -1,6 +1,7 @@
 """What operators can see of this sidecar and its app, beyond any one workflow."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 from perdure.instants import Instant
 from perdure.jobs import Job, JobKey, Jobs
@@ -13,6 +14,7 @@ from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Query
 
 
+@dataclass(eq=False, repr=False)
 class Inspector:
     """Answers the management and metadata APIs' questions, and changes nothing.
 
@@ -20,11 +22,10 @@ class Inspector:
     and the use of limits are this sidecar's.
     """
 
-    def __init__(self, context: Context, jobs: Jobs, pool: WorkerPool, permits: Permits) -> None:
-        self._context = context
-        self._jobs = jobs
-        self._pool = pool
-        self._permits = permits
+    _context: Context
+    _jobs: Jobs
+    _pool: WorkerPool
+    _permits: Permits
 
     def settings(self) -> Settings:
         return self._context.settings

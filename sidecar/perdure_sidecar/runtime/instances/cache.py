@@ -12,7 +12,6 @@ from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
 
 T = TypeVar("T")
@@ -80,7 +79,6 @@ class InstanceCache:
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
-        self._log = ThrottledLog(context.clock)
 
     def peek(self, instance_id: str) -> Instance | None:
         entry = self._entries.get(instance_id)
@@ -265,7 +263,7 @@ class InstanceCache:
     def _explain(self, instance_id: str, error: Exception) -> Exception:
         if not isinstance(error, StoreUnavailable):
             return error
-        self._log.report("the state store is failing", error, instance_id)
+        self._context.log.report("the state store is failing", error, instance_id)
         return Unavailable(str(error))
 
 

@@ -26,7 +26,7 @@ from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
 from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 from perdure_sidecar.runtime.peers import Peers
-from perdure_sidecar.runtime.retry import ThrottledLog, retry_delay
+from perdure_sidecar.runtime.retry import retry_delay
 from perdure_sidecar.runtime.router import Router
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,6 @@ class OutboxSender:
         self._peers = peers
         self._deliveries: dict[str, _Delivery] = {}
         self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
-        self._log = ThrottledLog(context.clock)
         context.metrics.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
@@ -195,13 +194,15 @@ class OutboxSender:
         delivery, now = self._deliveries[instance_id], self._context.clock.monotonic()
         since = delivery.blobs_failing_since = min(delivery.blobs_failing_since, now)
         delivery.retry_blobs_at = now + retry_delay(now - since)
-        self._log.report("a message is waiting for a blob target", error, instance_id, since)
+        self._context.log.report(
+            "a message is waiting for a blob target", error, instance_id, since
+        )
 
     def _warn(self, instance_id: str, app_id: str, error: Exception) -> None:
         delivery = self._deliveries[instance_id]
         delivery.failing_since = min(delivery.failing_since, self._context.clock.monotonic())
         since = -inf if app_id and self._peers.is_absent(app_id) else delivery.failing_since
-        self._log.report(f"work is waiting for app {app_id!r}", error, instance_id, since)
+        self._context.log.report(f"work is waiting for app {app_id!r}", error, instance_id, since)
 
     def _measure(self) -> None:
         gauge = self._context.metrics.undelivered

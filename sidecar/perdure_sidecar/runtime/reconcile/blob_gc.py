@@ -13,7 +13,6 @@ from perdure_sidecar.core.policy import Offload
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.retry import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,6 @@ class BlobCollector:
     def __init__(self, context: Context, offload: Offload) -> None:
         self._context = context
         self._offload = offload
-        self._log = ThrottledLog(context.clock)
 
     async def sweep_every(self, interval: float) -> None:
         self._context.payloads.swept.add(self._offload.component, amount=0)
@@ -41,7 +39,7 @@ class BlobCollector:
             try:
                 await self._sweep()
             except Exception as error:
-                self._log.report("the sweep for orphaned payloads was given up", error)
+                self._context.log.report("the sweep for orphaned payloads was given up", error)
             await asyncio.sleep(interval)
 
     async def _sweep(self) -> None:
@@ -81,6 +79,8 @@ class BlobCollector:
             instance = restore(snapshot)
             referenced = blobs.of_instance(instance)
         except Exception as error:
-            self._log.report("the payloads of an unreadable workflow are kept", error, instance_id)
+            self._context.log.report(
+                "the payloads of an unreadable workflow are kept", error, instance_id
+            )
             return []
         return [] if instance.damage else [key for key in keys if key not in referenced]

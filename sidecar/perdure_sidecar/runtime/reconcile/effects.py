@@ -1,6 +1,7 @@
 """Commit, then act: after each commit, starts whatever the new state owes that the old did not."""
 
 import logging
+from dataclasses import dataclass
 
 from perdure.instants import from_timestamp, seconds_between
 from perdure.wire import taskhub_pb2 as pb
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 _ENDINGS = {Status.COMPLETED: "success", Status.TERMINATED: "terminated"}
 
 
+@dataclass(eq=False, repr=False)
 class Effects:
     """Starts what a commit has made newly owed, and cancels what it has made needless.
 
@@ -29,27 +31,15 @@ class Effects:
     it fails to start is found again by `Reconciler`, since it all follows from the stored state.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        dispatcher: Dispatcher,
-        turns: TurnDriver,
-        activities: ActivityDriver,
-        outbox: OutboxSender,
-        reminders: ReminderWriter,
-        janitors: Janitors,
-        waits: Waits,
-        reconciler: Reconciler,
-    ) -> None:
-        self._context = context
-        self._dispatcher = dispatcher
-        self._turns = turns
-        self._activities = activities
-        self._outbox = outbox
-        self._reminders = reminders
-        self._janitors = janitors
-        self._waits = waits
-        self._reconciler = reconciler
+    _context: Context
+    _dispatcher: Dispatcher
+    _turns: TurnDriver
+    _activities: ActivityDriver
+    _outbox: OutboxSender
+    _reminders: ReminderWriter
+    _janitors: Janitors
+    _waits: Waits
+    _reconciler: Reconciler
 
     def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
         if after:

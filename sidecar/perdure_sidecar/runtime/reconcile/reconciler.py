@@ -1,6 +1,7 @@
 """Compares what an instance owes with what is under way, and starts the difference."""
 
 import asyncio
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.instants import after, from_timestamp
@@ -23,7 +24,6 @@ from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
@@ -44,6 +44,7 @@ class Recovered(NamedTuple):
     activities: list[TaskKey]
 
 
+@dataclass(eq=False, repr=False)
 class Reconciler:
     """Starts the turn, activities, messages and alarm that an instance owes and nobody has started.
 
@@ -51,33 +52,18 @@ class Reconciler:
     the sweep and `request_reconcile` all recover an instance through it.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        dispatcher: Dispatcher,
-        turns: TurnDriver,
-        folds: Folds,
-        activities: ActivityDriver,
-        outbox: OutboxSender,
-        reminders: ReminderWriter,
-        janitors: Janitors,
-        waits: Waits,
-        router: Router,
-    ) -> None:
-        self._context = context
-        self._cache = cache
-        self._dispatcher = dispatcher
-        self._turns = turns
-        self._folds = folds
-        self._activities = activities
-        self._outbox = outbox
-        self._reminders = reminders
-        self._janitors = janitors
-        self._waits = waits
-        self._router = router
-        self._log = ThrottledLog(context.clock)
-        self._requested: dict[str, bool] = {}
+    _context: Context
+    _cache: InstanceCache
+    _dispatcher: Dispatcher
+    _turns: TurnDriver
+    _folds: Folds
+    _activities: ActivityDriver
+    _outbox: OutboxSender
+    _reminders: ReminderWriter
+    _janitors: Janitors
+    _waits: Waits
+    _router: Router
+    _requested: dict[str, bool] = field(default_factory=dict)
 
     def is_driven(self, instance_id: str) -> bool:
         """Whether it is known, without loading it, to be waiting for a worker or with one."""
@@ -185,7 +171,7 @@ class Reconciler:
     def should_retry(self, instance_id: str, error: Exception) -> bool:
         """Reports a failure to recover an instance. A lasting refusal waits for the next sweep."""
         if not isinstance(error, Unavailable):  # The cache reports outages.
-            self._log.report("cannot recover a workflow", error, instance_id)
+            self._context.log.report("cannot recover a workflow", error, instance_id)
         lasting = isinstance(error, WorkflowError) and not isinstance(error, Unavailable)
         return not lasting and self._context.owns(instance_id)
 

@@ -19,7 +19,6 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.stores.protocol import StoreUnavailable
 
 PAGE = 500
@@ -40,7 +39,6 @@ class _Pass:
         self._asked: frozenset[int] = frozenset()
         self._routine = False
         self._woken = asyncio.Event()
-        self._log = ThrottledLog(context.clock)
 
     def start(self, name: str) -> None:
         self._context.tasks.spawn_critical(self._tick(), f"{name} ticks")
@@ -69,7 +67,7 @@ class _Pass:
                     await self._sweep(context.shards, False)
                 backoff.reset()
             except StoreUnavailable as error:
-                self._log.report("the sweep failed and will be repeated", error)
+                self._context.log.report("the sweep failed and will be repeated", error)
                 self._routine |= routine
                 self.ask(asked)
                 await asyncio.sleep(backoff.next())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from perdure.instants import seconds_between
 from perdure.jobs import Trigger
@@ -15,13 +16,13 @@ from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.reminders.janitors import Janitor, Janitors
 from perdure_sidecar.runtime.reminders.writer import JANITOR, NEW_EVENT, RUN_ACTIVITY, task_of
-from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 LONGEST_EARLY_WAIT = 5.0
 """A scheduler's clock may be ahead. Up to this many seconds are waited out here."""
 
 
+@dataclass(eq=False, repr=False)
 class Triggers:
     """Handles the reminders that the scheduler fires at this sidecar. It is the `JobListener`.
 
@@ -29,24 +30,13 @@ class Triggers:
     needed, and the scheduler fires a failed one again.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        turns: TurnDriver,
-        activities: ActivityDriver,
-        janitors: Janitors,
-        reconciler: Reconciler,
-        sweep: Sweep,
-    ) -> None:
-        self._context = context
-        self._cache = cache
-        self._turns = turns
-        self._activities = activities
-        self._janitors = janitors
-        self._reconciler = reconciler
-        self._sweep = sweep
-        self._log = ThrottledLog(context.clock)
+    _context: Context
+    _cache: InstanceCache
+    _turns: TurnDriver
+    _activities: ActivityDriver
+    _janitors: Janitors
+    _reconciler: Reconciler
+    _sweep: Sweep
 
     def reconnected(self) -> None:
         self._janitors.rearm_all()
@@ -68,7 +58,7 @@ class Triggers:
             self._handle(trigger, self._alarm)
         else:
             remedy = f"this release does not know {name!r}. Upgrade this sidecar."
-            self._log.report("a reminder was refused, and is kept", remedy, instance_id)
+            self._context.log.report("a reminder was refused, and is kept", remedy, instance_id)
             trigger.answer(False)
 
     def _handle(self, trigger: Trigger, handler: Callable[[Trigger], Awaitable[None]]) -> None:
@@ -80,7 +70,9 @@ class Triggers:
                 if not isinstance(error, Exception):
                     raise
                 if not isinstance(error, Unavailable):  # The cache reports outages.
-                    self._log.report("a reminder failed", error, trigger.job.key.instance_id)
+                    self._context.log.report(
+                        "a reminder failed", error, trigger.job.key.instance_id
+                    )
 
         self._context.tasks.spawn(run(), "reminder")
 

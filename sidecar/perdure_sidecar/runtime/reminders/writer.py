@@ -13,7 +13,6 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.owed import START
 from perdure_sidecar.core.receipts import CLOCK_TOLERANCE
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.retry import ThrottledLog
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +44,6 @@ class ReminderWriter:
     def __init__(self, context: Context, jobs: Jobs) -> None:
         self._context = context
         self._jobs = jobs
-        self._log = ThrottledLog(context.clock)
         self._unwritten: dict[JobKey, Job | None] = {}
         self._deferred: dict[JobKey, tuple[Job, float]] = {}
         self._detached: dict[JobKey, None] = {}
@@ -144,11 +142,11 @@ class ReminderWriter:
             if len(batch) == 1:
                 [key] = batch
                 self._count(key, "reminder_arm_detached_failed", "escalate_failed")
-                self._log.report(
+                self._context.log.report(
                     "cannot write a reminder, so it is left to the sweep", error, key.instance_id
                 )
                 return
-            self._log.report("cannot write a reminder in a batch", error)
+            self._context.log.report("cannot write a reminder in a batch", error)
             for key, job in batch.items():
                 await self._write({key: job})
 
