@@ -110,6 +110,22 @@ async def test_an_outcome_or_a_message_is_sent_again_after_an_error(lab, fast_pa
 
 
 @simulated()
+async def test_an_outcome_is_sent_again_after_a_cancellation_that_nobody_asked_for(lab):
+    await lab.deploy(periods=NO_SAFETY_NET)
+    perform, errors = LocalHandler.perform, [asyncio.CancelledError()]
+
+    async def is_cancelled_once(handler, command):
+        if errors and command.HasField("result"):
+            raise errors.pop()
+        return await perform(handler, command)
+
+    with patch.object(LocalHandler, "perform", is_cancelled_once):
+        await lab.start("w", "chain", {"steps": 1})
+        assert await lab.output("w", within=3) == ["0"]
+    assert (errors, lab.body_starts("w")) == ([], [1])
+
+
+@simulated()
 async def test_a_commit_that_raises_after_it_was_stored_still_has_its_effects(lab):
     [sidecar] = await lab.deploy(periods=NO_SAFETY_NET)
     strike(sidecar, "InstanceCache._commit")

@@ -145,7 +145,7 @@ class OthersClaims:
         watch = self._watches.get(run.instance_id)
         if watch is None:
             watch = self._watches[run.instance_id] = _Watch()
-            self._context.tasks.spawn(self._poll(run.instance_id, watch), "claims")
+            self._context.tasks.spawn_critical(self._poll(run.instance_id, watch), "claims")
         await watch.waiting.setdefault(run, asyncio.get_running_loop().create_future())
 
     async def _poll(self, instance_id: str, watch: _Watch) -> None:

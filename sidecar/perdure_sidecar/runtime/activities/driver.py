@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from perdure.jobs import Trigger
@@ -157,10 +158,7 @@ class ActivityDriver:
         command.app_id, command.instance_id = self._context.settings.policy.app_id, instance_id
         command.result.execution_id = execution_id
         command.result.response.CopyFrom(response)
-        self._deliveries += 1
-        size = 1000 + len(response.result.value)
-        self._note_undelivered(size)
-        self._context.tasks.spawn(self._deliver(run, command, size), "activity outcome")
+        self._start_delivery(run, command, delay=0)
 
     def resolved(self, instance_id: str, key: TaskKey) -> None:
         if run := self.runs_of(instance_id).get(key):
@@ -309,9 +307,15 @@ class ActivityDriver:
         run.work = None
         return True
 
-    async def _deliver(self, run: Run, command: st.Command, size: int) -> None:
+    def _start_delivery(self, run: Run, command: st.Command, delay: float) -> None:
+        size = 1000 + len(command.result.response.result.value)
+        self._deliveries += 1
+        self._note_undelivered(size)
+        again = partial(self._start_delivery, run, command, delay=1)
+        self._context.tasks.spawn(self._deliver(run, command, size, delay), "outcome", again)
+
+    async def _deliver(self, run: Run, command: st.Command, size: int, delay: float) -> None:
         backoff, began = self._context.backoff(), self._context.clock.monotonic()
-        delay = 0.0
         try:
             while True:
                 try:

@@ -85,18 +85,20 @@ class OutboxSender:
     async def _run(self, instance_id: str) -> None:
         context, delivery = self._context, self._deliveries[instance_id]
         backoff = context.backoff(longest=LONGEST_RETRY_DELAY)
-        while (delivery.has_new or delivery.undelivered) and context.owns(instance_id):
-            try:
-                if not delivery.has_new:
-                    await asyncio.sleep(backoff.next())
-                # Waiting for an app that is away costs no read of the store.
-                if delivery.has_new or self._may_succeed_now(delivery):
-                    delivery.has_new = False
-                    delivery.undelivered = await self._round(instance_id)
-            except Exception as error:
-                delivery.undelivered[context.settings.policy.app_id] = 1
-                self._warn(instance_id, context.settings.policy.app_id, error)
-        del self._deliveries[instance_id]
+        try:
+            while (delivery.has_new or delivery.undelivered) and context.owns(instance_id):
+                try:
+                    if not delivery.has_new:
+                        await asyncio.sleep(backoff.next())
+                    # Waiting for an app that is away costs no read of the store.
+                    if delivery.has_new or self._may_succeed_now(delivery):
+                        delivery.has_new = False
+                        delivery.undelivered = await self._round(instance_id)
+                except Exception as error:
+                    delivery.undelivered[context.settings.policy.app_id] = 1
+                    self._warn(instance_id, context.settings.policy.app_id, error)
+        finally:
+            del self._deliveries[instance_id]
 
     def _may_succeed_now(self, delivery: _Delivery) -> bool:
         blobs_due = self._context.clock.monotonic() >= delivery.retry_blobs_at

@@ -177,14 +177,16 @@ class Reconciler:
 
     async def _serve_requests(self, instance_id: str) -> None:
         backoff = self._context.backoff()
-        while self._requested[instance_id]:
-            try:
-                await asyncio.sleep(backoff.next())
-                self._requested[instance_id] = False
-                await self._reload(instance_id)
-            except Exception as error:
-                self._requested[instance_id] = self.should_retry(instance_id, error)
-        del self._requested[instance_id]
+        try:
+            while self._requested[instance_id]:
+                try:
+                    await asyncio.sleep(backoff.next())
+                    self._requested[instance_id] = False
+                    await self._reload(instance_id)
+                except Exception as error:
+                    self._requested[instance_id] = self.should_retry(instance_id, error)
+        finally:
+            del self._requested[instance_id]
 
     async def _reload(self, instance_id: str) -> None:
         if not self._context.owns(instance_id):
