@@ -58,7 +58,7 @@ def inject(cluster, leaving):
             cluster.kv.wipe,
             lambda: cut(scheduler),
             lambda: cut(*cluster.schedulers),
-            lambda: setattr(scheduler.etcd, "doubt", rng.choice([0, 0.4])),
+            lambda: setattr(scheduler.etcd, "unknown_outcomes", rng.choice([0, 0.4])),
             lambda: partition(network.isolate, sidecar.name),
             lambda: partition(network.isolate, sidecar.name),
             lambda: partition(network.isolate, scheduler.name),
@@ -82,7 +82,7 @@ async def test_leases_exclude_each_other_and_the_cluster_recovers(seed):
             inject(cluster, leaving)
             await asyncio.sleep(cluster.rng.expovariate(1 / 3))
         for scheduler in cluster.schedulers:
-            scheduler.etcd.doubt = 0
+            scheduler.etcd.unknown_outcomes = 0
         await asyncio.sleep(12)  # Every fault has ended by then.
         await until(lambda: settled(cluster.running), 15)
         assert [sidecar.refusal for sidecar in cluster.sidecars if sidecar.refusal] == []

@@ -74,7 +74,7 @@ class EtcdLink:
     def __init__(self, kv, rng):
         self._kv, self._rng = kv, rng
         self.cut = False
-        self.doubt = 0
+        self.unknown_outcomes = 0
         """The chance that a commit fails, and yet is applied then or later."""
         self._late = []
 
@@ -84,7 +84,7 @@ class EtcdLink:
             if self.cut:
                 await asyncio.sleep(2)
                 raise Unavailable("cut off")
-            if method == "commit" and self._rng.random() < self.doubt:
+            if method == "commit" and self._rng.random() < self.unknown_outcomes:
                 self._late.append(asyncio.create_task(self._commit_late(*args)))
                 raise Unavailable("no answer")
             return await getattr(self._kv, method)(*args, **kwargs)

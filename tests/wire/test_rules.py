@@ -206,7 +206,7 @@ def test_a_stream_that_missed_an_ids_reuse_gets_the_whole_new_history(connect):
     unaware.terminate(instance_id)
     cached.answer()
 
-    # With as many turns as one stream is given, it is passed over for the new run's first.
+    # With as many turns as one stream is given, it is skipped for the new run's first.
     busy_with = [unaware.begin() for _ in range(100)]
     other = connect(capabilities=[DELTAS])
     opening = other.begin(instance_id=instance_id)
