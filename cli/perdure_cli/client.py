@@ -10,7 +10,7 @@ import aiohttp
 import typer
 
 from perdure_cli.connect.base import CannotConnect
-from perdure_cli.connect.target import connect
+from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace, connect
 from perdure_cli.terminal import note
 
 T = TypeVar("T")
@@ -37,14 +37,14 @@ class Refused(Exception):
 class Target(NamedTuple):
     """The flags that choose a sidecar: `--address`, `-k`, `-n` and `-a`.
 
-    Each workflow and reminder command builds one and calls `run`, which connects before any work is
+    Each workflow and reminder command takes one and calls `run`, which connects before any work is
     done.
     """
 
-    address: str | None
-    kubernetes: bool
-    namespace: str | None
-    app_id: str | None
+    address: Address = None
+    kubernetes: Kubernetes = False
+    namespace: Namespace = None
+    app_id: AppId = None
 
     def flags(self) -> list[str]:
         return [

@@ -7,6 +7,7 @@ import typer
 from typer.core import TyperCommand, TyperOption
 
 from perdure.units import parse_bool
+from perdure_cli.server_flags import checked
 
 # These concern calls to the app, Dapr's control plane, or parts of daprd that Perdure lacks.
 _UNUSED_VALUES = (
@@ -58,7 +59,7 @@ def translate(
         flag, equals, value = argument.partition("=")
         name = flag.removeprefix("-").removeprefix("-") if flag.startswith("-") else ""
         if name in is_switch:
-            value = "true" if not equals or _truth(name, value) else "false"
+            value = "true" if not equals or checked(f"--{name}", parse_bool, value) else "false"
         elif name not in takes_value:
             result.arguments.append(argument)
             continue
@@ -79,13 +80,6 @@ def translate(
         else:
             result.unused.append(f"--{name}")
     return result
-
-
-def _truth(name: str, text: str) -> bool:
-    try:
-        return parse_bool(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=f"--{name}") from None
 
 
 class DaprdCommand(TyperCommand):

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from perdure_cli.server_flags import port_option
+from perdure_cli.server_flags import checked, port_option
 
 _PULL_POLICIES = ("Always", "IfNotPresent", "Never")
 _SHORTEST_LIFETIME, _LONGEST_LIFETIME = 2, 365 * 86400
@@ -85,14 +85,11 @@ def operator(
         metrics_port=metrics_port,
         listen_address=listen_address or ("127.0.0.1" if kubeconfig else "0.0.0.0"),
         kubeconfig=kubeconfig,
-        certificate_lifetime=_lifetime(certificate_lifetime),
+        certificate_lifetime=checked("--certificate-lifetime", _lifetime, certificate_lifetime),
         cluster_domain=cluster_domain,
         work_dir=work_dir,
     )
-    try:
-        logs.configure(log_level, log_as_json, instance=settings.pod_name)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--log-level") from None
+    checked("--log-level", logs.configure, log_level, log_as_json, instance=settings.pod_name)
 
     from perdure.tasks import CriticalTaskFailed
     from perdure_operator.process import CannotRun, serve
@@ -107,10 +104,7 @@ def operator(
 def _lifetime(text: str) -> timedelta:
     from perdure.units import parse_duration
 
-    try:
-        seconds = parse_duration(text)
-        if not _SHORTEST_LIFETIME <= seconds <= _LONGEST_LIFETIME:
-            raise ValueError("It is out of range. Write 2s to 8760h, such as 24h.")
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--certificate-lifetime") from None
+    seconds = parse_duration(text)
+    if not _SHORTEST_LIFETIME <= seconds <= _LONGEST_LIFETIME:
+        raise ValueError("It is out of range. Write 2s to 8760h, such as 24h.")
     return timedelta(seconds=seconds)

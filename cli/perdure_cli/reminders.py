@@ -6,9 +6,8 @@ import typer
 
 from perdure_cli import terminal
 from perdure_cli.client import Client, Json, Target
-from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
-from perdure_cli.terminal import Format
+from perdure_cli.terminal import Format, Output
 
 reminders = group("reminders", "See what the scheduler holds for an app.")
 
@@ -19,6 +18,7 @@ _WIDE = _SHORT | {"DUE AT": "dueAt", "EXECUTION": "executionId"}
 
 @reminders.command("list")
 def list_(
+    *,
     instance_id: Annotated[
         str | None, typer.Argument(metavar="ID", help="Only this workflow's.")
     ] = None,
@@ -30,13 +30,8 @@ def list_(
             help=f"At most N. 0 is all.  [default: {_TABLE_ROWS} in a table, or all]",
         ),
     ] = None,
-    output: Annotated[
-        Format, typer.Option("--output", "-o", help="The form of the output.")
-    ] = Format.SHORT,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    output: Output = Format.SHORT,
+    target: Target,
 ) -> None:
     """List reminders, the soonest first. Also: ls."""
     as_table = output in (Format.SHORT, Format.WIDE)
@@ -45,7 +40,7 @@ def list_(
     async def read(client: Client) -> list[Json]:
         return [page async for page in client.pages("reminders", most, id=instance_id)]
 
-    pages = Target(address, kubernetes, namespace, app_id).run(read)
+    pages = target.run(read)
     rows = sorted((row for page in pages for row in page["reminders"]), key=lambda r: r["dueAt"])
     if not as_table:
         terminal.print_document(rows, output)

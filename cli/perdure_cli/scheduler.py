@@ -3,14 +3,11 @@
 import re
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from perdure_cli.server_flags import all_or_none, file_option, port_option, tls_files
-
-if TYPE_CHECKING:
-    from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
+from perdure_cli.server_flags import all_or_none, checked, file_option, port_option, tls_files
 
 _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?", re.ASCII)
 
@@ -54,6 +51,7 @@ def scheduler(
     from perdure.tasks import CriticalTaskFailed, supervise
     from perdure.transport import CannotListen
     from perdure.transport.tls import BadCertificate
+    from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
     from perdure_scheduler.process import Options, serve
 
     replica_id = replica_id or f"{socket.gethostname()}:{port}"
@@ -64,7 +62,7 @@ def scheduler(
         replica_id=replica_id,
         replica_count=replica_count,
         etcd_endpoints=endpoints,
-        etcd_tls=_etcd_tls(etcd_ca, etcd_cert, etcd_key) if wants_tls else None,
+        etcd_tls=checked(None, EtcdTlsFiles, etcd_ca, etcd_cert, etcd_key) if wants_tls else None,
         host=f"[{bare_host}]" if ":" in bare_host else bare_host,
         port=port,
         healthz_port=healthz_port,
@@ -72,10 +70,7 @@ def scheduler(
         tls=tls_files(tls_cert, tls_key, tls_ca),
         insecure=insecure,
     )
-    try:
-        logs.configure(log_level, log_as_json, instance=replica_id)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--log-level") from None
+    checked("--log-level", logs.configure, log_level, log_as_json, instance=replica_id)
     try:
         uvloop.run(supervise(serve(options)))
     except (CannotListen, BadCertificate, CriticalTaskFailed) as error:
@@ -101,12 +96,3 @@ def _parse_endpoints(text: str, has_certificates: bool) -> tuple[list[str], bool
             param_hint="--etcd-endpoints",
         )
     return endpoints, "https" in schemes
-
-
-def _etcd_tls(ca: Path | None, cert: Path | None, key: Path | None) -> "EtcdTlsFiles":
-    from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
-
-    try:
-        return EtcdTlsFiles(ca, cert, key)
-    except ValueError as error:
-        raise typer.BadParameter(str(error)) from None

@@ -1,12 +1,24 @@
-"""The port and certificate flags that the sidecar, the scheduler and the operator share."""
+"""The flags and checks that the sidecar, the scheduler and the operator share."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 import typer
 
 if TYPE_CHECKING:
     from perdure.transport.tls import TlsFiles
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def checked(flag: str | None, read: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `read`, and reports a `ValueError` as a bad value of the flag."""
+    try:
+        return read(*args, **kwargs)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
 def port_option(purpose: str, minimum: int = 0) -> Any:

@@ -3,25 +3,24 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from perdure import logs
 from perdure.units import parse_duration, parse_quantity
 from perdure_cli.daprd_flags import UNUSED
-from perdure_cli.server_flags import file_option, port_option, tls_files
+from perdure_cli.server_flags import checked, file_option, port_option, tls_files
 
 if TYPE_CHECKING:
     from perdure_sidecar.options import Options
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 _DEFAULT_BODY_MIB = 4
 _DEFAULT_GRACE = 5
@@ -123,27 +122,25 @@ def sidecar(
     """
     from perdure_sidecar.stopping import watch_for_stop
 
-    _checked("--app-id", _app_id, app_id)
-    namespace = _checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
-    _checked(
-        "--log-level",
-        lambda level: logs.configure(level, log_as_json, app_id=app_id, namespace=namespace),
-        log_level,
+    checked("--app-id", _app_id, app_id)
+    namespace = checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
+    checked(
+        "--log-level", logs.configure, log_level, log_as_json, app_id=app_id, namespace=namespace
     )
     if max_body_size is None:
         mebibytes = dapr_http_max_request_size
         body_size = (_DEFAULT_BODY_MIB if mebibytes < 0 else mebibytes) << 20
     else:
-        body_size = _checked("--max-body-size", parse_quantity, max_body_size)
-    block = _checked("--dapr-block-shutdown-duration", parse_duration, dapr_block_shutdown_duration)
+        body_size = checked("--max-body-size", parse_quantity, max_body_size)
+    block = checked("--dapr-block-shutdown-duration", parse_duration, dapr_block_shutdown_duration)
     block = min(max(block, 0), _LONGEST_GRACE)
     grace = _DEFAULT_GRACE if dapr_graceful_shutdown_seconds < 0 else dapr_graceful_shutdown_seconds
     grace = min(grace or _LONGEST_GRACE, _LONGEST_GRACE)
-    schedulers = _checked("--scheduler-host-address", _schedulers, scheduler_host_address)
+    schedulers = checked("--scheduler-host-address", _schedulers, scheduler_host_address)
     if not data_dir:
         raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
-    if in_pod := _checked("--mode", _is_kubernetes, mode):
-        _checked("--control-plane-address", _operator, control_plane_address)
+    if in_pod := checked("--mode", _is_kubernetes, mode):
+        checked("--control-plane-address", _operator, control_plane_address)
         from_operator = {"--resources-path": resources_path, "--tls-cert": tls_cert}
         for flag in (flag for flag, given in from_operator.items() if given):
             message = "in Kubernetes mode the operator provides this. Leave it out."
@@ -267,13 +264,6 @@ def _leave_reason(termination_log: str, reason: str) -> None:
     with suppress(OSError), open(termination_log, "r+b") as file:
         file.write(text.encode()[:_MAX_TERMINATION_BYTES])
         file.truncate()
-
-
-def _checked(name: str, parse: Callable[[str], T], text: str) -> T:
-    try:
-        return parse(text)
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint=name) from None
 
 
 def _name(text: str) -> str:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
+from typing import Annotated
 
 import typer
 
@@ -27,6 +28,9 @@ class Format(StrEnum):
     WIDE = "wide"
     YAML = "yaml"
     JSON = "json"
+
+
+Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the output.")]
 
 
 def say(line: str) -> None:

@@ -7,15 +7,12 @@ from typing import Annotated
 import typer
 
 from perdure_cli.client import Client, Target
-from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace
 from perdure_cli.groups import group
-from perdure_cli.terminal import Format, note, say, to_the_second
+from perdure_cli.terminal import Format, Output, note, say, to_the_second
 from perdure_cli.workflow import bulk, explanation, flags, history, listing
 from perdure_cli.workflow.flags import Filters, option
 
 workflow = group("workflow", "Find, explain and operate workflows. Also: wf.")
-
-Output = Annotated[Format, typer.Option("--output", "-o", help="The form of the output.")]
 
 
 class ListFormat(StrEnum):
@@ -30,6 +27,7 @@ class ListFormat(StrEnum):
 
 @workflow.command()
 def run(
+    *,
     name: Annotated[str, typer.Argument(metavar="NAME", help="As the app registers it.")],
     instance_id: Annotated[
         str | None, option("--instance-id -i", "ID", "Its ID.  [default: a UUID]")
@@ -38,10 +36,7 @@ def run(
     start_time: Annotated[
         str | None, option("--start-time -s", "DELAY|TIME", "Start it later.", flags.future)
     ] = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """Start a workflow, and print its ID."""
 
@@ -56,18 +51,13 @@ def run(
         elif not workers:
             note("It is stored, but this sidecar has no worker: it runs once the app has one.")
 
-    Target(address, kubernetes, namespace, app_id).run(start)
+    target.run(start)
 
 
 @workflow.command("list", cls=flags.Filtered)
 def list_(
-    name: flags.Name = None,
-    status: flags.Status = None,
-    max_age: flags.MaxAge = None,
-    min_age: flags.OlderThan = None,
-    id_prefix: flags.IdPrefix = None,
-    parent: flags.Parent = None,
-    stall_reason: flags.StallReason = None,
+    *,
+    filters: Filters,
     limit: Annotated[
         int | None,
         typer.Option(
@@ -80,135 +70,80 @@ def list_(
         ListFormat, typer.Option("--output", "-o", help="The form of the output.")
     ] = ListFormat.SHORT,
     _database: flags.Database = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """List workflows, the newest last. Also: ls."""
-    filters = Filters(name, status, max_age, min_age, id_prefix, parent, stall_reason)
-    Target(address, kubernetes, namespace, app_id).run(
-        partial(listing.show, filters=filters, limit=limit, form=output)
-    )
+    target.run(partial(listing.show, filters=filters, limit=limit, form=output))
 
 
 @workflow.command("history")
-def history_(
-    instance_id: flags.Id,
-    output: Output = Format.SHORT,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
-) -> None:
+def history_(*, instance_id: flags.Id, output: Output = Format.SHORT, target: Target) -> None:
     """Show the events of a workflow's current execution."""
-    Target(address, kubernetes, namespace, app_id).run(
-        partial(history.show, instance_id=instance_id, form=output)
-    )
+    target.run(partial(history.show, instance_id=instance_id, form=output))
 
 
 @workflow.command()
-def explain(
-    instance_id: flags.Id,
-    output: Output = Format.SHORT,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
-) -> None:
+def explain(*, instance_id: flags.Id, output: Output = Format.SHORT, target: Target) -> None:
     """Say what a workflow waits for, and what to do about it."""
-    target = Target(address, kubernetes, namespace, app_id)
     target.run(partial(explanation.show, target=target, instance_id=instance_id, form=output))
 
 
 @workflow.command()
 def raise_event(
+    *,
     instance_id: Annotated[str, typer.Argument(metavar="ID/EVENT", help="As in order-1/approved.")],
     event: Annotated[
         str | None, typer.Argument(metavar="EVENT", help="The name on its own, if it has a slash.")
     ] = None,
     payload: flags.Input = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """Send an event to a workflow."""
     if event is None:
         instance_id, _, event = instance_id.rpartition("/")
     if not (instance_id and event):
         raise typer.BadParameter("give both, as in order-1/approved.", param_hint="ID/EVENT")
-    Target(address, kubernetes, namespace, app_id).run(
-        lambda client: client.post("raise-event", id=instance_id, name=event, input=payload)
-    )
+    target.run(lambda client: client.post("raise-event", id=instance_id, name=event, input=payload))
     say(f"Raised {event} for {instance_id}.")
 
 
 @workflow.command()
-def suspend(
-    instance_id: flags.Id,
-    reason: flags.Reason = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
-) -> None:
+def suspend(*, instance_id: flags.Id, reason: flags.Reason = None, target: Target) -> None:
     """Pause a workflow. Its events and results are kept."""
-    Target(address, kubernetes, namespace, app_id).run(
-        lambda client: client.post("suspend", id=instance_id, reason=reason)
-    )
+    target.run(lambda client: client.post("suspend", id=instance_id, reason=reason))
     say(f"Suspended {instance_id}.")
 
 
 @workflow.command()
-def resume(
-    instance_id: flags.Id,
-    reason: flags.Reason = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
-) -> None:
+def resume(*, instance_id: flags.Id, reason: flags.Reason = None, target: Target) -> None:
     """Let a suspended workflow go on."""
-    Target(address, kubernetes, namespace, app_id).run(
-        lambda client: client.post("resume", id=instance_id, reason=reason)
-    )
+    target.run(lambda client: client.post("resume", id=instance_id, reason=reason))
     say(f"Resumed {instance_id}.")
 
 
 @workflow.command(cls=flags.Filtered)
 def terminate(
+    *,
     ids: flags.Ids = None,
     output: Annotated[
         str | None, option("--output -o", "JSON", "The workflow's output.", flags.json_text)
     ] = None,
     everything: flags.All = False,
-    name: flags.Name = None,
-    status: flags.Status = None,
-    max_age: flags.MaxAge = None,
-    min_age: flags.OlderThan = None,
-    id_prefix: flags.IdPrefix = None,
-    parent: flags.Parent = None,
-    stall_reason: flags.StallReason = None,
+    filters: Filters,
     recursive: flags.Recursive = True,
     dry_run: flags.DryRun = False,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """End workflows, by ID or by filter."""
-    filters = Filters(name, status, max_age, min_age, id_prefix, parent, stall_reason)
     fields = {"output": output, "recursive": recursive}
     action = bulk.Action("terminate", "Terminated", flags.UNFINISHED, fields)
     selection = _selection(ids, everything, filters)
-    Target(address, kubernetes, namespace, app_id).run(
-        partial(bulk.apply, action=action, selection=selection, dry_run=dry_run)
-    )
+    target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 
 
 @workflow.command()
 def rerun(
+    *,
     instance_id: flags.Id,
     event_id: Annotated[
         int,
@@ -218,13 +153,10 @@ def rerun(
         str | None, option("--new-instance-id", "ID", "The new one's ID.  [default: a UUID]")
     ] = None,
     payload: flags.Input = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """Run a finished workflow again from one of its events, and print the new ID."""
-    rerun = Target(address, kubernetes, namespace, app_id).run(
+    rerun = target.run(
         lambda client: client.post(
             "rerun", id=instance_id, eventId=event_id, newId=new_instance_id, input=payload
         )
@@ -234,32 +166,21 @@ def rerun(
 
 @workflow.command(cls=flags.Filtered)
 def purge(
+    *,
     ids: flags.Ids = None,
     everything: flags.All = False,
-    name: flags.Name = None,
-    status: flags.Status = None,
-    max_age: flags.MaxAge = None,
-    min_age: flags.OlderThan = None,
-    id_prefix: flags.IdPrefix = None,
-    parent: flags.Parent = None,
-    stall_reason: flags.StallReason = None,
+    filters: Filters,
     force: Annotated[bool, typer.Option("--force", help="Even if it has not finished.")] = False,
     recursive: flags.Recursive = True,
     dry_run: flags.DryRun = False,
     _database: flags.Database = None,
-    address: Address = None,
-    kubernetes: Kubernetes = False,
-    namespace: Namespace = None,
-    app_id: AppId = None,
+    target: Target,
 ) -> None:
     """Delete finished workflows for good, by ID or by filter."""
-    filters = Filters(name, status, max_age, min_age, id_prefix, parent, stall_reason)
-    statuses = ("STALLED",) if stall_reason else flags.FINISHED
+    statuses = ("STALLED",) if filters.stall_reason else flags.FINISHED
     action = bulk.Action("purge", "Purged", statuses, {"force": force, "recursive": recursive})
     selection = _selection(ids, everything, filters)
-    Target(address, kubernetes, namespace, app_id).run(
-        partial(bulk.apply, action=action, selection=selection, dry_run=dry_run)
-    )
+    target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 
 
 def _selection(ids: list[str] | None, everything: bool, filters: Filters) -> list[str] | Filters:

@@ -1,9 +1,8 @@
 """The flags that several commands share, and how their values are read."""
 
 import json
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer.core import TyperCommand
@@ -106,41 +105,36 @@ Database = Annotated[
     ),
 ]
 
-Name = Annotated[str | None, option("--filter-name -w", "NAME", "Only this workflow.")]
-Status = Annotated[
-    str | None,
-    option("--filter-status --all-filter-status -s", "STATUS,...", "Only these.", _statuses),
-]
-MaxAge = Annotated[
-    str | None,
-    option("--filter-max-age -m", "AGE|TIME", "Only those created since, as in 2h.", past),
-]
-OlderThan = Annotated[
-    str | None,
-    option("--filter-min-age --all-older-than", "AGE|TIME", "Only those created before.", past),
-]
-IdPrefix = Annotated[str | None, option("--filter-id-prefix", "TEXT", "Only IDs that begin so.")]
-Parent = Annotated[str | None, option("--filter-parent", "ID", "Only this one's children.")]
-StallReason = Annotated[
-    str | None, option("--filter-stall-reason", "REASON", "Only those stalled for this reason.")
-]
 
-
-@dataclass(frozen=True, slots=True)
-class Filters:
+class Filters(NamedTuple):
     """The `--filter-*` flags of one command, already validated.
 
     `parameters` returns those that were given, which `listing` and `bulk` send to the management
     API.
     """
 
-    name: str | None
-    status: str | None
-    created_after: str | None
-    created_before: str | None
-    id_prefix: str | None
-    parent: str | None
-    stall_reason: str | None
+    name: Annotated[str | None, option("--filter-name -w", "NAME", "Only this workflow.")] = None
+    status: Annotated[
+        str | None,
+        option("--filter-status --all-filter-status -s", "STATUS,...", "Only these.", _statuses),
+    ] = None
+    created_after: Annotated[
+        str | None,
+        option("--filter-max-age -m", "AGE|TIME", "Only those created since, as in 2h.", past),
+    ] = None
+    created_before: Annotated[
+        str | None,
+        option("--filter-min-age --all-older-than", "AGE|TIME", "Only those created before.", past),
+    ] = None
+    id_prefix: Annotated[
+        str | None, option("--filter-id-prefix", "TEXT", "Only IDs that begin so.")
+    ] = None
+    parent: Annotated[str | None, option("--filter-parent", "ID", "Only this one's children.")] = (
+        None
+    )
+    stall_reason: Annotated[
+        str | None, option("--filter-stall-reason", "REASON", "Only those stalled for this reason.")
+    ] = None
 
     def parameters(self) -> dict[str, str]:
         named = {
