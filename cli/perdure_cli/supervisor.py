@@ -146,7 +146,9 @@ class _Supervisor:
             for name, child in list(self._optional.items()):
                 if child.poll() is not None:
                     status = _status(self._optional.pop(name).wait())
-                    self._error(f"The {name} ended with status {status}. The app keeps running.")
+                    self._error(
+                        f"The {name} ended with status {status}. That does not stop the app."
+                    )
             if not sidecar_died and sidecar.poll() is not None:
                 sidecar_died = True
                 status = _status(sidecar.wait())

@@ -44,7 +44,7 @@ async def supervise(main: Coroutine[Any, Any, object]) -> None:
 class Tasks:
     """A set of background tasks, which it keeps until they end or `close` cancels them.
 
-    Every failure is logged with its traceback. Unlike in a `TaskGroup`, one task's failure leaves
+    Every failure is logged. Unlike in a `TaskGroup`, one task's failure leaves
     the others running, because they serve unrelated workflows. Any part that starts background
     work owns one of these.
     """

@@ -154,7 +154,7 @@ def test_a_forced_purge_clears_away_a_call_to_a_misspelt_app(simulate, terminate
 
 def test_work_that_a_running_app_keeps_refusing_is_logged(simulate, monkeypatch):
     warnings = []
-    monkeypatch.setattr(retry.log, "warning", lambda text, *a, **_: warnings.append(text % a))
+    monkeypatch.setattr(retry.log, "log", lambda level, text, *a, **_: warnings.append(text % a))
 
     async def test(world, orders, start_mailer):
         (await start_mailer()).set_skew(200)

@@ -208,7 +208,7 @@ async def test_an_event_that_is_stored_and_unread_is_not_asked_for_again(lab):
     await lab.deploy()
     await lab.begin("w", "approval", 0)
     await lab.call("suspend", "w", None)
-    assert (await waits(lab))[-1].remedy == "Raise the event 'approve'."
+    assert await named(lab) == [("suspended", ""), ("event", "approve")]
 
     await lab.call("raise_event", "w", "Approve", None)
-    assert (await waits(lab))[-1].remedy.startswith("Do not raise it again")
+    assert await named(lab) == [("suspended", "")]

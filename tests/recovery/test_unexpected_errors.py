@@ -8,6 +8,7 @@ import pytest
 from perdure.instants import after
 from perdure_scheduler.embedded import EmbeddedJobs
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.reconcile import blob_gc
 from perdure_sidecar.runtime.settings import Periods
@@ -175,6 +176,40 @@ async def test_an_answer_that_cannot_be_processed_costs_only_its_own_turn_a_retr
         assert await lab.outputs(orders, within=3) == [["0"]] * 40
     assert not errors
     assert not sidecar.exits
+
+
+@simulated(schedulers=1)
+async def test_a_delegated_activity_that_cannot_be_sent_stops_no_sidecar(lab):
+    sidecars = await lab.deploy(2)
+    with patch("perdure_sidecar.runtime.activities.driver.activity_request", side_effect=Bug):
+        await lab.start("w", "fan", {"steps": 30})
+        await asyncio.sleep(5)
+
+    assert await lab.output("w", within=5) == list(range(30))
+    assert [sidecar.exits for sidecar in sidecars] == [0, 0]
+    assert lab.warnings == ["an activity cannot be sent"]
+
+
+@simulated()
+async def test_a_turn_is_built_again_after_a_cancellation_that_nobody_asked_for(lab):
+    await lab.deploy(offload=blobs.offload(1), periods=NO_SAFETY_NET)
+    with patch.object(Pipeline, "restore_all", side_effect=asyncio.CancelledError):
+        await lab.start("w", "chain", {"steps": 1})
+        await until(lambda: lab.warnings, within=1)
+
+    assert await lab.output("w", within=3) == ["0"]
+    assert "CancelledError" in lab.world.audit.violations.pop()
+
+
+@simulated()
+async def test_a_turn_that_keeps_failing_is_logged_sparingly_and_resumes_once_fixed(lab):
+    await lab.deploy()
+    with patch("perdure_sidecar.runtime.turns.driver.finish", side_effect=Bug):
+        await lab.start("w", "chain", {"steps": 1})
+        await asyncio.sleep(55)
+
+    assert await lab.output("w", within=25) == ["0"]
+    assert lab.warnings == ["a turn failed"] * 2
 
 
 async def forced_purge_that_has_suspended_its_root(lab):

@@ -101,6 +101,8 @@ def _decide(
             _terminate(draft, command.terminate)
         case "suspend" | "resume":
             _set_suspended(draft, command)
+        case kind:
+            raise AssertionError(f"The command {kind!r} is listed, but has no case.")
 
 
 def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> None:

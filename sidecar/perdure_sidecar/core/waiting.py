@@ -1,5 +1,6 @@
 """Everything that an instance waits for, since when, and what to do about each."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -20,8 +21,6 @@ _MOST_PRESSING_FIRST = (
     *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
     *("start", "turn", "activity", "child", "event", "timer"),
 )
-
-_ALREADY_RAISED = "Do not raise it again: it is stored, and the workflow has yet to read it."
 
 
 class Surroundings(NamedTuple):
@@ -211,10 +210,12 @@ def _of_events_and_timers(
     instance: Instance, actions: dict[int, pb.HistoryEvent]
 ) -> Iterator[Waiting]:
     ledger = instance.ledger
-    unread = {
-        pb.HistoryEvent.FromString(e).eventRaised.name.lower() for e in instance.inbox.values()
-    }
+    raised = (pb.HistoryEvent.FromString(raw).eventRaised for raw in instance.inbox.values())
+    unread = Counter(event.name.lower() for event in raised)
     for timer_id, wait in ledger.event_waits.items():
+        if unread[wait.name]:  # Asking for an event that is already stored would double it.
+            unread[wait.name] -= 1
+            continue
         timer, created = ledger.timers.get(timer_id), actions[timer_id].timerCreated
         name = created.externalEvent.name or created.name or wait.name
         yield Waiting(
@@ -223,7 +224,7 @@ def _of_events_and_timers(
             since=_at(actions[timer_id]),
             until=timer.fire_at if timer else 0,
             detail="The wait has a timeout." if timer else "The wait has no timeout.",
-            remedy=_ALREADY_RAISED if wait.name in unread else f"Raise the event {name!r}.",
+            remedy=f"Raise the event {name!r}.",
         )
     for timer_id, timer in ledger.timers.items():
         if timer_id not in ledger.event_waits:

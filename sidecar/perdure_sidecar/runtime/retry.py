@@ -27,7 +27,7 @@ def retry_delay(failing_for: float) -> float:
 class ThrottledLog:
     """Reports something that keeps failing, without a line for every retry.
 
-    For each thing that fails, it writes at most one warning and one unexpected error in 30 seconds.
+    For each thing that fails, it logs at most one expected and one unexpected error in 30 seconds.
     The parts that retry in the background share it, as `context.log`.
     """
 
@@ -36,7 +36,7 @@ class ThrottledLog:
         self._logged_at: dict[tuple[str, bool], float] = {}
 
     def report(
-        self, what: str, error: Exception | str, instance_id: str = "", since: float = -inf
+        self, what: str, error: BaseException | str, instance_id: str = "", since: float = -inf
     ) -> None:
         """`since` is the monotonic time of the first failure. A brief outage gets no warning.
 
@@ -51,6 +51,7 @@ class ThrottledLog:
         self._logged_at[what, expected] = now
         fields = {"instance_id": instance_id} if instance_id else {}
         if isinstance(error, _EXPECTED):
-            log.warning("%s: %s", what, error, extra=fields)
+            level = logging.ERROR if isinstance(error, StoreUnavailable) else logging.WARNING
+            log.log(level, "%s: %s", what, error, extra=fields)
         else:
             log.error("%s", what, exc_info=error, extra=fields)

@@ -49,7 +49,7 @@ class Router:
         self._handler = handler
 
     async def send(self, command: st.Command, timeout: float = OWNER_TIMEOUT_SECONDS) -> st.Reply:
-        """Raises `Unavailable`. Any other refusal is in the reply."""
+        """A lasting refusal is in the reply. One that is raised may pass, so try again."""
         context = self._context
         if is_local(context, command):
             return await self._handler.perform(command)

@@ -188,13 +188,15 @@ class ActivityDriver:
         if run.request is not None:
             return run.request
         try:
-            instance = await self._cache.read(run.instance_id)
+            return self._request_from(await self._cache.read(run.instance_id), run)
         except Exception as error:
             if not isinstance(error, Unavailable):  # The cache reports outages.
-                self._context.log.report("an activity cannot be read", error, run.instance_id)
+                self._context.log.report("an activity cannot be sent", error, run.instance_id)
             if self.is_current(run) and run.stage is not Stage.DELIVERING:
                 self.attempt_failed(run)
             return None
+
+    def _request_from(self, instance: Instance | None, run: Run) -> pb.ActivityRequest | None:
         if not self.is_current(run) or run.stage is Stage.DELIVERING:
             return None
         if instance is None or run.key not in instance.ledger.activities:

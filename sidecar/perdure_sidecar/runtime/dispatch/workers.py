@@ -1,19 +1,17 @@
 """One SDK worker's stream: what it has been given, and what it can safely be given."""
 
 import asyncio
-import logging
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, TypeVar
 
+from perdure.together import raise_if_cancelled
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -290,8 +288,10 @@ class Worker:
     async def _guarded(self, work: Work, building: Awaitable[T]) -> T | None:
         try:
             return await building
-        except Exception:  # One instance's trouble must not close the stream on all the others.
-            log.exception("cannot build a work item", extra={"instance_id": work.instance_id})
+        except (Exception, asyncio.CancelledError) as error:
+            raise_if_cancelled()
+            # One instance's trouble must not close the stream on all the others.
+            self._context.log.report("cannot build a work item", error, work.instance_id)
             self._release(work)
             work.lost()
             return None

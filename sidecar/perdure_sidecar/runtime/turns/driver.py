@@ -6,7 +6,6 @@ default path through a reminder. From there on they are the same.
 """
 
 import asyncio
-import logging
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -43,8 +42,6 @@ from perdure_sidecar.runtime.turns.work import (
     Unanswered,
     wants_turn,
 )
-
-log = logging.getLogger(__name__)
 
 MAX_STALE_ANSWERS = 3
 """After this many in a row, the workflow's code is wrong, and not the worker's cache."""
@@ -205,8 +202,8 @@ class TurnDriver:
                 attempt = await self._attempt(drive)
             except WorkflowError:
                 attempt = _Attempt.FAILED
-            except Exception:
-                log.exception("a turn failed", extra={"instance_id": drive.instance_id})
+            except Exception as error:
+                context.log.report("a turn failed", error, drive.instance_id)
                 attempt = _Attempt.FAILED
             if context.settings.fast_path and attempt is not _Attempt.IDLE:
                 status = "success" if attempt is _Attempt.DONE else "failed"
