@@ -1,7 +1,8 @@
-"""Runs coroutines that make sense only together."""
+"""Waits for whichever comes first: the end of one of several coroutines, or a time limit."""
 
 import asyncio
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
+from contextlib import suppress
 from typing import Any
 
 
@@ -26,6 +27,13 @@ async def until_one_ends(*work: Coroutine[Any, Any, object]) -> None:
     for task in tasks:
         if task.cancelled() and not task.cancelling():
             raise RuntimeError(f"{task.get_coro()} awaited something that had been cancelled.")
+
+
+async def wait_at_most(seconds: float, awaited: Awaitable[object]) -> None:
+    """Returns when `awaited` is done, or cancels it and returns when the time is up."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await awaited
 
 
 def raise_if_cancelled() -> None:

@@ -46,10 +46,6 @@ class Scheduler:
         self._stopping = asyncio.Event()
 
     @property
-    def ready(self) -> bool:
-        return not self.trouble
-
-    @property
     def trouble(self) -> str:
         """Why the replica is not ready, or an empty string if it is."""
         placing = "" if self._placement.ready else "Placement cannot use etcd."

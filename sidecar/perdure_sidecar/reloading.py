@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from perdure.manifests import Configuration, ManifestError, load_configuration
 from perdure_sidecar.options import Options
@@ -12,12 +11,6 @@ from perdure_sidecar.options import Options
 log = logging.getLogger(__name__)
 
 POLL_INTERVAL = 0.5
-
-
-class _Stamp(NamedTuple):
-    inode: int
-    modified: int
-    size: int
 
 
 class ConfigurationWatch:
@@ -43,7 +36,7 @@ class ConfigurationWatch:
                 self._applied = last
                 self._reload(apply)
 
-    def _stamps(self) -> list[_Stamp | None]:
+    def _stamps(self) -> list[object]:
         return [_stamp(path) for path in self._options.config_files]
 
     def _reload(self, apply: Callable[[Configuration], None]) -> None:
@@ -61,9 +54,9 @@ class ConfigurationWatch:
             log.exception("the changed Configuration was not applied. Save it again, or restart")
 
 
-def _stamp(path: Path) -> _Stamp | None:
+def _stamp(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return _Stamp(status.st_ino, status.st_mtime_ns, status.st_size)
+    return status.st_ino, status.st_mtime_ns, status.st_size

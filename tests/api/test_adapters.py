@@ -67,8 +67,9 @@ def test_the_receive_limit(max_body_size, limit):
     assert receive_limit(max_body_size) == limit
 
 
-async def test_the_oldest_poll_makes_room_and_closing_ends_the_rest():
-    polls = LongPolls(max_open=2)
+async def test_the_oldest_poll_makes_room_and_closing_ends_the_rest(monkeypatch):
+    monkeypatch.setattr("perdure_sidecar.api.long_polls.MAX_OPEN", 2)
+    polls = LongPolls()
 
     async def wait():
         async with polls.open():

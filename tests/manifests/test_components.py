@@ -3,7 +3,7 @@ import uuid
 
 import pytest
 
-from perdure.manifests import ComponentInfo
+from perdure.manifests.schema.component import ComponentInfo
 
 FROM_VAULT = "auth: {secretStore: vault}\n"
 

@@ -301,7 +301,7 @@ async def test_a_sidecar_does_not_talk_to_an_operator_of_another_authority(world
 
 
 async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
-    started = [RunningSidecar("orders-0", "orders", frozenset({"WorkflowsFastPath"}))]
+    started = [RunningSidecar("orders-0", frozenset({"WorkflowsFastPath"}))]
     async with world.sidecar() as sidecar:
         world.limit(5)
         await until(lambda: sidecar.limits == [5])

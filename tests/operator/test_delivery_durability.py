@@ -14,15 +14,19 @@ MOUNTS = r"""1 0 0:50 / / rw - overlay overlay rw
 """
 
 
-@pytest.fixture
-def check(tmp_path):
+@pytest.fixture(autouse=True)
+def mounts(tmp_path, monkeypatch):
     (table := tmp_path / "mountinfo").write_text(MOUNTS)
+    monkeypatch.setattr("perdure_sidecar.pod.durability.MOUNT_TABLE", table)
 
+
+@pytest.fixture
+def check():
     def check(target):
         settings = {"connectionstring": target}
         store = ResolvedComponent("state", "state.sqlite", "v1", Location(Path("state")), settings)
         try:
-            require_durable(store, (), app_id="orders", namespace="shop", mount_table=table)
+            require_durable(store, (), app_id="orders", namespace="shop")
         except StoreUnusable as error:
             return str(error)
         return "accepted"
@@ -49,12 +53,10 @@ def test_sqlite_that_goes_with_the_pod_is_refused(check, target):
 @pytest.mark.parametrize(
     ("kind", "key"), [("bindings.localstorage", "rootpath"), ("state.sqlite", "connectionstring")]
 )
-def test_an_offload_target_on_disk_needs_a_volume(tmp_path, kind, key):
-    (table := tmp_path / "mountinfo").write_text(MOUNTS)
-
+def test_an_offload_target_on_disk_needs_a_volume(kind, key):
     def target(path):
         return ResolvedComponent("blobs", kind, "v1", Location(Path("blobs")), {key: path})
 
-    require_durable_target(target("/pod/data/blobs"), table)
+    require_durable_target(target("/pod/data/blobs"))
     with pytest.raises(StoreUnusable, match="blobs keeps payloads on no persistent volume"):
-        require_durable_target(target("/pod/scratch/blobs"), table)
+        require_durable_target(target("/pod/scratch/blobs"))

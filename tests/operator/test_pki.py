@@ -13,8 +13,9 @@ from perdure.clock import SystemClock
 from perdure.instants import after
 from perdure.transport import tls
 from perdure.transport.identity import SCHEDULER, Identity
+from perdure.transport.tls import key_pem
 from perdure_operator.kube import connect
-from perdure_operator.pki.authority import key_pem, names_in, new_key
+from perdure_operator.pki.authority import names_in, new_key
 from perdure_operator.pki.keeper import (
     CA_SECRET,
     ETCD_CLIENT_SECRET,

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-from collections import namedtuple
 from contextlib import AsyncExitStack, closing, suppress
 
 import pytest
@@ -12,6 +11,7 @@ from perdure.clock import SystemClock
 from perdure.metrics import Registry
 from perdure.tasks import Tasks
 from perdure_operator.catalog import Catalog
+from perdure_operator.delivery.service import RunningSidecar
 from perdure_operator.kube import (
     COMPONENTS,
     CONFIGURATIONS,
@@ -34,7 +34,12 @@ pytestmark = pytest.mark.xdist_group("kubernetes")
 
 FAST = [{"name": "WorkflowsFastPath", "enabled": True}]
 MISSPELT = [{"name": "WorkflowFastPath", "enabled": True}]
-Sidecar = namedtuple("Sidecar", "pod gates")
+LIST_PERIOD = "perdure_operator.reconcile.feed.LIST_PERIOD"
+
+
+@pytest.fixture(autouse=True)
+def no_periodic_list(monkeypatch):
+    monkeypatch.setattr(LIST_PERIOD, 3600)
 
 
 async def until(check):
@@ -52,7 +57,8 @@ class Replica:
     def __init__(self, cluster, name, schedulers):
         self.catalog, self.sidecars, clock, registry = Catalog(), [], SystemClock(), Registry()
         self._cluster = cluster
-        self.feed = self.feed_listing_every(3600)
+        selector = f"served={cluster.namespace}"
+        self.feed = Feed(cluster.kube, self.catalog, selector, clock, Registry())
         self.reconciler = Reconciler(
             cluster.kube,
             self.catalog,
@@ -64,10 +70,6 @@ class Replica:
             clock,
             registry,
         )
-
-    def feed_listing_every(self, period):
-        selector = f"served={self._cluster.namespace}"
-        return Feed(self._cluster.kube, self.catalog, selector, SystemClock(), Registry(), period)
 
     async def step(self):
         read = asyncio.Event()
@@ -250,7 +252,7 @@ async def test_two_replicas_add_up_and_settle_and_one_outlives_the_other(cluster
     a, b = cluster.replica("a", schedulers=3), cluster.replica("b", schedulers=5)
     for name, replica in (("a", a), ("b", b)):
         await cluster.pod(name)
-        replica.sidecars.append(Sidecar(f"on-{name}", frozenset()))
+        replica.sidecars.append(RunningSidecar(f"on-{name}", frozenset()))
     status = await settle(cluster, a, b)
     assert status["sidecars"]["podsToRestart"] == ["on-a", "on-b"]
     assert status["limits"][0]["effective"] == 100
@@ -279,9 +281,10 @@ async def test_a_namespace_outside_the_selector_is_ignored(cluster):
     assert (await cluster.status())["observedGeneration"] == 1
 
 
-async def test_with_no_watch_at_all_the_next_list_finds_edits_and_deletions(cluster):
+async def test_with_no_watch_at_all_the_next_list_finds_edits_and_deletions(cluster, monkeypatch):
     replica = cluster.replica()
-    cluster.tasks.spawn(replica.feed_listing_every(0.2).run(), "feed")
+    monkeypatch.setattr(LIST_PERIOD, 0.2)
+    cluster.tasks.spawn(replica.feed.run(), "feed")
     await replica.catalog.synced()
     await cluster.edit(features=[])
     await until(lambda: replica.spec() == {"features": []})
@@ -308,7 +311,8 @@ class Relay:
                     writer.write(data)
 
 
-async def test_a_watch_that_hangs_is_renewed(cluster, api_server, tmp_path):
+async def test_a_watch_that_hangs_is_renewed(cluster, api_server, tmp_path, monkeypatch):
+    monkeypatch.setattr("perdure_operator.reconcile.watch.WATCH_PERIOD", 2)
     hints, relay = [], Relay(api_server.port, cluster.tasks)
     with closing(await asyncio.start_server(relay.accept, HOST)) as listener:
         port = listener.sockets[0].getsockname()[1]
@@ -316,7 +320,7 @@ async def test_a_watch_that_hangs_is_renewed(cluster, api_server, tmp_path):
         config["clusters"][0]["cluster"]["server"] = f"https://{HOST}:{port}"
         (tmp_path / "kubeconfig").write_text(json.dumps(config))
         async with connect(tmp_path / "kubeconfig") as kube:
-            watching = watch(kube, [COMPONENTS], lambda *hint: hints.append(hint), period=2)
+            watching = watch(kube, [COMPONENTS], lambda *hint: hints.append(hint))
         cluster.tasks.spawn(watching, "watch")
         for name in ("listed", "watched"):
             await cluster.create(COMPONENTS, name, {"type": "state.redis"})

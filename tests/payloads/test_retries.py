@@ -12,7 +12,7 @@ from perdure.metrics import Registry
 from perdure_scheduler.embedded import EmbeddedJobs
 from perdure_sidecar.core.errors import PayloadUnavailable
 from perdure_sidecar.core.policy import Offload, Policy
-from perdure_sidecar.payloads.targets import open_bucket
+from perdure_sidecar.payloads.targets.opening import open_bucket
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.memory import MemoryStore

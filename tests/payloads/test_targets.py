@@ -10,7 +10,8 @@ from perdure.clock import SystemClock
 from perdure.instants import SECOND
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.payloads.protocol import BlobMissing, BlobUnavailable
-from perdure_sidecar.payloads.targets import bucket, local, open_bucket, state
+from perdure_sidecar.payloads.targets import bucket, local, state
+from perdure_sidecar.payloads.targets.opening import open_bucket
 from perdure_sidecar.payloads.targets.state import StateTarget
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 
 from perdure_sidecar.payloads.protocol import BlobMissing, BlobUnavailable
-from perdure_sidecar.payloads.targets import bucket, open_bucket
+from perdure_sidecar.payloads.targets import bucket
+from perdure_sidecar.payloads.targets.opening import open_bucket
 from perdure_sidecar.stores.protocol import StoreUnusable
 from tests.support.server_certificates import Certificates
 from tests.support.servers import HOST, free_port

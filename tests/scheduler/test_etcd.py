@@ -138,16 +138,16 @@ async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(t
         async with Cluster(2, kvs=kvs, settings=settings) as cluster:
             cut_off, client = cluster.replicas[1].scheduler, await cluster.connect()
             proxy.partition()
-            await until(lambda: not cut_off.ready)
+            await until(lambda: cut_off.trouble)
             proxy.cut()
             ids = {f"order-{n}" for n in range(100)}
             await retry(client.put, *(job(instance_id, 0.1) for instance_id in ids))
             await retry(kvs[0].compact, await put(kvs[0], b""))
             await until(lambda: client.ids)
             assert set(client.ids) < ids
-            assert not cut_off.ready
+            assert cut_off.trouble
             proxy.heal()
-            await until(lambda: set(client.ids) == ids and cut_off.ready)
+            await until(lambda: set(client.ids) == ids and not cut_off.trouble)
 
 
 async def test_churn_of_several_times_the_quota_never_fills_etcd(tmp_path, connect, caplog):

@@ -85,7 +85,7 @@ async def test_a_failed_loop_stops_the_replica(loop, error):
         await asyncio.wait([replica.task], timeout=60)
         assert replica.task.done()
         assert isinstance(replica.task.exception(), CriticalTaskFailed)
-        assert not replica.scheduler.ready
+        assert replica.scheduler.trouble
         assert replica.partitions == 0
 
 

@@ -296,7 +296,7 @@ async def test_an_etcd_outage_shows_in_readiness_and_ends_in_a_reconnection(outa
         for replica in cluster.replicas.values():
             replica.link.cut = True
         await asyncio.sleep(outage)
-        assert not any(replica.scheduler.ready for replica in cluster.replicas.values())
+        assert all(replica.scheduler.trouble for replica in cluster.replicas.values())
         assert (client.jobs.connected_addresses, client.reconnections) == ([], before)
         for replica in cluster.replicas.values():
             replica.link.cut = False
@@ -325,7 +325,7 @@ async def test_a_replica_whose_watch_went_quiet_is_not_ready_and_then_starts_afr
         lagging = cluster.replicas[0]
         lagging.link.watching.clear()
         await client.put(*timers(0))
-        await until(lambda: not lagging.scheduler.ready, within=3.1)
+        await until(lambda: lagging.scheduler.trouble, within=3.1)
         await until(lambda: set(client.ids) == set(IDS), within=9)
 
 

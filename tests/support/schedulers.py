@@ -218,7 +218,9 @@ class Cluster:
     async def settled(self):
         live = [replica for replica in self.replicas.values() if not replica.task.done()]
         await until(
-            lambda: all(r.scheduler.ready for r in live) and sum(r.partitions for r in live) == 32
+            lambda: (
+                not any(r.scheduler.trouble for r in live) and sum(r.partitions for r in live) == 32
+            )
         )
 
     async def connect(self, app=ORDERS, *, shards=ALL_SHARDS, verdict=True, only=None):

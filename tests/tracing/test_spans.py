@@ -1,5 +1,7 @@
 """The spans that commits give, on the core alone."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as some
@@ -19,10 +21,10 @@ TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 
 class Traced(do.Core):
-    def __init__(self, sampling=1.0, capacity=recorder.MAX_REMEMBERED):
+    def __init__(self, sampling=1.0):
         super().__init__(trace_sampling=sampling)
         self.spans = []
-        self.recorder = recorder.Recorder(self.spans.append, lambda: self.now, capacity)
+        self.recorder = recorder.Recorder(self.spans.append, lambda: self.now)
 
     def commit(self, draft):
         super().commit(draft)
@@ -237,7 +239,8 @@ def test_any_run_gives_the_same_connected_spans_whatever_is_forgotten(steps):
         return core.spans, handed
 
     found, handed = run(Traced())
-    assert run(Traced(capacity=0)) == (found, handed)
+    with patch.object(recorder, "MAX_REMEMBERED", 0):
+        assert run(Traced()) == (found, handed)
     ids = {(span.ref.trace_id, span.ref.span_id) for span in found}
     assert len(ids) == len(found)
     assert all((s.ref.trace_id, s.parent_id) in ids for s in found if s.parent_id)

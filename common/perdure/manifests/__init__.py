@@ -8,26 +8,21 @@ The entry points are `app` for files, `delivered` for Kubernetes and `offline` f
 """
 
 from perdure.manifests.app import App, load_app, load_configuration
-from perdure.manifests.problems import Location, ManifestError, Problem
+from perdure.manifests.problems import Location, ManifestError
 from perdure.manifests.schema.access import ApiSpec
-from perdure.manifests.schema.component import Component, ComponentInfo, ResolvedComponent
+from perdure.manifests.schema.component import Component, ResolvedComponent
 from perdure.manifests.schema.configuration import Configuration
-from perdure.manifests.schema.metrics import MetricsSettings
-from perdure.manifests.schema.workflow import OffloadSettings, WorkflowSettings
+from perdure.manifests.schema.workflow import OffloadSettings
 
 __all__ = [
     "ApiSpec",
     "App",
     "Component",
-    "ComponentInfo",
     "Configuration",
     "Location",
     "ManifestError",
-    "MetricsSettings",
     "OffloadSettings",
-    "Problem",
     "ResolvedComponent",
-    "WorkflowSettings",
     "load_app",
     "load_configuration",
 ]

@@ -40,7 +40,7 @@ def essentials(resource: Resource) -> dict[str, Any]:
 def read_configuration(resource: Resource | None) -> Configuration:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
-    configuration = _configure(resource, findings)
+    configuration = features.configure([_document(resource)] if resource else [], findings)
     findings.raise_problems()
     return configuration
 
@@ -174,10 +174,6 @@ def _references(document: Document) -> list[tuple[str, str]]:
         for item in document.items("spec", "metadata")
         if (name := document.text(*item, "secretKeyRef", "name"))
     ]
-
-
-def _configure(resource: Resource | None, findings: Findings) -> Configuration:
-    return features.configure([_document(resource)] if resource else [], findings)
 
 
 def _document(resource: Resource) -> Document:

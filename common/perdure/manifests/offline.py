@@ -107,7 +107,7 @@ def _store(
         state_store.refuse_stray_mark(component, document, findings)
         return None
     mark = component.spec.metadata[index]
-    referred = mark.secret_key_ref or (mark.env_ref and not mark.value)
+    referred = state_store.is_reference(mark)
     if not referred and not state_store.is_marked(mark.value, component, document, findings):
         return None
     state_store.check_store(component, document, findings)

@@ -6,21 +6,17 @@ This package exports only the protocol, and importing it does not load gRPC. The
 
 from perdure.transport.identity import SCHEDULER, Identity
 from perdure.transport.protocol import (
-    MAX_MESSAGE_BYTES,
     CannotListen,
     Handlers,
     Refused,
     Server,
     Stream,
-    StreamHandler,
     Transport,
     TransportError,
-    UnaryHandler,
     Unreachable,
 )
 
 __all__ = [
-    "MAX_MESSAGE_BYTES",
     "SCHEDULER",
     "CannotListen",
     "Handlers",
@@ -28,9 +24,7 @@ __all__ = [
     "Refused",
     "Server",
     "Stream",
-    "StreamHandler",
     "Transport",
     "TransportError",
-    "UnaryHandler",
     "Unreachable",
 ]

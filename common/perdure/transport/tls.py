@@ -95,9 +95,7 @@ def load(files: TlsFiles, identity: Identity | None = None) -> Credentials:
     return Credentials(
         identity=_check_names(files.cert, chain[0], identity),
         chain=b"".join(certificate.public_bytes(_PEM) for certificate in chain),
-        key=key.private_bytes(
-            _PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        ),
+        key=key_pem(key),
         roots=b"".join(root.public_bytes(_PEM) for root in roots),
         expiry=chain[0].not_valid_after_utc,
     )
@@ -145,6 +143,10 @@ class WatchedFiles:
                 status = path.stat()
                 stamps.append((status.st_ino, status.st_size, status.st_ctime_ns))
         return stamps
+
+
+def key_pem(key: PrivateKeyTypes) -> bytes:
+    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def _parse_key(pem: bytes) -> PrivateKeyTypes:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import grpc
 
 from perdure import delivery
 from perdure.clock import Clock
+from perdure.together import wait_at_most
 from perdure.transport import CannotListen
 from perdure.transport.grpc.server import reloading_credentials
 from perdure.wire import operator_pb2 as wire
@@ -54,7 +55,6 @@ class RunningSidecar:
     """A sidecar that is connected to this replica. The reconciler counts these in a status."""
 
     pod: str
-    app_id: str
     gates: frozenset[str]
     """The feature gates that were on when it started."""
 
@@ -127,7 +127,7 @@ class Delivery:
         """The sidecars on this replica that use the Configuration, sorted by pod."""
         pods = self._streams.get(namespace, {})
         return [
-            RunningSidecar(pod, stream.caller.identity.app_id, stream.gates)
+            RunningSidecar(pod, stream.gates)
             for pod in sorted(pods)
             if (stream := pods[pod][-1]).caller.configuration == configuration_name
             and stream.gates is not None
@@ -201,9 +201,9 @@ class Delivery:
                 heartbeat_due = now() + delivery.HEARTBEAT_PERIOD
             else:
                 # Nothing has been awaited since the view was taken, so no change is missed.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(min(heartbeat_due, expiry) - now()):
-                        await self._catalog.changed(namespace)
+                await wait_at_most(
+                    min(heartbeat_due, expiry) - now(), self._catalog.changed(namespace)
+                )
 
     @contextmanager
     def _registered(self, stream: _Stream) -> Iterator[None]:

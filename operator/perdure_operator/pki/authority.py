@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from perdure.transport.tls import key_pem
+
 SERVER = ExtendedKeyUsageOID.SERVER_AUTH
 CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
 
@@ -52,11 +54,11 @@ class Authority:
         return cls(builder.sign(key, hashes.SHA256()), key)
 
     @classmethod
-    def load(cls, certificate_pem: bytes, key_pem: bytes, now: datetime) -> Self:
+    def load(cls, certificate_pem: bytes, private_pem: bytes, now: datetime) -> Self:
         """Raises `ValueError`, whose message quotes neither."""
         try:
             certificate = x509.load_pem_x509_certificate(certificate_pem)
-            key = serialization.load_pem_private_key(key_pem, password=None)
+            key = serialization.load_pem_private_key(private_pem, password=None)
         except _UNREADABLE:
             raise ValueError("are not a PEM certificate and a PEM key") from None
         if not isinstance(key, ec.EllipticCurvePrivateKey):
@@ -113,10 +115,6 @@ class Authority:
 
 def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP256R1())
-
-
-def key_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
-    return key.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
 
 
 def half_life(certificate: x509.Certificate) -> datetime:

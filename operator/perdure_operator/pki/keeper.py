@@ -19,9 +19,10 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 
 from perdure.clock import Clock
+from perdure.files import replace_private_file
 from perdure.instants import SECOND
 from perdure.transport.identity import SCHEDULER, Identity
-from perdure.transport.tls import ServedCertificate
+from perdure.transport.tls import ServedCertificate, key_pem
 from perdure_operator.kube import (
     MUTATING_WEBHOOKS,
     SECRETS,
@@ -38,7 +39,6 @@ from perdure_operator.pki.authority import (
     Authority,
     Subject,
     half_life,
-    key_pem,
     names_in,
     new_key,
 )
@@ -161,7 +161,7 @@ class Pki:
     async def start(self) -> None:
         """Raises `DamagedAuthority` or `KubeError`. `keep_secrets` retries any other failure."""
         await self._load_authorities()
-        _write_file(self.server_files[1], self._served.key)
+        replace_private_file(self.server_files[1], self._served.key)
         await self.refresh()
 
     async def keep_server_certificate(self) -> None:
@@ -229,7 +229,7 @@ class Pki:
         subject = Subject("perdure-operator", [*hosts, *_LOOPBACK], [SERVER])
         key, lifetime = self._server_key.public_key(), settings.certificate_lifetime
         pem = self._started.mesh.sign(subject, key, now, lifetime)
-        _write_file(self.server_files[0], pem)
+        replace_private_file(self.server_files[0], pem)
         self._served = replace(self._served, chain=pem)
         self._server_due = half_life(x509.load_pem_x509_certificate(pem))
 
@@ -314,12 +314,3 @@ def _secret(name: str, kind: str, files: Mapping[str, bytes]) -> Object:
 
 def _files_in(secret: Object) -> dict[str, bytes]:
     return {key: b64decode(text or "") for key, text in (secret.get("data") or {}).items()}
-
-
-def _write_file(path: Path, content: bytes) -> None:
-    """A reader sees the old content or the new, never a part."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    temporary = path.with_name(f"{path.name}.new")
-    temporary.touch(mode=0o600)
-    temporary.write_bytes(content)
-    temporary.replace(path)

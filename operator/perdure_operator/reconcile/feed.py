@@ -8,13 +8,13 @@ deletion delays a change by no more than that.
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
 from http import HTTPStatus
 
 from kubernetes.aio.dynamic import Resource
 
 from perdure.clock import Clock
 from perdure.metrics import Registry
+from perdure.together import wait_at_most
 from perdure_operator.catalog import Catalog
 from perdure_operator.kube import (
     COMPONENTS,
@@ -48,16 +48,10 @@ class Feed:
     """
 
     def __init__(
-        self,
-        kube: Kube,
-        catalog: Catalog,
-        selector: str,
-        clock: Clock,
-        registry: Registry,
-        period: float = LIST_PERIOD,
+        self, kube: Kube, catalog: Catalog, selector: str, clock: Clock, registry: Registry
     ) -> None:
         self._kube, self._catalog, self._selector = kube, catalog, selector
-        self._clock, self._period = clock, period
+        self._clock = clock
         self._known: dict[Resource, set[tuple[str, str]]] = {
             CONFIGURATIONS: set(),
             COMPONENTS: set(),
@@ -81,7 +75,7 @@ class Feed:
         if self._listed_at is None:
             return self._failure or "the Configurations and Components have not been read yet"
         age = self._clock.monotonic() - self._listed_at
-        if age > _PERIODS_UNTIL_STALE * self._period:
+        if age > _PERIODS_UNTIL_STALE * LIST_PERIOD:
             return f"the resources were last read {age:.0f} s ago: {self._failure}"
         return None
 
@@ -99,19 +93,17 @@ class Feed:
             try:
                 if self._clock.monotonic() >= due or len(hints) > _MAX_HINTS:
                     await self._read_all()
-                    due = self._clock.monotonic() + self._period
+                    due = self._clock.monotonic() + LIST_PERIOD
                 else:
                     for hint in hints:
                         await self._read(*hint)
             except KubeError as error:
                 self._failed(error)
                 due = self._clock.monotonic()
-                await asyncio.sleep(min(_RETRY_PERIOD, self._period))
+                await asyncio.sleep(_RETRY_PERIOD)
                 continue
             self.on_read()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(due - self._clock.monotonic()):
-                    await self._hinted.wait()
+            await wait_at_most(due - self._clock.monotonic(), self._hinted.wait())
 
     def _failed(self, error: KubeError) -> None:
         self._failures.add()

@@ -10,16 +10,17 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from perdure.clock import Clock
 from perdure.instants import SECOND
 from perdure.manifests import delivered
 from perdure.metrics import Registry
+from perdure.together import wait_at_most
 from perdure_operator.catalog import Catalog
+from perdure_operator.delivery.service import RunningSidecar
 from perdure_operator.kube import (
     CONFIGURATIONS,
     EVENTS,
@@ -40,16 +41,6 @@ RESYNC_PERIOD = 10.0
 """How soon a replica that has gone is noticed, and a failed write is tried again."""
 _PASS_INTERVAL = 0.25
 """Seconds between passes, so that a rollout of many pods makes few writes."""
-
-
-class Sidecar(Protocol):
-    """What the reconciler needs to know of a connected sidecar. `Delivery` provides it."""
-
-    @property
-    def pod(self) -> str: ...
-
-    @property
-    def gates(self) -> frozenset[str]: ...
 
 
 class _Inputs(NamedTuple):
@@ -82,16 +73,15 @@ class Reconciler:
         self,
         kube: Kube,
         catalog: Catalog,
-        sidecars: Callable[[str, str], Sequence[Sidecar]],
+        sidecars: Callable[[str, str], Sequence[RunningSidecar]],
         has_status: Callable[[], bool],
         settings: OperatorSettings,
         clock: Clock,
         registry: Registry,
-        period: float = RESYNC_PERIOD,
     ) -> None:
         self._kube, self._catalog, self._sidecars = kube, catalog, sidecars
         self._has_status, self._settings = has_status, settings
-        self._clock, self._period = clock, period
+        self._clock = clock
         self._pod_name = settings.pod_name
         self._woken = asyncio.Event()
         self._published: dict[tuple[str, str], _Published] = {}
@@ -125,10 +115,8 @@ class Reconciler:
         while True:
             self._woken.clear()
             await self.reconcile()
-            await asyncio.sleep(min(_PASS_INTERVAL, self._period))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._period):
-                    await self._woken.wait()
+            await asyncio.sleep(_PASS_INTERVAL)
+            await wait_at_most(RESYNC_PERIOD, self._woken.wait())
 
     async def reconcile(self) -> None:
         """Makes one pass over every Configuration."""

@@ -16,7 +16,6 @@ MAX_LISTED = 20
 MAX_PODS = 500
 """How many pods one replica names for one set of feature gates. The rest are only counted."""
 _MAX_MESSAGE_LENGTH = 1000
-_ENDINGS = ("completed", "failed", "terminated")
 
 
 class Notice(NamedTuple):
@@ -144,10 +143,7 @@ def _in_effect(
     running = [*((gates, 1) for gates in pods.values()), *unlisted]
     wanted = _workflow_gates(configuration.enabled_features())
     limits = list(_limits(configuration, scheduler_replicas))
-    policy = configuration.spec.workflow.state_retention_policy
-    periods = {ending: getattr(policy, ending) or policy.any_terminal for ending in _ENDINGS}
-    if policy.stalled:
-        periods["stalled"] = policy.stalled
+    periods = configuration.spec.workflow.state_retention_policy.periods()
     kept = [f"{ending}={period}" for ending, period in periods.items() if period]
     return {
         "fastPath": _fast_path(configuration, running),

@@ -31,9 +31,7 @@ _STOP_TIMEOUT_SECONDS = 2.0
 Hint = Callable[[Resource, str, str], None]
 
 
-async def watch(
-    kube: Kube, kinds: Sequence[Resource], hint: Hint, period: float = WATCH_PERIOD
-) -> None:
+async def watch(kube: Kube, kinds: Sequence[Resource], hint: Hint) -> None:
     """Runs until cancelled, and raises if kopf's thread dies. The kinds must exist by now."""
     loop, stop, stopped = asyncio.get_running_loop(), threading.Event(), asyncio.Event()
 
@@ -46,7 +44,7 @@ async def watch(
             while not stop.is_set():
                 registry = _registry(kube, kinds, lambda *where: in_main_loop(hint, *where))
                 try:
-                    asyncio.run(_operate(registry, period, stop))
+                    asyncio.run(_operate(registry, stop))
                 except Exception as error:
                     log.warning("the watches failed, and will start again: %r", error)
                 stop.wait(_RESTART_DELAY)
@@ -71,13 +69,13 @@ def _is_not_about_signals(record: logging.LogRecord) -> bool:
     return "OS signals are ignored" not in record.getMessage()
 
 
-async def _operate(registry: kopf.OperatorRegistry, period: float, stop: threading.Event) -> None:
+async def _operate(registry: kopf.OperatorRegistry, stop: threading.Event) -> None:
     settings = kopf.OperatorSettings()
     settings.posting.enabled = False
     settings.scanning.disabled = True  # It would need the right to watch CRDs.
     settings.process.ultimate_exiting_timeout = None
     settings.networking.request_timeout = REQUEST_TIMEOUT_SECONDS
-    settings.watching.client_timeout = period
+    settings.watching.client_timeout = WATCH_PERIOD
     # Given no identity, kopf looks up the user's name, and a container's user may have none.
     identity: Any = "perdure-operator"
     operating = asyncio.create_task(

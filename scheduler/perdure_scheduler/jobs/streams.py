@@ -7,7 +7,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from random import Random
 
@@ -16,6 +15,7 @@ from perdure.job_messages import MAX_WRITES_PER_REQUEST, check_writes, fill, job
 from perdure.jobs import JobKey
 from perdure.placement import ALL_SHARDS
 from perdure.randomness import new_id
+from perdure.together import wait_at_most
 from perdure.transport import Identity, Stream
 from perdure.wire import jobs_pb2 as wire
 from perdure_scheduler.engine import Tick
@@ -106,9 +106,7 @@ class SidecarStream:
             if self._unsent:
                 await asyncio.sleep(0)
                 continue
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._replica.settings.heartbeat_interval):
-                    await self._must_send.wait()
+            await wait_at_most(self._replica.settings.heartbeat_interval, self._must_send.wait())
 
     def _handle(self, message: wire.FromSidecar, tasks: asyncio.TaskGroup) -> None:
         if message.HasField("serve"):

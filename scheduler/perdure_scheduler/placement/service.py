@@ -13,7 +13,7 @@ from perdure.metrics import Registry
 from perdure.placement import MembershipRefused, PlacementSettings
 from perdure.placement_wire import ATTEND, LEAVE, LOOK_UP, encode_table
 from perdure.randomness import new_id
-from perdure.together import until_one_ends
+from perdure.together import until_one_ends, wait_at_most
 from perdure.transport import Handlers, Identity, Refused, Stream
 from perdure.wire import placement_pb2 as pb
 from perdure_scheduler.kv.incarnation import incarnation
@@ -181,9 +181,7 @@ class PlacementService:
     async def _stand_by(self, stream: Stream) -> Term:
         while self._term is None:
             await stream.send(pb.FromScheduler(standby=True).SerializeToString())
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.standby_period):
-                    await self._elected.wait()
+            await wait_at_most(self._settings.standby_period, self._elected.wait())
         return self._term
 
     def _accounts(self) -> list[tuple[Identity, list[Account]]]:

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from math import inf
 
 from perdure.clock import Clock
 from perdure.metrics import Counter
 from perdure.placement import PlacementSettings, Table
+from perdure.together import wait_at_most
 from perdure.transport import Identity, Refused
 from perdure_scheduler.kv.protocol import MAX_OPERATIONS, MAX_REQUEST_BYTES, Delete, Put
 from perdure_scheduler.limits.accounts import PermitAllocator
@@ -128,9 +128,7 @@ class Term:
             if self.leading:
                 await self._store_plans()
                 await self._settle()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.settings.check_period):
-                    await self._due.wait()
+            await wait_at_most(self.settings.check_period, self._due.wait())
 
     async def _store_plans(self) -> None:
         now, size = self.clock.monotonic(), 0

@@ -20,8 +20,7 @@ class LongPolls:
     are ended when the sidecar stops, each with an error that SDKs retry.
     """
 
-    def __init__(self, max_open: int = MAX_OPEN) -> None:
-        self._max_open = max_open
+    def __init__(self) -> None:
         self._open: dict[asyncio.Timeout, None] = {}
         self._closed = False
 
@@ -30,7 +29,7 @@ class LongPolls:
         """Interrupts its block with `Unavailable`, which SDKs retry."""
         if self._closed:
             raise Unavailable(_STOPPING)
-        if len(self._open) >= self._max_open:
+        if len(self._open) >= MAX_OPEN:
             self._end(next(iter(self._open)))
         poll = asyncio.timeout(None)
         try:

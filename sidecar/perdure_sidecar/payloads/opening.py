@@ -148,7 +148,7 @@ class ComponentBlobStores:
 
     async def _open(self, component: ResolvedComponent) -> Target:
         if not component.type.startswith("state."):
-            from perdure_sidecar.payloads.targets import open_bucket
+            from perdure_sidecar.payloads.targets.opening import open_bucket
 
             return open_bucket(component.type, component.metadata)
         from perdure_sidecar.payloads.targets.state import StateTarget

@@ -1,14 +1,13 @@
 """The sidecar's private key, and the files from which its transport reads its certificate."""
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from perdure.transport.tls import TlsFiles
+from perdure.files import replace_private_file
+from perdure.transport.tls import TlsFiles, key_pem
 from perdure.wire import operator_pb2 as wire
 from perdure_sidecar.options import BadOption
 
@@ -37,15 +36,9 @@ class PodCredentials:
         self.public_key = key.public_key().public_bytes(
             serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
         )
-        pem = key.private_bytes(
-            serialization.Encoding.PEM,
-            serialization.PrivateFormat.PKCS8,
-            serialization.NoEncryption(),
-        )
         try:
-            files.key.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             files.cert.unlink(missing_ok=True)  # An earlier container left it, for another key.
-            _replace(files.key, pem)
+            replace_private_file(files.key, key_pem(key))
         except OSError as error:
             raise BadOption(
                 f"Cannot write to {files.key.parent}: {error.strerror}. Mount an in-memory "
@@ -54,13 +47,6 @@ class PodCredentials:
 
     def install(self, certificate: wire.Certificate) -> None:
         # Roots first: while a CA is being replaced, only the new bundle covers both certificates.
-        _replace(self._files.ca, certificate.trust_bundle)
-        _replace(self._files.cert, certificate.chain)
+        replace_private_file(self._files.ca, certificate.trust_bundle)
+        replace_private_file(self._files.cert, certificate.chain)
         self.roots = certificate.trust_bundle
-
-
-def _replace(path: Path, content: bytes) -> None:
-    temporary = path.with_name(f".{path.name}.new")
-    with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write(content)
-    temporary.replace(path)

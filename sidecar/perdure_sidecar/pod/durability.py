@@ -27,12 +27,7 @@ _EXAMPLE = """\
 
 
 def require_durable(
-    store: ResolvedComponent | None,
-    unmarked: Sequence[str],
-    *,
-    app_id: str,
-    namespace: str,
-    mount_table: Path = MOUNT_TABLE,
+    store: ResolvedComponent | None, unmarked: Sequence[str], *, app_id: str, namespace: str
 ) -> None:
     """`unmarked` names the app's state Components that lack the mark. Raises `StoreUnusable`."""
     if store is None:
@@ -45,7 +40,7 @@ def require_durable(
         cause, remedy = f"The Component {store.name} keeps state in memory", "In its place, apply"
     elif store.type == "state.sqlite":
         location = files.from_metadata(Metadata(store.type, store.metadata))
-        if location and _on_a_volume(location.path.resolve(), mount_table):
+        if location and _on_a_volume(location.path.resolve()):
             return
         cause = f"The Component {store.name} keeps its SQLite database on no persistent volume"
         remedy = "Put it on one that dapr.io/volume-mounts-rw names or, in its place, apply"
@@ -57,7 +52,7 @@ def require_durable(
     )
 
 
-def require_durable_target(target: ResolvedComponent, mount_table: Path = MOUNT_TABLE) -> None:
+def require_durable_target(target: ResolvedComponent) -> None:
     """Raises `StoreUnusable`. One that is in memory has been refused with the manifests."""
     settings = Metadata(target.type, target.metadata)
     if target.type == DIRECTORY:
@@ -66,7 +61,7 @@ def require_durable_target(target: ResolvedComponent, mount_table: Path = MOUNT_
         path = location.path
     else:
         return
-    if not _on_a_volume(path.resolve(), mount_table):
+    if not _on_a_volume(path.resolve()):
         raise StoreUnusable(
             f"The Component {target.name} keeps payloads on no persistent volume, so they would be "
             "lost with this pod. Put them on one that dapr.io/volume-mounts-rw names and that all "
@@ -74,9 +69,9 @@ def require_durable_target(target: ResolvedComponent, mount_table: Path = MOUNT_
         )
 
 
-def _on_a_volume(path: Path, mount_table: Path) -> bool:
+def _on_a_volume(path: Path) -> bool:
     deepest, durable = Path("/"), False
-    for line in mount_table.read_text(errors="surrogateescape").splitlines():
+    for line in MOUNT_TABLE.read_text(errors="surrogateescape").splitlines():
         mount, _, filesystem = line.partition(" - ")
         source, escaped = mount.split(" ")[3:5]
         point = Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped))

@@ -1,10 +1,10 @@
 """The base of a store that wraps another."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 from perdure.instants import Instant
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Query, Store
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Counts, Position, Query, Store
 
 
 class ForwardingStore:
@@ -30,12 +30,10 @@ class ForwardingStore:
     async def find(self, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
         return await self._store.find(query, after, limit)
 
-    async def newest(
-        self, query: Query, after: tuple[Instant, str] | None, limit: int
-    ) -> Sequence[Summary]:
+    async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         return await self._store.newest(query, after, limit)
 
-    async def counts(self, only: Status | None = None) -> Mapping[tuple[Status, int | None], int]:
+    async def counts(self, only: Status | None = None) -> Counts:
         return await self._store.counts(only)
 
     async def due(

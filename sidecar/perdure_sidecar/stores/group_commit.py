@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from perdure.tasks import Tasks
+from perdure.together import wait_at_most
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.stores.protocol import StoreUnavailable
 
@@ -90,9 +91,7 @@ class GroupCommit(Generic[T]):
     async def close(self) -> None:
         self._closed = True
         try:
-            await asyncio.wait_for(self._drained.wait(), CLOSE_GRACE)
-        except TimeoutError:
-            pass
+            await wait_at_most(CLOSE_GRACE, self._drained.wait())
         finally:
             while self._waiting:
                 _settle(self._waiting.popleft().outcome, StoreUnavailable(CLOSED))

@@ -5,13 +5,12 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
+from perdure.manifests.checks.state_store import VERSIONS
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import Store, StoreUnusable
 
 log = logging.getLogger(__name__)
-
-KINDS = ("state.sqlite", "state.postgresql", "state.redis", "state.in-memory")
 
 
 async def open_store(
@@ -33,16 +32,15 @@ async def open_store(
 
         return await store.SqliteStore.open(files.embedded(data_dir), namespace, app_id)
 
-    if kind not in KINDS:
+    if kind not in VERSIONS:
         raise StoreUnusable(
-            f"Perdure cannot keep workflows in {kind!r}. Use one of {', '.join(KINDS)}."
+            f"Perdure cannot keep workflows in {kind!r}. Use one of {', '.join(VERSIONS)}."
         )
     settings = Metadata(kind, metadata)
-    versions = ("v1", "v2") if kind == "state.postgresql" else ("v1",)
     version = version.lower() or "v1"
-    if version not in versions:
+    if version not in VERSIONS[kind]:
         raise settings.refusal(
-            f"it has no version {version!r}. Set spec.version to {' or '.join(versions)}."
+            f"it has no version {version!r}. Set spec.version to {' or '.join(VERSIONS[kind])}."
         )
 
     if kind == "state.sqlite":

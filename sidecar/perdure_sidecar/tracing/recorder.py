@@ -50,18 +50,12 @@ class Recorder:
     """Derives spans from commits. The runtime calls `committed` after each one.
 
     That call never raises and does no I/O, so tracing cannot fail or block a workflow. Its memory
-    is bounded by `capacity`.
+    is bounded by `MAX_REMEMBERED`.
     """
 
-    def __init__(
-        self,
-        emit: Callable[[Span], None],
-        now: Callable[[], Instant],
-        capacity: int = MAX_REMEMBERED,
-    ) -> None:
+    def __init__(self, emit: Callable[[Span], None], now: Callable[[], Instant]) -> None:
         self._emit = emit
         self._now = now
-        self._capacity = capacity
         self._followed: OrderedDict[str, _Followed] = OrderedDict()
         self._weight = 0
         self._quiet_until: Instant = 0
@@ -124,7 +118,7 @@ class Recorder:
         return followed
 
     def _keep(self, instance_id: str, followed: _Followed) -> None:
-        while self._followed and self._weight + followed.weight > self._capacity:
+        while self._followed and self._weight + followed.weight > MAX_REMEMBERED:
             self._weight -= self._followed.popitem(last=False)[1].weight
         self._followed[instance_id] = followed
         self._weight += followed.weight

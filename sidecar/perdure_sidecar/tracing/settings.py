@@ -8,6 +8,7 @@ from typing import TypeVar
 from urllib.parse import unquote, urlsplit
 
 from perdure.manifests import Location, ManifestError
+from perdure.manifests.checks.resolving import variable_problem
 from perdure.manifests.schema.tracing import (
     Header,
     OtelSpec,
@@ -115,16 +116,10 @@ def _value(header: Header, environ: Mapping[str, str]) -> str:
     """The rules for `envRef` are those of a Component."""
     if header.value or not (name := header.env_ref):
         return header.value
-    allowed = environ.get("DAPR_ENV_KEYS", "").split()
-    if name.upper() == "APP_API_TOKEN" or name.upper().startswith("DAPR_"):
-        fault, remedy = "is reserved for the sidecar", "Use another name."
-    elif allowed and name not in allowed:
-        fault, remedy = "is not in DAPR_ENV_KEYS", "Add it to that list."
-    elif name not in environ:
-        fault, remedy = "is not set", "Set it for the sidecar."
-    else:
-        return _read(environ, name, check_header_value)
-    raise _refusal("spec.tracing.otel.headers", f"the variable {name!r} {fault}", remedy)
+    if problem := variable_problem(name, environ):
+        fault, remedy = problem
+        raise _refusal("spec.tracing.otel.headers", f"the variable {name!r} {fault}", remedy)
+    return _read(environ, name, check_header_value)
 
 
 def _protocol(text: str) -> str:

@@ -115,13 +115,9 @@ class Resolver:
         return re.sub(pattern, lambda match: known.get(match[1]) or str(uuid.uuid4()), value)
 
     def _variable(self, name: str, where: Location) -> str:
-        subject = f"the environment variable {quoted(name)}"
-        if _is_reserved(name):
-            raise _refusal(where, f"{subject} is reserved for the sidecar", "Use another name.")
-        if (allowed := self._environ.get("DAPR_ENV_KEYS", "").split()) and name not in allowed:
-            raise _refusal(where, f"{subject} is not in DAPR_ENV_KEYS", "Add it to that list.")
-        if name not in self._environ:
-            raise _refusal(where, f"{subject} is not set", "Set it for the sidecar.")
+        if problem := variable_problem(name, self._environ):
+            fault, remedy = problem
+            raise _refusal(where, f"the environment variable {quoted(name)} {fault}", remedy)
         return self._environ[name]
 
     def _secret(self, store: str, item: MetadataItem, where: Location) -> str | None:
@@ -212,6 +208,17 @@ class Resolver:
 
     def _cluster_secret(self, name: str, key: str) -> str | None:
         return (self._cluster_secrets or {}).get((name, key))
+
+
+def variable_problem(name: str, environ: Mapping[str, str]) -> tuple[str, str] | None:
+    """Why an `envRef` may not read this variable, and the remedy. None if it may."""
+    if _is_reserved(name):
+        return "is reserved for the sidecar", "Use another name."
+    if (allowed := environ.get("DAPR_ENV_KEYS", "").split()) and name not in allowed:
+        return "is not in DAPR_ENV_KEYS", "Add it to that list."
+    if name not in environ:
+        return "is not set", "Set it for the sidecar."
+    return None
 
 
 def _is_reserved(variable: str) -> bool:

@@ -136,7 +136,7 @@ def check_store(component: Component, document: Document, findings: Findings) ->
             f"{SECONDARY_KEY} only decrypts, so without {PRIMARY_KEY} nothing would be encrypted",
             f"Add {PRIMARY_KEY}, or make this key the primary.",
         )
-    literal = {i.name.lower(): i.value for i in component.spec.metadata if not _is_reference(i)}
+    literal = {i.name.lower(): i.value for i in component.spec.metadata if not is_reference(i)}
     check_key_values(component, literal, document, findings)
 
 
@@ -160,10 +160,10 @@ def check_key_values(
 
 def written_values(component: Component) -> dict[str, str]:
     """Returns the settings as written, with a placeholder for each secret or variable."""
-    return {i.name.lower(): "set" if _is_reference(i) else i.value for i in component.spec.metadata}
+    return {i.name.lower(): "set" if is_reference(i) else i.value for i in component.spec.metadata}
 
 
-def _is_reference(item: MetadataItem) -> bool:
+def is_reference(item: MetadataItem) -> bool:
     return bool(item.secret_key_ref or (item.env_ref and not item.value))
 
 

@@ -48,6 +48,12 @@ class RetentionPolicy(ClosedModel):
     stalled: Duration | None = None
     """For a stalled instance, which anyTerminal does not cover."""
 
+    def periods(self) -> dict[str, str | None]:
+        """How long each status is kept, as written. None is for ever."""
+        endings = ("completed", "failed", "terminated")
+        periods = {ending: getattr(self, ending) or self.any_terminal for ending in endings}
+        return periods | ({"stalled": self.stalled} if self.stalled else {})
+
 
 class HistorySize(ClosedModel):
     """The fractions of the size limit at which the sidecar signals a growing history.
@@ -256,11 +262,7 @@ class WorkflowSpec(ClosedModel):
     """Where large payloads go while WorkflowPayloadOffload is enabled."""
 
     def settings(self) -> WorkflowSettings:
-        policy = self.state_retention_policy
-        periods = {
-            status: getattr(policy, status) or policy.any_terminal
-            for status in ("completed", "failed", "terminated")
-        } | {"stalled": policy.stalled}
+        periods = self.state_retention_policy.periods()
         return WorkflowSettings(
             _limit(self.max_concurrent_workflow_invocations),
             _limit(self.max_concurrent_activity_invocations),

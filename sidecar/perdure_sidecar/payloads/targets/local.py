@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from perdure.clock import SystemClock
+from perdure.files import sync_directory
 from perdure.instants import SECOND
 from perdure_sidecar.payloads.protocol import Blob, BlobUnavailable
 from perdure_sidecar.payloads.targets.keys import check_key, check_prefix, is_key, missing
@@ -122,11 +123,11 @@ class LocalTarget:
         # All of them, since whoever made a directory may not have synced it yet.
         for directory in (*self._directories_above(path), self._root):
             with suppress(FileNotFoundError):  # The blob has been deleted already.
-                _sync(directory)
+                sync_directory(directory)
         if not self._root_synced:
             for directory in self._root.parents:
                 if os.access(directory, os.R_OK | os.W_OK):  # We made nothing in the others.
-                    _sync(directory)
+                    sync_directory(directory)
             self._root_synced = True
 
     def _create(self, path: Path) -> None:
@@ -184,11 +185,3 @@ class LocalTarget:
                 yield blob
             if entry is None:
                 self._prune(directory / UNFINISHED)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -2,17 +2,11 @@
 
 from collections.abc import Mapping
 
+from perdure.manifests.checks.blob_stores import BINDINGS
 from perdure_sidecar.payloads.protocol import Target
 from perdure_sidecar.payloads.targets.local import LocalTarget
 from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import StoreUnusable
-
-BUCKET_KINDS = (
-    "bindings.aws.s3",
-    "bindings.gcp.bucket",
-    "bindings.azure.blobstorage",
-    "bindings.localstorage",
-)
 
 
 def open_bucket(kind: str, metadata: Mapping[str, str]) -> Target:
@@ -39,5 +33,5 @@ def open_bucket(kind: str, metadata: Mapping[str, str]) -> Target:
             return open_azure(settings)
     raise StoreUnusable(
         f"Perdure cannot keep payloads in {kind!r}. "
-        f"Use a state store or one of {', '.join(BUCKET_KINDS)}."
+        f"Use a state store or one of {', '.join(BINDINGS)}."
     )

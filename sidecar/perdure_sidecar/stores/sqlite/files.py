@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote
 
+from perdure.files import sync_directory
 from perdure_sidecar.stores.metadata import DEFAULT_TIMEOUT, Metadata
 from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.sqlite import schema
@@ -180,11 +181,7 @@ def _create_whole(path: Path) -> None:
     if os.name == "posix":
         for directory in path.parents[:2]:
             if os.access(directory, os.R_OK):
-                descriptor = os.open(directory, os.O_RDONLY)
-                try:
-                    os.fsync(descriptor)
-                finally:
-                    os.close(descriptor)
+                sync_directory(directory)
 
 
 def _beside(path: Path, suffix: str) -> Path:
