@@ -77,7 +77,7 @@ protos: $(READY)
 		--python_out=common --mypy_out=quiet:common common/perdure/wire/*.proto
 
 crds: $(READY)
-	$(BIN)/python -m perdure_operator.crds.generate crds charts/perdure/files/crds
+	$(BIN)/python -m crd_generator.generate crds charts/perdure/files/crds
 
 # Rewrites constraints.txt from what is installed in the virtual environment.
 pins: $(READY)

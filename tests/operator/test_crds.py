@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from perdure_operator.crds import generate as crds
+from crd_generator import generate as crds
 from perdure_operator.review import review
 from tests.support.crds import install_crds
 from tests.support.kubernetes import CommandFailed

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from perdure.job_messages import LIST_METHOD, METHOD, job_from
 from perdure.jobs import Job, JobListener, SchedulerUnavailable, deliver
 from perdure.randomness import Backoff
-from perdure.together import raise_if_cancelled
+from perdure.together import raise_if_cancelled, wait_at_most
 from perdure.transport import SCHEDULER, Identity, Stream, Transport, TransportError
 from perdure.wire import jobs_pb2 as wire
 
@@ -168,9 +168,7 @@ class JobLink:
                 buffer.filled.clear()
                 message, buffer.message = buffer.message, wire.FromSidecar()
                 await stream.send(message.SerializeToString())
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(HEARTBEAT_INTERVAL_SECONDS):
-                        await buffer.filled.wait()
+                await wait_at_most(HEARTBEAT_INTERVAL_SECONDS, buffer.filled.wait())
 
     def _set_trouble(self, trouble: str) -> None:
         if trouble == self.trouble:

@@ -24,7 +24,7 @@ from perdure.placement import (
 )
 from perdure.placement_wire import ATTEND, LEAVE, LOOK_UP, decode_table, encode_table
 from perdure.randomness import Backoff
-from perdure.together import until_one_ends
+from perdure.together import until_one_ends, wait_at_most
 from perdure.transport import SCHEDULER, Stream, Transport, TransportError, Unreachable
 from perdure.wire import placement_pb2 as pb
 
@@ -180,9 +180,7 @@ class RemoteMembership:
             while True:
                 news.clear()
                 await stream.send(self._heartbeat(permits).SerializeToString())
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(self._settings.heartbeat_period):
-                        await news.wait()
+                await wait_at_most(self._settings.heartbeat_period, news.wait())
         # The receiving side ends the stream, once it has read any refusal.
         await asyncio.Event().wait()
 

@@ -50,7 +50,7 @@ class Replica:
         clock: Clock,
         rng: Random,
         registry: Registry,
-        blob_stores: BlobStores | None = None,
+        blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
     ) -> None:
         self.engine = engine = Engine(

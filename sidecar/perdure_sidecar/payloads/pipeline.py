@@ -20,8 +20,6 @@ from perdure_sidecar.payloads.protocol import (
     BlobMissing,
     BlobStores,
     BlobUnavailable,
-    Cipher,
-    Target,
 )
 
 T = TypeVar("T")
@@ -56,16 +54,6 @@ class _Encryption:
         if ref.crypto is None:
             return data
         return (await self._blob_stores.cipher(*ref.crypto)).decrypt(data, ref.key.encode())
-
-
-class NoBlobStores:
-    """The `BlobStores` of an engine that was given none. Every call raises `BlobUnavailable`."""
-
-    async def target(self, component: str) -> Target:
-        raise BlobUnavailable("This sidecar has no such Component.")
-
-    async def cipher(self, component: str, key_name: str) -> Cipher:
-        raise BlobUnavailable("This sidecar has no such Component.")
 
 
 class Pipeline:

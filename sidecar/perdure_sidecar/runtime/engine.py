@@ -19,7 +19,7 @@ from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.names import check_target
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.payloads.pipeline import NoBlobStores, Pipeline
+from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.hosts import ActivityHosts, ActivityPort, NoHosts
@@ -86,7 +86,7 @@ class Engine:
         clock: Clock,
         rng: Random,
         registry: Registry,
-        blob_stores: BlobStores | None = None,
+        blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
         cluster: Cluster | None = None,
     ) -> None:
@@ -96,7 +96,7 @@ class Engine:
             clock,
             rng,
             Metrics(registry, settings),
-            Pipeline(blob_stores or NoBlobStores(), clock, registry),
+            Pipeline(blob_stores, clock, registry),
             ThrottledLog(clock),
             member_id=new_id(rng),
         )

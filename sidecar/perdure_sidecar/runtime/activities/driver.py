@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -34,6 +35,7 @@ BY_JANITOR = "janitor_redispatch_escalated"
 BY_FAILURES = "escalated"
 
 
+@dataclass(eq=False, repr=False)
 class ActivityDriver:
     """Queues activities for workers, retries those that are lost, and delivers their outcomes.
 
@@ -42,26 +44,23 @@ class ActivityDriver:
     `Effects`, `Reconciler` and `Triggers` start activities, and `Completions` brings the answers.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        dispatcher: Dispatcher,
-        reminders: ReminderWriter,
-        stall_reporter: StallReporter,
-        router: Router,
-        hosts: ActivityHosts,
-    ) -> None:
-        self._stall_reporter = stall_reporter
-        self._context = context
-        self._cache = cache
-        self._dispatcher = dispatcher
-        self._reminders = reminders
-        self._router = router
-        self._hosts = hosts
+    _context: Context
+    _cache: InstanceCache
+    _dispatcher: Dispatcher
+    _reminders: ReminderWriter
+    _stall_reporter: StallReporter
+    _router: Router
+    _hosts: ActivityHosts
+
+    def __post_init__(self) -> None:
         self._runs: dict[str, dict[TaskKey, Run]] = {}
         self._hooks = ActivityHooks(
-            context, self.request, self.attempt_failed, self._blocked, self._sending, self._delegate
+            self._context,
+            self.request,
+            self.attempt_failed,
+            self._blocked,
+            self._sending,
+            self._delegate,
         )
         self._deliveries = 0
         self._undelivered_size = 0

@@ -48,6 +48,7 @@ class _Delivery:
     retry_blobs_at: float = 0
 
 
+@dataclass(eq=False, repr=False)
 class OutboxSender:
     """Sends each message of an instance's outbox until it is answered, and then removes it.
 
@@ -55,22 +56,16 @@ class OutboxSender:
     start. `Effects` and `Reconciler` call it when an instance has messages.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        router: Router,
-        stall_reporter: StallReporter,
-        peers: Peers,
-    ) -> None:
-        self._stall_reporter = stall_reporter
-        self._context = context
-        self._cache = cache
-        self._router = router
-        self._peers = peers
+    _context: Context
+    _cache: InstanceCache
+    _router: Router
+    _stall_reporter: StallReporter
+    _peers: Peers
+
+    def __post_init__(self) -> None:
         self._deliveries: dict[str, _Delivery] = {}
         self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
-        context.metrics.before_scrape(self._measure)
+        self._context.metrics.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
         if instance_id not in self._deliveries:

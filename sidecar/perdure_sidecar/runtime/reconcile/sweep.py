@@ -7,6 +7,7 @@ sweep intervals are not read.
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
 from functools import partial
 
 from perdure.instants import Instant, after
@@ -73,6 +74,7 @@ class _Pass:
                 await asyncio.sleep(backoff.next())
 
 
+@dataclass(eq=False, repr=False)
 class Sweep:
     """Scans this sidecar's shards for overdue alarms and for work that needs a worker.
 
@@ -81,25 +83,18 @@ class Sweep:
     one interval.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        dispatcher: Dispatcher,
-        activities: ActivityDriver,
-        reminders: ReminderWriter,
-        reconciler: Reconciler,
-    ) -> None:
-        self._context = context
-        self._cache = cache
-        self._dispatcher = dispatcher
-        self._activities = activities
-        self._reminders = reminders
-        self._reconciler = reconciler
+    _context: Context
+    _cache: InstanceCache
+    _dispatcher: Dispatcher
+    _activities: ActivityDriver
+    _reminders: ReminderWriter
+    _reconciler: Reconciler
+
+    def __post_init__(self) -> None:
         self._taken_at: dict[int, Instant] = {}
         # Apart, so that a backlog of work never holds up timers.
-        self._times = _Pass(context, self._sweep_times)
-        self._work = _Pass(context, self._sweep_work)
+        self._times = _Pass(self._context, self._sweep_times)
+        self._work = _Pass(self._context, self._sweep_work)
 
     def start(self) -> None:
         self._times.start("sweep of times")

@@ -65,6 +65,7 @@ class _Drive:
     stale_answers: int = 0
 
 
+@dataclass(eq=False, repr=False)
 class TurnDriver:
     """Sends an instance's history to a worker, and commits the actions that the worker answers
     with.
@@ -74,23 +75,17 @@ class TurnDriver:
     `LocalHandler` offers it activity results to fold.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        cache: InstanceCache,
-        dispatcher: Dispatcher,
-        folds: Folds,
-        admission: Admission,
-    ) -> None:
-        self._admission = admission
-        self._context = context
-        self._cache = cache
-        self._dispatcher = dispatcher
-        self._folds = folds
+    _context: Context
+    _cache: InstanceCache
+    _dispatcher: Dispatcher
+    _folds: Folds
+    _admission: Admission
+
+    def __post_init__(self) -> None:
         self._drives: dict[str, _Drive] = {}
         self._given_up: dict[str, None] = {}
         self._to_retry: set[str] = set()
-        self.redelivery = TurnRedelivery(context, dispatcher)
+        self.redelivery = TurnRedelivery(self._context, self._dispatcher)
 
     def driving(self, instance_id: str) -> bool:
         return instance_id in self._drives

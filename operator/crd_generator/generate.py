@@ -1,6 +1,6 @@
 """Generates the CustomResourceDefinitions from the models that a sidecar reads manifests with.
 
-`python -m perdure_operator.crds.generate DIRECTORY...` writes them. The schemas have no
+`python -m crd_generator.generate DIRECTORY...` writes them. The schemas have no
 defaults and prune nothing under `spec`, so a resource reads back as it was written.
 """
 
@@ -14,6 +14,7 @@ import yaml
 from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 
+from crd_generator.status import COLUMNS, STATUS
 from perdure.manifests import Component, Configuration
 from perdure.manifests.schema import model as fields
 from perdure.manifests.schema.model import ClosedModel, Model, Resource
@@ -24,7 +25,6 @@ from perdure.manifests.schema.workflow import (
     OffloadSweeper,
     PayloadOffload,
 )
-from perdure_operator.crds.status import COLUMNS, STATUS
 
 Schema = dict[str, Any]
 
