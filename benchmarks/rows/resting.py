@@ -13,10 +13,10 @@ from perdure.clock import SystemClock
 from perdure.instants import after, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, turn
+from perdure_sidecar.core import commands, sdks, turn
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.sizes import UNKNOWN_RECEIVE_LIMIT, Size
+from perdure_sidecar.core.sizes import Size
 from perdure_sidecar.runtime.settings import Periods
 from perdure_sidecar.stores.opening import open_store
 from tests.support.waiting import TIMEOUT_SECONDS
@@ -104,7 +104,7 @@ def _asleep(policy, now, seconds):
         tuple(draft.inbox),
         {},
         Size(0, 0),
-        UNKNOWN_RECEIVE_LIMIT,
+        sdks.UNKNOWN.receive_limit,
         None,
         None,
     )

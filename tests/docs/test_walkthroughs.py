@@ -32,6 +32,7 @@ class Shell:
         environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{environment['PATH']}"
         # Commands find sidecars through this directory, so they do not see those of other tests.
         environment["XDG_RUNTIME_DIR"] = str(directory)
+        environment["COLUMNS"] = "100"  # The pages show output as it wraps at this width.
         self._bash = psutil.Popen(
             ["bash"],
             cwd=directory,
