@@ -21,13 +21,17 @@ def validate(
             metavar="FILE...", readable=False, help="Manifest files, or directories of them."
         ),
     ],
+    beside_daprd: Annotated[
+        bool,
+        typer.Option("--beside-daprd", help="A daprd will serve everything but workflows."),
+    ] = False,
 ) -> None:
     """Check Configuration and Component files offline, and show the resulting settings."""
     from perdure.manifests import Configuration, ManifestError
     from perdure.manifests.offline import survey
 
     try:
-        result = survey(files, os.environ)
+        result = survey(files, os.environ, beside_daprd)
     except ManifestError as error:
         print(error, file=sys.stderr)
         raise typer.Exit(1) from None

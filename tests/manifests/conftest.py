@@ -46,14 +46,19 @@ class Files:
     def store(self, *items, kind="state.in-memory", **others):
         return self.component(kind, *items, '{name: actorStateStore, value: "true"}', **others)
 
-    def load(self):
+    def load(self, **options):
         return load_app(
-            self.configs, [self.resources], app_id="orders", namespace="shop", environ=self.environ
+            self.configs,
+            [self.resources],
+            app_id="orders",
+            namespace="shop",
+            environ=self.environ,
+            **options,
         )
 
-    def refusal(self):
+    def refusal(self, **options):
         with pytest.raises(ManifestError) as caught:
-            self.load()
+            self.load(**options)
         assert all(problem.cause and problem.remedy for problem in caught.value.problems)
         return str(caught.value).replace(f"{self.root}/", "")
 

@@ -56,7 +56,7 @@ def test_secrets_from_a_file(files, settings, reference):
     app = files.store(f"{{name: password, secretKeyRef: {reference}}}", top=FROM_VAULT).load()
     assert app.state_store.metadata["password"] == "s3cret {appID}"
     assert [component.name for component in app.components] == ["store", "vault"]
-    assert app.notes == []
+    assert app.daprd_only == []
 
 
 def test_secrets_from_the_environment(files):
@@ -217,7 +217,7 @@ def test_unrelated_resources_never_stop_start_up(files):
         [not, a, manifest]
     """)
     app = files.store().load()
-    [note] = app.notes
+    note = str([app.notes, app.daprd_only])
     for name in ("pubsub", "actorstatestore", "broken", "retries", "patch", "theirs"):
         assert f"{name} (" in note
     assert (app.state_store.name, app.warnings) == ("store", [])

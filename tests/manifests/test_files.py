@@ -149,7 +149,7 @@ def test_any_shape_anywhere_loads_or_is_refused_printably(position, value):
             survey([file], {})
         try:
             app = load_app([file], [file], app_id="a", namespace="n", environ={})
-            lines = app.notes + app.warnings
+            lines = [*app.notes, *app.warnings, *app.daprd_only]
         except ManifestError as error:
             lines = str(error).split("\n")
         assert all(line.isprintable() for line in lines)

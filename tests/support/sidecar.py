@@ -28,11 +28,13 @@ PERDURE = (sys.executable, "-m", "perdure_cli")
 
 def clean_environment():
     """This process's environment, without what would configure a sidecar or an SDK."""
-    return {
+    kept = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(("DAPR_", "OTEL_")) and name != "NAMESPACE"
     }
+    # `perdure run` would otherwise find the daprd and the manifests in the home directory.
+    return kept | {"DAPR_RUNTIME_PATH": os.devnull}
 
 
 class Sidecar:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from perdure.manifests.checks import blob_stores, features, offload, state_store
+from perdure.manifests.checks import blob_stores, daprd, features, offload, state_store
 from perdure.manifests.checks.resolving import Resolver, check_allowed
 from perdure.manifests.problems import Findings, ManifestError
 from perdure.manifests.schema.component import Component, ComponentInfo, ResolvedComponent
 from perdure.manifests.schema.configuration import Configuration
 from perdure.manifests.source import files, kinds
 from perdure.manifests.source.documents import Document
+
+_WORK_FOR_DAPRD = (kinds.COMPONENT, daprd.SUBSCRIPTION)
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +36,19 @@ class App:
 
     A payload names the Components that it was written with, which may no longer be in use.
     """
+    daprd_only: Sequence[str] = ()
+    """A warning for each resource that only a daprd serves. A sidecar without one logs them."""
 
 
-def load_configuration(config_files: Sequence[Path], environ: Mapping[str, str]) -> Configuration:
+def load_configuration(
+    config_files: Sequence[Path], environ: Mapping[str, str], *, beside_daprd: bool = False
+) -> Configuration:
     """Reads only the `--config` files, for a reload. Raises `ManifestError`."""
     findings = Findings()
     layers = []
     for file in config_files:
         layers += _configurations(files.read(file, findings, environ), True, findings)
-    configuration = features.configure(layers, findings)
+    configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
     findings.raise_problems()
     return configuration
 
@@ -54,6 +60,7 @@ def load_app(
     app_id: str,
     namespace: str,
     environ: Mapping[str, str],
+    beside_daprd: bool = False,
 ) -> App:
     """Reads `--config` and `--resources-path`. Raises `ManifestError` with every problem found."""
     findings = Findings()
@@ -66,9 +73,9 @@ def load_app(
         documents = files.read(file, findings, environ)
         layers += _configurations(documents, identity in as_resources, findings)
         policies += [d for d in documents if kinds.kind_of(d) == kinds.ACCESS_POLICY]
-    configuration = features.configure(layers, findings)
+    configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
 
-    components, out_of_scope = [], []
+    components, out_of_scope, for_daprd = [], [], []
     for file, identity in zip(resource_files, as_resources, strict=True):
         for document in files.read(file, findings):
             kind = kinds.kind_of(document)
@@ -83,6 +90,8 @@ def load_app(
                 policies.append(document)
             elif kind == kinds.CONFIGURATION:
                 findings.warn(document.at(), "this Configuration is not used: pass it to --config")
+            elif daprd.serves(document):
+                for_daprd.append(daprd.warning_for(document))
             else:
                 findings.ignored_resources.append(kinds.label(document))
     for policy in policies:
@@ -96,7 +105,24 @@ def load_app(
     if app.state_store is None:
         state_store.warn_unmarked(components, findings)
         _warn_out_of_scope(out_of_scope, app_id, namespace, findings)
-    return replace(app, warnings=findings.warnings)
+    elif not beside_daprd:
+        app = replace(app, notes=[*app.notes, daprd.note_for_store(app.state_store.name)])
+    return replace(app, warnings=findings.warnings, daprd_only=[*app.daprd_only, *for_daprd])
+
+
+def has_work_for_daprd(resource_paths: Sequence[Path], app_id: str, namespace: str) -> bool:
+    """Whether the app has a Component or a Subscription. Problems are left to `load_app`.
+
+    A Component that workflows use counts too: only a daprd serves the app's own calls to it.
+    """
+    findings = Findings()
+    return any(
+        daprd.serves(document)
+        and (kinds.kind_of(document) or document.text("kind")) in _WORK_FOR_DAPRD
+        and kinds.applies(document, app_id, namespace)
+        for file in files.find(resource_paths, findings)
+        for document in files.read(file, findings)
+    )
 
 
 def assemble(
@@ -117,7 +143,7 @@ def assemble(
     findings.raise_problems()
 
     in_use = [document.data for document, _ in (*used, *resolver.opened)]
-    findings.ignored_resources += [kinds.label(d) for d in components if d.data not in in_use]
+    daprd_only = [daprd.warning_for(d) for d in components if d.data not in in_use]
     current = {each.name: each for _, each in reversed(used)}
     infos = [ComponentInfo(each.name, each.type, each.version) for each in current.values()]
     infos += [info for _, info in resolver.opened]
@@ -126,7 +152,7 @@ def assemble(
     for name, same_name in _by_name(components).items():
         if name not in known:
             known[name] = _resolve_optional(same_name, configuration, resolvers)
-    return App(configuration, store, infos, findings.notes(), findings.warnings, known)
+    return App(configuration, store, infos, findings.notes(), findings.warnings, known, daprd_only)
 
 
 def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:

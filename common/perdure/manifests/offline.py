@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.manifests.checks import blob_stores, features, offload, state_store
+from perdure.manifests.checks import blob_stores, daprd, features, offload, state_store
 from perdure.manifests.problems import Findings, Location, ManifestError
 from perdure.manifests.schema.component import Component
 from perdure.manifests.schema.configuration import Configuration
@@ -25,7 +25,7 @@ class Survey:
     warnings: list[str]
 
 
-def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
+def survey(paths: Sequence[Path], environ: Mapping[str, str], beside_daprd: bool = False) -> Survey:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
     understood: list[tuple[Path, Configuration | Component]] = []
@@ -40,7 +40,7 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
         for document in _documents(file, environ, findings):
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION:
-                configuration = features.configure([document], findings)
+                configuration = features.configure([document], findings, beside_daprd=beside_daprd)
                 understood.append((file, configuration))
                 checks.append(offload.OffloadCheck(configuration, [document], findings))
             elif kind == kinds.ACCESS_POLICY:
@@ -64,9 +64,11 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str]) -> Survey:
         check.for_any_app(components, marked)
         if settings := check.configuration.offload:
             needed += settings.components
-    findings.ignored_resources += [
-        kinds.label(other) for other in others if other.text("metadata", "name") not in needed
-    ]
+    for other in others:
+        if not daprd.serves(other):
+            findings.ignored_resources.append(kinds.label(other))
+        elif not (beside_daprd or (other in components and blob_stores.name_of(other) in needed)):
+            findings.warnings.append(daprd.warning_for(other))
     findings.raise_problems()
     return Survey(understood, findings.notes(), findings.warnings)
 

@@ -18,9 +18,14 @@ from perdure.units import parse_bool
 
 _NOT_BUILT = {HISTORY_SIGNING: "history would not be signed"}
 _OFFLOAD = ("spec", "workflow", "payloadOffload")
+_HANDLERS = ("spec", "httpPipeline", "handlers")
+_ADMITS_EVERYONE = ("oauth2clientcredentials", "ratelimit", "routeralias", "sentinel", "uppercase")
+"""The types of HTTP middleware that do not decide who may call."""
 
 
-def configure(documents: Sequence[Document], findings: Findings) -> Configuration:
+def configure(
+    documents: Sequence[Document], findings: Findings, *, beside_daprd: bool = False
+) -> Configuration:
     """Overlays the documents in order. If they have problems, the result is the default."""
     if not documents:
         return Configuration()
@@ -29,9 +34,12 @@ def configure(documents: Sequence[Document], findings: Findings) -> Configuratio
     parsed = [check(Configuration, document, findings) for document in documents]
     whole = reduce(Document.overlaid, documents)
     _check_gates(whole, findings)
-    _check_middleware(whole, findings)
     _check_limits(whole, findings)
     configuration = check(Configuration, whole, findings) if all(parsed) else None
+    if not beside_daprd:
+        _refuse_middleware(whole, findings)
+    elif configuration:
+        _check_middleware_of_daprd(configuration, whole, findings)
     if configuration and not all(
         configuration.api.allows("workflows", version, "grpc")
         for version in ("v1alpha1", "v1beta1")
@@ -76,13 +84,34 @@ def _check_gates(document: Document, findings: Findings) -> None:
             )
 
 
-def _check_middleware(document: Document, findings: Findings) -> None:
-    if document.items("spec", "httpPipeline", "handlers"):
+def _refuse_middleware(document: Document, findings: Findings) -> None:
+    if document.items(*_HANDLERS):
         findings.refuse(
-            document.at("spec", "httpPipeline", "handlers"),
+            document.at(*_HANDLERS),
             "Perdure runs no middleware, so spec.httpPipeline would not guard its HTTP API",
             "Remove the handlers, and use DAPR_API_TOKEN or spec.api to restrict the API.",
         )
+
+
+def _check_middleware_of_daprd(
+    configuration: Configuration, document: Document, findings: Findings
+) -> None:
+    """daprd runs the middleware, but never sees the HTTP calls that Perdure answers itself."""
+    own = [*(("workflows", each) for each in ("v1", "v1beta1", "v1alpha1")), ("shutdown", "v1")]
+    if not any(configuration.api.allows(name, version, "http") for name, version in own):
+        return
+    for index, handler in enumerate(configuration.spec.http_pipeline.handlers):
+        where, name = document.at(*_HANDLERS, index), shortened(handler.name)
+        if handler.type.lower().removeprefix("middleware.http.") in _ADMITS_EVERYONE:
+            findings.warn(where, f"the middleware {name} does not apply to workflow calls")
+        else:
+            findings.refuse(
+                where,
+                f"the middleware {name} runs in daprd, so it would not guard the HTTP routes that "
+                "Perdure serves",
+                "Close them: in spec.api.denied, list workflows (v1, v1beta1 and v1alpha1) and "
+                "shutdown (v1) for the protocol http. The SDKs use gRPC, and keep working.",
+            )
 
 
 def _check_offload(configuration: Configuration, document: Document, findings: Findings) -> bool:

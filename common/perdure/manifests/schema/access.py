@@ -153,7 +153,7 @@ class MtlsSpec(Model):
 
 
 class Handler(Model):
-    """One middleware in `spec.httpPipeline`, which is parsed only so that it can be refused."""
+    """One middleware in `spec.httpPipeline`, which only a daprd can run."""
 
     unused = ("version", "selector")
 
@@ -166,7 +166,8 @@ class Handler(Model):
 class PipelineSpec(Model):
     """`spec.httpPipeline`: middleware in front of the HTTP API.
 
-    Perdure runs no middleware, so `checks.features` refuses a pipeline that has any.
+    Perdure runs no middleware. `checks.features` refuses a pipeline unless a daprd runs it, and
+    none of Perdure's own routes is left unguarded.
     """
 
     handlers: list[Handler] = Field(default_factory=list)
