@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-fast test-full pytest e2e conformance traces bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test test-fast test-full pytest e2e e2e-dapr conformance traces bench simulate chaos lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -40,6 +40,12 @@ pytest: $(READY)
 
 e2e: $(READY)
 	e2e/run.sh
+
+# The relay's tests, the shop example and a switch-over, against the real daprd that DAPRD names.
+e2e-dapr: $(READY)
+	@test -x "$(DAPRD)" || { echo "Name a daprd, as in: make e2e-dapr DAPRD=~/.dapr/bin/daprd" >&2; exit 2; }
+	PERDURE_TEST_DAPRD="$(abspath $(DAPRD))" $(BIN)/pytest tests/relay $(ARGS)
+	DAPRD="$(abspath $(DAPRD))" $(BIN)/pytest --confcutdir e2e/dapr e2e/dapr $(ARGS)
 
 # The JavaScript, Go and Java SDKs against a real sidecar. Needs Node, Go, a JDK and Maven.
 conformance: $(READY)

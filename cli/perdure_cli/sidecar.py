@@ -3,8 +3,8 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Mapping
-from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -18,6 +18,7 @@ from perdure_cli.server_flags import checked, file_option, port_option, tls_file
 
 if TYPE_CHECKING:
     from perdure_sidecar.options import Options
+    from perdure_sidecar.stopping import Stop
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,12 @@ def sidecar(
     dapr_block_shutdown_duration: Annotated[
         str, typer.Option(metavar="DURATION", help="How long to keep serving before a stop begins.")
     ] = "0s",
+    daprd_grpc_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="A daprd, for every call but workflows.")
+    ] = "",
+    daprd_http_address: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The same daprd's HTTP port.")
+    ] = "",
     scheduler_host_address: Annotated[
         str, typer.Option(metavar="HOST:PORT,...", help="The schedulers of a cluster.")
     ] = "",
@@ -106,6 +113,10 @@ def sidecar(
     control_plane_address: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="The operator, in Kubernetes mode.")
     ] = "",
+    import_from_dapr: Annotated[
+        bool,
+        typer.Option("--import-from-dapr", help="In Kubernetes mode, import daprd's workflows."),
+    ] = False,
     log_level: Annotated[
         str, typer.Option(metavar="LEVEL", help="debug, info, warn, error or fatal.")
     ] = "info",
@@ -137,6 +148,9 @@ def sidecar(
     grace = _DEFAULT_GRACE if dapr_graceful_shutdown_seconds < 0 else dapr_graceful_shutdown_seconds
     grace = min(grace or _LONGEST_GRACE, _LONGEST_GRACE)
     schedulers = checked("--scheduler-host-address", _schedulers, scheduler_host_address)
+    if relays := bool(daprd_grpc_address or daprd_http_address):
+        checked("--daprd-grpc-address", _daprd, daprd_grpc_address, dapr_grpc_port)
+        checked("--daprd-http-address", _daprd, daprd_http_address, dapr_http_port)
     if not data_dir:
         raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
     if in_pod := checked("--mode", _is_kubernetes, mode):
@@ -147,6 +161,9 @@ def sidecar(
             raise typer.BadParameter(message, param_hint=flag)
         if len(config or ()) > 1:
             raise typer.BadParameter("a pod has one Configuration.", param_hint="--config")
+    elif import_from_dapr:
+        message = "it is for Kubernetes mode. Elsewhere, run `perdure import dapr` first."
+        raise typer.BadParameter(message, param_hint="--import-from-dapr")
     elif control_plane_address:
         ctx.meta[UNUSED].append("--control-plane-address")
     if unused := ctx.meta[UNUSED]:
@@ -156,6 +173,7 @@ def sidecar(
     stop = watch_for_stop(block + grace)
 
     from perdure_sidecar.api.listeners import Endpoint
+    from perdure_sidecar.api.relay.daprd import DaprdAddresses
     from perdure_sidecar.options import ClusterOptions, Options, PodOptions
 
     tls, pod = tls_files(tls_cert, tls_key, tls_ca), None
@@ -168,6 +186,7 @@ def sidecar(
             configuration=str(config[0]) if config else "",
             token_file=identity_token_file,
             tls=tls,
+            import_from_dapr=import_from_dapr,
         )
 
     def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:
@@ -206,19 +225,18 @@ def sidecar(
         shutdown_grace=grace,
         cluster=cluster if schedulers else None,
         pod=pod,
+        daprd=DaprdAddresses(daprd_grpc_address, daprd_http_address) if relays else None,
     )
     _serve(options, stop, ready_fd, log_as_json, termination_log)
 
 
 def _serve(
     options: "Options",
-    stop: Future[None],
+    stop: "Stop",
     ready_fd: int | None,
     as_json: bool,
     termination_log: str,
 ) -> None:
-    import asyncio
-
     import uvloop
 
     from perdure.tasks import CriticalTaskFailed, supervise
@@ -242,7 +260,7 @@ def _serve(
                 json.dump({**about, "hosts": options.grpc.hosts, "as_json": as_json, **ports}, pipe)
 
     async def main() -> None:
-        await serve(options, os.environ, EmbeddedJobs, asyncio.wrap_future(stop), announce)
+        await serve(options, os.environ, EmbeddedJobs, stop, announce)
 
     try:
         with while_serving:
@@ -283,6 +301,16 @@ def _schedulers(text: str) -> tuple[str, ...]:
         if not _is_address(address):
             raise ValueError(f"{address!r} is not HOST:PORT. Write it like 127.0.0.1:50006.")
     return _listed(text)
+
+
+def _daprd(text: str, own_port: int) -> None:
+    if not _is_address(text) or not re.fullmatch(r"([\w.-]+|\[[\w:.]+\]):\d+", text, re.ASCII):
+        raise ValueError(
+            "give daprd's HOST:PORT, such as 127.0.0.1:3510. Relaying needs both "
+            "--daprd-grpc-address and --daprd-http-address."
+        )
+    if text in (f"{host}:{own_port}" for host in ("localhost", "127.0.0.1", "[::1]", "0.0.0.0")):
+        raise ValueError("that is this sidecar's own port. Move daprd to another, and name that.")
 
 
 def _is_kubernetes(mode: str) -> bool:

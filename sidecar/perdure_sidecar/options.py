@@ -11,6 +11,7 @@ from perdure.manifests.schema.configuration import FAST_PATH
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
+from perdure_sidecar.api.relay.daprd import DaprdAddresses
 from perdure_sidecar.core.policy import Offload, Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods, Settings
@@ -63,6 +64,8 @@ class PodOptions:
     token_file: Path
     tls: "TlsFiles"
     """Where the sidecar writes its key and the certificates that it is given."""
+    import_from_dapr: bool = False
+    """Whether to import daprd's workflows before the first turn."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -91,6 +94,8 @@ class Options:
     """None for a sidecar that runs its own scheduler."""
     pod: PodOptions | None = None
     """None in standalone mode."""
+    daprd: DaprdAddresses | None = None
+    """None for a sidecar that refuses calls to Dapr's other building blocks."""
 
 
 def settings_for(

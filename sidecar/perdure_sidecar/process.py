@@ -27,6 +27,8 @@ from perdure_sidecar.api.http import HttpApi
 from perdure_sidecar.api.listeners import CannotListen, Listeners
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.relay.daprd import Daprd
+from perdure_sidecar.api.shutdown import ShutdownApi
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
 from perdure_sidecar.core.instance import CommitWatcher
@@ -41,6 +43,7 @@ from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.stopping import Stop
 from perdure_sidecar.stores.checking import CheckedStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
@@ -64,10 +67,11 @@ async def serve(
     options: Options,
     environ: Mapping[str, str],
     embedded_jobs: Callable[[Clock], Jobs],
-    stop: asyncio.Future[None],
+    stopper: Stop,
     on_ready: Callable[[Mapping[str, int]], None],
 ) -> None:
     """Gets the manifests, from files or from the operator, and runs a sidecar on them."""
+    stop = asyncio.wrap_future(stopper)
     async with AsyncExitStack() as stack:
         changes: Changes
         if options.pod:
@@ -87,7 +91,7 @@ async def serve(
             log.info("%s", note)
         for warning in app.warnings:
             log.warning("%s", warning)
-        await Sidecar(options, app, changes, environ, embedded_jobs).run(stop, on_ready)
+        await Sidecar(options, app, changes, environ, embedded_jobs, stopper).run(stop, on_ready)
 
 
 class Sidecar:
@@ -104,6 +108,7 @@ class Sidecar:
         changes: Changes,
         environ: Mapping[str, str],
         embedded_jobs: Callable[[Clock], Jobs],
+        stopper: Stop,
     ) -> None:
         self._options = options
         self._embedded_jobs = embedded_jobs
@@ -120,6 +125,10 @@ class Sidecar:
         self._backend = Backend(self._engine)
         self._polls = LongPolls()
         self._listeners = Listeners()
+        self._daprd = None
+        if options.daprd:
+            self._daprd = Daprd(options.daprd, options.app_id, self._access.token, self._registry)
+        self._shutdown = ShutdownApi(stopper, self._daprd)
 
     async def run(
         self, stop: asyncio.Future[None], on_ready: Callable[[Mapping[str, int]], None]
@@ -129,7 +138,10 @@ class Sidecar:
         async with AsyncExitStack() as stack:
             # Servers close before the store does, although they open first.
             stores = await stack.enter_async_context(AsyncExitStack())
+            if self._daprd:
+                stack.push_async_callback(self._daprd.close)
             stack.push_async_callback(self._listeners.close)
+            stack.push_async_callback(self._shutdown.drained)
             stack.callback(self._polls.close)
             ports = await self._listen()
             if (store := await self._open_store(stop)) is None:
@@ -150,6 +162,8 @@ class Sidecar:
             tasks = Tasks()
             stack.push_async_callback(tasks.close)
             tasks.spawn_critical(reloading, "configuration")
+            if self._daprd:
+                tasks.spawn_critical(self._daprd.watch(), "daprd")
             await _first_of(engine.begun(), stop, refusal)
             if stop.done():
                 return
@@ -220,6 +234,7 @@ class Sidecar:
     async def _listen(self) -> dict[str, int]:
         options, backend, access = self._options, self._backend, self._access
         configuration, listeners = self._app.configuration, self._listeners
+        shutdown, daprd = self._shutdown.request, self._daprd
         components = [
             api.RegisteredComponents(name=info.name, type=info.type, version=info.version)
             for info in self._app.components
@@ -230,15 +245,21 @@ class Sidecar:
         )
         handlers = {
             **TaskHub(backend, self._polls).handlers(),
-            **dapr_handlers(workflows, metadata, access),
+            **dapr_handlers(workflows, metadata, access, shutdown, daprd),
         }
         largest = self._settings.policy.max_request_size
-        grpc_server = create_server(handlers, access, largest)
-        http = HttpApi(backend, workflows, metadata, access, largest)
+        grpc_server = create_server(
+            handlers, access, largest, daprd.grpc.handler if daprd else None
+        )
+        http = HttpApi(
+            backend, workflows, metadata, access, largest, shutdown, daprd.http if daprd else None
+        )
 
         ports = {
             "grpc_port": await listeners.serve_grpc(grpc_server, options.grpc),
-            "http_port": await listeners.serve_http(http.application(), options.http),
+            "http_port": await listeners.serve_http(
+                http.application(), options.http, relaying=bool(daprd)
+            ),
         }
         if options.public:
             # In a pod, every namespace can reach this port.

@@ -18,32 +18,54 @@ _LOG_TIMEOUT = 0.2
 """Seconds for the last log line, whose stream may be the very thing that blocks."""
 
 
-def watch_for_stop(deadline: float) -> Future[None]:
-    """The future is resolved by the first signal, and the process ends within `deadline` of that.
+class Stop(Future[None]):
+    """A future that is resolved when the process should stop, by a signal or by the shutdown API.
+
+    The process ends within `deadline` seconds of that. `watch_for_stop` makes one.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()  # From here on, no waiter can cancel it.
+        self._deadline = deadline
+        self._first = threading.Lock()
+
+    def request(self) -> None:
+        """Any thread may call it, any number of times."""
+        if not self._first.acquire(blocking=False):
+            return
+        try:
+            # The kernel's timer covers the case that no Python thread can run at all.
+            signal.setitimer(signal.ITIMER_REAL, self._deadline + 1)
+            exit_after(self._deadline - _LOG_TIMEOUT, "the stop ran out of time")
+        except Exception:  # No other thread takes the signals, so nothing else would end it.
+            log.exception("exiting at once, because the deadline for stopping cannot be set")
+            os._exit(1)
+        self.set_result(None)
+
+
+def watch_for_stop(deadline: float) -> Stop:
+    """The first signal requests the stop, and a second one ends the process at once.
 
     Call it before any other thread starts: threads inherit the blocking of these signals.
     """
     signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-    requested: Future[None] = Future()
-    requested.set_running_or_notify_cancel()  # From here on, no waiter can cancel it.
+    stop = Stop(deadline)
 
     def watch() -> None:
         signal.sigwait(_SIGNALS)
-        try:
-            # The kernel's timer covers the case that no Python thread can run at all.
-            signal.setitimer(signal.ITIMER_REAL, deadline + 1)
-            overdue = threading.Timer(deadline - _LOG_TIMEOUT, _exit, ["the stop ran out of time"])
-            overdue.daemon = True
-            overdue.start()
-        except Exception:  # No other thread takes these signals, so nothing else would end it.
-            log.exception("exiting at once, because the deadline for stopping cannot be set")
-            os._exit(1)
-        requested.set_result(None)
+        stop.request()
         signal.sigwait(_SIGNALS)
         _exit("a second signal arrived")
 
     _start(watch)
-    return requested
+    return stop
+
+
+def exit_after(seconds: float, cause: str) -> None:
+    timer = threading.Timer(seconds, _exit, [cause])
+    timer.daemon = True
+    timer.start()
 
 
 def _exit(cause: str) -> None:

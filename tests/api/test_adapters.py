@@ -50,7 +50,7 @@ async def test_a_bug_behind_http_is_logged_and_not_shown(listeners, caplog):
     broken.set_result(object())
     backend = Backend(broken)
     metadata = MetadataApi(backend, "orders", [], [])
-    api = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, OPEN, 0)
+    api = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, OPEN, 0, None)
     port = await listeners.serve_http(api.application(), ANY_PORT)
     async with aiohttp.request("GET", f"http://127.0.0.1:{port}/v1.0/workflows/dapr/a") as reply:
         body = await reply.json()

@@ -24,7 +24,7 @@ async def serve():
     async def serve(token="", public=False, **rules):
         backend, access = Backend(Future()), Access(ApiSpec.model_validate(rules), token)
         metadata = MetadataApi(backend, "orders", [], [])
-        http = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, access, 0)
+        http = HttpApi(backend, WorkflowApi(backend, Random(0)), metadata, access, 0, None)
         app = http.public_application(with_metadata=True) if public else http.application()
         return await stack.enter_async_context(TestClient(TestServer(app)))
 

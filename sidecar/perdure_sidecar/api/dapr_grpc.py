@@ -1,19 +1,27 @@
-"""The workflow and metadata methods of the `dapr.proto.runtime.v1.Dapr` service."""
+"""The workflow, metadata and shutdown methods of the `dapr.proto.runtime.v1.Dapr` service."""
 
 from collections.abc import Mapping
+from functools import partial
 
+from google.protobuf.empty_pb2 import Empty
 from grpc import StatusCode
 
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import NOT_ALLOWED, Access
 from perdure_sidecar.api.grpc_server import Context, Handler, refusing, unary
 from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.relay.daprd import SERVICE, Daprd
+from perdure_sidecar.api.shutdown import ShutDown
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.workflows import WorkflowApi
 
 
 def dapr_handlers(
-    workflows: WorkflowApi, metadata: MetadataApi, access: Access
+    workflows: WorkflowApi,
+    metadata: MetadataApi,
+    access: Access,
+    shut_down: ShutDown,
+    daprd: Daprd | None,
 ) -> Mapping[str, Handler]:
     async def get(request: api.GetWorkflowRequest, _: Context) -> api.GetWorkflowResponse:
         # Unlike HTTP, this answers an unknown ID with success.
@@ -26,6 +34,17 @@ def dapr_handlers(
     async def set_metadata(request: api.SetMetadataRequest, _: Context) -> None:
         metadata.set(request.key, request.value)
 
+    async def shutdown(_request: Empty, context: Context) -> None:
+        await shut_down(dict(context.invocation_metadata() or ()))
+
+    if daprd:
+        merge = partial(daprd.with_workflows, metadata.workflows)
+        metadata_methods = {"GetMetadata": daprd.grpc.handler(SERVICE + "GetMetadata", merge)}
+    else:
+        metadata_methods = {
+            "GetMetadata": unary(api.GetMetadataRequest, get_metadata),
+            "SetMetadata": unary(api.SetMetadataRequest, set_metadata),
+        }
     workflow_methods = {
         "Start": unary(api.StartWorkflowRequest, lambda r, c: workflows.start(r, trace_of_call(c))),
         "Get": unary(api.GetWorkflowRequest, get),
@@ -36,8 +55,8 @@ def dapr_handlers(
         "Purge": unary(api.PurgeWorkflowRequest, lambda r, _: workflows.purge(r)),
     }
     methods = [
-        ("GetMetadata", "v1", "metadata", unary(api.GetMetadataRequest, get_metadata)),
-        ("SetMetadata", "v1", "metadata", unary(api.SetMetadataRequest, set_metadata)),
+        ("Shutdown", "v1", "shutdown", unary(Empty, shutdown)),
+        *((method, "v1", "metadata", handler) for method, handler in metadata_methods.items()),
         *(
             (f"{verb}Workflow{stage}", f"v1{stage.lower()}", "workflows", handler)
             for verb, handler in workflow_methods.items()
@@ -46,8 +65,6 @@ def dapr_handlers(
     ]
     not_allowed = refusing(StatusCode.UNIMPLEMENTED, NOT_ALLOWED)
     return {
-        f"/dapr.proto.runtime.v1.Dapr/{method}": (
-            handler if access.rules.allows(block, version, "grpc") else not_allowed
-        )
+        SERVICE + method: (handler if access.rules.allows(block, version, "grpc") else not_allowed)
         for method, version, block, handler in methods
     }

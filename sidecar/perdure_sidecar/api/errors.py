@@ -32,12 +32,18 @@ _GRPC_FOR_HTTP: Mapping[int, StatusCode] = {
     400: StatusCode.INVALID_ARGUMENT,
     404: StatusCode.NOT_FOUND,
     413: StatusCode.RESOURCE_EXHAUSTED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
     501: StatusCode.UNIMPLEMENTED,
     503: StatusCode.UNAVAILABLE,
 }
 
 INTERNAL_ERROR = "The sidecar met an unexpected error. Its log has the details."
-ONLY_WORKFLOWS = "Perdure runs only workflows. Use daprd for Dapr's other building blocks."
+ONLY_WORKFLOWS = (
+    "Perdure runs only workflows, and has no daprd to pass other calls to. To add one, run "
+    "`dapr init` and give `perdure run` the flag --daprd ~/.dapr/bin/daprd, or give the sidecar "
+    "--daprd-grpc-address and --daprd-http-address. On Kubernetes, install Dapr and annotate the "
+    'pod perdure.io/enabled: "true".'
+)
 
 
 def codes_of(error: errors.WorkflowError) -> Codes:
@@ -59,3 +65,12 @@ class ApiError(Exception):
     @property
     def grpc_code(self) -> StatusCode:
         return _GRPC_FOR_HTTP.get(self.status, StatusCode.INTERNAL)
+
+
+def daprd_away(address: str) -> ApiError:
+    return ApiError(
+        503,
+        "ERR_DAPRD_UNAVAILABLE",
+        f"Perdure passes this call to daprd, which does not answer at {address}. Check that daprd "
+        "is running, and try again.",
+    )

@@ -14,6 +14,7 @@ from grpc import StatusCode
 
 from perdure_sidecar.api.access import BAD_TOKEN, TOKEN_HEADER, Access
 from perdure_sidecar.api.errors import INTERNAL_ERROR, ONLY_WORKFLOWS, ApiError, codes_of
+from perdure_sidecar.api.listeners import MAX_HEADER_BYTES
 from perdure_sidecar.core.errors import WorkflowError
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,13 @@ log = logging.getLogger(__name__)
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Request = TypeVar("Request", bound=Message)
+
+TASK_HUB = "/TaskHubSidecarService/"
+METADATA_LIMITS = {
+    "grpc.max_metadata_size": MAX_HEADER_BYTES,
+    "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
+}
+"""For relayed calls. daprd takes more metadata than gRPC for Python does by default."""
 
 _LARGEST_OPTION = 2**31 - 1
 _LEAST_RECEIVE_LIMIT = 128 << 20
@@ -30,8 +38,12 @@ _MAX_DETAILS_BYTES = 2000
 
 
 def create_server(
-    handlers: Mapping[str, Handler], access: Access, max_body_size: int
+    handlers: Mapping[str, Handler],
+    access: Access,
+    max_body_size: int,
+    relay: Callable[[str], Handler] | None = None,
 ) -> grpc.aio.Server:
+    """`relay` gives the handler of a method that is not Perdure's."""
     options = {
         "grpc.max_receive_message_length": receive_limit(max_body_size),
         "grpc.max_send_message_length": -1,
@@ -51,7 +63,10 @@ def create_server(
         "grpc.server.max_pending_requests": 100_000,
         "grpc.server.max_pending_requests_hard_limit": 200_000,
     }
-    return grpc.aio.server(handlers=[_Router(handlers, access)], options=list(options.items()))
+    if relay:
+        options |= METADATA_LIMITS
+    router = _Router(handlers, access, relay)
+    return grpc.aio.server(handlers=[router], options=list(options.items()))
 
 
 def receive_limit(max_body_size: int) -> int:
@@ -116,8 +131,14 @@ async def _abort(context: Context, code: StatusCode, details: str) -> NoReturn:
 
 
 class _Router(grpc.GenericRpcHandler):
-    def __init__(self, handlers: Mapping[str, Handler], access: Access) -> None:
+    def __init__(
+        self,
+        handlers: Mapping[str, Handler],
+        access: Access,
+        relay: Callable[[str], Handler] | None,
+    ) -> None:
         self._handlers = handlers
+        self._relay = relay
         self._access = access
         self._unauthenticated = refusing(StatusCode.UNAUTHENTICATED, BAD_TOKEN)
 
@@ -127,6 +148,12 @@ class _Router(grpc.GenericRpcHandler):
             if not isinstance(presented, str) or not self._access.accepts(presented):
                 return self._unauthenticated
         method = handler_call_details.method
-        return self._handlers.get(method) or refusing(
-            StatusCode.UNIMPLEMENTED, f"{method[:200]} is not served. {ONLY_WORKFLOWS}"
-        )
+        if handler := self._handlers.get(method):
+            return handler
+        if method.startswith(TASK_HUB):  # daprd would answer from workflows of its own.
+            advice = "Perdure does not have this workflow call."
+        elif self._relay:
+            return self._relay(method)
+        else:
+            advice = ONLY_WORKFLOWS
+        return refusing(StatusCode.UNIMPLEMENTED, f"{method[:200]} is not served. {advice}")

@@ -1,7 +1,8 @@
-"""Dapr's HTTP API: workflows, metadata and health. The management API shares its port."""
+"""Dapr's HTTP API: workflows, metadata, health and shutdown. The management API shares its port."""
 
 import logging
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -16,6 +17,8 @@ from perdure_sidecar.api.backend import NOT_READY, Backend
 from perdure_sidecar.api.errors import INTERNAL_ERROR, ONLY_WORKFLOWS, ApiError
 from perdure_sidecar.api.management.routes import PREFIX, ManagementApi
 from perdure_sidecar.api.metadata import MetadataApi
+from perdure_sidecar.api.relay.http_calls import HttpRelay, names_another_app, remove_added_headers
+from perdure_sidecar.api.shutdown import ShutDown
 from perdure_sidecar.api.trace_headers import trace_in
 from perdure_sidecar.api.workflows import WorkflowApi, not_found, text_of
 
@@ -24,8 +27,8 @@ log = logging.getLogger(__name__)
 VERSIONS = ("v1.0", "v1.0-beta1", "v1.0-alpha1")
 _HEALTH_PATHS = ("/v1.0/healthz", "/v1.0/healthz/outbound")
 _OTHER_BUILDING_BLOCKS = (
-    "actors|bindings|configuration|conversation|crypto|invoke|jobs|lock|publish|secrets|shutdown"
-    "|state|subtlecrypto|unlock"
+    "actors|bindings|configuration|conversation|crypto|invoke|jobs|lock|publish|secrets|state"
+    "|subtlecrypto|unlock"
 )
 
 
@@ -33,7 +36,8 @@ class HttpApi:
     """Builds the aiohttp applications that the sidecar serves on its HTTP ports.
 
     Every route except the health checks requires the API token, if one is set. Every failure,
-    expected or not, is answered as a JSON error and affects only its own request.
+    expected or not, is answered as a JSON error and affects only its own request. Given a daprd, it
+    relays each request that matches none of these routes.
     """
 
     def __init__(
@@ -43,7 +47,11 @@ class HttpApi:
         metadata: MetadataApi,
         access: Access,
         max_body_size: int,
+        shut_down: ShutDown,
+        daprd: HttpRelay | None = None,
     ) -> None:
+        self._shut_down = shut_down
+        self._daprd = daprd
         self._backend = backend
         self._workflows = workflows
         self._metadata = metadata
@@ -51,7 +59,7 @@ class HttpApi:
         self._max_body_size = max(max_body_size, 0)
 
     def application(self) -> web.Application:
-        routes = [self._route("PUT", "v1.0", "metadata/{key}", self._set_metadata)]
+        routes = [self._route("POST", "v1.0", "shutdown", self._shutdown)]
         for version in VERSIONS:
             routes += [
                 self._route(method, version, "workflows/{component}/" + path, handler)
@@ -66,32 +74,49 @@ class HttpApi:
                 )
             ]
         routes += self._management_routes()
-        others = f"/{{version:v1[^/]*}}/{{block:{_OTHER_BUILDING_BLOCKS}}}{{rest:(/.*)?}}"
-        return self._application([*routes, web.route("*", others, _other_building_block)])
+        if self._daprd:
+            merged = partial(self._merged_metadata, self._daprd)
+            routes.append(self._route("GET", "v1.0", "metadata", merged))
+        else:
+            others = f"/{{version:v1[^/]*}}/{{block:{_OTHER_BUILDING_BLOCKS}}}{{rest:(/.*)?}}"
+            routes += [
+                self._route("GET", "v1.0", "metadata", self._get_metadata),
+                self._route("PUT", "v1.0", "metadata/{key}", self._set_metadata),
+                web.route("*", others, _other_building_block),
+            ]
+        return self._application(routes, self._daprd)
 
     def public_application(self, *, with_metadata: bool) -> web.Application:
-        """For probes from outside a pod. Nothing can be changed through it."""
-        return self._application([], with_metadata)
+        """For probes from outside a pod. Nothing can be changed through it.
+
+        It speaks for Perdure alone, because a daprd may start only after these probes have passed.
+        """
+        metadata = self._route("GET", "v1.0", "metadata", self._get_metadata)
+        return self._application([metadata] if with_metadata else [], None)
 
     def _application(
-        self, routes: Iterable[web.RouteDef], with_metadata: bool = True
+        self, routes: Iterable[web.RouteDef], daprd: HttpRelay | None
     ) -> web.Application:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             is_probe = request.method in ("GET", "HEAD") and request.path in _HEALTH_PATHS
             if not is_probe and not self._access.accepts(request.headers.get(TOKEN_HEADER, "")):
                 raise ApiError(401, "ERR_UNAUTHENTICATED", BAD_TOKEN)
+            if daprd and _is_for_daprd(request):
+                return await daprd.serve(request)
             _check_url(request)
-            return await handler(request)
+            response = await handler(request)
+            # Perdure is healthy, so the answer is daprd's.
+            return await daprd.serve(request) if daprd and is_probe else response
 
         app = web.Application(
             middlewares=[_errors_as_json, guard], client_max_size=self._max_body_size
         )
         app.router.add_get(_HEALTH_PATHS[0], self._health)
         app.router.add_get(_HEALTH_PATHS[1], self._outbound_health)
-        if with_metadata:
-            app.add_routes([self._route("GET", "v1.0", "metadata", self._get_metadata)])
         app.add_routes(routes)
+        if daprd:
+            app.on_response_prepare.append(remove_added_headers)
         return app
 
     def _management_routes(self) -> list[web.RouteDef]:
@@ -125,6 +150,17 @@ class HttpApi:
     async def _get_metadata(self, _: web.Request) -> web.Response:
         names = {"registeredComponents": "components", "extendedMetadata": "extended"}
         return _json(200, _renamed(MessageToDict(self._metadata.get()), names))
+
+    async def _merged_metadata(self, daprd: HttpRelay, request: web.Request) -> web.StreamResponse:
+        async with daprd.exchange(request) as answer:
+            if answer.status != 200:
+                return await daprd.respond(request, answer)
+            metadata = await answer.json()
+        return _json(200, metadata | {"workflows": MessageToDict(self._metadata.workflows())})
+
+    async def _shutdown(self, request: web.Request) -> web.Response:
+        await self._shut_down(request.headers)
+        return web.Response(status=204)
 
     async def _set_metadata(self, request: web.Request) -> web.Response:
         self._metadata.set(request.match_info["key"], text_of(await self._body(request)))
@@ -208,6 +244,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except Exception:
         log.exception("an HTTP call failed unexpectedly", extra={"path": request.path})
         return _error(500, "ERR_INTERNAL", INTERNAL_ERROR)
+
+
+def _is_for_daprd(request: web.Request) -> bool:
+    """As in daprd, a route wins over a header that names another app. Management is not Dapr's."""
+    if request.path.startswith(PREFIX):
+        return names_another_app(request.headers)
+    return request.match_info.http_exception is not None
 
 
 async def _other_building_block(request: web.Request) -> web.Response:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import os
+import posixpath
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,10 +12,19 @@ from typing import Any
 
 import grpc
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
 log = logging.getLogger(__name__)
 
+MAX_HEADER_BYTES = 64 << 10
+"""Beside a daprd, for one line of an HTTP head and for a call's gRPC metadata."""
+
+_RELAYING: dict[str, Any] = {
+    "auto_decompress": False,
+    "handler_cancellation": True,  # An app that hangs up ends its call in daprd too.
+    "max_line_size": MAX_HEADER_BYTES,
+    "max_field_size": MAX_HEADER_BYTES,
+}
 _FREE_PORT_ATTEMPTS = 20
 """A port that is free on one address may be taken on the next."""
 _CLOSING_GRACE = 0.5
@@ -70,13 +80,22 @@ class Listeners:
         await server.start()
         return int(addresses[0][1])
 
-    async def serve_http(self, app: web.Application, endpoint: Endpoint) -> int:
-        """Returns the port."""
+    async def serve_http(
+        self, app: web.Application, endpoint: Endpoint, *, relaying: bool = False
+    ) -> int:
+        """Returns the port. A server that is `relaying` reads requests as daprd does."""
         sockets = _bind(endpoint)
         runner = web.AppRunner(
-            app, access_log=None, logger=_ServerLog(log), shutdown_timeout=_CLOSING_GRACE
+            app,
+            access_log=None,
+            logger=_ServerLog(log),
+            shutdown_timeout=_CLOSING_GRACE,
+            **(_RELAYING if relaying else {}),
         )
         await runner.setup()
+        if relaying and (server := runner.server):
+            make = server.request_factory
+            server.request_factory = lambda head, *rest: make(_tidied(head), *rest)
         self._http.append(runner)
         for listening in sockets:
             await web.SockSite(runner, listening, backlog=socket.SOMAXCONN).start()
@@ -91,6 +110,18 @@ class Listeners:
 
 def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _tidied(head: RawRequestMessage) -> RawRequestMessage:
+    """daprd chooses a route by the path with no dots and no doubled or final slash.
+
+    The request's `raw_path` stays as it was sent.
+    """
+    url = head.url
+    path = posixpath.normpath("/" + url.raw_path.lstrip("/"))
+    if path == url.raw_path:
+        return head
+    return head._replace(url=url.with_path(path, encoded=True, keep_query=True))
 
 
 class _ServerLog(logging.LoggerAdapter[logging.Logger]):

@@ -45,8 +45,12 @@ class MetadataApi:
                 host_ready=ready,
             ),
             scheduler=api.MetadataScheduler(connected_addresses=schedulers) if schedulers else None,
-            workflows=api.MetadataWorkflows(connected_workers=self._backend.connected_workers),
+            workflows=self.workflows(),
         )
+
+    def workflows(self) -> api.MetadataWorkflows:
+        """Beside a daprd, this is the only part of the metadata that is Perdure's."""
+        return api.MetadataWorkflows(connected_workers=self._backend.connected_workers)
 
     def set(self, key: str, value: str) -> None:
         if not key:

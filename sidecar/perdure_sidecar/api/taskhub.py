@@ -8,7 +8,7 @@ from google.protobuf.empty_pb2 import Empty
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import NOT_READY, Backend
-from perdure_sidecar.api.grpc_server import Context, Handler, streaming, unary
+from perdure_sidecar.api.grpc_server import TASK_HUB, Context, Handler, streaming, unary
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.watchdog import watchdog
@@ -56,7 +56,7 @@ class TaskHub:
             "GetInstanceHistory": unary(pb.GetInstanceHistoryRequest, self._history),
             "ListInstanceIDs": unary(pb.ListInstanceIDsRequest, self._list),
         }
-        return {f"/TaskHubSidecarService/{name}": handler for name, handler in methods.items()}
+        return {TASK_HUB + name: handler for name, handler in methods.items()}
 
     # Workers
 

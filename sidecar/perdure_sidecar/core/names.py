@@ -6,11 +6,18 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import MAX_NAME_BYTES
 
 MAX_APP_ID_BYTES = 253
+DAPRD_PREFIX = "dapr.internal."
 
 
 def check_instance(instance_id: str, name: str) -> None:
     check_name("instance ID", instance_id)
     check_name("workflow name", name)
+    if name.startswith(DAPRD_PREFIX):
+        raise Unsupported(
+            f"Workflows whose names begin with {DAPRD_PREFIX!r} run inside daprd itself, so no "
+            "worker has their code and Perdure cannot run them. For an MCPServer, call the server "
+            "from an activity instead."
+        )
 
 
 def check_event(name: str) -> None:

@@ -1,0 +1,46 @@
+"""Dapr's shutdown API, with which an app that has finished ends its sidecars."""
+
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeAlias
+
+from perdure_sidecar.api.relay.daprd import FORCE_HEADER, Daprd
+from perdure_sidecar.stopping import Stop, exit_after
+
+log = logging.getLogger(__name__)
+
+ShutDown: TypeAlias = Callable[[Mapping[str, object]], Awaitable[None]]
+"""Takes a request's headers, begins the stop, and returns."""
+
+_REPLY_SECONDS = 0.1
+"""How long a forced stop waits for its reply to go out."""
+
+
+class ShutdownApi:
+    """Answers a request to shut down, for both the HTTP and the gRPC server.
+
+    The sidecar stops as it does on a signal. A daprd beside it is told only afterwards, because the
+    activities that are finishing may still call daprd.
+    """
+
+    def __init__(self, stop: Stop, daprd: Daprd | None) -> None:
+        self._stop = stop
+        self._daprd = daprd
+        self._requested = False
+
+    async def request(self, headers: Mapping[str, object]) -> None:
+        if str(headers.get(FORCE_HEADER)).lower() != "true":
+            log.info("the app asked the sidecar to shut down")
+            self._requested = True
+            self._stop.request()
+            return
+        try:
+            if self._daprd:
+                await self._daprd.shut_down(force=True)
+        finally:
+            exit_after(_REPLY_SECONDS, "the app forced a shutdown")
+
+    async def drained(self) -> None:
+        """Call it once the engine has stopped. After a signal, it leaves daprd running."""
+        if self._requested and self._daprd:
+            await self._daprd.shut_down(force=False)
