@@ -7,7 +7,7 @@ import pytest
 from e2e import manifests
 from e2e.cluster import ROOT, Namespace, describe_everything, run
 
-collect_ignore = ["conformance"]  # It needs no cluster, and has its own target.
+collect_ignore = ["conformance", "dapr"]  # They need no cluster, and have their own targets.
 
 
 def pytest_collection_modifyitems(items):

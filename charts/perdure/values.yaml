@@ -9,8 +9,12 @@ image:
 # For the control plane's pods, as `- name: SECRET`. A sidecar uses those of its own pod.
 imagePullSecrets: []
 
+# Turn this on in a cluster that runs Dapr. Perdure then leaves the CRDs to Dapr, and touches only
+# the pods that are annotated `perdure.io/enabled: "true"`.
+besideDapr: false
+
 crds:
-  # Install and upgrade the Configuration and Component CRDs. Turn this off where Dapr owns them.
+  # Install and upgrade the Configuration and Component CRDs. With besideDapr, they never are.
   install: true
 
 # Serve only the namespaces that match: a label selector, with `matchLabels` or `matchExpressions`.
@@ -38,7 +42,8 @@ operator:
   # half-way, so a sidecar outlasts an operator outage of a little under half this long.
   certificateLifetime: 24h
   # Inject the sidecar as a restartable init container, so that it starts before the app, stops
-  # after it, and lets a Job finish. A pod can choose with `dapr.io/enable-native-sidecar`.
+  # after it, and lets a Job finish. A pod can choose with `dapr.io/enable-native-sidecar`. In a pod
+  # with a daprd, the sidecar is always the same kind of container as that.
   nativeSidecar: true
   resources:
     requests: {cpu: 50m, memory: 128Mi}

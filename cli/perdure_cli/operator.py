@@ -31,6 +31,14 @@ def operator(
     native_sidecar: Annotated[
         bool, typer.Option(help="Inject a sidecar that starts before its app and outlives it.")
     ] = True,
+    beside_dapr: Annotated[
+        bool,
+        typer.Option(
+            "--beside-dapr",
+            help="Dapr serves the same namespaces. Report only on the Configurations that "
+            "Perdure's pods use, or that have its annotation.",
+        ),
+    ] = False,
     webhook_port: Annotated[
         int, port_option("Serves the admission webhook, at /mutate.", minimum=1)
     ] = 9443,
@@ -79,6 +87,7 @@ def operator(
         scheduler_replica_count=scheduler_replica_count,
         namespace_selector=namespace_selector.strip(),
         native_sidecar=native_sidecar,
+        beside_dapr=beside_dapr,
         webhook_port=webhook_port,
         delivery_port=delivery_port,
         healthz_port=healthz_port,

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
+from perdure.manifests.delivered import own_annotations
 from perdure_operator.kube import Object
 from perdure_operator.review import review
 
@@ -18,7 +19,8 @@ class Catalog:
     the reconciler read it. It returns its own objects, which callers must not change.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, beside_daprd: bool = False) -> None:
+        self._beside_daprd = beside_daprd
         self._written: dict[str, dict[str, Object]] = {}
         self._components: dict[str, dict[str, Object]] = {}
         self._good: dict[tuple[str, str], Object] = {}
@@ -62,7 +64,7 @@ class Catalog:
         self._deleted.pop(key, None)
         if before and _content(before) == _content(resource):
             return
-        if not review(resource).problems:
+        if not review(resource, self._beside_daprd).problems:
             self._good[key] = resource
         self._notify(namespace)
 
@@ -71,7 +73,7 @@ class Catalog:
         known = self._good.get(_key(resource))
         if known and (_uid(known) != _uid(resource) or _generation(known) >= _generation(resource)):
             return
-        if not review(resource).problems:
+        if not review(resource, self._beside_daprd).problems:
             self._good[_key(resource)] = resource
             self._notify(_key(resource)[0])
 
@@ -110,6 +112,11 @@ class Catalog:
             event.set()
 
 
+def version_of(resource: Object) -> tuple[str, int, dict[str, str]]:
+    """Changes whenever a resource is replaced, or edited in a way that matters to Perdure."""
+    return _uid(resource), _generation(resource), own_annotations(resource)
+
+
 def _key(resource: Object) -> tuple[str, str]:
     return resource["metadata"]["namespace"], resource["metadata"]["name"]
 
@@ -124,7 +131,7 @@ def _generation(resource: Object) -> int:
 
 def _content(resource: Object) -> Object:
     fields = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
-    return fields | {"uid": _uid(resource), "generation": _generation(resource)}
+    return fields | {"version": version_of(resource)}
 
 
 def _remove(resources: dict[str, dict[str, Object]], namespace: str, name: str) -> bool:

@@ -83,7 +83,8 @@ async def _connect(settings: OperatorSettings, opened: AsyncExitStack) -> Kube:
 class _Replica:
     def __init__(self, kube: Kube, settings: OperatorSettings) -> None:
         self._kube, self._settings = kube, settings
-        clock, self._catalog, self.registry = SystemClock(), Catalog(), Registry()
+        clock, self.registry = SystemClock(), Registry()
+        self._catalog = Catalog(settings.beside_dapr)
         self._pki = Pki(kube, settings, clock)
         self._pki_problem: str | None = "the certificate authority has not been read yet"
         self._feed = Feed(kube, self._catalog, settings.namespace_selector, clock, self.registry)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure.logs import printable
 from perdure.manifests import Configuration, Location
 from perdure.manifests.checks.features import configure
-from perdure.manifests.delivered import TOO_WIDE, is_too_wide
-from perdure.manifests.problems import Findings
+from perdure.manifests.delivered import TOO_WIDE, is_too_wide, own_annotations
+from perdure.manifests.problems import Findings, Problem
 from perdure.manifests.source.documents import MAX_DEPTH, Document
 
 _NOWHERE = Location(Path("Configuration"))
@@ -29,20 +28,25 @@ class Review:
     warnings: list[str]
 
 
-def review(resource: dict[str, Any]) -> Review:
+def review(resource: dict[str, Any], beside_daprd: bool = False) -> Review:
     if is_too_wide(resource):
         return Review(Configuration(), [". ".join(TOO_WIDE)], [])
     findings = Findings()
     fields = {key: value for key, value in resource.items() if key not in ("metadata", "status")}
+    fields["metadata"] = {"annotations": own_annotations(resource)}
     try:
         document = Document(_as_text(fields, MAX_DEPTH), {(): _NOWHERE})
     except _TooDeep:
         problem = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it."
         return Review(Configuration(), [problem], [])
-    configuration = configure([document], findings)
-    problems = (printable(f"{each.cause}. {each.remedy}") for each in findings.problems)
-    warnings = [warning.removeprefix(f"{_NOWHERE}: ") for warning in findings.warnings]
-    return Review(configuration, list(dict.fromkeys(problems)), warnings)
+    configuration = configure([document], findings, beside_daprd=beside_daprd)
+    problems = dict.fromkeys(map(_without_file, findings.problems))
+    return Review(configuration, list(problems), list(map(_without_file, findings.warnings)))
+
+
+def _without_file(finding: Problem | str) -> str:
+    """What is left of the place is the annotation and its line, if the finding is there."""
+    return str(finding).removeprefix(f"{_NOWHERE}: ").removeprefix(f"{_NOWHERE}, ")
 
 
 class _TooDeep(Exception):

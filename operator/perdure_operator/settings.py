@@ -24,6 +24,8 @@ class OperatorSettings:
     namespace_selector: str = ""
     """A label selector for the namespaces that are served. Empty means all."""
     native_sidecar: bool = True
+    beside_dapr: bool = False
+    """Whether Dapr serves the same namespaces, so that most Configurations are not Perdure's."""
     webhook_port: int = 9443
     delivery_port: int = 6500
     healthz_port: int = 8080

@@ -15,12 +15,13 @@ import yaml
 from perdure.clock import SystemClock
 from perdure.units import TRUE
 from perdure_operator.annotations import is_enabled
+from perdure_operator.inject.patch import LABEL
 from perdure_operator.kube import connect
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
 from tests.support.chart import CHART, IMAGE, NAMESPACE, container_of, pod_of, render
 from tests.support.http import call
-from tests.support.kubernetes import ApiServer
+from tests.support.kubernetes import ApiServer, CommandFailed
 from tests.support.server_install import program
 from tests.support.servers import HOST, _run, _Server, free_port
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
@@ -94,7 +95,13 @@ def test_only_pods_that_ask_for_a_sidecar_depend_on_the_webhook(cluster):
     namespace = cluster.namespace()
     eventually(lambda: try_pod(cluster, namespace, {"dapr.io/enabled": "true"}))
     spellings = (*TRUE, "True", " YES\n", "false", "", "0", "enabled")
-    for annotations in None, {"a": "true"}, *({"dapr.io/enabled": text} for text in spellings):
+    cases = [{"dapr.io/enabled": text} for text in spellings]
+    cases += [
+        {"dapr.io/enabled": daprs, "perdure.io/enabled": own}
+        for daprs in ("true", "false")
+        for own in (" Yes", "", "OFF")
+    ]
+    for annotations in None, {"a": "true"}, *cases:
         wanted = is_enabled({"metadata": {"annotations": annotations}})
         assert try_pod(cluster, namespace, annotations) == wanted, annotations
 
@@ -108,6 +115,7 @@ def test_only_pods_that_ask_for_a_sidecar_depend_on_the_webhook(cluster):
         ("update", "secrets", NAMESPACE, "perdure-etcd-tls", True),
         ("update", "secrets", NAMESPACE, "sh.helm.release.v1.perdure.v1", False),
         ("delete", "secrets", NAMESPACE, "perdure-ca", False),
+        ("list", "pods", "shop", "", True),
         ("patch", "pods", "shop", "app", False),
         ("patch", "components.dapr.io", "shop", "store", False),
         ("patch", "configurations.dapr.io", "shop", "limits", False),
@@ -179,6 +187,45 @@ def test_upgrade_uninstall_and_reinstall_keep_what_users_have(cluster, tmp_path)
     helm(cluster, "install")
     assert identities() == before
     assert read(cluster, f"{APPS}/statefulsets/perdure-etcd")["spec"] == etcd
+
+
+def test_in_a_cluster_that_runs_dapr_it_installs_only_so_as_to_leave_daprs_pods_alone(cluster):
+    daprs = render(IMAGE)["MutatingWebhookConfiguration/perdure-sidecar-injector"]
+    daprs["metadata"] = {"name": "dapr-sidecar-injector"}
+    daprs["webhooks"][0]["failurePolicy"] = "Ignore"
+    namespace, pod = cluster.namespace(), {"dapr.io/enabled": "true"}
+    cluster.helm("uninstall", "perdure", "-n", NAMESPACE, "--cascade=background")
+    cluster.create(WEBHOOK.rpartition("/")[0], daprs)
+    try:
+        with pytest.raises(CommandFailed, match="--set besideDapr=true"):
+            helm(cluster, "install")
+        assert "perdure.io/enabled" in helm(cluster, "install", "--set=besideDapr=true")
+        assert "CustomResourceDefinition" not in cluster.helm(
+            "get", "manifest", "perdure", "-n", NAMESPACE
+        )
+        eventually(lambda: try_pod(cluster, namespace, pod | {"perdure.io/enabled": "true"}))
+        assert try_pod(cluster, namespace, pod | {"perdure.io/enabled": "ture"})
+        assert not try_pod(cluster, namespace, pod)
+        assert not try_pod(cluster, namespace, pod | {"perdure.io/enabled": "false"})
+    finally:
+        cluster.request("DELETE", WEBHOOK.replace("perdure-", "dapr-"))
+        helm(cluster, "upgrade", "--install", "--reset-values")
+
+
+def test_a_pod_that_daprs_injector_missed_is_refused(cluster):
+    namespace = cluster.namespace()
+
+    def refusal(*names):
+        metadata = {"name": "app", "labels": {LABEL: "beside-daprd"}}
+        pod = {
+            "metadata": metadata,
+            "spec": {"containers": [{"name": n, "image": n} for n in names]},
+        }
+        path = f"/api/v1/namespaces/{namespace}/pods?dryRun=All"
+        return cluster.request("POST", path, pod)[1].get("message", "")
+
+    eventually(lambda: "Dapr's injector did not add daprd" in refusal("app"))
+    assert refusal("app", "daprd", "perdure") == ""
 
 
 def edit(path, change):

@@ -186,7 +186,7 @@ def test_monitoring_is_optional_and_labelled():
     assert monitoring({}) == []
     assert [found["metadata"]["labels"]["release"] for found in monitoring(TUNED)] == [
         "metrics"
-    ] * 3
+    ] * 4
 
 
 def test_the_dashboard_is_optional_and_labelled_for_grafana():

@@ -131,14 +131,14 @@ class World:
         pod = PodOptions(
             operator=self.address, configuration="flows", token_file=self.token_file, tls=self.files
         )
-        options = SimpleNamespace(app_id="orders", namespace=self.namespace)
+        options = SimpleNamespace(app_id="orders", namespace=self.namespace, daprd=None)
         environ = {"PERDURE_TRUST_ANCHORS": (trust or self.pki.trust_bundle).decode()}
         link, limits = OperatorLink(options, pod, environ, Random(1)), []
         following = asyncio.create_task(
             link.follow(lambda new: limits.append(apply(new.workflow.max_concurrent_activities)))
         )
         try:
-            yield SimpleNamespace(app=await link.start(), limits=limits)
+            yield SimpleNamespace(app=await link.start(), limits=limits, link=link)
         finally:
             following.cancel()
             await link.close()
@@ -232,6 +232,9 @@ async def test_nothing_is_sent_but_what_the_app_needs_and_may_read(world):
     assert list(manifests.secrets) == [
         wire.SecretValue(name="redis", key="host", value="redis:6379")
     ]
+    named = ["private-2 (pubsub.redis)", "private-3 (state.mongodb)"]
+    assert manifests.other_components == [*named, "private-4 (secretstores.local.env)"]
+    manifests.ClearField("other_components")
     assert b"private" not in manifests.SerializeToString()
     message = await world.failed_start(ManifestError)
     assert f"Component {here}/state: spec.secrets.scopes forbids reading 'denied'" in message

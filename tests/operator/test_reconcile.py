@@ -54,8 +54,9 @@ async def until(check):
 class Replica:
     """Does nothing until a test calls `step`, or `run`s its parts."""
 
-    def __init__(self, cluster, name, schedulers):
-        self.catalog, self.sidecars, clock, registry = Catalog(), [], SystemClock(), Registry()
+    def __init__(self, cluster, name, schedulers, beside_dapr):
+        self.catalog, self.sidecars = Catalog(beside_dapr), []
+        clock, registry = SystemClock(), Registry()
         self._cluster = cluster
         selector = f"served={cluster.namespace}"
         self.feed = Feed(cluster.kube, self.catalog, selector, clock, Registry())
@@ -65,7 +66,10 @@ class Replica:
             lambda *_: self.sidecars,
             lambda: self.feed.has_status,
             OperatorSettings(
-                namespace=cluster.namespace, pod_name=name, scheduler_replica_count=schedulers
+                namespace=cluster.namespace,
+                pod_name=name,
+                scheduler_replica_count=schedulers,
+                beside_dapr=beside_dapr,
             ),
             clock,
             registry,
@@ -88,8 +92,8 @@ class Cluster:
     def __init__(self, kube, namespace, tasks):
         self.kube, self.namespace, self.tasks = kube, namespace, tasks
 
-    def replica(self, name="a", schedulers=3):
-        return Replica(self, name, schedulers)
+    def replica(self, name="a", schedulers=3, beside_dapr=False):
+        return Replica(self, name, schedulers, beside_dapr)
 
     async def pod(self, name):
         spec = {"containers": [{"name": "operator", "image": "perdure"}]}
@@ -357,3 +361,37 @@ async def test_under_a_crd_with_no_status_it_serves_and_says_so_once(cluster, ap
         await until(has_status)
     await a.step()
     assert (await cluster.status())["observedGeneration"] == 1
+
+
+async def test_an_edit_of_the_annotation_takes_effect_and_a_mistake_in_it_does_not(cluster):
+    async def annotate(text):
+        patch = {"metadata": {"annotations": {"perdure.io/workflow": text}}}
+        await cluster.kube.patch(path_of(CONFIGURATIONS, cluster.namespace, "app"), patch)
+
+    replica = cluster.replica()
+    for limit in (7, 8, 7):
+        await annotate(f"maxConcurrentActivityInvocations: {limit}")
+        await replica.step()
+        assert (await cluster.status())["summary"]["limits"] == f"activities={limit}/sidecar"
+    assert (await cluster.events()).count("Accepted") == 3
+
+    await annotate("\nmaxConcurrentActivityInvocations: many")
+    for each in (replica, cluster.replica()):  # The second has only the status to go by.
+        await each.step()
+        status = await cluster.status()
+        assert status["problems"][0].startswith("annotation perdure.io/workflow:2: spec.workflow.")
+        assert status["summary"]["limits"] == "activities=7/sidecar"
+    assert (await cluster.events()).count("Refused") == 1
+
+
+async def test_beside_dapr_only_a_configuration_that_perdure_uses_is_reported_on(cluster):
+    replica = cluster.replica(beside_dapr=True)
+    await replica.step()
+    assert (await cluster.status(), await cluster.events()) == ({}, [])
+
+    await cluster.edit(
+        httpPipeline={"handlers": [{"name": "slow", "type": "middleware.http.ratelimit"}]}
+    )
+    replica.sidecars.append(RunningSidecar("orders-0", frozenset({"WorkflowsFastPath"})))
+    await replica.step()
+    assert await cluster.events() == ["Accepted", "Doubtful", "FastPathOn"]

@@ -20,6 +20,25 @@ spec:
     matchLabels:
       dapr.io/sidecar-injected: "true"
       dapr.io/metrics-enabled: "true"
+    # Dapr gives its own pods the same labels.
+    matchExpressions:
+      {{- if .Values.besideDapr }}
+      - {key: perdure.io/sidecar, operator: In, values: [alone]}
+      {{- else }}
+      - {key: perdure.io/sidecar, operator: NotIn, values: [beside-daprd]}
+      {{- end }}
   podMetricsEndpoints:
     - port: dapr-metrics
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "perdure.monitoringMetadata" (list $ "sidecars-beside-daprd") | nindent 2 }}
+spec:
+  namespaceSelector: {any: true}
+  selector:
+    matchLabels:
+      perdure.io/sidecar: beside-daprd
+  podMetricsEndpoints:
+    - port: perdure-metrics
 {{- end }}

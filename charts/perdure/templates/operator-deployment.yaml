@@ -27,6 +27,9 @@ spec:
             - --scheduler-host-address={{ include "perdure.addresses" (list $ "scheduler" 50006) }}
             - --scheduler-replica-count=3
             - --{{ if not .Values.operator.nativeSidecar }}no-{{ end }}native-sidecar
+            {{- if .Values.besideDapr }}
+            - --beside-dapr
+            {{- end }}
             - --certificate-lifetime={{ .Values.operator.certificateLifetime }}
             - --cluster-domain={{ .Values.clusterDomain }}
             - --listen-address=0.0.0.0

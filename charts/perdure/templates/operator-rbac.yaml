@@ -26,6 +26,10 @@ rules:
   - apiGroups: [""]
     resources: [pods, secrets]
     verbs: [get]
+  # To see when an app's last pod without Perdure has gone, before an import from Dapr.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list]
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,6 +11,7 @@ from perdure.manifests.checks import blob_stores, features, offload, state_store
 from perdure.manifests.checks.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
 from perdure.manifests.problems import Findings, KeyPath, Location, ManifestError
 from perdure.manifests.schema.configuration import Configuration
+from perdure.manifests.source import annotation, kinds
 from perdure.manifests.source.documents import Document
 
 Resource: TypeAlias = Mapping[str, Any]
@@ -31,16 +32,33 @@ def is_too_wide(resource: Resource) -> bool:
 
 
 def essentials(resource: Resource) -> dict[str, Any]:
-    """Returns the resource without its status and the metadata that Kubernetes maintains."""
+    """Returns the resource without its status and the metadata that is not Perdure's concern."""
     kept = {key: value for key, value in resource.items() if key != "status"}
-    metadata = resource["metadata"]
-    return kept | {"metadata": {key: metadata[key] for key in ("name", "namespace")}}
+    metadata = {key: resource["metadata"][key] for key in ("name", "namespace")}
+    if annotations := own_annotations(resource):
+        metadata["annotations"] = annotations
+    return kept | {"metadata": metadata}
 
 
-def read_configuration(resource: Resource | None) -> Configuration:
+def own_annotations(resource: Resource) -> dict[str, str]:
+    """Those that begin with `perdure.io/`. Editing one does not change the generation."""
+    annotations = (resource.get("metadata") or {}).get("annotations") or {}
+    return {name: text for name, text in annotations.items() if name.startswith("perdure.io/")}
+
+
+def overlaid(configuration: Resource) -> Resource:
+    """Copies a valid annotation's settings into `spec`, where sidecars of any version read them."""
+    if not own_annotations(configuration):
+        return configuration
+    layers = annotation.with_overlay(_document(configuration), Findings())
+    return dict(reduce(Document.overlaid, layers).data)
+
+
+def read_configuration(resource: Resource | None, beside_daprd: bool = False) -> Configuration:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
-    configuration = features.configure([_document(resource)] if resource else [], findings)
+    layers = [_document(resource)] if resource else []
+    configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
     findings.raise_problems()
     return configuration
 
@@ -53,11 +71,12 @@ def build_app(
     app_id: str,
     namespace: str,
     environ: Mapping[str, str],
+    beside_daprd: bool = False,
 ) -> App:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
     layers = [_document(configuration)] if configuration else []
-    configured = features.configure(layers, findings)
+    configured = features.configure(layers, findings, beside_daprd=beside_daprd)
     documents = [_document(component) for component in components]
     resolvers = partial(
         Resolver,
@@ -70,6 +89,10 @@ def build_app(
     )
     check = offload.OffloadCheck(configured, layers, findings, in_cluster=True)
     return assemble(check, documents, resolvers)
+
+
+def label(component: Resource) -> str:
+    return kinds.label(_document(component))
 
 
 def in_scope(components: Sequence[Resource], app_id: str) -> list[Resource]:

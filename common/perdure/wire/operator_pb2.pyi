@@ -28,6 +28,7 @@ class FollowRequest(_message.Message):
     CONFIGURATION_FIELD_NUMBER: _builtins.int
     PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
+    IMPORTS_FROM_DAPR_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """The pod's projected service account token."""
     namespace: _builtins.str
@@ -36,6 +37,8 @@ class FollowRequest(_message.Message):
     configuration: _builtins.str
     public_key: _builtins.bytes
     """DER SubjectPublicKeyInfo, on P-256."""
+    imports_from_dapr: _builtins.bool
+    """Whether it imports from Dapr before it runs a workflow. It has to, if its pod asks for that."""
     @_builtins.property
     def running(self) -> Global___Running:
         """Absent while the sidecar starts, which it does on the first `Manifests` that it is sent."""
@@ -49,14 +52,40 @@ class FollowRequest(_message.Message):
         configuration: _builtins.str = ...,
         public_key: _builtins.bytes = ...,
         running: Global___Running | None = ...,
+        imports_from_dapr: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "configuration", b"configuration", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "configuration", b"configuration", "imports_from_dapr", b"imports_from_dapr", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
+
+@_typing.final
+class Pods(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNT_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    count: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The first few."""
+
+    def __init__(
+        self,
+        *,
+        count: _builtins.int = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pods: _TypeAlias = Pods  # noqa: Y015
 
 @_typing.final
 class Running(_message.Message):
@@ -146,6 +175,7 @@ class Manifests(_message.Message):
     COMPONENTS_FIELD_NUMBER: _builtins.int
     SECRETS_FIELD_NUMBER: _builtins.int
     UNMARKED_STORES_FIELD_NUMBER: _builtins.int
+    OTHER_COMPONENTS_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """If set, why there is nothing else: the Configuration is missing, for example."""
     configuration: _builtins.str
@@ -160,6 +190,10 @@ class Manifests(_message.Message):
     def unmarked_stores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the app's state Components that lack actorStateStore, if none has it."""
 
+    @_builtins.property
+    def other_components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a sidecar with no daprd: the app's Components that were not sent, each as "NAME (TYPE)"."""
+
     def __init__(
         self,
         *,
@@ -168,10 +202,11 @@ class Manifests(_message.Message):
         components: _abc.Iterable[_builtins.str] | None = ...,
         secrets: _abc.Iterable[Global___SecretValue] | None = ...,
         unmarked_stores: _abc.Iterable[_builtins.str] | None = ...,
+        other_components: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "configuration", b"configuration", "problem", b"problem", "secrets", b"secrets", "unmarked_stores", b"unmarked_stores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "configuration", b"configuration", "other_components", b"other_components", "problem", b"problem", "secrets", b"secrets", "unmarked_stores", b"unmarked_stores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,7 @@ class Caller:
     pod_uid: str
     configuration: str
     """A name, or empty for none."""
+    beside_daprd: bool
 
 
 def public_key_of(request: wire.FollowRequest) -> ec.EllipticCurvePublicKey:
@@ -79,6 +80,13 @@ async def identify(request: wire.FollowRequest, kube: Kube, catalog: Catalog) ->
             f"{quoted(request.configuration)}. Set dapr.io/config in the pod's template, and "
             "replace the pod."
         )
+    elif annotations.is_on(pod, annotations.OWN_PREFIX, annotations.IMPORT) and not (
+        request.imports_from_dapr or request.HasField("running")
+    ):
+        problem = (
+            "has the annotation perdure.io/import-from-dapr, and a sidecar that would not import. "
+            "Finish upgrading Perdure's operator, and replace the pod."
+        )
     elif pod.get("status", {}).get("phase") in ("Succeeded", "Failed"):
         problem = "has ended."
     else:
@@ -96,7 +104,9 @@ def _caller(pod: Object) -> Caller:
     metadata = pod["metadata"]
     identity = Identity(metadata["namespace"], annotations.app_id_of(pod))
     configuration = annotations.configuration_of(pod) or ""
-    return Caller(identity, metadata["name"], metadata["uid"], configuration)
+    return Caller(
+        identity, metadata["name"], metadata["uid"], configuration, annotations.is_beside_daprd(pod)
+    )
 
 
 async def _pod_of(token: str, kube: Kube) -> Object:

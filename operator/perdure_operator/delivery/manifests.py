@@ -60,7 +60,7 @@ async def manifests_for(
                 f"There is no Configuration {quoted(caller.configuration)} in the namespace "
                 f"{namespace}. Apply it, or correct the pod's dapr.io/config annotation."
             )
-        configuration = delivered.read_configuration(view.configuration)
+        configuration = delivered.read_configuration(view.configuration, caller.beside_daprd)
         secrets = _Secrets(kube, namespace)
         components = delivered.needed(view.components, configuration)
         wanted = delivered.secrets_wanted(components, configuration)
@@ -70,7 +70,9 @@ async def manifests_for(
                 "secrets. Use fewer."
             )
         manifests = wire.Manifests(
-            configuration=_json(view.configuration) if view.configuration else "",
+            configuration=_json(delivered.overlaid(view.configuration))
+            if view.configuration
+            else "",
             components=map(_json, components),
             secrets=await secrets.read(wanted),
             unmarked_stores=delivered.unmarked_stores(view.components),
@@ -81,6 +83,11 @@ async def manifests_for(
                 f"{delivery.MAX_UPDATE_BYTES >> 20} MiB together. Make them smaller."
             )
         await _add_spares(manifests, view, configuration, secrets)
+        if not caller.beside_daprd:
+            others = [each for each in view.components if _json(each) not in manifests.components]
+            more = wire.Manifests(other_components=map(delivered.label, others[:MAX_SPARES]))
+            if manifests.ByteSize() + more.ByteSize() <= _MAX_BYTES:
+                manifests.MergeFrom(more)
     except (_Undeliverable, ManifestError) as problem:
         return wire.Manifests(problem=str(problem)), frozenset()
     except KubeError:

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from perdure.together import wait_at_most
 from perdure.transport import CannotListen
 from perdure.transport.grpc.server import reloading_credentials
 from perdure.wire import operator_pb2 as wire
+from perdure_operator import events
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.identity import (
     Caller,
@@ -24,6 +25,7 @@ from perdure_operator.delivery.identity import (
     public_key_of,
 )
 from perdure_operator.delivery.manifests import View, manifests_for
+from perdure_operator.delivery.predecessors import pods_without_perdure, post_waiting
 from perdure_operator.kube import Kube, KubeError
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
@@ -96,10 +98,12 @@ class Delivery:
         follow = grpc.unary_stream_rpc_method_handler(
             self._follow, wire.FollowRequest.FromString, wire.Update.SerializeToString
         )
+        list_pods = grpc.unary_unary_rpc_method_handler(
+            self._list_pods, wire.FollowRequest.FromString, wire.Pods.SerializeToString
+        )
+        methods = {delivery.METHOD: follow, delivery.PODS_METHOD: list_pods}
         server = grpc.aio.server(
-            handlers=[
-                grpc.method_handlers_generic_handler(delivery.SERVICE, {delivery.METHOD: follow})
-            ],
+            handlers=[grpc.method_handlers_generic_handler(delivery.SERVICE, methods)],
             options=_SERVER_OPTIONS,
             maximum_concurrent_rpcs=MAX_STREAMS,
         )
@@ -142,16 +146,20 @@ class Delivery:
         self._changed = asyncio.Event()
 
     async def _follow(self, request: wire.FollowRequest, context: Any) -> None:
-        try:
+        async with _failures_as_statuses(context):
             await self._serve(request, context)
-        except Refusal as refusal:
-            log.warning("refused a sidecar: %s", refusal, extra={"peer": context.peer()})
-            await context.abort(refusal.code, str(refusal))
-        except (KubeError, TimeoutError) as error:
-            log.warning("cannot serve a sidecar: %s", str(error) or "it took too long")
-            await context.abort(
-                grpc.StatusCode.UNAVAILABLE, "the operator got no answer from the Kubernetes API"
-            )
+
+    async def _list_pods(self, request: wire.FollowRequest, context: Any) -> wire.Pods:
+        async with (
+            _failures_as_statuses(context),
+            asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS),
+            self._lookups,
+        ):
+            caller = await identify(request, self._kube, self._catalog)
+            pods = await pods_without_perdure(caller, self._kube)
+            if pods.count:
+                await post_waiting(caller, pods, events.timestamp(self._clock), self._kube)
+            return pods
 
     async def _serve(self, request: wire.FollowRequest, context: Any) -> None:
         public_key = public_key_of(request)
@@ -223,6 +231,20 @@ class Delivery:
             if not pods:
                 del self._streams[namespace]
             self._notify()
+
+
+@asynccontextmanager
+async def _failures_as_statuses(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        log.warning("refused a sidecar: %s", refusal, extra={"peer": context.peer()})
+        await context.abort(refusal.code, str(refusal))
+    except (KubeError, TimeoutError) as error:
+        log.warning("cannot serve a sidecar: %s", str(error) or "it took too long")
+        await context.abort(
+            grpc.StatusCode.UNAVAILABLE, "the operator got no answer from the Kubernetes API"
+        )
 
 
 async def _send(context: Any, update: wire.Update) -> None:

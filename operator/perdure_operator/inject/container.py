@@ -6,14 +6,20 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from perdure.units import parse_bool, parse_duration, parse_quantity
-from perdure_operator.annotations import PREFIX, SIDECAR, TOKEN_AUDIENCE
-from perdure_operator.inject import values
-from perdure_operator.inject.values import Annotations, refusal, shown
+from perdure_operator.annotations import (
+    IMPORT,
+    PREFIX,
+    SIDECAR,
+    SIDECAR_BESIDE_DAPRD,
+    TOKEN_AUDIENCE,
+    TRUST_ANCHORS,
+)
+from perdure_operator.inject import daprd, values
+from perdure_operator.inject.values import Annotations, shown
 from perdure_operator.settings import OperatorSettings
 
 Object = dict[str, Any]
 
-TRUST_ANCHORS = "PERDURE_TRUST_ANCHORS"
 IDENTITY_VOLUME = "perdure-identity"
 SCRATCH_VOLUME = "perdure-run"
 
@@ -24,12 +30,22 @@ _DELIVERY_PORT = 6500
 _IMAGE_USER = 65532
 _DEFAULT_GRACE = 5
 _STARTUP_SECONDS = 600
+_NO_LIMIT = 2**31 - 1
 _PORTS = (
     ("http-port", "dapr-http", 3500),
     ("grpc-port", "dapr-grpc", 50001),
     ("internal-grpc-port", "dapr-internal", 50002),
     ("public-port", "dapr-public", 3501),
     ("metrics-port", "dapr-metrics", 9090),
+)
+"""Each port's annotation, its name in the container, and its default."""
+_PORTS_BESIDE_DAPRD = (
+    ("grpc-port", "dapr-grpc", 50001),
+    ("internal-grpc-port", "perdure-peers", 50012),
+    ("public-port", "perdure-public", 3511),
+    ("metrics-port", "perdure-metrics", 9095),
+    ("daprd-http-port", "daprd-http", 3510),
+    ("daprd-grpc-port", "daprd-grpc", 50011),
 )
 _FROM_POD = {
     "NAMESPACE": "metadata.namespace",
@@ -55,7 +71,8 @@ class SidecarPlan:
     """The sidecar container that a pod's annotations ask for, with its ports and warnings.
 
     `inject` builds one for each pod, and gets a `Refusal` if an annotation is invalid or conflicts
-    with the pod. `apps` are the other containers that run while the sidecar does.
+    with the pod. `apps` are the other containers that run while the sidecar does, apart from
+    Dapr's own, which is `beside`. `ports` is keyed by annotation.
     """
 
     def __init__(
@@ -66,33 +83,41 @@ class SidecarPlan:
         apps: Sequence[Object],
         settings: OperatorSettings,
         trust_anchors: str,
+        *,
+        beside: Object | None,
+        imports: bool,
     ) -> None:
+        self._annotations = annotations
         self._read = annotations.read
+        self._daprd = beside
         self._spec = spec
         self._settings = settings
         self.warnings: list[str] = []
         self.metrics = self._read("enable-metrics", parse_bool, True)
         self.ports = self._ports(apps)
         if self._read("unix-domain-socket-path", str, None):
-            raise refusal(
+            raise self._annotations.refusal(
                 "unix-domain-socket-path",
                 "Perdure listens only on TCP, which every container of the pod can reach. Remove "
                 f"the annotation, and restrict callers with {PREFIX}api-token-secret.",
             )
-        health = {"httpGet": {"path": "/v1.0/healthz", "port": self.ports["dapr-public"]}}
-        listening = {"tcpSocket": {"port": self.ports["dapr-public"]}}
+        health = {"httpGet": {"path": "/v1.0/healthz", "port": self.ports["public-port"]}}
+        listening = {"tcpSocket": {"port": self.ports["public-port"]}}
+        flags = self._flags(app_id) + [f"--{IMPORT}"] * imports
+        # An import waits for Dapr's pods to go, and then takes as long as it has to.
+        startup_seconds = _NO_LIMIT if imports else _STARTUP_SECONDS
         self.container: Object = {
-            "name": SIDECAR,
+            "name": SIDECAR_BESIDE_DAPRD if beside else SIDECAR,
             "image": self._read("sidecar-image", values.image, settings.sidecar_image),
             "imagePullPolicy": settings.sidecar_image_pull_policy,
-            "args": ["sidecar", *self._flags(app_id)],
+            "args": ["sidecar", *flags],
             "env": self._environment(trust_anchors),
-            "ports": [{"name": name, "containerPort": port} for name, port in self.ports.items()],
+            "ports": self._declared_ports(),
             "volumeMounts": self._mounts(),
             "resources": self._resources(),
             "securityContext": self._security(),
             # The kubelet holds back the app until a native sidecar has passed this one.
-            "startupProbe": health | _timing(0, 3, 1, _STARTUP_SECONDS),
+            "startupProbe": health | _timing(0, 3, 1, startup_seconds),
             "readinessProbe": health | self._probe_timing("readiness", 1, 1, 1, 5),
             "livenessProbe": listening | self._probe_timing("liveness", 180, 3, 10, 5),
             "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -108,19 +133,32 @@ class SidecarPlan:
         if app_port := self._read("app-port", values.whole_number(0, 65535), 0):
             holders.setdefault(app_port, f"the app ({PREFIX}app-port)")
         ports = {}
-        for annotation, name, default in _PORTS:
+        if self._daprd:
+            holders |= dict.fromkeys(daprd.kept_ports(self._daprd), "daprd")
+            holders[daprd.HTTP_PORT] = "Dapr's HTTP API"
+            ports["http-port"] = daprd.HTTP_PORT
+        for annotation, _, default in _PORTS_BESIDE_DAPRD if self._daprd else _PORTS:
             port = self._read(annotation, values.port, default)
-            if name == "dapr-metrics" and not self.metrics:
+            if annotation == "metrics-port" and not self.metrics:
                 continue
             if port in holders:
-                raise refusal(
+                raise self._annotations.refusal(
                     annotation,
                     f"the sidecar's port {port} is also used by {holders[port]}. Set this "
                     "annotation to a port that is free in the pod.",
                 )
-            holders[port] = f"{PREFIX}{annotation}"
-            ports[name] = port
+            holders[port] = self._annotations.full_name(annotation)
+            ports[annotation] = port
         return ports
+
+    def _declared_ports(self) -> list[Object]:
+        table = _PORTS + _PORTS_BESIDE_DAPRD if self._daprd else _PORTS
+        names = {annotation: name for annotation, name, _ in table}
+        return [
+            {"name": names[annotation], "containerPort": port}
+            for annotation, port in self.ports.items()
+            if not annotation.startswith("daprd-")
+        ]
 
     def _flags(self, app_id: str) -> list[str]:
         read, settings = self._read, self._settings
@@ -131,14 +169,14 @@ class SidecarPlan:
             "control-plane-address": f"perdure-operator.{settings.namespace}.svc:{_DELIVERY_PORT}",
             "config": read("config", values.object_name, None),
             "scheduler-host-address": settings.scheduler_host_address,
-            "dapr-http-port": self.ports["dapr-http"],
-            "dapr-grpc-port": self.ports["dapr-grpc"],
+            "dapr-http-port": self.ports["http-port"],
+            "dapr-grpc-port": self.ports["grpc-port"],
             "dapr-listen-addresses": ",".join(hosts) if hosts else None,
-            "dapr-internal-grpc-port": self.ports["dapr-internal"],
-            "dapr-public-port": self.ports["dapr-public"],
+            "dapr-internal-grpc-port": self.ports["internal-grpc-port"],
+            "dapr-public-port": self.ports["public-port"],
             "dapr-public-listen-address": "0.0.0.0",
             "enable-metrics": str(self.metrics).lower(),
-            "metrics-port": self.ports.get("dapr-metrics"),
+            "metrics-port": self.ports.get("metrics-port"),
             "metrics-listen-address": "0.0.0.0" if self.metrics else None,
             "max-body-size": read("max-body-size", parse_quantity, None),
             "dapr-http-max-request-size": read(
@@ -148,6 +186,9 @@ class SidecarPlan:
             "log-as-json": str(read("log-as-json", parse_bool, False)).lower(),
             **self._shutdown(),
         }
+        if self._daprd:
+            for api in ("grpc", "http"):
+                flags[f"daprd-{api}-address"] = f"{daprd.HOST}:{self.ports[f'daprd-{api}-port']}"
         # Joined by `=`, a value cannot be taken for a flag.
         return [literal(f"--{name}={value}") for name, value in flags.items() if value is not None]
 
@@ -156,6 +197,7 @@ class SidecarPlan:
         block = self._read("block-shutdown-duration", parse_duration, 0.0)
         needed = max(block, 0) + (_DEFAULT_GRACE if grace < 0 else grace)
         allowed = self._spec.get("terminationGracePeriodSeconds", 30)
+        self.stop_seconds: float = min(needed, allowed) if grace else allowed  # 0 is no limit.
         if needed > allowed:
             self.warnings.append(
                 f"The sidecar may take {needed:g} s to stop, and is killed after {allowed} s. "
@@ -182,11 +224,15 @@ class SidecarPlan:
             variables["DAPR_ENV_KEYS"] = {"value": " ".join(name for _, name, _ in added)}
         for annotation, name, source in added:
             if name in variables:
-                raise refusal(
+                raise self._annotations.refusal(
                     annotation,
                     f"{shown(name)} is already set, by Perdure or by an annotation. Remove it.",
                 )
             variables[name] = source
+        # Perdure must be no easier to call than daprd, however that was given its token.
+        for variable in (self._daprd or {}).get("env") or ():
+            if variable.get("name") == "DAPR_API_TOKEN":
+                variables["DAPR_API_TOKEN"] = variable
         variables.setdefault("TMPDIR", {"value": _SCRATCH_DIR})  # The root is read-only.
         return [{"name": name, **source} for name, source in variables.items()]
 
@@ -199,13 +245,13 @@ class SidecarPlan:
         for annotation, read_only in (("volume-mounts", True), ("volume-mounts-rw", False)):
             for volume, path in self._read(annotation, values.mounts, ()):
                 if volume not in volumes:
-                    raise refusal(
+                    raise self._annotations.refusal(
                         annotation,
                         f"the pod has no volume {shown(volume)}. Add it to spec.volumes, or "
                         "correct the name.",
                     )
                 if path in mounts or _nested(path, _IDENTITY_DIR) or _nested(path, _SCRATCH_DIR):
-                    raise refusal(
+                    raise self._annotations.refusal(
                         annotation,
                         f"{shown(path)} overlaps another of the sidecar's mounts. Choose a path "
                         "of its own, such as one under /mnt.",
@@ -221,9 +267,10 @@ class SidecarPlan:
             names = {kind: f"sidecar-{resource}-{kind}" for kind in ("request", "limit")}
             request, limit = (self._read(name, parse, None) for name in names.values())
             if request is not None and limit is not None and request > limit:
-                raise refusal(
+                raise self._annotations.refusal(
                     names["request"],
-                    f"it is more than {PREFIX}{names['limit']}. Lower it, or raise the limit.",
+                    f"it is more than {self._annotations.full_name(names['limit'])}. Lower it, or "
+                    "raise the limit.",
                 )
             for kind, name in names.items():
                 if text := self._read(name, str, None):
@@ -247,7 +294,7 @@ class SidecarPlan:
         if has_own_profile and kind in (None, "Localhost"):
             return context
         if kind == "Localhost":
-            raise refusal(
+            raise self._annotations.refusal(
                 "sidecar-seccomp-profile-type",
                 "Localhost needs a profile. Name one in the pod's securityContext.seccompProfile.",
             )

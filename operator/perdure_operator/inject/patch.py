@@ -1,23 +1,40 @@
 """Computes the JSON patch that gives a pod its sidecar. It does no I/O."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from perdure.units import parse_bool
-from perdure_operator.annotations import PREFIX, SIDECAR, annotations_of, app_id_of
-from perdure_operator.inject import values
+from perdure_operator.annotations import (
+    IMPORT,
+    OWN_PREFIX,
+    PREFIX,
+    SIDECAR,
+    TRUST_ANCHORS,
+    annotations_of,
+    app_id_of,
+    containers_of,
+    is_on,
+    sidecar_name,
+)
+from perdure_operator.inject import daprd, values
 from perdure_operator.inject.container import (
     IDENTITY_VOLUME,
     SCRATCH_VOLUME,
-    TRUST_ANCHORS,
     Object,
     SidecarPlan,
     sidecar_volumes,
 )
-from perdure_operator.inject.values import Annotations, Refusal, refusal
+from perdure_operator.inject.values import Annotations, AnnotationsBesideDaprd, Refusal
 from perdure_operator.settings import OperatorSettings
 
+LABEL = f"{OWN_PREFIX}sidecar"
+"""On pods with `perdure.io/enabled`. The chart's admission policy and PodMonitors select by it."""
+
 _APP_PROTOCOLS = values.one_of("http", "https", "grpc", "grpcs", "h2c")
+_NOT_BESIDE_DAPRD = {
+    "http-port": f"Dapr tells the app to use port {daprd.HTTP_PORT}",
+    "public-port": f"use {OWN_PREFIX}public-port",
+}
 
 
 class Injection(NamedTuple):
@@ -32,48 +49,96 @@ class Injection(NamedTuple):
 
 def inject(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injection:
     """Raises `Refusal`. For a pod that was injected before, it adds only what is missing."""
-    annotations = Annotations(annotations_of(pod))
-    if not annotations.read("enabled", parse_bool, False):
+    own, annotations = Annotations(pod, OWN_PREFIX), Annotations(pod, PREFIX)
+    asked = own.read("enabled", parse_bool, None)
+    if asked and is_on(pod, PREFIX, "enabled") and sidecar_name(pod) != SIDECAR:
+        return _inject_beside_daprd(pod, settings, trust_anchors)
+    if asked is False or not (annotations.read("enabled", parse_bool, False) or asked):
         return Injection([], [])
-    spec = pod.get("spec") or {}
-    containers = dict(_containers(spec))
-    place = next((path for path, each in containers.items() if each.get("name") == SIDECAR), None)
-    apps = {
-        path: each
-        for path, each in containers.items()
-        if path != place and _runs_with_sidecar(path, each)
-    }
 
+    spec, apps = pod.get("spec") or {}, _apps(pod, SIDECAR)
     app_id = _app_id(pod, annotations)
-    plan = SidecarPlan(annotations, app_id, spec, list(apps.values()), settings, trust_anchors)
+    plan = SidecarPlan(
+        *(annotations, app_id, spec, list(apps.values()), settings, trust_anchors),
+        beside=None,
+        imports=own.read(IMPORT, parse_bool, False),
+    )
     native = annotations.read("enable-native-sidecar", parse_bool, settings.native_sidecar)
-    for_apps = {
-        "DAPR_HTTP_PORT": str(plan.ports["dapr-http"]),
-        "DAPR_GRPC_PORT": str(plan.ports["dapr-grpc"]),
-        "APP_PROTOCOL": annotations.read("app-protocol", _APP_PROTOCOLS, "http"),
-    }
+    protocol = annotations.read("app-protocol", _APP_PROTOCOLS, "http")
     labels = {
         f"{PREFIX}sidecar-injected": "true",
         f"{PREFIX}app-id": app_id,
         f"{PREFIX}metrics-enabled": str(plan.metrics).lower(),
     }
+    patch = _set_labels(pod["metadata"], labels | ({LABEL: "alone"} if asked else {}))
+    patch += _tell_apps(apps, plan, APP_PROTOCOL=protocol)
+    patch += _add_or_refresh(pod, plan.container, native, trust_anchors)
+    warnings = [*plan.warnings, *_dns_warnings(spec), *annotations.ignored(), *own.ignored()]
+    return Injection(patch, warnings)
 
-    patch = _set_labels(pod["metadata"], labels)
+
+def _inject_beside_daprd(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injection:
+    """Does its work only once daprd is there, so the order of the two webhooks does not matter.
+
+    Kubernetes calls this webhook again if Dapr's changes the pod later. If Dapr's never does, the
+    chart's admission policy finds the label and no sidecar, and refuses the pod.
+    """
+    patch = _set_labels(pod["metadata"], {LABEL: "beside-daprd"})
+    if (found := _find(pod, SIDECAR)) is None:
+        return Injection(patch, [])
+    path, container = found
+    spec, annotations = pod["spec"], AnnotationsBesideDaprd(pod)
+    annotations.read("enabled", parse_bool, True)
+    apps = _apps(pod, SIDECAR, *filter(None, [sidecar_name(pod)]))
+    plan = SidecarPlan(
+        *(annotations, _app_id(pod, annotations), spec, list(apps.values())),
+        *(settings, trust_anchors),
+        beside=container,
+        imports=annotations.read(IMPORT, parse_bool, False),
+    )
+    # Activities call daprd, so it has to outlive Perdure. Native sidecars stop in reverse order,
+    # and ordinary containers all at once. Perdure is therefore of the same kind as daprd, which
+    # cannot be moved: before 1.18, Dapr's injector would not find it again, and add a second.
+    native = container.get("restartPolicy") == "Always"
+    hidden = daprd.hidden(container, plan.ports, None if native else plan.stop_seconds)
+    if hidden != container:
+        patch.append({"op": "replace", "path": path, "value": hidden})
+    patch += _tell_apps(apps, plan)
+    patch += _add_or_refresh(pod, plan.container, native, trust_anchors)
+    warnings = [*plan.warnings, *annotations.ignored()]
+    warnings += [
+        f"{PREFIX}{name} is ignored beside daprd: {why}."
+        for name, why in _NOT_BESIDE_DAPRD.items()
+        if annotations_of(pod).get(name)
+    ]
+    return Injection(patch, warnings)
+
+
+def _find(pod: Object, name: str) -> tuple[str, Object] | None:
+    return next((found for found in containers_of(pod) if found[1].get("name") == name), None)
+
+
+def _apps(pod: Object, *sidecars: str) -> dict[str, Object]:
+    return {
+        path: each
+        for path, each in containers_of(pod)
+        if each.get("name") not in sidecars and _runs_with_sidecar(path, each)
+    }
+
+
+def _tell_apps(apps: dict[str, Object], plan: SidecarPlan, **more: str) -> list[Object]:
+    """Gives each app container the variables that it does not set itself."""
+    variables = {
+        "DAPR_HTTP_PORT": str(plan.ports["http-port"]),
+        "DAPR_GRPC_PORT": str(plan.ports["grpc-port"]),
+        **more,
+    }
+    patch = []
     for path, app in apps.items():
         defined = [variable.get("name") for variable in app.get("env") or ()]
-        missing = [{"name": n, "value": v} for n, v in for_apps.items() if n not in defined]
+        missing = [{"name": n, "value": v} for n, v in variables.items() if n not in defined]
         patch += _append(app, path, "env", missing)
-    if place:
-        patch += _refresh_anchors(place, containers[place], trust_anchors)
-    else:
-        patch += _add_sidecar(spec, plan.container, native)
-    return Injection(patch, [*plan.warnings, *_dns_warnings(spec), *annotations.ignored()])
-
-
-def _containers(spec: Object) -> Iterator[tuple[str, Object]]:
-    for field in ("initContainers", "containers"):
-        for index, container in enumerate(spec.get(field) or ()):
-            yield f"/spec/{field}/{index}", container
+    return patch
 
 
 def _runs_with_sidecar(path: str, container: Object) -> bool:
@@ -86,7 +151,7 @@ def _app_id(pod: Object, annotations: Annotations) -> str:
         return given
     # A generated name differs for each pod, and no later pod would find this one's workflows.
     if not (name := app_id_of(pod)):
-        raise refusal(
+        raise annotations.refusal(
             "app-id",
             "it is missing, and the pod has no fixed name to stand in for it. Set it to the "
             "app's name, in the pod template.",
@@ -94,14 +159,18 @@ def _app_id(pod: Object, annotations: Annotations) -> str:
     try:
         return values.app_id(name)
     except ValueError as error:
-        raise refusal("app-id", f"it is missing, and the pod's name {error}") from None
+        raise annotations.refusal("app-id", f"it is missing, and the pod's name {error}") from None
 
 
-def _add_sidecar(spec: Object, container: Object, native: bool) -> list[Object]:
+def _add_or_refresh(pod: Object, container: Object, native: bool, anchors: str) -> list[Object]:
+    if found := _find(pod, container["name"]):
+        return _refresh_anchors(*found, anchors)
+    spec = pod.get("spec") or {}
     for volume in spec.get("volumes") or ():
         if volume.get("name") in (IDENTITY_VOLUME, SCRATCH_VOLUME):
-            raise refusal(
-                "enabled", f"the sidecar needs the volume name {volume['name']}. Rename the pod's."
+            raise Refusal(
+                f"{PREFIX}enabled: the sidecar needs the volume name {volume['name']}. Rename the "
+                "pod's."
             )
     if native:
         added = _append(spec, "/spec", "initContainers", [container | {"restartPolicy": "Always"}])
@@ -117,10 +186,16 @@ def _refresh_anchors(path: str, container: Object, trust_anchors: str) -> list[O
             wanted = {"name": TRUST_ANCHORS, "value": trust_anchors}
             change = {"op": "replace", "path": f"{path}/env/{index}", "value": wanted}
             return [] if variable == wanted else [change]
+    if container["name"] != SIDECAR:
+        raise Refusal(
+            f"{OWN_PREFIX}enabled: the sidecar needs the container name {container['name']}. "
+            "Rename the pod's."
+        )
     raise Refusal(
         f"{PREFIX}enabled: the pod already has a container named {SIDECAR} that is not Perdure's. "
-        "If Dapr's injector added it, exclude this namespace from one of the two injectors. "
-        "Otherwise remove that container or this annotation."
+        f"If Dapr's injector added it, set both {PREFIX}enabled and {OWN_PREFIX}enabled to run the "
+        "two together, or set besideDapr in Perdure's chart to leave such pods to Dapr. Otherwise "
+        "remove that container."
     )
 
 

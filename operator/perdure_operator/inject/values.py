@@ -1,4 +1,4 @@
-"""Reads the values of `dapr.io/*` annotations, and refuses bad ones with a remedy."""
+"""Reads the values of a pod's annotations, and refuses bad ones with a remedy."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -6,11 +6,11 @@ from difflib import get_close_matches
 from fractions import Fraction
 from ipaddress import ip_address
 from posixpath import normpath
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from perdure.logs import LEVELS
 from perdure.units import parse_quantity
-from perdure_operator.annotations import PREFIX
+from perdure_operator.annotations import OWN_PREFIX, PREFIX, annotations_of
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -33,13 +33,21 @@ _WHY_UNUSED = {
     "disable-builtin-k8s-secret-store": "Perdure gives apps no access to secrets",
 }
 
+_SHARED = (
+    *("app-id", "app-port", "grpc-port", "sidecar-listen-addresses", "unix-domain-socket-path"),
+    *("api-token-secret", "block-shutdown-duration"),
+)
+"""Beside daprd, the two containers have to agree on these."""
+_INHERITED = (
+    *("config", "max-body-size", "http-max-request-size", "enable-metrics", "log-level"),
+    *("log-as-json", "env", "env-from-secret", "volume-mounts", "volume-mounts-rw"),
+    *("graceful-shutdown-seconds", "sidecar-seccomp-profile-type"),
+)
+"""Beside daprd, these apply to both, unless `perdure.io/` gives Perdure a value of its own."""
+
 
 class Refusal(Exception):
     """A pod is not admitted. The webhook returns the text, a cause and a remedy, to its creator."""
-
-
-def refusal(annotation: str, reason: str) -> Refusal:
-    return Refusal(f"{PREFIX}{annotation}: {reason}")
 
 
 def shown(text: str) -> str:
@@ -48,13 +56,14 @@ def shown(text: str) -> str:
 
 
 class Annotations:
-    """Reads one pod's `dapr.io/*` annotations for `inject`, and refuses invalid values.
+    """Reads one pod's annotations with one prefix for `inject`, and refuses invalid values.
 
     It remembers which were read, so that every other one can be reported as ignored.
     """
 
-    def __init__(self, values: Mapping[str, str]) -> None:
-        self._values = values
+    def __init__(self, pod: Mapping[str, Any], prefix: str) -> None:
+        self._values = annotations_of(pod, prefix)
+        self._prefix = prefix
         self._asked: list[str] = []
 
     def read(self, name: str, parse: Callable[[str], T], default: D) -> T | D:
@@ -65,12 +74,18 @@ class Annotations:
         try:
             return parse(text)
         except ValueError as error:
-            raise refusal(name, str(error)) from None
+            raise self.refusal(name, str(error)) from None
+
+    def full_name(self, name: str) -> str:
+        return self._prefix + name
+
+    def refusal(self, name: str, reason: str) -> Refusal:
+        return Refusal(f"{self.full_name(name)}: {reason}")
 
     def ignored(self) -> list[str]:
         unread = sorted(name for name in self._values if name not in self._asked)
         warnings = [
-            f"{shown(PREFIX + name)} is ignored: {self._why_unused(name)}."
+            f"{shown(self._prefix + name)} is ignored: {self._why_unused(name)}."
             for name in unread[:_MAX_WARNINGS]
         ]
         if len(unread) > _MAX_WARNINGS:
@@ -79,9 +94,36 @@ class Annotations:
 
     def _why_unused(self, name: str) -> str:
         if close := get_close_matches(name[:_MAX_SHOWN], self._asked, n=1, cutoff=0.85):
-            return f"it may be a misspelling of {PREFIX}{close[0]}"
+            return f"it may be a misspelling of {self._prefix}{close[0]}"
+        if self._prefix == OWN_PREFIX:
+            return "in this pod, Perdure has no such setting or takes it from dapr.io/"
         reasons = (why for start, why in _WHY_UNUSED.items() if name.startswith(start))
         return next(reasons, "Perdure does not use it")
+
+
+class AnnotationsBesideDaprd(Annotations):
+    """Reads `perdure.io/*`, and those of `dapr.io/*` that apply to both containers.
+
+    `inject` uses it for a pod that Dapr injects too. Every other `dapr.io/*` annotation is daprd's
+    alone, and is neither read nor reported.
+    """
+
+    def __init__(self, pod: Mapping[str, Any]) -> None:
+        super().__init__(pod, OWN_PREFIX)
+        self._daprs = Annotations(pod, PREFIX)
+
+    def read(self, name: str, parse: Callable[[str], T], default: D) -> T | D:
+        if not self._is_daprs(name):
+            return super().read(name, parse, default)
+        if name in _INHERITED:
+            self._asked.append(name)
+        return self._daprs.read(name, parse, default)
+
+    def full_name(self, name: str) -> str:
+        return (PREFIX if self._is_daprs(name) else OWN_PREFIX) + name
+
+    def _is_daprs(self, name: str) -> bool:
+        return name in _SHARED or (name in _INHERITED and not self._values.get(name))
 
 
 def app_id(text: str) -> str:

@@ -126,7 +126,7 @@ class Feed:
             log.warning(
                 "The Configuration CRD has no status, so it is probably Dapr's own. Sidecars are "
                 "served all the same, and Events say what is in effect. That CRD drops the keys "
-                "that only Perdure knows. Apply crds/ to have those and the status."
+                "that only Perdure knows, so put those in the annotation perdure.io/workflow."
             )
         if self._failure:
             log.info("the cluster's resources can be read again")

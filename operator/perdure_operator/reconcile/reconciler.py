@@ -6,24 +6,21 @@ an upgrade, so one overwrites the other only when its own inputs have changed.
 """
 
 import asyncio
-import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 from perdure.clock import Clock
-from perdure.instants import SECOND
 from perdure.manifests import delivered
 from perdure.metrics import Registry
 from perdure.together import wait_at_most
-from perdure_operator.catalog import Catalog
+from perdure_operator import events
+from perdure_operator.catalog import Catalog, version_of
 from perdure_operator.delivery.service import RunningSidecar
 from perdure_operator.kube import (
     CONFIGURATIONS,
-    EVENTS,
     JSON_PATCH,
     PODS,
     Conflict,
@@ -32,7 +29,7 @@ from perdure_operator.kube import (
     Object,
     path_of,
 )
-from perdure_operator.reconcile.status import Notice, grouped, notices, status_of
+from perdure_operator.reconcile.status import grouped, notices, status_of
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
@@ -46,8 +43,8 @@ _PASS_INTERVAL = 0.25
 class _Inputs(NamedTuple):
     """What this replica has observed itself, as opposed to what it reads in a status."""
 
-    written: tuple[str, int]
-    good: tuple[str, int] | None
+    written: tuple[object, ...]
+    good: tuple[object, ...] | None
     components: list[delivered.Resource]
     sidecars: list[Object]
     has_status: bool
@@ -145,10 +142,16 @@ class Reconciler:
     async def _reconcile(self, namespace: str, name: str) -> None:
         if (cached := self._catalog.written(namespace, name)) is None:
             return
+        if self._settings.beside_dapr and not (
+            delivered.own_annotations(cached)
+            or self._sidecars(namespace, name)
+            or (namespace, name) in self._published
+        ):
+            return  # It is Dapr's, and may well have settings that Perdure would refuse.
         good = self._catalog.configuration(namespace, name)
         inputs = _Inputs(
-            _uid_and_generation(cached),
-            _uid_and_generation(good) if good else None,
+            version_of(cached),
+            version_of(good) if good else None,
             [delivered.essentials(each) for each in self._catalog.components(namespace)],
             grouped((each.pod, each.gates) for each in self._sidecars(namespace, name)),
             self._has_status(),
@@ -167,7 +170,7 @@ class Reconciler:
             return
 
         resource = await self._kube.get(CONFIGURATIONS, namespace, name)
-        if resource is None or _uid_and_generation(resource) != inputs.written:
+        if resource is None or version_of(resource) != inputs.written:
             return  # The catalog is about to catch up.
         if not inputs.has_status:
             same = published and published.inputs.written[0] == inputs.written[0]
@@ -180,15 +183,14 @@ class Reconciler:
             inputs.components,
             operators | {self._pod_name: inputs.sidecars},
             self._settings.scheduler_replica_count,
-            self._now(),
+            events.timestamp(self._clock),
+            self._settings.beside_dapr,
         )
         if not inputs.has_status:
-            await self._post_events(resource, before, status, resource["metadata"]["generation"])
+            await self._post_events(resource, before, status)
         elif departed or await self._should_write(before, status, changed):
             await self._write(resource, status | {"reportedBy": self._pod_name})
-            await self._post_events(
-                resource, before, status, resource["metadata"]["resourceVersion"]
-            )
+            await self._post_events(resource, before, status)
         self._published[namespace, name] = _Published(inputs, version, departed, status)
 
     async def _should_write(self, before: Object, status: Object, changed: bool) -> bool:
@@ -232,40 +234,14 @@ class Reconciler:
         await self._kube.patch(f"{path}/status", patch, JSON_PATCH)
         self._writes.add("written")
 
-    async def _post_events(
-        self, resource: Object, before: Object, after: Object, occasion: object
-    ) -> None:
+    async def _post_events(self, resource: Object, before: Object, after: Object) -> None:
         metadata = resource["metadata"]
         where = {"namespace": metadata["namespace"], "configuration": metadata["name"]}
         for notice in notices(before, after):
             level = logging.WARNING if notice.type == "Warning" else logging.INFO
             log.log(level, "%s", notice.message, extra=where | {"reason": notice.reason})
-            try:
-                event = self._event(resource, notice, occasion)
-                await self._kube.create(EVENTS, metadata["namespace"], event)
-            except Conflict:
-                pass
-            except KubeError as error:
-                log.warning("cannot post an Event: %s", error, extra=where)
-
-    def _event(self, resource: Object, notice: Notice, occasion: object) -> Object:
-        metadata, now = resource["metadata"], self._now()
-        # Replicas choose the same name for the same Event, so it is posted only once.
-        digest = hashlib.sha256(repr((metadata["uid"], occasion, notice)).encode()).hexdigest()
-        return {
-            "metadata": {"name": f"{metadata['name'][:200].rstrip('.-')}.{digest[:16]}"},
-            "involvedObject": {key: resource[key] for key in ("apiVersion", "kind")}
-            | {key: metadata[key] for key in ("namespace", "name", "uid")},
-            **notice._asdict(),
-            "source": {"component": "perdure-operator"},
-            "firstTimestamp": now,
-            "lastTimestamp": now,
-            "count": 1,
-        }
-
-    def _now(self) -> str:
-        moment = datetime.fromtimestamp(self._clock.now() // SECOND, UTC)
-        return moment.strftime("%Y-%m-%dT%H:%M:%SZ")
+            occasion = metadata["resourceVersion"], notice
+            await events.post(self._kube, resource, notice, occasion, events.timestamp(self._clock))
 
     def _measure(self) -> None:
         self._conditions.clear()
@@ -273,7 +249,3 @@ class Reconciler:
             for condition in published.status["conditions"]:
                 self._conditions.set(int(condition["status"] == "True"), *key, condition["type"])
         self._connected.set(sum(len(self._sidecars(*key)) for key in self._published))
-
-
-def _uid_and_generation(resource: Object) -> tuple[str, int]:
-    return resource["metadata"]["uid"], resource["metadata"]["generation"]

@@ -1,14 +1,16 @@
 """Computes a Configuration's status. Every replica gets the same result from the same inputs."""
 
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
 from perdure.logs import printable
 from perdure.manifests import Configuration, delivered
 from perdure.manifests.problems import quoted
 from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
+from perdure.manifests.source import annotation
+from perdure_operator.events import Notice
 from perdure_operator.kube import Object
 from perdure_operator.review import review
 
@@ -16,14 +18,6 @@ MAX_LISTED = 20
 MAX_PODS = 500
 """How many pods one replica names for one set of feature gates. The rest are only counted."""
 _MAX_MESSAGE_LENGTH = 1000
-
-
-class Notice(NamedTuple):
-    """A change in a Configuration's status, which the reconciler logs and posts as an Event."""
-
-    type: str
-    reason: str
-    message: str
 
 
 def grouped(sidecars: Iterable[tuple[str, frozenset[str]]]) -> list[Object]:
@@ -45,7 +39,10 @@ def last_good(resource: Object) -> Object | None:
         if kept["format"] != 1:
             return None
         origin = {"uid": kept["uid"], "generation": int(kept["generation"])}
-        return resource | {"metadata": resource["metadata"] | origin, "spec": kept["spec"]}
+        if annotations := dict(kept.get("annotations", {})):
+            origin["annotations"] = {name: str(text) for name, text in annotations.items()}
+        metadata = {k: v for k, v in resource["metadata"].items() if k != "annotations"}
+        return resource | {"metadata": metadata | origin, "spec": kept["spec"]}
     except (KeyError, TypeError, ValueError):
         return None
 
@@ -57,9 +54,10 @@ def status_of(
     operators: Mapping[str, list[Object]],
     scheduler_replicas: int,
     now: str,
+    beside_daprd: bool = False,
 ) -> Object:
     """`written` is the resource with its current status, and `good` its last valid version."""
-    reviewed, generation = review(written), written["metadata"]["generation"]
+    reviewed, generation = review(written, beside_daprd), written["metadata"]["generation"]
     unusable, warnings = _offload_problems(written, reviewed.configuration, components)
     unresolved = [*_unresolved(reviewed.configuration, components), *unusable]
     status: Object = {
@@ -70,13 +68,13 @@ def status_of(
         "operators": {name: groups for name, groups in operators.items() if groups},
     }
     if not reviewed.problems and not unusable:
-        accepted = True, "Accepted", f"Generation {generation} is in effect."
+        accepted = True, "Accepted", f"{_version_label(written)} is in effect."
     elif not reviewed.problems:
         accepted = False, "Refused", f"No sidecar can start on it. {' '.join(unusable)}"
     else:
         fallback = "No sidecar can start on it."
         if good:
-            fallback = f"Generation {good['metadata']['generation']} stays in effect."
+            fallback = f"{_version_label(good)} stays in effect."
         accepted = False, "Refused", f"{fallback} {' '.join(reviewed.problems)}"
     conditions = {
         "Accepted": accepted,
@@ -85,9 +83,12 @@ def status_of(
         else (True, "Resolved", "Every Component that is named exists."),
     }
     if good:
-        status |= _in_effect(review(good).configuration, operators, scheduler_replicas)
+        configuration = review(good, beside_daprd).configuration
+        status |= _in_effect(configuration, operators, scheduler_replicas)
         origin = {key: good["metadata"][key] for key in ("uid", "generation")}
         kept = {"format": 1, **origin, "spec": good.get("spec")}
+        if annotations := delivered.own_annotations(good):
+            kept["annotations"] = annotations
         status["lastGood"] = json.dumps(kept, sort_keys=True, separators=(",", ":"))
         conditions["SidecarsCurrent"] = _sidecars_current(status["sidecars"])
     before = {each.get("type"): each for each in written.get("status", {}).get("conditions", ())}
@@ -123,6 +124,15 @@ def notices(before: Object, after: Object) -> Iterator[Notice]:
         yield Notice(kind, f"FastPath{fast_path['state']}", fast_path["message"])
     if after.get("warnings") and after["warnings"] != before.get("warnings"):
         yield Notice("Warning", "Doubtful", "; ".join(after["warnings"])[:_MAX_MESSAGE_LENGTH])
+
+
+def _version_label(resource: Object) -> str:
+    """Editing an annotation keeps the generation, so a checksum tells its versions apart."""
+    label = f"Generation {resource['metadata']['generation']}"
+    if text := delivered.own_annotations(resource).get(annotation.WORKFLOW):
+        checksum = zlib.crc32(text.encode())
+        label += f" with the annotation {annotation.WORKFLOW} (checksum {checksum:08x})"
+    return label
 
 
 def _workflow_gates(gates: Iterable[str]) -> list[str]:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -11,6 +12,7 @@ import grpc
 
 from perdure import delivery
 from perdure.manifests import App, Configuration, ManifestError, ResolvedComponent, delivered
+from perdure.manifests.checks import daprd
 from perdure.randomness import Backoff
 from perdure.tasks import Tasks
 from perdure.wire import operator_pb2 as wire
@@ -53,6 +55,7 @@ class OperatorLink:
     ) -> None:
         self._options = options
         self._pod = pod
+        self._beside_daprd = options.daprd is not None
         self._environ = environ
         self._credentials = PodCredentials(pod.tls, environ)
         self._backoff = Backoff(rng, shortest=0.2, longest=_MAX_RETRY_DELAY)
@@ -80,6 +83,31 @@ class OperatorLink:
                 apply(self._configuration)
             except Exception:
                 log.exception("the changed Configuration was not applied. Edit it, or restart")
+
+    async def pods_without_perdure(self) -> wire.Pods | None:
+        """The app's pods in which Dapr may run workflows, or None if the operator did not answer.
+
+        Raises `BadOption` if the operator refuses, or is too old to know.
+        """
+        try:
+            async with self._channel() as channel:
+                pods: wire.Pods = await channel.unary_unary(
+                    f"/{delivery.SERVICE}/{delivery.PODS_METHOD}",
+                    request_serializer=wire.FollowRequest.SerializeToString,
+                    response_deserializer=wire.Pods.FromString,
+                )(self._request(), timeout=delivery.SILENCE_LIMIT)
+                return pods
+        except _Refused as refusal:
+            raise BadOption(str(refusal)) from None
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise BadOption(
+                    "The operator is too old to tell when Dapr's pods have gone, so nothing was "
+                    "imported. Upgrade Perdure's Helm release."
+                ) from None
+            if error.code() in _REFUSALS:
+                raise BadOption(f"The operator refused this sidecar. {error.details()}") from None
+            return None
 
     async def close(self) -> None:
         await self._tasks.close()
@@ -165,6 +193,7 @@ class OperatorLink:
             configuration=self._pod.configuration,
             public_key=self._credentials.public_key,
             running=self._running,
+            imports_from_dapr=self._pod.import_from_dapr,
         )
 
     def _channel(self) -> grpc.aio.Channel:
@@ -197,6 +226,7 @@ class OperatorLink:
             app_id=app_id,
             namespace=namespace,
             environ=self._environ,
+            beside_daprd=self._beside_daprd,
         )
         unmarked = manifests.unmarked_stores
         require_durable(app.state_store, unmarked, app_id=app_id, namespace=namespace)
@@ -204,7 +234,8 @@ class OperatorLink:
             target = app.blob_stores[offload.component]
             assert isinstance(target, ResolvedComponent)
             require_durable_target(target)
-        return app
+        unsent = map(daprd.warning, manifests.other_components)
+        return replace(app, daprd_only=[*app.daprd_only, *unsent])
 
     def _receive_change(self, manifests: wire.Manifests) -> None:
         if manifests.problem:
@@ -216,7 +247,9 @@ class OperatorLink:
         if manifests.configuration == last.configuration:
             return
         try:
-            self._configuration = delivered.read_configuration(json.loads(manifests.configuration))
+            self._configuration = delivered.read_configuration(
+                json.loads(manifests.configuration), self._beside_daprd
+            )
         except ManifestError as error:
             log.error("the last good Configuration stays: %s", error)
         else:

@@ -12,7 +12,7 @@ from perdure.manifests.schema.configuration import (
     WORKFLOW_GATES,
     Configuration,
 )
-from perdure.manifests.source import kinds
+from perdure.manifests.source import annotation, kinds
 from perdure.manifests.source.documents import Document
 from perdure.units import parse_bool
 
@@ -31,6 +31,7 @@ def configure(
         return Configuration()
     for document in documents:
         kinds.check_header(document, kinds.CONFIGURATION, findings)
+    documents = [layer for each in documents for layer in annotation.with_overlay(each, findings)]
     parsed = [check(Configuration, document, findings) for document in documents]
     whole = reduce(Document.overlaid, documents)
     _check_gates(whole, findings)
