@@ -9,6 +9,7 @@ import typer
 
 from perdure_cli.server_flags import all_or_none, checked, file_option, port_option, tls_files
 
+_DEFAULT_ETCD = "127.0.0.1:2379"
 _ENDPOINT = re.compile(r"(?:(https?)://)?([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})/?", re.ASCII)
 
 
@@ -26,7 +27,11 @@ def scheduler(
     ] = "",
     etcd_endpoints: Annotated[
         str, typer.Option(metavar="HOST:PORT,...", help="The members of the etcd cluster.")
-    ] = "127.0.0.1:2379",
+    ] = _DEFAULT_ETCD,
+    in_memory: Annotated[
+        bool, typer.Option("--in-memory", help="Use no etcd. There can be only one such scheduler.")
+    ] = False,
+    first_start: Annotated[bool, typer.Option("--first-start", hidden=True)] = False,
     replica_count: Annotated[int, typer.Option(min=1, help="How many schedulers you run.")] = 1,
     healthz_port: Annotated[int, port_option("Serves /healthz.")] = 8080,
     metrics_port: Annotated[int, port_option("Serves Prometheus metrics.")] = 9090,
@@ -57,11 +62,14 @@ def scheduler(
     replica_id = replica_id or f"{socket.gethostname()}:{port}"
     all_or_none({"--etcd-cert": etcd_cert, "--etcd-key": etcd_key})
     endpoints, wants_tls = _parse_endpoints(etcd_endpoints, bool(etcd_ca or etcd_cert))
+    if in_memory and (replica_count > 1 or wants_tls or etcd_endpoints != _DEFAULT_ETCD):
+        message = "it runs one replica, without etcd. Leave out --replica-count and --etcd-..."
+        raise typer.BadParameter(message, param_hint="--in-memory")
     bare_host = listen_address.strip("[]")
     options = Options(
         replica_id=replica_id,
         replica_count=replica_count,
-        etcd_endpoints=endpoints,
+        etcd_endpoints=[] if in_memory else endpoints,
         etcd_tls=checked(None, EtcdTlsFiles, etcd_ca, etcd_cert, etcd_key) if wants_tls else None,
         host=f"[{bare_host}]" if ":" in bare_host else bare_host,
         port=port,
@@ -69,6 +77,7 @@ def scheduler(
         metrics_port=metrics_port,
         tls=tls_files(tls_cert, tls_key, tls_ca),
         insecure=insecure,
+        first_start=first_start,
     )
     checked("--log-level", logs.configure, log_level, log_as_json, instance=replica_id)
     try:

@@ -1,4 +1,4 @@
-"""A scheduler as a process: real etcd, real ports, and signals."""
+"""A scheduler as a process: its storage, real ports, and signals."""
 
 import asyncio
 import gc
@@ -16,6 +16,9 @@ from perdure.transport.addresses import where_to_listen
 from perdure.transport.grpc import GrpcTransport, TlsFiles
 from perdure_scheduler.kv.etcd import EtcdKeyValue
 from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
+from perdure_scheduler.kv.memory import MemoryKeyValue
+from perdure_scheduler.kv.protocol import KeyValue, Put, Transaction
+from perdure_scheduler.placement.records import SETTLED, SETTLED_KEY
 from perdure_scheduler.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ class Options:
     replica_id: str
     replica_count: int
     etcd_endpoints: list[str]
+    """Empty for a scheduler that keeps everything in memory."""
     etcd_tls: EtcdTlsFiles | None
     host: str
     port: int
@@ -35,6 +39,8 @@ class Options:
     metrics_port: int
     tls: TlsFiles | None
     insecure: bool
+    first_start: bool = False
+    """No scheduler has had this address before, so no sidecar holds a lease from one."""
 
 
 async def serve(options: Options) -> None:
@@ -42,8 +48,7 @@ async def serve(options: Options) -> None:
     # A full collection visits every stored job, which makes timers late: keep them rare.
     gc.set_threshold(20_000, 10, 100)
     async with AsyncExitStack() as opened:
-        kv = EtcdKeyValue(options.etcd_endpoints, options.etcd_tls)
-        opened.push_async_callback(kv.close)
+        kv = await _open_storage(options, opened)
         registry = Registry()
         scheduler = Scheduler(
             options.replica_id, options.replica_count, kv, SystemClock(), Random(), registry
@@ -69,3 +74,14 @@ async def serve(options: Options) -> None:
 
         log.info("the scheduler is listening", extra={"address": server.address, **ports})
         await scheduler.run()
+
+
+async def _open_storage(options: Options, opened: AsyncExitStack) -> KeyValue:
+    if options.etcd_endpoints:
+        etcd = EtcdKeyValue(options.etcd_endpoints, options.etcd_tls)
+        opened.push_async_callback(etcd.close)
+        return etcd
+    memory = MemoryKeyValue()
+    if options.first_start:  # Placement would otherwise wait for such sidecars to report.
+        await memory.commit(Transaction([], [Put(SETTLED_KEY, SETTLED)]))
+    return memory

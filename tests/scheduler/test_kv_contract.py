@@ -7,6 +7,7 @@ from uuid import uuid4
 import pytest
 
 from perdure_scheduler.kv.etcd import EtcdKeyValue
+from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.kv.protocol import (
     MAX_OPERATIONS,
     MAX_REQUEST_BYTES,
@@ -23,7 +24,6 @@ from perdure_scheduler.kv.protocol import (
     get,
     pages,
 )
-from tests.support.memory_kv import MemoryKeyValue
 from tests.support.servers import Etcd
 
 

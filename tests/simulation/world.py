@@ -10,6 +10,7 @@ from perdure.metrics import Registry
 from perdure.tasks import CriticalTaskFailed, supervise
 from perdure.transport import SCHEDULER, Identity
 from perdure_scheduler.embedded import EmbeddedJobs
+from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.scheduler import Scheduler
 from perdure_sidecar.cluster.membership import RemoteMembership
 from perdure_sidecar.cluster.remote_jobs import RemoteJobs
@@ -27,7 +28,6 @@ from tests.simulation.links import EtcdLink, StoreLink
 from tests.simulation.loop import Gone, Process, outside, until
 from tests.simulation.worker import Worker
 from tests.simulation.workflows import SECRET
-from tests.support.memory_kv import MemoryKeyValue
 from tests.support.memory_transport import Network
 
 NAMESPACE = "default"

@@ -10,10 +10,10 @@ import async_solipsism
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS, Member, MembershipRefused
 from perdure.transport import SCHEDULER, Handlers, Identity
+from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.kv.protocol import KeyValueError, Unavailable
 from perdure_scheduler.placement import PlacementService
 from perdure_sidecar.cluster.membership import RemoteMembership
-from tests.support.memory_kv import MemoryKeyValue
 from tests.support.memory_transport import Network
 
 ORDERS = Identity("shop", "orders")

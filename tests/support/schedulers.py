@@ -14,10 +14,10 @@ from perdure.placement import ALL_SHARDS
 from perdure.tasks import supervise
 from perdure.transport import SCHEDULER, Identity
 from perdure_scheduler.jobs import layout
+from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.kv.protocol import Unavailable, pages
 from perdure_scheduler.scheduler import Scheduler
 from perdure_sidecar.cluster.remote_jobs import RemoteJobs
-from tests.support.memory_kv import MemoryKeyValue
 from tests.support.memory_transport import Network
 
 ORDERS = Identity("default", "orders")

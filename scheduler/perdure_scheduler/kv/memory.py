@@ -1,4 +1,4 @@
-"""etcd in memory, for simulation: deterministic, on the event loop's clock, with stock limits."""
+"""etcd in memory: deterministic, on the event loop's clock, and with etcd's stock limits."""
 
 import asyncio
 from bisect import bisect_left, bisect_right, insort
@@ -45,7 +45,7 @@ class _Watcher:
 
 
 class MemoryKeyValue:
-    """`KeyValue` in memory, on which tests and the simulation run schedulers.
+    """`KeyValue` in memory, on which `perdure scheduler --in-memory` and the simulation run.
 
     It keeps etcd's revisions, leases, watches and default limits, and passes the same contract
     tests as `EtcdKeyValue`.
