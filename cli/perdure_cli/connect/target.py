@@ -1,7 +1,7 @@
 """Chooses the sidecar that a command talks to. Slow imports wait until `connect` is called."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -77,12 +77,40 @@ async def connect(
         yield connection
 
 
+@asynccontextmanager
+async def connect_to_apps(
+    addresses: Sequence[str], kubernetes: bool, namespace: str | None, app_id: str | None
+) -> AsyncIterator[dict[str, Connection]]:
+    """Yields a connection by app ID. If nothing chooses a sidecar, every local one is taken."""
+    from perdure_cli.connect.discovery import running
+    from perdure_cli.connect.probe import probe
+
+    if not (addresses or kubernetes or app_id is not None or _inherited_address()):
+        addresses = [each.address for each in running() if namespace in (None, each.namespace)]
+    connections: dict[str, Connection] = {}
+    async with AsyncExitStack() as stack:
+        for address in dict.fromkeys(addresses) or [None]:
+            connection = await stack.enter_async_context(
+                connect(address, kubernetes, namespace, app_id)
+            )
+            name, _ = await probe(connection)
+            if (other := connections.setdefault(name, connection)) is not connection:
+                raise CannotConnect(
+                    f"Several sidecars of {name!r} are running, at {address} and "
+                    f"{urlsplit(other.base_url).netloc}. Give one --address for each app."
+                )
+        yield connections
+
+
+def _inherited_address() -> str | None:
+    port = os.environ.get("DAPR_HTTP_PORT")
+    return os.environ.get("DAPR_HTTP_ENDPOINT") or (port and f"127.0.0.1:{port}")
+
+
 def _local_address(namespace: str | None, app_id: str | None) -> str:
     from perdure_cli.connect.discovery import running
 
-    port = os.environ.get("DAPR_HTTP_PORT")
-    inherited = os.environ.get("DAPR_HTTP_ENDPOINT") or (port and f"127.0.0.1:{port}")
-    everyone = running()
+    inherited, everyone = _inherited_address(), running()
     matching = [each for each in everyone if app_id in (None, each.app_id)]
     if app_id:
         preferred = namespace or _DEFAULT_NAMESPACE

@@ -1,1 +1,1 @@
-"""`perdure dashboard`: static pages, and a guarded proxy to the management API of one sidecar."""
+"""`perdure dashboard`: static pages, and a guarded proxy to the management API of sidecars."""

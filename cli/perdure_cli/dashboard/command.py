@@ -7,7 +7,7 @@ import typer
 
 from perdure import logs
 from perdure_cli.connect.base import CannotConnect
-from perdure_cli.connect.target import Address, AppId, Kubernetes, Namespace, connect
+from perdure_cli.connect.target import AppId, Kubernetes, Namespace, connect_to_apps
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,15 @@ _EXPOSURE = (
 
 
 def dashboard(
-    address: Address = None,
+    addresses: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--address",
+            metavar="HOST:PORT",
+            help="A sidecar's HTTP port. Repeat it for several apps.  [default: DAPR_HTTP_PORT, or "
+            "every local sidecar, or 3500]",
+        ),
+    ] = None,
     kubernetes: Kubernetes = False,
     namespace: Namespace = None,
     app_id: AppId = None,
@@ -46,7 +54,7 @@ def dashboard(
         bool, typer.Option("--log-as-json", help="Log JSON, one object a line.")
     ] = False,
 ) -> None:
-    """See and operate an app's workflows in a browser.
+    """See and operate the workflows of one or more apps in a browser.
 
     It sends DAPR_API_TOKEN to the sidecar itself, so the token never reaches the browser.
     """
@@ -86,8 +94,8 @@ def dashboard(
         say(logging.INFO, f"The dashboard is at {url}")
 
     async def main() -> None:
-        async with connect(address, kubernetes, namespace, app_id) as connection:
-            await serve(connection, endpoint, guard, announce)
+        async with connect_to_apps(addresses or (), kubernetes, namespace, app_id) as connections:
+            await serve(connections, endpoint, guard, announce)
 
     try:
         asyncio.run(main())

@@ -1,5 +1,8 @@
 """Passes a fixed list of management calls to the sidecar, and adds the API token to them."""
 
+from collections.abc import Mapping
+from urllib.parse import unquote
+
 import aiohttp
 from aiohttp import web
 from yarl import URL
@@ -8,6 +11,7 @@ from perdure_cli.connect.base import Connection
 
 READS = ("overview", "counts", "instances", "instance", "history", "explain")
 ACTIONS = ("start", "raise-event", "suspend", "resume", "terminate", "purge", "rerun")
+APP_HEADER = "X-Perdure-App"
 MAX_BODY_BYTES = 16 << 20
 TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)
 
@@ -17,25 +21,35 @@ def problem(status: int, code: str, message: str) -> web.Response:
 
 
 class Proxy:
-    """The dashboard's `/api/` routes, which forward the browser's calls to the sidecar.
+    """The dashboard's `/api/` routes, which forward the browser's calls to an app's sidecar.
 
     It forwards only the routes in `READS` and `ACTIONS`, and adds the API token, which never
-    reaches the browser.
+    reaches the browser. A call goes to the app in its `APP_HEADER`, or else to the first.
     """
 
-    def __init__(self, connection: Connection, session: aiohttp.ClientSession) -> None:
-        self._connection = connection
+    def __init__(
+        self, connections: Mapping[str, Connection], session: aiohttp.ClientSession
+    ) -> None:
+        self._connections = connections
         self._session = session
 
     def routes(self) -> list[web.RouteDef]:
         return [
+            web.get("/api/apps", self._apps, allow_head=False),
             *(web.get(f"/api/{name}", self._forward, allow_head=False) for name in READS),
             *(web.post(f"/api/{name}", self._forward) for name in ACTIONS),
         ]
 
+    async def _apps(self, _: web.Request) -> web.Response:
+        return web.json_response(list(self._connections))
+
     async def _forward(self, request: web.Request) -> web.Response:
         """Forwards one call. No header is copied in either direction."""
-        headers, body = dict(self._connection.headers), None
+        app_id = unquote(request.headers.get(APP_HEADER, "")) or next(iter(self._connections))
+        if (connection := self._connections.get(app_id)) is None:
+            message = f"This dashboard does not cover the app {app_id!r}. Choose another."
+            return problem(502, "ERR_NO_SUCH_APP", message)
+        headers, body = dict(connection.headers), None
         if request.method == "POST":
             if request.content_type != "application/json":
                 return problem(415, "ERR_MALFORMED_REQUEST", "Send the body as application/json.")
@@ -45,10 +59,10 @@ class Proxy:
                 message = f"The dashboard sends at most {MAX_BODY_BYTES >> 20} MiB. Use an SDK."
                 return problem(413, "ERR_BODY_TOO_LARGE", message)
             headers["Content-Type"] = "application/json"
-        sidecar = URL(self._connection.base_url)
+        sidecar = URL(connection.base_url)
         # Decoding the query would replace bytes that are not UTF-8, and the sidecar refuses those.
         route, query = request.rel_url.name, request.rel_url.raw_query_string
-        url = URL(f"{self._connection.base_url}/perdure/v1/{route}?{query}", encoded=True)
+        url = URL(f"{connection.base_url}/perdure/v1/{route}?{query}", encoded=True)
         try:
             async with self._session.request(
                 request.method, url, headers=headers, data=body, allow_redirects=False

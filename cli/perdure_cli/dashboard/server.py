@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -27,13 +27,16 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def serve(
-    connection: Connection, endpoint: Endpoint, guard: Guard, announce: Callable[[str], None]
+    connections: Mapping[str, Connection],
+    endpoint: Endpoint,
+    guard: Guard,
+    announce: Callable[[str], None],
 ) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async def fail_when_lost() -> None:
+    async def fail_when_lost(connection: Connection) -> None:
         error = await connection.lost
         if not stop.is_set():  # Ctrl-C ends kubectl too, and that is not a failure.
             raise error
@@ -43,10 +46,10 @@ async def serve(
         timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
     ) as session:
         try:
-            port = await listeners.serve_http(_app(Proxy(connection, session), guard), endpoint)
+            port = await listeners.serve_http(_app(Proxy(connections, session), guard), endpoint)
             [host] = endpoint.hosts
             announce(f"http://{host_and_port(_LOOPBACK_OF.get(host, host), port)}/")
-            await until_one_ends(stop.wait(), fail_when_lost())
+            await until_one_ends(stop.wait(), *map(fail_when_lost, connections.values()))
         finally:
             await listeners.close()
 

@@ -5,7 +5,7 @@ import { Dialog, checkField, jsonField, textField } from "./dialog.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
 import { FINISHED, notify } from "./parts.js";
-import { go, instanceUrl } from "./router.js";
+import { go, instanceUrl, listUrl } from "./router.js";
 
 const named = (instance) => h("code", {}, instance.id);
 
@@ -131,7 +131,7 @@ function purge(instance) {
         force: !!force,
       });
       notify(`Purged ${plural(purged, "workflow")}.`);
-      go("/", { replace: true });
+      go(listUrl(), { replace: true });
     },
   });
 }

@@ -1,5 +1,10 @@
 // Calls to the management API, through the dashboard's server.
 
+/** The app that this page shows. Without one, the server chooses its first. */
+export const app = new URLSearchParams(location.search).get("app") ?? "";
+/** Every app that this dashboard covers, once `main.js` has asked. */
+export const apps = [];
+
 /** A failed call, with a message that the pages can show as it is. Status 0 means no answer. */
 export class ApiError extends Error {
   constructor(status, message, code) {
@@ -21,7 +26,11 @@ export function queryOf(params) {
 async function call(path, options) {
   let response, body;
   try {
-    const headers = { "X-Perdure-Dashboard": "1", "Content-Type": "application/json" };
+    const headers = {
+      "X-Perdure-Dashboard": "1",
+      "X-Perdure-App": encodeURIComponent(app),
+      "Content-Type": "application/json",
+    };
     response = await fetch(`/api/${path}`, { ...options, headers });
     body = await response.json();
   } catch (error) {

@@ -4,7 +4,7 @@ import { h } from "./dom.js";
 import { count, duration, percent, relative } from "./format.js";
 import { ago, prose } from "./parts.js";
 import { failureView } from "./payload.js";
-import { instanceUrl } from "./router.js";
+import { childLink } from "./step-row.js";
 
 const SHOWN_WAITS = 3;
 const KINDS = { absent_app: "absent app" };
@@ -24,7 +24,6 @@ function grouped(waits, orMore) {
 }
 
 function waitView(wait, appId, raise) {
-  const linked = wait.instanceId && wait.kind === "child" && (!wait.appId || wait.appId === appId);
   const times = [
     wait.since && `for ${duration(Date.now() - Date.parse(wait.since))}`,
     wait.until &&
@@ -42,7 +41,7 @@ function waitView(wait, appId, raise) {
         {},
         wait.name && h("strong", {}, wait.name),
         wait.times > 1 && h("span.tag", {}, `×${wait.times}${wait.orMore ? "+" : ""}`),
-        linked && h("a.id", { href: instanceUrl(wait.instanceId) }, wait.instanceId),
+        wait.kind === "child" && childLink(wait, appId),
         wait.appId && wait.appId !== appId && h("span.tag", {}, wait.appId),
         h(
           "span.muted",

@@ -159,6 +159,6 @@ export function filterForm(names) {
     select({ name: "age", "aria-label": "Created", value: filters.age }, AGES),
     bound("createdAfter", "After"),
     bound("createdBefore", "Before"),
-    Object.keys(filters).length > 0 && h("a.clear", { href: "/" }, "Clear"),
+    Object.keys(filters).length > 0 && h("a.clear", { href: listUrl() }, "Clear"),
   );
 }

@@ -1,7 +1,7 @@
 // The page of one workflow.
 
 import { actionButtons, raiseEvent } from "./actions.js";
-import { get } from "./api.js";
+import { apps, get } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { explanationView } from "./explanation.js";
 import { duration } from "./format.js";
@@ -59,7 +59,7 @@ export class InstancePage {
 
   view(overview) {
     const [instance, explanation, { error }] = [this.#instance, this.#explanation, this.poll];
-    const back = h("a", { href: "/" }, "Show all workflows");
+    const back = h("a", { href: listUrl() }, "Show all workflows");
     if (error?.status === 404)
       return empty(
         "No such workflow",
@@ -101,7 +101,7 @@ export class InstancePage {
         h(
           "nav.crumbs",
           { "aria-label": "Breadcrumbs" },
-          h("a", { href: "/" }, "Workflows"),
+          h("a", { href: listUrl() }, "Workflows"),
           " / ",
           h("a", { href: listUrl({ name: instance.name }) }, instance.name),
         ),
@@ -140,9 +140,10 @@ export class InstancePage {
       parentId &&
         fact(
           "Parent",
-          elsewhere
-            ? `${parentId} in ${parentAppId}`
-            : h("a.id", { href: instanceUrl(parentId) }, parentId),
+          elsewhere && !apps.includes(parentAppId)
+            ? parentId
+            : h("a.id", { href: instanceUrl(parentId, elsewhere && { app: parentAppId }) }, parentId),
+          elsewhere && ` in ${parentAppId}`,
         ),
       steps.some((step) => step.kind === "child") &&
         fact("Children", h("a", { href: listUrl({ parent: instance.id }) }, "List them")),

@@ -170,11 +170,11 @@ export class ListPage {
     if (error && !(error.outage && current)) return empty("Cannot list workflows", error.message);
     if (!this.#page) return empty("Loading…");
     if (!this.#rows.length) {
-      return location.search
+      return Object.keys(params()).some((name) => name !== "app")
         ? empty(
             "No workflow matches",
             "A name must match in full, and an ID from its first character. ",
-            h("a", { href: "/" }, "Show all workflows"),
+            h("a", { href: listUrl() }, "Show all workflows"),
           )
         : empty("No workflows yet", "Schedule one from your app, or with Start workflow above.");
     }

@@ -1,14 +1,14 @@
 // The frame around the two pages: which app this is, its workers, and whether the data is live.
 
 import { start } from "./actions.js";
-import { get } from "./api.js";
+import { app, apps, get } from "./api.js";
 import { h, mount, redraw } from "./dom.js";
 import { clock, plural } from "./format.js";
 import { InstancePage } from "./instance.js";
 import { ListPage } from "./list.js";
 import { noticeView } from "./parts.js";
 import { Poll } from "./poll.js";
-import { params, route } from "./router.js";
+import { listUrl, params, route } from "./router.js";
 
 /** A sidecar that hangs for this long is shown as offline. */
 const SILENCE_MS = 10000;
@@ -18,6 +18,7 @@ let heardAt = null;
 let page = null;
 
 const poll = new Poll(async () => {
+  if (!apps.length) apps.push(...(await get("apps", {}, AbortSignal.timeout(SILENCE_MS))));
   overview = await get("overview", {}, AbortSignal.timeout(SILENCE_MS));
   heardAt = Date.now();
 });
@@ -33,17 +34,34 @@ route(() => {
   redraw();
 });
 
+const switchable = () => apps.length > 1 || (apps.length && app && !apps.includes(app));
+
+const appSwitch = () =>
+  h(
+    "select",
+    {
+      "aria-label": "App",
+      value: app || apps[0],
+      onchange: ({ target }) => {
+        const chosen = target.value;
+        target.value = app || apps[0]; // The Back button may bring this page back as it is.
+        location.assign(listUrl({ app: chosen }));
+      },
+    },
+    apps.map((name) => h("option", { value: name }, name)),
+  );
+
 const header = (outage) =>
   h(
     "header.top",
     {},
-    h("a.brand", { href: "/" }, h("img", { src: "/static/icon.svg", alt: "" }), "Perdure"),
-    overview &&
+    h("a.brand", { href: listUrl() }, h("img", { src: "/static/icon.svg", alt: "" }), "Perdure"),
+    (overview || switchable()) &&
       h(
         "span.app",
-        { title: `Sidecar ${overview.version}` },
-        h("span.muted", {}, overview.namespace, " / "),
-        overview.appId,
+        { title: overview && `Sidecar ${overview.version}` },
+        overview && h("span.muted", {}, overview.namespace, " / "),
+        switchable() ? appSwitch() : overview.appId,
       ),
     h("span.grow"),
     overview &&

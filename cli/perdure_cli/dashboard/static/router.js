@@ -1,10 +1,10 @@
 // The address bar holds what is shown, so that any view can be shared or reloaded.
 
-import { queryOf } from "./api.js";
+import { app, queryOf } from "./api.js";
 
 export const params = () => Object.fromEntries(new URLSearchParams(location.search));
-export const listUrl = (filters) => `/${queryOf(filters)}`;
-export const instanceUrl = (id, more) => `/instance${queryOf({ id, ...more })}`;
+export const listUrl = (filters) => `/${queryOf({ app, ...filters })}`;
+export const instanceUrl = (id, more) => `/instance${queryOf({ app, id, ...more })}`;
 
 let arrived = () => {};
 
@@ -20,6 +20,8 @@ export function route(onArrival) {
   addEventListener("click", (event) => {
     const link = event.target.closest("a[href^='/']");
     if (!link || event.metaKey || event.ctrlKey || event.shiftKey || event.altKey) return;
+    // Another app gets a fresh page, so that nothing of this one is left on it.
+    if ((new URL(link.href).searchParams.get("app") ?? "") !== app) return;
     event.preventDefault();
     go(link.href);
   });

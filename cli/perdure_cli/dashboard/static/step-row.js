@@ -1,5 +1,6 @@
 // One row of the timeline: a step's name, how it stands, and a bar for each attempt.
 
+import { apps } from "./api.js";
 import { h } from "./dom.js";
 import { clock, duration } from "./format.js";
 import { instanceUrl } from "./router.js";
@@ -8,12 +9,14 @@ const OPEN = { activity: "pending", child: "pending", timer: "sleeping", event: 
 
 export const stateOf = (step, state = step.state) => (state === "open" ? OPEN[step.kind] : state);
 
-/** Another app's children are not known to this sidecar. */
-export const childLink = (event, appId, props) =>
-  event.instanceId &&
-  (event.appId && event.appId !== appId
-    ? h("span.id.muted", {}, event.instanceId)
-    : h("a.id", { href: instanceUrl(event.instanceId), ...props }, event.instanceId));
+/** A child in another app has a page only if this dashboard covers that app. */
+export function childLink({ instanceId, appId: app }, shownApp, props) {
+  if (!instanceId) return null;
+  const elsewhere = app && app !== shownApp;
+  return elsewhere && !apps.includes(app)
+    ? h("span.id.muted", {}, instanceId)
+    : h("a.id", { href: instanceUrl(instanceId, elsewhere && { app }), ...props }, instanceId);
+}
 
 export const between = (axis, from, to) =>
   `left:${(axis.place(from) * 100).toFixed(3)}%;width:${((axis.place(to) - axis.place(from)) * 100).toFixed(3)}%`;
