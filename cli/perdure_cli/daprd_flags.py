@@ -1,6 +1,7 @@
 """Lets a command line written for daprd start a sidecar."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import typer
@@ -22,6 +23,8 @@ _UNUSED_SWITCHES = (
     *("app-ssl", "enable-app-health-check", "enable-profiling", "enable-api-logging"),
     "disable-builtin-k8s-secret-store",
 )
+FOR_DAPRD = (*_UNUSED_VALUES, *_UNUSED_SWITCHES)
+"""`perdure run` gives these to the daprd that it starts."""
 # Ignoring one of these would leave the sidecar more open than was asked for, or lose its state.
 _REFUSED = {
     "enable-mtls": ("false", "Perdure has no Sentry. Give --tls-cert, --tls-key and --tls-ca."),
@@ -44,6 +47,41 @@ class Translation(NamedTuple):
     unused: list[str]
 
 
+def read_flags(
+    arguments: Iterable[str],
+    values: Collection[str],
+    switches: Collection[str],
+    short: Mapping[str, str] | None = None,
+) -> Iterator[tuple[str, str]]:
+    """Yields the name and value of each flag, ours or daprd's, written in Go's style or the usual.
+
+    Flags are named without dashes, and `short` maps letters to names. A switch has the value
+    "true" or "false". Any other argument is yielded as a value with no name.
+    """
+    takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket"}
+    is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        name = flag.removeprefix("-").removeprefix("-") if flag.startswith("-") else ""
+        if short and re.fullmatch(r"-\w\d*", flag) and flag[1] in short:
+            name = short[flag[1]]
+            if flag[2:]:  # As in -p3000.
+                equals, value = "=", argument[2:]
+        if name in is_switch:
+            value = "true" if not equals or checked(f"--{name}", parse_bool, value) else "false"
+        elif name not in takes_value:
+            name, value = "", argument
+        elif not equals:
+            following = next(remaining, None)
+            if following is None or following.startswith("--"):
+                raise typer.BadParameter("it needs a value.", param_hint=f"--{name}")
+            value = following
+        if name in _REFUSED and value != _REFUSED[name][0]:
+            raise typer.BadParameter(f"{_REFUSED[name][1]} Leave it out.", param_hint=f"--{name}")
+        yield name, value
+
+
 def translate(
     arguments: Sequence[str], values: Collection[str], switches: Mapping[str, Sequence[str]]
 ) -> Translation:
@@ -51,35 +89,26 @@ def translate(
 
     Our own flags are named without dashes. Each switch maps to the arguments that turn it off.
     """
-    takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket"}
-    is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
     result = Translation([], [])
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        name = flag.removeprefix("-").removeprefix("-") if flag.startswith("-") else ""
-        if name in is_switch:
-            value = "true" if not equals or checked(f"--{name}", parse_bool, value) else "false"
-        elif name not in takes_value:
-            result.arguments.append(argument)
-            continue
-        elif not equals:
-            following = next(remaining, None)
-            if following is None or following.startswith("--"):
-                raise typer.BadParameter("it needs a value.", param_hint=f"--{name}")
-            value = following
-
-        if name in switches:
+    for name, value in read_flags(arguments, values, switches):
+        if not name:
+            result.arguments.append(value)
+        elif name in switches:
             result.arguments[:] = [other for other in result.arguments if other != f"--{name}"]
             result.arguments.extend([f"--{name}"] if value == "true" else switches[name])
-        elif name in values:
-            if value or name not in _MAY_BE_EMPTY:
-                result.arguments.append(f"--{name}={value}")
-        elif name in _REFUSED and value != _REFUSED[name][0]:
-            raise typer.BadParameter(f"{_REFUSED[name][1]} Leave it out.", param_hint=f"--{name}")
-        else:
+        elif name not in values:
             result.unused.append(f"--{name}")
+        elif value or name not in _MAY_BE_EMPTY:
+            result.arguments.append(f"--{name}={value}")
     return result
+
+
+def flags_of(command: Any) -> tuple[list[str], dict[str, list[str]]]:
+    """A command's flags that take a value, and its switches, as `translate` takes them."""
+    options = [param for param in command.params if isinstance(param, TyperOption)]
+    switches = {option.opts[0][2:]: option.secondary_opts for option in options if option.is_flag}
+    names = [name for option in options if not option.is_flag for name in option.opts]
+    return [name[2:] for name in names if name.startswith("--")], switches
 
 
 class DaprdCommand(TyperCommand):
@@ -90,10 +119,5 @@ class DaprdCommand(TyperCommand):
     """
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [param for param in self.params if isinstance(param, TyperOption)]
-        switches = {
-            option.opts[0][2:]: option.secondary_opts for option in options if option.is_flag
-        }
-        values = [name[2:] for option in options if not option.is_flag for name in option.opts]
-        arguments, ctx.meta[UNUSED] = translate(args, values, switches)
+        arguments, ctx.meta[UNUSED] = translate(args, *flags_of(self))
         return super().parse_args(ctx, arguments)

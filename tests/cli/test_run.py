@@ -138,7 +138,7 @@ def test_a_command_that_cannot_run(perdure, tmp_path):
     done = perdure("run", "--", "./app.py")
     assert done.returncode == 126
     assert "Make it executable" in done.stderr
-    done = perdure("run", "python", "app.py")
+    done = perdure("run", "python", "app.py", "--app-id", "whose")
     assert done.returncode == 2
     assert "perdure run -- python app.py" in done.stderr
 
@@ -194,8 +194,8 @@ def test_the_end_of_the_dashboard_or_watchdog_is_reported_and_the_app_goes_on(tm
 def test_an_unexpected_error_in_the_supervisor_does_not_leave_the_app_behind(tmp_path):
     # On a terminal, the app has no process group of its own that would be ended.
     faulty = (
-        "import sys; from perdure_cli import main, supervisor; del sys.argv[1:4]; "
-        "supervisor._Supervisor._typed = None; main.main()"
+        "import sys; from perdure_cli import main; from perdure_cli.run import supervisor; "
+        "del sys.argv[1:4]; supervisor.was_typed = None; main.main()"
     )
     keyboard, terminal = pty.openpty()
     app = ["sh", "-c", "echo ready; exec sleep 600"]
