@@ -1,6 +1,6 @@
 """The rows. Each takes a `Bench` and returns a `Result`, and its docstring is its heading."""
 
-from benchmarks.rows import growth, overload, resting, scheduler, throughput
+from benchmarks.rows import growth, overload, relay, resting, scheduler, throughput
 
 ROWS = {
     "sqlite": throughput.sqlite,
@@ -14,6 +14,7 @@ ROWS = {
     "scheduler": scheduler.reminders,
     "stored": scheduler.stored,
     "overload": overload.overload,
+    "relay": relay.relay,
 }
 UNPROFILED = ("idle", "sleeping", "scheduler", "stored")
 """These put no sidecar under load."""

@@ -89,7 +89,7 @@ async def serve(
             app = _load(options, environ)
         for note in app.notes:
             log.info("%s", note)
-        for warning in app.warnings:
+        for warning in (*app.warnings, *(() if options.daprd else app.daprd_only)):
             log.warning("%s", warning)
         await Sidecar(options, app, changes, environ, embedded_jobs, stopper).run(stop, on_ready)
 
@@ -163,7 +163,7 @@ class Sidecar:
             stack.push_async_callback(tasks.close)
             tasks.spawn_critical(reloading, "configuration")
             if self._daprd:
-                tasks.spawn_critical(self._daprd.watch(), "daprd")
+                tasks.spawn_critical(self._daprd.watch(in_pod=bool(options.pod)), "daprd")
             await _first_of(engine.begun(), stop, refusal)
             if stop.done():
                 return
@@ -244,7 +244,7 @@ class Sidecar:
             backend, options.app_id, configuration.enabled_features(), components
         )
         handlers = {
-            **TaskHub(backend, self._polls).handlers(),
+            **TaskHub(backend, self._polls, daprd).handlers(),
             **dapr_handlers(workflows, metadata, access, shutdown, daprd),
         }
         largest = self._settings.policy.max_request_size
@@ -323,4 +323,5 @@ def _load(options: Options, environ: Mapping[str, str]) -> App:
         app_id=options.app_id,
         namespace=options.namespace,
         environ=environ,
+        beside_daprd=bool(options.daprd),
     )

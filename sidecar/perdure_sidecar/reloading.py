@@ -41,7 +41,9 @@ class ConfigurationWatch:
 
     def _reload(self, apply: Callable[[Configuration], None]) -> None:
         try:
-            configuration = load_configuration(self._options.config_files, self._environ)
+            configuration = load_configuration(
+                self._options.config_files, self._environ, beside_daprd=bool(self._options.daprd)
+            )
             if configuration == Configuration():
                 log.error("the Configuration file is now empty, and the last Configuration stays")
             else:

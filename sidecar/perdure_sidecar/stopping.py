@@ -29,6 +29,8 @@ class Stop(Future[None]):
         self.set_running_or_notify_cancel()  # From here on, no waiter can cancel it.
         self._deadline = deadline
         self._first = threading.Lock()
+        self.api_called: Future[None] = Future()
+        """Resolved if the shutdown API asks for the stop, which `perdure run` needs to know."""
 
     def request(self) -> None:
         """Any thread may call it, any number of times."""

@@ -31,8 +31,10 @@ async def test_an_edit_is_applied_after_one_that_failed(failing, tmp_path, monke
         return result
 
     monkeypatch.setattr(reloading, "POLL_INTERVAL", 0)
-    monkeypatch.setattr(reloading, "load_configuration", lambda *a: step("reading", load(*a)))
-    watch = reloading.ConfigurationWatch(SimpleNamespace(config_files=[path]), {})
+    monkeypatch.setattr(
+        reloading, "load_configuration", lambda *a, **k: step("reading", load(*a, **k))
+    )
+    watch = reloading.ConfigurationWatch(SimpleNamespace(config_files=[path], daprd=None), {})
     path.write_text(CONFIGURATION % 1)
     async with asyncio.TaskGroup() as group:
         watching = group.create_task(

@@ -64,6 +64,14 @@ def test_a_value_is_left_alone(value, dashes):
         (["--app-id=a", "--max-body-size", "4 MB"], "--max-body-size: '4 MB' is not a size"),
         (["--app-id=a", "--log-level", "loud"], "Use debug, info, warn, error or fatal"),
         (["--app-id=a", "--dapr-block-shutdown-duration", "5"], "it has no unit"),
+        (
+            ["--app-id=a", "--daprd-grpc-address=a:1"],
+            "--daprd-http-address: give daprd's HOST:PORT",
+        ),
+        (
+            ["--app-id=a", "--dapr-grpc-port=9", "--daprd-grpc-address=localhost:9"],
+            "that is this sidecar's own port",
+        ),
         (["--app-id=a", "--data-dir", ""], "--data-dir: it is empty"),
         (["--app-id=a", "--enable-mtls"], "--enable-mtls: Perdure has no Sentry"),
         (["--app-id=a", "--mode", "swarm"], "Use standalone or kubernetes"),

@@ -13,6 +13,7 @@ from perdure.transport.protocol import (
     Stream,
     Transport,
     TransportError,
+    UnknownMethod,
     Unreachable,
 )
 
@@ -26,5 +27,6 @@ __all__ = [
     "Stream",
     "Transport",
     "TransportError",
+    "UnknownMethod",
     "Unreachable",
 ]

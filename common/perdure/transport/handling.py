@@ -2,7 +2,7 @@
 
 import logging
 
-from perdure.transport.protocol import Refused, TransportError, Unreachable
+from perdure.transport.protocol import Refused, TransportError, UnknownMethod, Unreachable
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ def check_size(message: bytes, limit: int) -> bytes:
 
 
 def no_such_method(method: str) -> Refused:
-    return Refused(
+    return UnknownMethod(
         f"The peer does not serve {method!r}. Check its address, and that it runs this version."
     )
 

@@ -29,6 +29,10 @@ class Refused(TransportError):
     """
 
 
+class UnknownMethod(Refused):
+    """The peer answered that it has no such method. It is an older release, or another program."""
+
+
 class CannotListen(Exception):
     """A server could not open its port.
 

@@ -10,7 +10,8 @@ from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import NOT_ALLOWED, Access
 from perdure_sidecar.api.grpc_server import Context, Handler, refusing, unary
 from perdure_sidecar.api.metadata import MetadataApi
-from perdure_sidecar.api.relay.daprd import SERVICE, Daprd
+from perdure_sidecar.api.relay.daprd import Daprd
+from perdure_sidecar.api.relay.grpc_calls import SERVICE
 from perdure_sidecar.api.shutdown import ShutDown
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.workflows import WorkflowApi

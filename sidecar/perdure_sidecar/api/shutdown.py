@@ -29,6 +29,8 @@ class ShutdownApi:
         self._requested = False
 
     async def request(self, headers: Mapping[str, object]) -> None:
+        if not self._stop.api_called.done():
+            self._stop.api_called.set_result(None)
         if str(headers.get(FORCE_HEADER)).lower() != "true":
             log.info("the app asked the sidecar to shut down")
             self._requested = True

@@ -10,6 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import NOT_READY, Backend
 from perdure_sidecar.api.grpc_server import TASK_HUB, Context, Handler, streaming, unary
 from perdure_sidecar.api.long_polls import LongPolls
+from perdure_sidecar.api.relay.daprd import Daprd
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.watchdog import watchdog
 from perdure_sidecar.core.errors import InvalidRequest, Unavailable
@@ -31,7 +32,8 @@ class TaskHub:
     disconnected when its stream ends for any reason, so its work goes to other workers.
     """
 
-    def __init__(self, backend: Backend, polls: LongPolls) -> None:
+    def __init__(self, backend: Backend, polls: LongPolls, daprd: Daprd | None) -> None:
+        self._daprd = daprd
         self._backend = backend
         self._polls = polls
 
@@ -68,6 +70,8 @@ class TaskHub:
     async def _work_items(self, request: pb.GetWorkItemsRequest, context: Context) -> None:
         user_agent = str(dict(context.invocation_metadata() or ()).get("user-agent", ""))
         profile = WorkerProfile(context.peer(), user_agent, frozenset(request.capabilities))
+        if self._daprd:
+            await self._daprd.started.wait()
         worker = self._backend.engine.connect_worker(profile)
         try:
             async with watchdog(SEND_TIMEOUT) as sending:

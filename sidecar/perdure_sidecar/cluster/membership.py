@@ -25,12 +25,20 @@ from perdure.placement import (
 from perdure.placement_wire import ATTEND, LEAVE, LOOK_UP, decode_table, encode_table
 from perdure.randomness import Backoff
 from perdure.together import until_one_ends, wait_at_most
-from perdure.transport import SCHEDULER, Stream, Transport, TransportError, Unreachable
+from perdure.transport import (
+    SCHEDULER,
+    Stream,
+    Transport,
+    TransportError,
+    UnknownMethod,
+    Unreachable,
+)
 from perdure.wire import placement_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 _LEASES_BETWEEN_WARNINGS = 3
+_FOREIGN = "not a Perdure scheduler"
 
 
 class RemoteMembership:
@@ -157,11 +165,23 @@ class RemoteMembership:
                         self._follow(address, stream, listener, permits, backoff),
                         self._send_heartbeats(stream, self._news[address], permits),
                     )
+            except UnknownMethod:
+                self._status[address] = _FOREIGN
+                self._refuse_foreign_schedulers()
             except (TransportError, DecodeError) as error:
                 self._status[address] = str(error)
             except TimeoutError:
                 self._status[address] = "silent"
             await asyncio.sleep(backoff.next())
+
+    def _refuse_foreign_schedulers(self) -> None:
+        """Only at the start. Later, such an answer may come from a proxy or a reused address."""
+        if not self._first_renewal.is_set() and set(self._status.values()) == {_FOREIGN}:
+            raise MembershipRefused(
+                f"What answers at {', '.join(self._status)} is not a Perdure scheduler. It is "
+                "probably Dapr's, which only daprd can use. Leave out --scheduler-host-address to "
+                "run alone, or give it the address of `perdure scheduler`."
+            )
 
     async def _next(self, stream: Stream) -> pb.FromScheduler:
         async with asyncio.timeout(self._settings.silence_limit):

@@ -2,21 +2,22 @@
 
 import asyncio
 import resource
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from perdure_sidecar.api.errors import ApiError
 
 MAX_CALLS = 4096
 """Calls and streams that may be open at once."""
-MAX_UNSENT_BYTES = 64 << 20
-"""Once gRPC messages of this size in all are waiting for daprd to read them, no more are taken."""
-UNSENT_TIMEOUT_SECONDS = 10.0
+MAX_HELD_BYTES = 128 << 20
+"""While this much of gRPC requests waits for daprd, large requests and new streams are refused."""
 _FILES_PER_CALL = 4
 """An HTTP call takes two sockets, and half of the process's files are kept for everything else."""
 _PASSES_PER_STEP = 4
-"""gRPC accepts a call in about two passes of the event loop. Relaying has to be slower than that,
-or a flood would queue in the server, ahead of the workers' calls, and not here."""
+"""Passes of the event loop that other work gets between two steps of the relay."""
+_CALLS_PER_PAUSE = 16
+_PAUSE_TICK_SECONDS = 0.001
+_MAX_PAUSE_TICKS = 50
 
 
 class Capacity:
@@ -31,8 +32,8 @@ class Capacity:
             MAX_CALLS, _allow_files(MAX_CALLS * _FILES_PER_CALL) // _FILES_PER_CALL
         )
         self.open_calls = 0
-        self._unsent = 0
-        self._sent = asyncio.Event()
+        self._held = 0
+        self._arrived = 0
         self._stepping = asyncio.Lock()
 
     @contextmanager
@@ -51,28 +52,41 @@ class Capacity:
         This takes microseconds in a sidecar that has nothing else to do.
         """
         async with self._stepping:
-            for _ in range(_PASSES_PER_STEP):
-                await asyncio.sleep(0)
+            await _let_others_run()
 
-    async def room(self) -> None:
-        """Waits until another message may be taken from the app."""
-        if self._unsent < MAX_UNSENT_BYTES:
-            return
-        try:
-            async with asyncio.timeout(UNSENT_TIMEOUT_SECONDS):
-                while self._unsent >= MAX_UNSENT_BYTES:
-                    self._sent.clear()
-                    await self._sent.wait()
-        except TimeoutError:
-            raise _full(f"{self._unsent} bytes are waiting for daprd to read them.") from None
+    async def start_grpc_call(self) -> None:
+        """A step that sometimes pauses until the server has accepted the calls that are queued.
 
-    async def sending(self, size: int, write: Awaitable[object]) -> None:
-        self._unsent += size
+        The gRPC server accepts calls in order, so a flood that queued there would hold up the
+        workers' calls. The pause makes it queue here instead.
+        """
+        self._arrived += 1
+        number = self._arrived
+        async with self._stepping:
+            await _let_others_run()
+            for _ in range(0 if number % _CALLS_PER_PAUSE else _MAX_PAUSE_TICKS):
+                before = self._arrived
+                await asyncio.sleep(_PAUSE_TICK_SECONDS)
+                await _let_others_run()
+                if self._arrived == before:
+                    break
+
+    def check_room(self) -> None:
+        if self._held >= MAX_HELD_BYTES:
+            raise _full(f"{MAX_HELD_BYTES >> 20} MiB of requests are waiting for daprd.")
+
+    @contextmanager
+    def holding(self, message: bytes) -> Iterator[None]:
+        self._held += len(message)
         try:
-            await write
+            yield
         finally:
-            self._unsent -= size
-            self._sent.set()
+            self._held -= len(message)
+
+
+async def _let_others_run() -> None:
+    for _ in range(_PASSES_PER_STEP):
+        await asyncio.sleep(0)
 
 
 def _full(cause: str) -> ApiError:

@@ -10,18 +10,22 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from perdure.metrics import Registry
+from perdure.together import wait_at_most
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import TOKEN_HEADER
 from perdure_sidecar.api.relay.capacity import Capacity
-from perdure_sidecar.api.relay.grpc_calls import GrpcRelay
+from perdure_sidecar.api.relay.grpc_calls import SERVICE, GrpcRelay
 from perdure_sidecar.api.relay.http_calls import HttpRelay
 
 log = logging.getLogger(__name__)
 
-SERVICE = "/dapr.proto.runtime.v1.Dapr/"
 FORCE_HEADER = "dapr-force-shutdown"
-_CHECK_PERIOD_SECONDS = 5.0
-_CALL_TIMEOUT_SECONDS = 1.0
+_START_TIMEOUT_SECONDS = 3.0
+_POD_START_TIMEOUT_SECONDS = 60.0
+"""In a pod, the two always start together, and daprd first waits for Dapr's control plane."""
+_CHECK_PERIOD_SECONDS = 3.0
+_CHECK_TIMEOUT_SECONDS = 10.0
+_SHUTDOWN_TIMEOUT_SECONDS = 1.0
 _ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -36,7 +40,8 @@ class DaprdAddresses:
 class Daprd:
     """The daprd that serves an app's other building blocks. The sidecar's servers relay through it.
 
-    Nothing that workflows do waits for it. It may start after the sidecar, and stop at any time.
+    It may start after the sidecar, and stop at any time. Workflows wait for it only once, for a
+    limited time at the sidecar's start.
     """
 
     def __init__(
@@ -46,6 +51,8 @@ class Daprd:
         self._app_id = app_id
         self._credentials = {TOKEN_HEADER: token} if token else {}
         self._warning = ""
+        self.started = asyncio.Event()
+        """Workers wait for this, so that the first activities do not fail for want of a daprd."""
         capacity = Capacity()
         calls = registry.counter(
             "perdure_relay_call_count",
@@ -61,16 +68,19 @@ class Daprd:
         self.grpc = GrpcRelay(addresses.grpc, capacity, partial(calls.add, "grpc"))
         self.http = HttpRelay(addresses.http, capacity, partial(calls.add, "http"))
 
-    async def watch(self) -> None:
+    async def watch(self, *, in_pod: bool) -> None:
         """Warns when daprd is away or is set up wrongly, and says when that has passed."""
+        start_timeout = _POD_START_TIMEOUT_SECONDS if in_pod else _START_TIMEOUT_SECONDS
+        await wait_at_most(start_timeout, self.grpc.connected())
+        self.started.set()
         while True:
-            await asyncio.sleep(_CHECK_PERIOD_SECONDS)  # At first, daprd may be starting too.
             try:
-                self._check(await self._ask("GetMetadata", {}, _CHECK_PERIOD_SECONDS))
+                self._check(await self._ask("GetMetadata", {}, _CHECK_TIMEOUT_SECONDS))
             except grpc.aio.AioRpcError as error:
                 self._report(self._problem_of(error))
             except DecodeError:
                 self._report(f"What answers at {self._address} is not a daprd. Check the address.")
+            await asyncio.sleep(_CHECK_PERIOD_SECONDS)
 
     def with_workflows(self, workflows: Callable[[], api.MetadataWorkflows], reply: bytes) -> bytes:
         """daprd's metadata, with this sidecar's workers. Fields that Perdure does not know stay."""
@@ -80,7 +90,9 @@ class Daprd:
 
     async def shut_down(self, *, force: bool) -> None:
         try:
-            await self._ask("Shutdown", {FORCE_HEADER: str(force).lower()}, _CALL_TIMEOUT_SECONDS)
+            await self._ask(
+                "Shutdown", {FORCE_HEADER: str(force).lower()}, _SHUTDOWN_TIMEOUT_SECONDS
+            )
         except grpc.aio.AioRpcError as error:
             log.warning("daprd did not take the request to shut down: %s", error.code().name)
 
