@@ -133,7 +133,7 @@ def sidecar(
     """
     from perdure_sidecar.stopping import watch_for_stop
 
-    checked("--app-id", _app_id, app_id)
+    checked("--app-id", check_app_id, app_id)
     namespace = checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
     checked(
         "--log-level", logs.configure, log_level, log_as_json, app_id=app_id, namespace=namespace
@@ -254,10 +254,13 @@ def _serve(
             while_serving.enter_context(discovery.announced(me))
         except OSError as error:
             log.info("`perdure workflow` will need --address to find this sidecar: %s", error)
+        tell_supervisor({"app_id": options.app_id, "hosts": options.grpc.hosts, **ports})
+        stop.api_called.add_done_callback(lambda _: tell_supervisor("shutting down"))
+
+    def tell_supervisor(message: object) -> None:
         if ready_fd is not None:
-            with suppress(BrokenPipeError), open(ready_fd, "w") as pipe:
-                about = {"app_id": options.app_id, "namespace": options.namespace}
-                json.dump({**about, "hosts": options.grpc.hosts, "as_json": as_json, **ports}, pipe)
+            with suppress(BrokenPipeError):
+                os.write(ready_fd, f"{json.dumps(message)}\n".encode())
 
     async def main() -> None:
         await serve(options, os.environ, EmbeddedJobs, stop, announce)
@@ -290,7 +293,7 @@ def _name(text: str) -> str:
     return text
 
 
-def _app_id(text: str) -> str:
+def check_app_id(text: str) -> str:
     if "." in _name(text):
         raise ValueError(f"{text!r} has a dot, which Dapr forbids in an app ID. Use '-' or '_'.")
     return text

@@ -15,7 +15,7 @@ from perdure.manifests.spelling import near_miss
 from perdure.units import parse_bool, parse_quantity
 from perdure_cli.run.daprd import dapr_home
 from perdure_cli.run.plan import CONSOLE, FILE, FILE_AND_CONSOLE, AppPlan, Flags, tidied
-from perdure_cli.sidecar import _app_id
+from perdure_cli.sidecar import check_app_id
 
 MAX_APPS = 100
 
@@ -158,7 +158,7 @@ class _Reader:
     def _plan(self, app: KeyPath, directory: Path) -> AppPlan:
         app_id = self._text(*app, "appID") or directory.name
         try:
-            _app_id(app_id)
+            check_app_id(app_id)
         except ValueError as error:
             self._refuse_value((*app, "appID"), error)
         self._claim(f"the app ID {quoted(app_id)}", (*app, "appID"))
