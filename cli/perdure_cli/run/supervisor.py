@@ -79,6 +79,9 @@ class _Supervisor:
     def _final_status(self) -> int:
         raise NotImplementedError
 
+    def _signal_for_apps(self) -> int:
+        return signal.SIGTERM
+
     async def _start(self) -> None:
         # One at a time, since daprds that share a new SQLite file would collide in setting it up.
         for app in self._apps:
@@ -159,10 +162,7 @@ class _Supervisor:
                 app.process.send(number, to_group=False)
 
     async def _stop_everything(self) -> None:
-        number = self._stopped_by or signal.SIGTERM
-        if self._on_terminal and was_typed(number):
-            number = 0  # This sends nothing.
-        await self._stop("The app", (app.process for app in self._apps), number)
+        await self._stop("The app", (app.process for app in self._apps), self._signal_for_apps())
         # A sidecar enforces its own deadline.
         await self._stop("The sidecar", (app.sidecar for app in self._apps), timeout=inf)
         await self._stop("The daprd", (app.daprd for app in self._apps))
@@ -216,6 +216,11 @@ class _OneApp(_Supervisor):
             status = await app.sidecar.wait()
             self._report.error(f"The sidecar ended with status {status}. Stopping the app.")
             self._status = 1
+
+    def _signal_for_apps(self) -> int:
+        """The app gets the signal that we got, once. Zero sends nothing."""
+        number = self._stopped_by or signal.SIGTERM
+        return 0 if self._on_terminal and was_typed(number) else number
 
     def _final_status(self) -> int:
         process = self._apps[0].process if self._apps else None
