@@ -1,8 +1,11 @@
 """What a sidecar does as its daprd starts, fails and stops."""
 
+import queue
 import socket
 
 import grpc
+from dapr.proto.runtime.v1.dapr_pb2_grpc import DaprStub
+from dapr.proto.runtime.v1.pubsub_pb2 import SubscribeTopicEventsRequestAlpha1 as Subscribe
 
 from tests.support.daprd import STAND_IN
 from tests.support.http import call
@@ -20,14 +23,15 @@ def test_workflows_go_on_while_daprd_is_away(pair):
     both = pair(flags=[f"--dapr-public-port={public_port}"])
     get_metadata = both.hub.channel.unary_unary(DAPR + "GetMetadata")
     eventually(lambda: get_metadata.future(b"").code() is grpc.StatusCode.OK)
-    subscription = both.hub.channel.unary_stream(DAPR + "SubscribeTopicEventsAlpha1")(
-        b"\n\x0b\n\x06pubsub\x12\x01t", timeout=TIMEOUT_SECONDS
-    )
+    outgoing = queue.Queue()
+    outgoing.put(Subscribe(initial_request={"pubsub_name": "pubsub", "topic": "shipped"}))
+    subscription = DaprStub(both.hub.channel).SubscribeTopicEventsAlpha1(iter(outgoing.get, None))
     next(subscription)
 
     both.daprd.kill()
     with refused("UNAVAILABLE"):
         next(subscription)
+    outgoing.put(None)
     with refused("UNAVAILABLE", f"daprd, which does not answer at {both.daprd.address}"):
         get_metadata(b"", timeout=TIMEOUT_SECONDS)
     for path in (STATE, "/v1.0/metadata", "/v1.0/healthz", "/v1.0/healthz/outbound"):

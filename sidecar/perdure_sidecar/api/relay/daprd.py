@@ -26,6 +26,8 @@ _POD_START_TIMEOUT_SECONDS = 60.0
 _CHECK_PERIOD_SECONDS = 3.0
 _CHECK_TIMEOUT_SECONDS = 10.0
 _SHUTDOWN_TIMEOUT_SECONDS = 1.0
+_UNTRACED = {"traceparent": f"00-{'1' * 32}-{'1' * 16}-00"}
+"""A parent that is not sampled keeps the checks out of daprd's traces."""
 _ABSENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -75,7 +77,7 @@ class Daprd:
         self.started.set()
         while True:
             try:
-                self._check(await self._ask("GetMetadata", {}, _CHECK_TIMEOUT_SECONDS))
+                self._check(await self._ask("GetMetadata", _UNTRACED, _CHECK_TIMEOUT_SECONDS))
             except grpc.aio.AioRpcError as error:
                 self._report(self._problem_of(error))
             except DecodeError:
