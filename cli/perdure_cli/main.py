@@ -16,11 +16,15 @@ from perdure_cli.scheduler import scheduler
 from perdure_cli.sidecar import sidecar
 from perdure_cli.validate import validate
 
-_LOADED_ON_USE = {"workflow": "perdure_cli.workflow.commands", "reminders": "perdure_cli.reminders"}
+_LOADED_ON_USE = {
+    "workflow": "perdure_cli.workflow.commands",
+    "reminders": "perdure_cli.reminders",
+    "import": "perdure_cli.importing:commands",
+}
 
 
 class _Commands(TyperGroup):
-    """Loads `workflow` and `reminders` only on use, which keeps a sidecar's start fast."""
+    """Loads the groups of subcommands only on use, which keeps a sidecar's start fast."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return [*super().list_commands(ctx), *_LOADED_ON_USE]
@@ -28,7 +32,8 @@ class _Commands(TyperGroup):
     def get_command(self, ctx: Any, cmd_name: str) -> Any:
         name = "workflow" if cmd_name == "wf" else cmd_name
         if name in _LOADED_ON_USE:
-            return typer.main.get_command(getattr(import_module(_LOADED_ON_USE[name]), name))
+            module, _, group = _LOADED_ON_USE[name].partition(":")
+            return typer.main.get_command(getattr(import_module(module), group or name))
         return super().get_command(ctx, name)
 
 

@@ -200,6 +200,7 @@ class Origin(_message.Message):
     app_id: _builtins.str
     instance_id: _builtins.str
     execution_id: _builtins.str
+    """Empty for an imported child whose start does not name it."""
     action_id: _builtins.int
     detached: _builtins.bool
     def __init__(
@@ -273,6 +274,90 @@ class Receipt(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_until) -> _WhichOneofReturnType__keep_until | None: ...
 
 Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
+
+@_typing.final
+class Imported(_message.Message):
+    """What an import from Dapr did with an id. It is the reply of a receipt that never expires, so it
+    is written together with the instance and outlives a purge.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _State:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Imported._State.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        RESERVED: Imported._State.ValueType  # 0
+        """Dapr has an instance with this id, which has yet to be copied."""
+        DONE: Imported._State.ValueType  # 1
+        GIVEN_UP: Imported._State.ValueType  # 2
+        """It was purged while it was reserved, and is never to be copied."""
+        LEFT: Imported._State.ValueType  # 3
+        """daprd runs it itself, so the reservation has ended."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    RESERVED: Imported.State.ValueType  # 0
+    """Dapr has an instance with this id, which has yet to be copied."""
+    DONE: Imported.State.ValueType  # 1
+    GIVEN_UP: Imported.State.ValueType  # 2
+    """It was purged while it was reserved, and is never to be copied."""
+    LEFT: Imported.State.ValueType  # 3
+    """daprd runs it itself, so the reservation has ended."""
+
+    FORMAT_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    CHILDREN_SINCE_FIELD_NUMBER: _builtins.int
+    IMPORTER_FIELD_NUMBER: _builtins.int
+    format: _builtins.int
+    state: Global___Imported.State.ValueType
+    digest: _builtins.bytes
+    """Of Dapr's rows, as they were copied."""
+    execution_id: _builtins.str
+    children_since: _builtins.int
+    """A child that is older than this belongs to an earlier execution."""
+    importer: _builtins.str
+    """In the mark of an import at start-up: the replica that does it."""
+    def __init__(
+        self,
+        *,
+        format: _builtins.int = ...,
+        state: Global___Imported.State.ValueType = ...,
+        digest: _builtins.bytes = ...,
+        execution_id: _builtins.str = ...,
+        children_since: _builtins.int = ...,
+        importer: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["children_since", b"children_since", "digest", b"digest", "execution_id", b"execution_id", "format", b"format", "importer", b"importer", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Imported: _TypeAlias = Imported  # noqa: Y015
+
+@_typing.final
+class Events(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[_taskhub_pb2.HistoryEvent]: ...
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[_taskhub_pb2.HistoryEvent] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Events: _TypeAlias = Events  # noqa: Y015
 
 @_typing.final
 class OutboxEntry(_message.Message):
@@ -448,10 +533,13 @@ class Start(_message.Message):
     HISTORY_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     THEN_TERMINATE_FIELD_NUMBER: _builtins.int
+    CHILDREN_SINCE_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
     namespace: _builtins.str
     """As a detached workflow's action named it. Its sender refuses one that is not its own."""
+    children_since: _builtins.int
+    """From an imported execution, which may have started this child before: see `Imported`."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionStartedEvent: ...
     @_builtins.property
@@ -476,12 +564,15 @@ class Start(_message.Message):
         history: _abc.Iterable[_taskhub_pb2.HistoryEvent] | None = ...,
         namespace: _builtins.str = ...,
         then_terminate: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
+        children_since: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__children_since: _TypeAlias = _typing.Literal["children_since"]  # noqa: Y015
+    _WhichOneofArgType__children_since: _TypeAlias = _typing.Literal["_children_since", b"_children_since"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__children_since) -> _WhichOneofReturnType__children_since | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
 
@@ -551,8 +642,11 @@ class Notice(_message.Message):
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
     ACTION_ID_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
+    CHILD_ID_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
     action_id: _builtins.int
+    child_id: _builtins.str
+    """The sender, if it does not know `execution_id`."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.HistoryEvent:
         """Absent for a detached workflow, which has no result."""
@@ -563,10 +657,11 @@ class Notice(_message.Message):
         execution_id: _builtins.str = ...,
         action_id: _builtins.int = ...,
         event: _taskhub_pb2.HistoryEvent | None = ...,
+        child_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "event", b"event", "execution_id", b"execution_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "child_id", b"child_id", "event", b"event", "execution_id", b"execution_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -945,19 +1040,23 @@ class Tree(_message.Message):
 
     PARENT_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     SKIP_UNREACHABLE_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
     parent_execution_id: _builtins.str
     """If set, an instance that another execution started counts as absent."""
     skip_unreachable: _builtins.bool
     """Leave out the branches that are in apps which cannot be reached."""
+    parent_id: _builtins.str
+    """For an imported child that knows no more of its parent than this."""
     def __init__(
         self,
         *,
         parent_execution_id: _builtins.str = ...,
         skip_unreachable: _builtins.bool = ...,
+        parent_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent_execution_id", b"parent_execution_id", "skip_unreachable", b"skip_unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent_execution_id", b"parent_execution_id", "parent_id", b"parent_id", "skip_unreachable", b"skip_unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1011,6 +1110,7 @@ class Reply(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     TREE_FIELD_NUMBER: _builtins.int
     EXPLANATION_FIELD_NUMBER: _builtins.int
+    IMPORTED_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
@@ -1021,6 +1121,8 @@ class Reply(_message.Message):
     def tree(self) -> _containers.RepeatedCompositeFieldContainer[Global___Relative]: ...
     @_builtins.property
     def explanation(self) -> Global___Explanation: ...
+    @_builtins.property
+    def imported(self) -> Global___Imported: ...
     def __init__(
         self,
         *,
@@ -1030,14 +1132,48 @@ class Reply(_message.Message):
         state: _taskhub_pb2.WorkflowState | None = ...,
         tree: _abc.Iterable[Global___Relative] | None = ...,
         explanation: Global___Explanation | None = ...,
+        imported: Global___Imported | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "imported", b"imported", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class DaprMetadata(_message.Message):
+    """---- Read from Dapr's store
+
+    The row that says which of an instance's other rows count. The numbers are Dapr's.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INBOX_LENGTH_FIELD_NUMBER: _builtins.int
+    HISTORY_LENGTH_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    SIGNATURE_LENGTH_FIELD_NUMBER: _builtins.int
+    inbox_length: _builtins.int
+    history_length: _builtins.int
+    generation: _builtins.int
+    signature_length: _builtins.int
+    def __init__(
+        self,
+        *,
+        inbox_length: _builtins.int = ...,
+        history_length: _builtins.int = ...,
+        generation: _builtins.int = ...,
+        signature_length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "history_length", b"history_length", "inbox_length", b"inbox_length", "signature_length", b"signature_length"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DaprMetadata: _TypeAlias = DaprMetadata  # noqa: Y015
 
 @_typing.final
 class RawWorkflowRequest(_message.Message):

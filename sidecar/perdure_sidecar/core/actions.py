@@ -2,6 +2,7 @@
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import imported
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.executions import child_outcome, failed, propagate, start_event
@@ -63,9 +64,13 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
 
 
 def issue(draft: Draft, event: pb.HistoryEvent) -> None:
-    """Records a scheduling event. If the work is invalid, its failure goes straight to the
-    inbox."""
     draft.record(event)
+    if not imported.deliver_early_outcome(draft, event):
+        request(draft, event)
+
+
+def request(draft: Draft, event: pb.HistoryEvent) -> None:
+    """Asks for the work of a recorded event. If that is invalid, its failure goes to the inbox."""
     try:
         if event.HasField("taskScheduled"):
             _call_activity(draft, event)
@@ -117,6 +122,8 @@ def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
     )
     if scope := child.historyPropagationScope:
         start.propagated.CopyFrom(propagate(draft, scope, draft.raw_history()))
+    if record := imported.of_this_execution(draft):
+        start.children_since = record.children_since
     _send_start(draft, event, child.instanceId, start)
 
 

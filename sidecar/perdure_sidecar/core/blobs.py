@@ -60,6 +60,7 @@ def outside_history(
     yield from refs_in_raw(pb.HistoryEvent, (*events, *(task.scheduled for task in stragglers)))
     histories = (details.get(Detail.PROPAGATED), *(task.propagated for task in stragglers))
     yield from refs_in_raw(pb.PropagatedHistory, filter(None, histories))
+    yield from refs_in_raw(st.Events, [details.get(Detail.EARLY_OUTCOMES, b"")])
     yield from refs_in_raw(st.OutboxEntry, (message.entry for message in outbox.values()))
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions, receipts, restore, stalls
+from perdure_sidecar.core import executions, imported, receipts, restore, stalls
 from perdure_sidecar.core.actions import origin_of
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import (
@@ -27,6 +27,7 @@ MAX_INBOX_BYTES = 64 << 20
 the message size limit, if that is more."""
 
 _NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
+_WAIT_FOR_AN_IMPORT = ("start", "notice", "event", "terminate", "suspend", "resume")
 
 
 class Descendants(NamedTuple):
@@ -71,6 +72,11 @@ def _decide(
     draft: Draft, command: st.Command, descendants: Descendants | None, reply: st.Reply
 ) -> None:
     match command.WhichOneof("kind"):
+        case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
+            raise imported.not_yet(draft.id)
+        case "purge" if command.purge.force and imported.is_reserved(draft):
+            imported.keep(draft, st.Imported(state=st.Imported.GIVEN_UP))
+            reply.purged = 1
         case "start":
             _start(draft, command.start, descendants)
         case "result":
@@ -115,6 +121,9 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
     if draft.damage == restore.UNDECRYPTABLE and start.HasField("origin"):
         # Its receipts cannot be read, so this may be a repeat of the start that made it.
         raise Unavailable(stalls.unreadable(draft.damage).description)
+    if imported.is_repeated_start(draft, start):
+        _start_again(draft, start)
+        return
     if draft.live:
         raise AlreadyExists(
             f"an active workflow with ID '{draft.id}' already exists. Wait for it, terminate it, "
@@ -135,6 +144,16 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
             )
     executions.begin(draft, start)
     if start.HasField("then_terminate"):
+        _terminate(draft, st.Terminate(event=start.then_terminate))
+
+
+def _start_again(draft: Draft, start: st.Start) -> None:
+    """daprd started this child, and stopped before its parent's history said so."""
+    draft.header.origin.CopyFrom(start.origin)
+    if not draft.live:  # The parent was not waiting yet when it was first told.
+        end = pb.HistoryEvent.FromString(draft.details[Detail.END])
+        executions.notify_origin(draft, start.origin, end.executionCompleted)
+    elif start.HasField("then_terminate"):
         _terminate(draft, st.Terminate(event=start.then_terminate))
 
 
@@ -167,7 +186,8 @@ def _set_suspended(draft: Draft, command: st.Command) -> None:
 
 
 def _terminate(draft: Draft, terminate: st.Terminate) -> None:
-    if terminate.HasField("only_from") and draft.header.origin != terminate.only_from:
+    only_from = terminate.only_from if terminate.HasField("only_from") else None
+    if only_from and not imported.same_origin(draft.header.origin, only_from):
         return
     if terminate.only_execution not in ("", draft.execution_id):
         raise NoSuchInstance(
@@ -178,10 +198,7 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
             unsent.start.then_terminate.CopyFrom(terminate.event)
             draft.send(unsent, in_place_of=number)
         # A child whose start is still in the outbox may exist already, so it gets a terminate too.
-        for action_id, child in draft.ledger.open_children.items():
-            onward = st.Terminate(event=terminate.event, only_from=origin_of(draft, action_id))
-            app_id = child.app_id or draft.policy.app_id
-            draft.send(st.Command(app_id=app_id, instance_id=child.instance_id, terminate=onward))
+        terminate_children(draft, terminate.event)
     if not draft.header.begun and (start := draft.details.get(Detail.START)):
         draft.record(pb.HistoryEvent.FromString(start))
     event = draft.event()
@@ -192,6 +209,13 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
         outcome.result.CopyFrom(event.executionTerminated.input)
     executions.drop_activities(draft)
     executions.end(draft, outcome)
+
+
+def terminate_children(draft: Draft, event: pb.ExecutionTerminatedEvent) -> None:
+    for action_id, child in draft.ledger.open_children.items():
+        onward = st.Terminate(event=event, only_from=origin_of(draft, action_id))
+        app_id = child.app_id or draft.policy.app_id
+        draft.send(st.Command(app_id=app_id, instance_id=child.instance_id, terminate=onward))
 
 
 def _unsent_children(draft: Draft) -> list[tuple[int, st.Command]]:
@@ -264,7 +288,8 @@ def _notice(draft: Draft, notice: st.Notice) -> None:
     awaited = (
         notice.action_id in ledger.open_children or notice.action_id in ledger.remote_activities
     )
-    if awaited and notice.execution_id == draft.execution_id and notice.HasField("event"):
+    is_ours = notice.execution_id == draft.execution_id or imported.is_from_child(draft, notice)
+    if awaited and is_ours and notice.HasField("event"):
         draft.enqueue(copy(notice.event))
 
 

@@ -13,6 +13,7 @@ from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.history import History
 from perdure_sidecar.core.instance import (
     FORMAT,
+    IMPORT_RECEIPT,
     OVER,
     Detail,
     Instance,
@@ -24,7 +25,7 @@ from perdure_sidecar.core.ledger import Ledger, TaskKey
 from perdure_sidecar.core.messages import new_event
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.records import Section, Status, Summary, Write
+from perdure_sidecar.core.records import IMPORT_ENTRY, Section, Status, Summary, Write
 
 
 class Draft:
@@ -160,7 +161,10 @@ class Draft:
 
     def keep_receipt(self, key: str, reply: st.Reply, until: Instant | None) -> None:
         known = self.receipts.pop(key, None)
-        number = known.number if known else self._next_number()
+        if key == IMPORT_RECEIPT:
+            number = IMPORT_ENTRY[1]
+        else:
+            number = known.number if known else self._next_number()
         self.receipts[key] = Receipt(number, until, reply.SerializeToString())
         stored = st.Receipt(key=key, keep_until=until, reply=reply)
         self._entries[Section.RECEIPTS, number] = stored.SerializeToString()
@@ -183,6 +187,7 @@ class Draft:
         """
         sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
         rewritten = self.outbox if self.damage else {}
+        imported = self.receipts.get(IMPORT_RECEIPT) if self.damage else None
         if self.damage:
             sections, self.receipts, self.damage = tuple(Section), {}, None
             self.ledger = Ledger()
@@ -190,6 +195,8 @@ class Draft:
             self._cleared = max(self._cleared, sections, key=len)
         self._entries = {key: raw for key, raw in self._entries.items() if key[0] not in sections}
         self._entries |= {(Section.OUTBOX, n): message.entry for n, message in rewritten.items()}
+        if imported:
+            self.keep_receipt(IMPORT_RECEIPT, st.Reply.FromString(imported.reply), None)
         self.header = st.Header(phase=Status.PURGED, next_number=self.header.next_number)
         self.name = ""
         self.ledger = Ledger(activities=self.ledger.stragglers())

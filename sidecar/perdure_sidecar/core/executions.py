@@ -115,6 +115,8 @@ def notify_origin(draft: Draft, origin: st.Origin, outcome: pb.ExecutionComplete
     no longer be sent again, so its receipt may expire.
     """
     notice = st.Notice(execution_id=origin.execution_id, action_id=origin.action_id)
+    if not origin.execution_id:
+        notice.child_id = draft.id
     if not origin.detached:
         notice.event.CopyFrom(child_outcome(draft, origin.action_id, outcome))
     draft.send(st.Command(app_id=origin.app_id, instance_id=origin.instance_id, notice=notice))

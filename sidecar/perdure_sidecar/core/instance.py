@@ -15,6 +15,8 @@ FORMAT = 1
 
 OVER = TERMINAL | {Status.PURGED}
 
+IMPORT_RECEIPT = "dapr-import"
+
 
 class Detail(IntEnum):
     """The keys of the details section, which a `Draft` writes.
@@ -27,6 +29,8 @@ class Detail(IntEnum):
     END = 1
     CUSTOM_STATUS = 2
     PROPAGATED = 3
+    EARLY_OUTCOMES = 4
+    """Imported outcomes of actions that history does not have yet."""
 
 
 class Message(NamedTuple):

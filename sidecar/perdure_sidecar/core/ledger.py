@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
@@ -12,6 +12,9 @@ from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
 
 NEVER_SECONDS = 253402300799
 """The last second of year 9999, which SDKs send as the timeout of a wait that has none."""
+
+Action: TypeAlias = tuple[str, int]
+"""The kind and the id of the event that scheduled an activity, a timer or a child."""
 
 
 class TaskKey(NamedTuple):
@@ -78,6 +81,20 @@ def other_app(event: pb.HistoryEvent) -> str:
     """The app that a scheduling event targets, or "" if that is the app that scheduled it."""
     target = event.router.targetAppID
     return "" if target == event.router.sourceAppID else target
+
+
+def action_of(event: pb.HistoryEvent) -> Action | None:
+    """The action that an event asks for or answers."""
+    match kind := event.WhichOneof("eventType"):
+        case "taskScheduled" | "timerCreated" | "childWorkflowInstanceCreated":
+            return kind, event.eventId
+        case "taskCompleted" | "taskFailed":
+            return "taskScheduled", getattr(event, kind).taskScheduledId
+        case "childWorkflowInstanceCompleted" | "childWorkflowInstanceFailed":
+            return "childWorkflowInstanceCreated", getattr(event, kind).taskScheduledId
+        case "timerFired":
+            return "timerCreated", event.timerFired.timerId
+    return None
 
 
 @dataclass(slots=True)

@@ -48,6 +48,11 @@ class Section(IntEnum):
     RECEIPTS = 4
 
 
+IMPORT_ENTRY = (Section.RECEIPTS, -1)
+"""Where an import from Dapr keeps its receipt. It is never deleted, and so never encrypted: it
+holds no payload, and has to outlive every key."""
+
+
 class Fence(NamedTuple):
     """The execution id and version that a stored row must have for a write to be applied.
 

@@ -15,7 +15,7 @@ from perdure_sidecar.core.history import History, parse_chunks
 from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
 from perdure_sidecar.core.ledger import Ledger
 from perdure_sidecar.core.owed import owed
-from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Status, Summary
+from perdure_sidecar.core.records import ENCRYPTED, IMPORT_ENTRY, Section, Snapshot, Status, Summary
 
 UNDECRYPTABLE = "it is encrypted, and no key of the state store's Component decrypts it"
 
@@ -84,18 +84,20 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
     for raw in inbox.values():
         ledger.resolve(pb.HistoryEvent.FromString(raw), summary.execution_id)
 
-    receipts = {}
-    for number, raw in entries[Section.RECEIPTS].items():
-        stored = st.Receipt.FromString(raw)
-        until = stored.keep_until if stored.HasField("keep_until") else None
-        receipts[stored.key] = Receipt(number, until, stored.reply.SerializeToString())
-
+    receipts = dict(_receipt(*entry) for entry in entries[Section.RECEIPTS].items())
     size, details = sum(map(len, inbox.values())), entries[Section.DETAILS]
     # Detect damage now. Later, a bad start event would fail a turn, and a bad propagated history
     # would break a worker's whole stream.
     pb.HistoryEvent.FromString(details.get(Detail.START, b""))
     pb.PropagatedHistory.FromString(details.get(Detail.PROPAGATED, b""))
+    st.Events.FromString(details.get(Detail.EARLY_OUTCOMES, b""))
     return Instance(summary, header, history, ledger, inbox, size, outbox, details, receipts)
+
+
+def _receipt(number: int, raw: bytes) -> tuple[str, Receipt]:
+    stored = st.Receipt.FromString(raw)
+    until = stored.keep_until if stored.HasField("keep_until") else None
+    return stored.key, Receipt(number, until, stored.reply.SerializeToString())
 
 
 def _replay(chunks: Mapping[int, bytes], ledger: Ledger, execution_id: str) -> History:
@@ -140,7 +142,10 @@ def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
                 readable.note(event, "", 0)
     ledger = Ledger(children=readable.children, open_children=readable.open_children)
     notices = _readable_notices(snapshot.entries[Section.OUTBOX])
-    return Instance(snapshot.summary, header, history, ledger, {}, 0, notices, {}, {}, why)
+    (section, number), receipts = IMPORT_ENTRY, {}
+    with suppress(DecodeError, KeyError):
+        receipts = dict([_receipt(number, snapshot.entries[section][number])])
+    return Instance(snapshot.summary, header, history, ledger, {}, 0, notices, {}, receipts, why)
 
 
 def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:

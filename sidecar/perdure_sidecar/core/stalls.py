@@ -153,10 +153,7 @@ def _enter(draft: Draft, stall: st.Stall) -> bool:
     header = draft.header
     if header.HasField("stall") and header.stall.reason == stall.reason:
         return False
-    header.stall.CopyFrom(stall)
-    header.stall.since = draft.now
-    if Status.STALLED in draft.policy.retention:
-        header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
+    _set(draft, stall)
     if draft.damage == UNDECRYPTABLE:
         return True  # Write no event, or reading the instance would need two different keys.
     event = draft.event()
@@ -164,6 +161,20 @@ def _enter(draft: Draft, stall: st.Stall) -> bool:
     event.executionStalled.description = stall.description
     draft.record(event)
     return True
+
+
+def _set(draft: Draft, stall: st.Stall) -> None:
+    header = draft.header
+    header.stall.CopyFrom(stall)
+    header.stall.since = draft.now
+    if Status.STALLED in draft.policy.retention:
+        header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
+
+
+def carry_over(draft: Draft, event: pb.ExecutionStalledEvent) -> None:
+    """Stalls an imported instance as it was in Dapr. Its history has the event already."""
+    cause = f"It stalled in Dapr: {event.description.rstrip('.') or 'no cause was recorded'}."
+    _set(draft, _stall(event.reason, cause, "It is tried again whenever a worker connects."))
 
 
 def without_payloads(command: st.Command, corruption: str) -> None:

@@ -16,7 +16,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from perdure.clock import Clock
-from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
+from perdure_sidecar.core.records import ENCRYPTED, IMPORT_ENTRY, Section, Snapshot, Write
 from perdure_sidecar.payloads.protocol import BlobCorrupt, BlobUnavailable, Cipher
 from perdure_sidecar.stores.forwarding import ForwardingStore
 from perdure_sidecar.stores.protocol import Store
@@ -113,7 +113,8 @@ class EncryptedStore(ForwardingStore):
         for section, number, data in write.put:
             await pace.before(data)
             context = _context(write.instance_id, section, number)
-            put.append((section, number, self._cipher.encrypt(data, context)))
+            is_plain = (section, number) == IMPORT_ENTRY
+            put.append((section, number, data if is_plain else self._cipher.encrypt(data, context)))
         await self._store.commit(replace(write, put=tuple(put)))
 
     async def load(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:

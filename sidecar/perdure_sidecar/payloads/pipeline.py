@@ -10,11 +10,13 @@ from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
 from perdure.clock import Clock
+from perdure.instants import seconds_between
 from perdure.metrics import Registry
 from perdure_sidecar.core import envelopes
 from perdure_sidecar.core.blobs import Upload
 from perdure_sidecar.core.envelopes import Ref
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError, detached
+from perdure_sidecar.core.policy import Offload
 from perdure_sidecar.payloads.protocol import (
     BlobCorrupt,
     BlobMissing,
@@ -91,9 +93,16 @@ class Pipeline:
             "component",
         )
 
-    async def store(self, uploads: Sequence[Upload]) -> None:
+    async def store(self, uploads: Sequence[Upload], offload: Offload | None = None) -> None:
         """Raises `PayloadUnavailable`, and some may then have been stored."""
+        began = self._clock.now()
         await _each(self._put, uploads)
+        took = seconds_between(began, self._clock.now())
+        if offload and took > offload.grace_period / 2:  # The sweeper may be about to take it.
+            raise PayloadUnavailable(
+                f"Offloading a payload took {took:.0f} s, over half of the sweeper's grace "
+                "period. Raise payloadOffload.sweeper.gracePeriod."
+            )
 
     async def restore(self, message: Message) -> None:
         """Swaps each envelope for its payload. Raises `PayloadUnavailable` or `PayloadCorrupt`."""

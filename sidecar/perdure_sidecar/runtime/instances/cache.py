@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from perdure.instants import seconds_between
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
@@ -215,15 +214,8 @@ class InstanceCache:
         return True
 
     async def _upload(self, draft: Draft) -> None:
-        context, offload = self._context, draft.policy.offload
         try:
-            await context.payloads.store(draft.uploads)
-            took = seconds_between(draft.now, context.clock.now())
-            if offload and took > offload.grace_period / 2:  # The sweeper may be about to take it.
-                raise PayloadUnavailable(
-                    f"Offloading a payload took {took:.0f} s, over half of the sweeper's grace "
-                    "period. Raise payloadOffload.sweeper.gracePeriod."
-                )
+            await self._context.payloads.store(draft.uploads, draft.policy.offload)
         except PayloadUnavailable:
             self._abandon_uploads(draft)
             raise

@@ -45,6 +45,9 @@ class PostgresDriver:
     stored data.
     """
 
+    session = "read-write"
+    """What the server has to offer. A standby would serve stale reads."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._hosts = list(settings.hosts)
@@ -112,8 +115,7 @@ class PostgresDriver:
                     f"postgresql://?{urlencode(settings.options)}",
                     host=host,
                     port=port,
-                    # A standby would serve stale reads.
-                    target_session_attrs="read-write",
+                    target_session_attrs=self.session,
                     statement_cache_size=100 if settings.named_statements else 0,
                     max_cached_statement_lifetime=0,
                     max_cacheable_statement_size=0,

@@ -198,13 +198,25 @@ def _hosts(metadata: Metadata, options: dict[str, str]) -> tuple[tuple[str, int]
     return tuple(zip(hosts, map(int, ports), strict=True))
 
 
-def _table_names(metadata: Metadata, version: str) -> tuple[str | None, str]:
+def dapr_table(metadata: Metadata, version: str) -> str:
+    """The quoted name of the table in which Dapr keeps this Component's rows."""
+    schema, name = _name(metadata, version)
+    table = (name or "state") if version == "v1" else f"{name}state"
+    return f'"{schema}"."{table}"' if schema else f'"{table}"'
+
+
+def _name(metadata: Metadata, version: str) -> tuple[str, str]:
     key = "tableName" if version == "v1" else "tablePrefix"
     if not (parts := _NAME.fullmatch(metadata.text(key))):
         raise metadata.refusal(
             f"{key} is not an SQL name. Write name or schema.name in letters, digits and _."
         )
-    schema, prefix = (part[1:-1] if '"' in part else part.lower() for part in parts.groups(""))
+    schema, name = (part[1:-1] if '"' in part else part.lower() for part in parts.groups(""))
+    return schema, name
+
+
+def _table_names(metadata: Metadata, version: str) -> tuple[str | None, str]:
+    schema, prefix = _name(metadata, version)
     if version == "v1":
         prefix = "" if prefix in ("", "state") else f"{prefix}_"
     if len(prefix.encode()) > MAX_PREFIX_BYTES:

@@ -52,9 +52,7 @@ class RedisDriver:
         try:
             async with asyncio.timeout(settings.connect_timeout):
                 await connection.connect()  # type: ignore[no-untyped-call]
-            if not self.identity:
-                await self._review(connection)
-            await self._register(connection)
+            await self._prepare(connection)
         except BaseException:
             await self.drop(connection)
             raise
@@ -175,8 +173,10 @@ class RedisDriver:
             "Correct sentinelMasterName."
         )
 
-    async def _register(self, connection: Connection) -> None:
+    async def _prepare(self, connection: Connection) -> None:
         """Runs on every connection: a server that restarted empty gets our identity back."""
+        if not self.identity:
+            await self._review(connection)
         offer = self.identity or str(uuid.uuid4())
         version, identity = await self.evaluate(connection, scripts.REGISTER, offer)
         check_format(int(version) if version.isdigit() else None, scripts.FORMAT, self.where)

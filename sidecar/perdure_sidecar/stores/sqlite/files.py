@@ -37,7 +37,7 @@ def embedded(data_dir: Path) -> Location:
     return Location(data_dir.absolute() / EMBEDDED_FILE, embedded=True)
 
 
-def from_metadata(metadata: Metadata) -> Location | None:
+def from_metadata(metadata: Metadata, *, to_write: bool = True) -> Location | None:
     """None stands for a database in memory."""
     target, _, query = metadata.text("connectionString", "url").partition("?")
     options = dict(parse_qsl(query))
@@ -54,7 +54,8 @@ def from_metadata(metadata: Metadata) -> Location | None:
         return None
     if not target or "\0" in target:
         raise metadata.refusal("connectionString names no file. Set it to the database's path.")
-    if options.get("mode") == "ro" or options.get("immutable", "0") not in ("0", "false"):
+    read_only = options.get("mode") == "ro" or options.get("immutable", "0") not in ("0", "false")
+    if read_only and to_write:
         raise metadata.refusal(
             "connectionString asks for a read-only database. Remove mode=ro and immutable."
         )

@@ -1,0 +1,1 @@
+"""Copies the workflows that daprd stored into a Perdure store."""
