@@ -1,6 +1,6 @@
 """The rows. Each takes a `Bench` and returns a `Result`, and its docstring is its heading."""
 
-from benchmarks.rows import growth, overload, relay, resting, scheduler, throughput
+from benchmarks.rows import growth, importing, overload, relay, resting, scheduler, throughput
 
 ROWS = {
     "sqlite": throughput.sqlite,
@@ -15,6 +15,7 @@ ROWS = {
     "stored": scheduler.stored,
     "overload": overload.overload,
     "relay": relay.relay,
+    "import": importing.importing,
 }
-UNPROFILED = ("idle", "sleeping", "scheduler", "stored")
+UNPROFILED = ("idle", "sleeping", "scheduler", "stored", "import")
 """These put no sidecar under load."""

@@ -13,7 +13,7 @@ from rich.text import Text
 from perdure import logs
 from perdure_cli.groups import group
 from perdure_cli.server_flags import checked
-from perdure_cli.sidecar import _app_id, _name
+from perdure_cli.sidecar import _name, check_app_id
 from perdure_cli.terminal import clipped, counted, note, print_table, say
 
 if TYPE_CHECKING:
@@ -73,10 +73,10 @@ def dapr(
     from perdure.manifests import ManifestError, load_app
     from perdure_sidecar.core.errors import PayloadUnavailable
     from perdure_sidecar.importing.importer import SourceChanging
-    from perdure_sidecar.options import BadOption
+    from perdure_sidecar.options import policy_for
     from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
 
-    checked("--app-id", _app_id, app_id)
+    checked("--app-id", check_app_id, app_id)
     namespace = checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
     if not data_dir:
         raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
@@ -93,38 +93,15 @@ def dapr(
         for warning in app.warnings:
             note(f"Warning: {warning}")
         component = checked("--from", _source, app, source)
-        policy = _policy(app_id, namespace, app)
+        policy = policy_for(app_id, namespace, app.configuration, os.environ)
         tally = uvloop.run(_import(app, component, policy, Path(data_dir), dry_run))
-    except (ManifestError, BadOption, StoreUnusable, SourceChanging) as error:
+    except (ManifestError, StoreUnusable, SourceChanging) as error:
         raise _failure(str(error)) from None
     except (StoreUnavailable, PayloadUnavailable) as error:
         raise _failure(f"{error}\nThe import has stopped. Run it again to go on.") from None
     _summarize(tally, dry_run)
     if tally.failed:
         raise typer.Exit(1)
-
-
-def _policy(app_id: str, namespace: str, app: "App") -> "Policy":
-    from perdure_sidecar.api.listeners import Endpoint
-    from perdure_sidecar.options import Options, settings_for
-
-    nowhere = Endpoint(0, (), "", "")
-    options = Options(
-        app_id=app_id,
-        namespace=namespace,
-        grpc=nowhere,
-        http=nowhere,
-        public=None,
-        metrics=None,
-        config_files=(),
-        resource_paths=(),
-        data_dir=Path(),
-        max_body_size=0,
-        shutdown_block=0,
-        shutdown_grace=0,
-        cluster=None,
-    )
-    return settings_for(options, app.configuration, os.environ).policy
 
 
 def _source(app: "App", name: str | None) -> "ResolvedComponent":

@@ -106,14 +106,9 @@ def settings_for(
             "The Configuration enables spec.mtls, and this sidecar has no certificate. Give "
             "--tls-cert, --tls-key and --tls-ca."
         )
+    policy = policy_for(options.app_id, options.namespace, configuration, environ)
     settings = Settings(
-        policy=Policy(
-            options.app_id,
-            options.namespace,
-            options.max_body_size,
-            trace_sampling=tracing.sampling(configuration, environ),
-            offload=_offload(configuration),
-        ),
+        policy=replace(policy, max_body_size=options.max_body_size),
         fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
         latency_buckets=configuration.metrics.latency_buckets,
@@ -122,17 +117,28 @@ def settings_for(
     return with_workflow_settings(settings, configuration)
 
 
+def policy_for(
+    app_id: str, namespace: str, configuration: Configuration, environ: Mapping[str, str]
+) -> Policy:
+    return Policy(
+        app_id,
+        namespace,
+        retention=_retention(configuration),
+        trace_sampling=tracing.sampling(configuration, environ),
+        offload=_offload(configuration),
+    )
+
+
 def with_workflow_settings(settings: Settings, configuration: Configuration) -> Settings:
     """The part of the settings that can change while a sidecar runs."""
     if settings.fast_path and not configuration.fast_path:
         log.warning(FAST_PATH_DISABLED)
     flow = configuration.workflow
-    retention = {Status[name.upper()]: seconds for name, seconds in flow.retention.items()}
     return replace(
         settings,
         policy=replace(
             settings.policy,
-            retention=retention,
+            retention=_retention(configuration),
             suggest_ratio=flow.suggest_ratio,
             warn_ratio=flow.warn_ratio,
         ),
@@ -152,6 +158,11 @@ def api_token(environ: Mapping[str, str]) -> str:
             "it. Use printable ASCII, with no space or line break at either end."
         )
     return token
+
+
+def _retention(configuration: Configuration) -> dict[Status, float]:
+    kept = configuration.workflow.retention
+    return {Status[name.upper()]: seconds for name, seconds in kept.items()}
 
 
 def _offload(configuration: Configuration) -> Offload | None:
