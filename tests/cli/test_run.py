@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support.run import is_alive
 from tests.support.servers import free_port
 from tests.support.sidecar import clean_environment
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
@@ -93,12 +94,6 @@ class Run:
         status = self.process.wait(TIMEOUT_SECONDS)
         eventually(lambda: not any(map(is_alive, self.descendants)))
         return status
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def test_a_stock_app_runs_a_workflow(perdure, tmp_path):

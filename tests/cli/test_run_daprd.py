@@ -1,15 +1,16 @@
 """`perdure run` starts and stops a daprd, for which `tests/support/upstream.py` stands in."""
 
 import json
+import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.support.daprd import STAND_IN
 from tests.support.run import Run
 from tests.support.servers import free_port
 
-UPSTREAM = Path(__file__).parents[1] / "support" / "upstream.py"
+RUN_STAND_IN = f'exec {shlex.join(STAND_IN)} "$@"'
 STORE = """
 apiVersion: dapr.io/v1alpha1
 kind: Component
@@ -47,7 +48,7 @@ sys.stdout.write("asked\\n")
 def install(tmp_path):
     """Does what `dapr init` would, and returns the variables that lead to it."""
 
-    def write(script=f'exec "{sys.executable}" -P "{UPSTREAM}" "$@"'):
+    def write(script=RUN_STAND_IN):
         daprd = tmp_path / ".dapr" / "bin" / "daprd"
         daprd.parent.mkdir(parents=True)
         daprd.write_text(f"#!/bin/sh\n{script}\n")
@@ -68,7 +69,7 @@ def test_daprd_starts_first_comes_back_from_a_kill_and_stops_last(tmp_path, inst
         given = json.loads(run.errors.partition("started with ")[2].partition("\n")[0])
         expected = {f"--app-port={port}", "--app-max-concurrency=2", "--resources-path=resources"}
         assert expected | {"--app-id=shop", "--dapr-listen-addresses=127.0.0.1"} <= set(given)
-        daprd = run.child(str(UPSTREAM))
+        daprd = run.child(STAND_IN[-1])
         assert daprd.environ()["DAPR_API_TOKEN"] == "sesame"
 
         daprd.kill()
@@ -105,6 +106,21 @@ def test_a_daprd_that_cannot_start_stops_only_a_run_that_asked_for_it(tmp_path, 
         assert (run.status(), run.output) == (1, "")
         assert "no Redis\n" in run.errors
         assert "ended with status 3 before it was ready" in run.errors
+
+
+def test_a_run_file_shows_why_it_cannot_start_although_the_logs_go_to_files(tmp_path, install):
+    env = install("echo level=error msg=routine; echo level=fatal msg=unreachable; exit 1")
+    app = {"appDirPath": ".", "appID": "job", "resourcesPath": "resources", "command": ["true"]}
+    (tmp_path / "dapr.yaml").write_text(json.dumps({"version": 1, "apps": [app]}))
+    with Run(tmp_path, "-f", ".", env=env) as run:
+        assert run.status() == 1
+        assert "== DAPRD - job == level=fatal msg=unreachable\n" in run.errors
+        assert "routine" not in run.errors
+    (tmp_path / "resources" / "store.yaml").write_text(STORE.replace("sqlite", "mongodb"))
+    with Run(tmp_path, "-f", ".", "--no-daprd", env=env) as run:
+        assert run.status() == 1
+        assert "== PERDURE - job == Error: " in run.errors
+        assert "store.yaml:6: Perdure cannot keep workflow state in" in run.errors
 
 
 def test_a_run_file_labels_its_output_and_ends_when_its_sidecars_are_shut_down(tmp_path, install):

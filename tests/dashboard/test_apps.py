@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.xdist_group("dashboard"), pytest.mark.timeout(900)]
 def test_one_dashboard_follows_a_workflow_from_app_to_app(tmp_path):
     shutil.copytree(EXAMPLES / "multi_app", tmp_path / "shop", ignore=shutil.ignore_patterns(".*"))
     expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
-    with Run(tmp_path, "-f", "shop", "--dashboard") as run, browser() as chromium:
+    with browser() as chromium, Run(tmp_path, "-f", "shop", "--dashboard") as run:
         run.says("The dashboard is at")
         order = ("-i", "order-1", "-x", '{"amount": 7, "address": "Quay 1"}')
         assert run.perdure("wf", "run", "process_order", "-a", "orders", *order).returncode == 0

@@ -18,11 +18,12 @@ _LONGEST_LINE = 1 << 16
 _END = b"\0end of output\0\n"
 """Ends the copying, even if a process that the app detached still holds the pipe."""
 _COLOUR = re.compile(rb"\x1b\[[\d;]*m")
-_ROUTINE = {
-    "perdure": re.compile(rb'level"?[=:] ?"?(debug|info)\b'),
-    "daprd": re.compile(rb'level"?[=:] ?"?(debug|info|warning)\b'),
+_ALWAYS_SHOWN = {
+    "perdure": re.compile(rb'^(?!.*?level"?[=:] ?"?(debug|info)\b)'),
+    # daprd logs several errors a second while Dapr's scheduler or placement service is away.
+    "daprd": re.compile(rb'level"?[=:] ?"?fatal\b|^panic:|^unknown flag'),
 }
-"""Any other line of these programs is shown, even if their log goes only to a file."""
+"""The lines that reach the console even if the log goes only to a file."""
 _console_lock = threading.Lock()
 
 
@@ -46,7 +47,7 @@ def labelled_output(plan: AppPlan, source: str) -> Iterator[int]:
                 if file:
                     with suppress(OSError):
                         file.write(_COLOUR.sub(b"", line))
-                if destination != FILE or not (is_app or _ROUTINE[source].search(line)):
+                if destination != FILE or (not is_app and _ALWAYS_SHOWN[source].search(line)):
                     with suppress(OSError), _console_lock:
                         console = (sys.stdout if is_app else sys.stderr).buffer
                         console.write(label + line)
@@ -57,10 +58,9 @@ def labelled_output(plan: AppPlan, source: str) -> Iterator[int]:
     with ExitStack() as stack:
         file = None
         if destination != CONSOLE:
-            logs = plan.directory / ".dapr" / "logs"
-            logs.mkdir(parents=True, exist_ok=True)
+            plan.log_directory.mkdir(parents=True, exist_ok=True)
             name = f"{quote(plan.app_id, safe='')}_{source}_{time.strftime('%Y%m%d%H%M%S')}.log"
-            file = stack.enter_context(open(logs / name, "ab", buffering=0))
+            file = stack.enter_context(open(plan.log_directory / name, "ab", buffering=0))
         reader, writer = os.pipe()
         stack.callback(os.close, writer)
         pipe = stack.enter_context(open(reader, "rb"))

@@ -40,6 +40,10 @@ class AppPlan:
     def app_id(self) -> str:
         return self.flag("app-id")
 
+    @property
+    def log_directory(self) -> Path:
+        return self.directory / ".dapr" / "logs"
+
     def flag(self, name: str, default: str = "") -> str:
         """The last of a repeated flag wins."""
         return self.flags.get(name, [default])[-1]
