@@ -28,8 +28,8 @@ def state_store(secret):
     )
 
 
-def programs():
-    data = {path.name: path.read_text() for path in PROGRAMS.glob("*.py")}
+def programs(*more):
+    data = {path.name: path.read_text() for path in (*PROGRAMS.glob("*.py"), *more)}
     return resource("v1", "ConfigMap", "programs", data=data)
 
 

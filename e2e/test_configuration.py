@@ -47,6 +47,17 @@ def test_a_limit_added_to_a_fast_path_app_is_enforced_and_shown_and_so_is_a_tigh
         assert shop.ask("peak") <= effective
 
 
+def test_an_edit_of_the_annotation_is_enforced_and_shown(shop):
+    limit = "perdure.io/workflow=globalMaxConcurrentActivityInvocations: 1"
+    shop.kubectl("annotate", "configuration/shop", limit)
+    try:
+        assert eventually(lambda: status_of(shop).get("limits"))[0]["effective"] == 1
+        eventually(lambda: shop.ask("peak") == 1)
+    finally:
+        shop.kubectl("annotate", "configuration/shop", "perdure.io/workflow-")
+    eventually(lambda: "limits" not in status_of(shop))
+
+
 def test_a_retention_policy_purges_the_workflows_that_end_after_it(shop):
     assert shop.ask("ship_one", "kept") == 42
 

@@ -17,6 +17,7 @@ from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
 from perdure.status_ports import metrics_application
 from perdure.tasks import Tasks
+from perdure.together import until_one_ends
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar import tracing
 from perdure_sidecar.api.access import Access
@@ -32,6 +33,7 @@ from perdure_sidecar.api.shutdown import ShutdownApi
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
 from perdure_sidecar.core.instance import CommitWatcher
+from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.options import (
     BadOption,
     Options,
@@ -61,6 +63,8 @@ _CLOSING_TIME = 1.5
 
 Changes: TypeAlias = Callable[[Callable[[Configuration], None]], Coroutine[Any, Any, None]]
 """Hands each changed Configuration to a callback, until it is cancelled."""
+Prepare: TypeAlias = Callable[[Store, BlobStores, Policy], Coroutine[Any, Any, None]]
+"""Work on the open store that has to end before any workflow runs. A stop cancels it."""
 
 
 async def serve(
@@ -74,6 +78,7 @@ async def serve(
     stop = asyncio.wrap_future(stopper)
     async with AsyncExitStack() as stack:
         changes: Changes
+        prepare: Prepare | None = None
         if options.pod:
             from perdure_sidecar.pod.link import OperatorLink  # Standalone starts without it.
 
@@ -84,6 +89,10 @@ async def serve(
             if stop.done():
                 return
             app, changes = started.result(), link.follow
+            if options.pod.import_from_dapr:
+                from perdure_sidecar.pod.switch_over import switch_over
+
+                prepare = partial(switch_over, link.pods_without_perdure, app.state_store)
         else:
             changes = ConfigurationWatch(options, environ).run
             app = _load(options, environ)
@@ -91,7 +100,8 @@ async def serve(
             log.info("%s", note)
         for warning in (*app.warnings, *(() if options.daprd else app.daprd_only)):
             log.warning("%s", warning)
-        await Sidecar(options, app, changes, environ, embedded_jobs, stopper).run(stop, on_ready)
+        sidecar = Sidecar(options, app, changes, environ, embedded_jobs, stopper)
+        await sidecar.run(stop, on_ready, prepare)
 
 
 class Sidecar:
@@ -131,7 +141,10 @@ class Sidecar:
         self._shutdown = ShutdownApi(stopper, self._daprd)
 
     async def run(
-        self, stop: asyncio.Future[None], on_ready: Callable[[Mapping[str, int]], None]
+        self,
+        stop: asyncio.Future[None],
+        on_ready: Callable[[Mapping[str, int]], None],
+        prepare: Prepare | None,
     ) -> None:
         """Serves until `stop` is done. `on_ready` is given the ports in use."""
         options = self._options
@@ -149,6 +162,12 @@ class Sidecar:
             stores.push_async_callback(store.close)
             store = protect(CheckedStore(store, self._clock, self._registry), self._app.state_store)
             blob_stores = await self._open_blob_stores(stores)
+            if prepare:
+                await until_one_ends(
+                    prepare(store, blob_stores, self._settings.policy), _first_of(stop)
+                )
+                if stop.done():
+                    return
             watcher = tracing.start(
                 self._app.configuration,
                 self._environ,

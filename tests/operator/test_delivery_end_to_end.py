@@ -2,14 +2,17 @@
 
 import base64
 import http.client
+import json
 import sys
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
+import redis
 from dapr.ext.workflow import WorkflowRuntime
 
 from perdure.transport.tls import TlsFiles
+from tests.importing.dapr_stores import dump
 from tests.support import app
 from tests.support.cluster import SchedulerProcess
 from tests.support.crds import install_crds
@@ -72,7 +75,7 @@ def cluster(api_server, tmp_path_factory):
         files = operator.secret("perdure-scheduler-tls")
 
         def sidecar(directory, app_id, config="", **options):
-            pod = make_pod(api_server, namespace, f"{app_id}-0", app_id=app_id, config=config)
+            pod = make_pod(api_server, namespace, f"{app_id}-0", True, app_id=app_id, config=config)
             return PodSidecar(
                 directory,
                 operator=operator.address,
@@ -102,9 +105,9 @@ def test_a_tighter_limit_takes_effect_with_no_restart(api_server, cluster, tmp_p
         (tmp_path / name).write_text(text)
     tls = TlsFiles(*(tmp_path / name for name in ("tls.crt", "tls.key", "ca.crt")))
     with ExitStack() as stack:
-        redis = stack.enter_context(Redis(tmp_path / "redis", requirepass=PASSWORD))
+        server = stack.enter_context(Redis(tmp_path / "redis", requirepass=PASSWORD))
         make_secret(api_server, namespace, "redis", password=PASSWORD)
-        settings = {"redisHost": redis.address, "redisPassword": ("redis", "password")}
+        settings = {"redisHost": server.address, "redisPassword": ("redis", "password")}
         state = component(namespace, settings=settings, scopes=["orders"])
         api_server.kubectl("apply", "-f", "-", input=state)
         apply_limit(3)
@@ -169,3 +172,38 @@ def test_a_pod_with_no_state_component_is_told_what_to_apply(cluster, tmp_path):
     assert reason.splitlines()[0] in sidecar.logs
     assert "Traceback" not in sidecar.logs
     assert not sidecar.data_dir.exists()
+
+
+def test_a_pod_imports_only_once_daprs_has_gone_and_later_starts_do_not_wait(
+    api_server, cluster, tmp_path
+):
+    namespace, public_port = cluster.namespace, free_port()
+    flags = ["--import-from-dapr", "--dapr-public-port", public_port]
+    sidecar = cluster.sidecar(tmp_path / "pod", "shop", flags=flags)
+    make_pod(api_server, namespace, "on-dapr", app_id="shop")
+    with Redis(tmp_path / "redis") as server, redis.Redis(HOST, server.port) as database:
+        for name, fields in json.loads(dump("daprd-redis.json"))["hashes"].items():
+            name = name.replace(".default.", f".{namespace}.")
+            database.hset(name, mapping=fields | {"data": base64.b64decode(fields["data"])})
+        state = component(
+            namespace, "shop", settings={"redisHost": server.address}, scopes=["shop"]
+        )
+        api_server.kubectl("apply", "-f", "-", input=state)
+        try:
+            sidecar.launch()
+            eventually(lambda: "strategy: Recreate" in sidecar.logs)
+            assert call(public_port, "GET", "/v1.0/healthz").status >= 500
+            assert not database.keys("perdure:*timer-far*")
+            assert sidecar.stop() == 0
+
+            api_server.request("DELETE", f"/api/v1/namespaces/{namespace}/pods/on-dapr")
+            sidecar.start()
+            assert "imported 25 workflows" in sidecar.logs
+            assert database.keys("perdure:*timer-far*")
+            assert sidecar.stop() == 0
+
+            make_pod(api_server, namespace, "stray", app_id="shop")
+            sidecar.start()
+            assert sidecar.logs.count("workflows from Dapr") == 1
+        finally:
+            sidecar.kill()

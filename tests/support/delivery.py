@@ -5,7 +5,7 @@ from tests.support.sidecar import Sidecar
 AUDIENCE = "perdure.io/operator"
 
 
-def make_pod(api_server, namespace, name="orders-0", **annotations):
+def make_pod(api_server, namespace, name="orders-0", injected=False, **annotations):
     """`app_id="x"` sets dapr.io/app-id, and None leaves an annotation out."""
     wanted = {"enabled": "true", "app_id": "orders"} | annotations
     written = {f"dapr.io/{key.replace('_', '-')}": text for key, text in wanted.items() if text}
@@ -13,6 +13,9 @@ def make_pod(api_server, namespace, name="orders-0", **annotations):
         "metadata": {"name": name, "annotations": written},
         "spec": {"containers": [{"name": "app", "image": "app"}]},
     }
+    if injected:
+        sidecar = {"name": "daprd", "image": "perdure", "env": [{"name": "PERDURE_TRUST_ANCHORS"}]}
+        pod["spec"]["containers"].append(sidecar)
     return api_server.create(f"/api/v1/namespaces/{namespace}/pods", pod)
 
 

@@ -248,7 +248,8 @@ async def main(flags):
     if flags.dapr_public_port:
         await web.TCPSite(runner, flags.dapr_public_listen_address, flags.dapr_public_port).start()
     print("started with", json.dumps(sys.argv[1:]), flush=True)
-    status = await ended.get()
+    if (status := await ended.get()) == 0:
+        await asyncio.sleep(float(flags.dapr_block_shutdown_duration.removesuffix("s") or 0))
     print("stopped", flush=True)
     os._exit(status)
 
@@ -259,6 +260,7 @@ if __name__ == "__main__":
     parser.add_argument("--echo-app", action="store_true")
     parser.add_argument("--app-id", default="")
     parser.add_argument("--dapr-public-listen-address", default="127.0.0.1")
+    parser.add_argument("--dapr-block-shutdown-duration", default="", help="In seconds, as in 5s.")
     for name in ("dapr-grpc-port", "dapr-http-port"):
         parser.add_argument(f"--{name}", type=int, required=True)
     for name in ("app-port", "dapr-public-port"):
