@@ -199,6 +199,9 @@ def _summarize(tally: "Tally", dry_run: bool) -> None:
     say(f"Would import {copied}. Nothing was written." if dry_run else f"Imported {copied}.")
     for reason, count in tally.skipped.items():
         say(f"Skipped {count:,}: {reason}.")
+    if tally.related_apps:
+        apps = ", ".join(sorted(tally.related_apps))
+        note(f"These workflows involve other apps. Import those before you start any: {apps}.")
     if tally.signed:
         signed = counted(tally.signed, "workflow")
         note(f"Warning: the signatures of {signed} are neither checked nor kept.")

@@ -12,11 +12,11 @@ APP = Path(__file__).with_name("app.py")
 
 
 @contextmanager
-def worker(grpc_port, runs, **variables):
+def worker(grpc_port, runs, app=APP, **variables):
     """`runs` is the file that gets a line for each activity."""
     runs.touch()
     variables |= {"DAPR_GRPC_PORT": str(grpc_port), "RUNS": str(runs)}
-    with subprocess.Popen([sys.executable, APP], env=clean_environment() | variables) as process:
+    with subprocess.Popen([sys.executable, app], env=clean_environment() | variables) as process:
         try:
             yield
         finally:

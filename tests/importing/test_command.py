@@ -15,6 +15,7 @@ from perdure.wire import taskhub_pb2 as pb
 from tests.importing.dapr_stores import INSTANCES, KINDS, Sqlite, key
 from tests.importing.finishing import check_end, nudge, worker
 from tests.support.cluster import state_store
+from tests.support.deployment import Deployment
 from tests.support.scale import sized
 from tests.support.sdk import Client
 from tests.support.sidecar import Sidecar, clean_environment
@@ -112,6 +113,23 @@ def test_an_import_that_was_killed_goes_on_and_revives_nothing(dapr, tmp_path):
         assert {client.status(instance["id"]) for instance in purged} == {None}
         finish_all(client, runs, [instance for instance in INSTANCES if instance not in purged])
     assert dapr.rows() == before
+
+
+@pytest.mark.parametrize("dapr", ["postgres-v2"], indirect=True)
+def test_a_sidecar_that_is_running_takes_up_what_is_imported(dapr, tmp_path):
+    components, runs = [dapr.manifest()], tmp_path / "runs"
+    periods = {"sweep_interval": "200ms"}
+    with (
+        Sidecar(tmp_path, app_id="shop", components=components, periods=periods) as sidecar,
+        worker(sidecar.grpc_port, runs),
+        Client(sidecar.grpc_address) as client,
+    ):
+        Deployment([sidecar]).await_workers(1)
+
+        assert perdure_import(tmp_path, components).returncode == 0
+
+        # A stalled one is tried again only when the next worker connects.
+        finish_all(client, runs, [each for each in INSTANCES if each["id"] != "stalled"])
 
 
 @pytest.mark.parametrize("dapr", ["redis"], indirect=True)

@@ -14,9 +14,12 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import envelopes, turn
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.messages import text
-from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.importing import rows
+from perdure_sidecar.importing.convert import convert
 from perdure_sidecar.importing.importer import Skipped
 from tests.core import driver
+from tests.core.driver import APP, Core
 from tests.importing.dapr_stores import Sqlite
 from tests.importing.model import Daprd, Perdure
 from tests.support.scale import sized
@@ -237,6 +240,18 @@ def test_a_child_of_an_earlier_execution_does_not_answer_this_one(daprd, perdure
     assert perdure.output() == [["new"]]
 
 
+def test_a_child_that_outlived_a_purged_parent_does_not_answer_its_namesake(daprd, perdure):
+    begin(daprd, child())
+    daprd.turn("c")
+    del daprd.instances["w"]
+    daprd.start("w", "flow", [child(work("new"))])
+
+    perdure.take_over()
+    perdure.settle()
+
+    assert perdure.output() == [["new"]]
+
+
 def test_an_outcome_of_an_earlier_generation_does_not_answer_this_one(daprd, perdure):
     begin(daprd, work("old"))
     begin(daprd, work("new"), commit=False)
@@ -268,7 +283,8 @@ def test_calls_to_another_app_are_answered(daprd, perdure):
     daprd.finish_activity()
     daprd.turn("c")
 
-    perdure.take_over()
+    assert perdure.take_over("other")[0].related_apps == {APP}
+    assert perdure.take_over(APP)[0].related_apps == {"other"}
     assert [(m.app_id, m.kind) for m in perdure["w"].outbox.values()] == [("other", "activity")]
     go(perdure, "c")
 
@@ -544,3 +560,47 @@ def test_a_family_ends_the_same_whenever_daprd_stopped(
 
     assert perdure.output() == [["a", None, ["b", ["c", None], "go"]], "go", ["d", ["e"]]]
     assert perdure.ran == dict.fromkeys(set("abcde") - recorded, 1)
+
+
+_ids = some.integers(-1, 2)
+_names = some.sampled_from(["", "w", "c", "dapr.internal.x", "a.b"])
+_times = some.fixed_dictionaries({"seconds": some.sampled_from([-(2**62), 0, 2**31, 2**62])})
+_BODIES = {
+    "executionStarted": {"name": some.just("flow"), "scheduledStartTimestamp": _times},
+    "executionCompleted": {"workflowStatus": some.integers(0, 9)},
+    "executionTerminated": {"recurse": some.booleans()},
+    "timerCreated": {"fireAt": _times},
+    "timerFired": {"timerId": _ids},
+    "taskCompleted": {"taskScheduledId": _ids},
+    "childWorkflowInstanceCreated": {"instanceId": _names, "name": _names},
+    "childWorkflowInstanceFailed": {"taskScheduledId": _ids},
+}
+_events = some.one_of(
+    some.builds(
+        pb.HistoryEvent,
+        eventId=_ids,
+        router=some.fixed_dictionaries({"targetAppID": _names}),
+        **{field.name: some.fixed_dictionaries(_BODIES.get(field.name, {}))},
+    )
+    for field in pb.HistoryEvent.DESCRIPTOR.oneofs_by_name["eventType"].fields
+)
+
+
+@settings(max_examples=sized(usual=200, full=5000), deadline=None, derandomize=True)
+@given(some.lists(_events, max_size=10), some.lists(_events, max_size=5), some.integers(1, 2))
+def test_any_events_are_refused_or_make_an_instance_that_can_be_ended(history, inbox, generation):
+    start = pb.HistoryEvent(executionStarted={"name": "flow"})
+    lengths = {"history_length": len(history), "inbox_length": len(inbox) + 1}
+    metadata = st.DaprMetadata(generation=generation, **lengths).SerializeToString()
+    values = [event.SerializeToString() for event in (*history, *inbox, start)]
+    core = Core()
+    try:
+        stored = rows.decode(metadata, [*values, None, None])
+        core.change("w", lambda draft: convert(draft, stored, {"c": None}, b""))
+    except rows.Unreadable:
+        return
+
+    restored = core.restored("w")
+    assert (restored.damage, restored.owed) == (None, core["w"].owed)
+    core.apply(driver.terminate())
+    assert core.status() in TERMINAL

@@ -47,6 +47,7 @@ class Header(_message.Message):
     GUESSED_FIELD_NUMBER: _builtins.int
     WARNED_FIELD_NUMBER: _builtins.int
     LAST_RAISED_AT_FIELD_NUMBER: _builtins.int
+    NEEDS_REPLAY_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -71,6 +72,8 @@ class Header(_message.Message):
     """The log has been told that this execution's history is nearly full."""
     last_raised_at: _builtins.int
     """Each raised event is stamped later than the one before, so stamps tell their order."""
+    needs_replay: _builtins.bool
+    """It was imported with actions that its history may lack, so it takes a turn with no new event."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -95,10 +98,11 @@ class Header(_message.Message):
         guessed: _builtins.bool = ...,
         warned: _builtins.bool = ...,
         last_raised_at: _builtins.int = ...,
+        needs_replay: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015

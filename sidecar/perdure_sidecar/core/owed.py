@@ -18,7 +18,7 @@ def owed(instance: Instance) -> Owed:
     header = instance.header
     has_news = bool(instance.inbox) or not header.begun or instance.damage is not None
     has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
-    turn = has_news and takes_turns(instance)
+    turn = (has_news or header.needs_replay) and takes_turns(instance)
     return Owed(turn, instance.ledger.activities, instance.outbox, _alarm(instance))
 
 

@@ -142,7 +142,7 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     header.warned |= is_nearly_full(turn, draft.policy)
     if not header.begun:
         header.begun, header.first_turn_at = True, turn.dispatched_at
-    header.phase = Status.RUNNING
+    header.phase, header.needs_replay = Status.RUNNING, False
     executions.clear_stall(draft)
     has_status = response.HasField("customStatus")
     draft.set_detail(

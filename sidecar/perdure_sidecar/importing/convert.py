@@ -60,6 +60,15 @@ def awaited_children(stored: DaprInstance, app_id: str) -> list[str]:
     ]
 
 
+def related_apps(draft: Draft) -> set[str]:
+    """The other apps that a converted instance waits for, or has yet to tell something."""
+    apps = {message.app_id for message in draft.outbox.values()}
+    if draft.live:
+        apps |= {child.app_id for child in draft.ledger.open_children.values()}
+        apps.add(draft.header.origin.app_id)
+    return apps - {"", draft.policy.app_id}
+
+
 def convert(
     draft: Draft, stored: DaprInstance, children: Mapping[str, Child | None], digest: bytes
 ) -> None:
@@ -72,10 +81,8 @@ def convert(
     start.timestamp.CopyFrom(stored.start.timestamp)
     draft.now = now
     record = st.Imported(state=st.Imported.DONE, digest=digest, execution_id=draft.execution_id)
-    if stored.generation > 1:
-        # Another host may have stamped the start, and its clock may be ahead.
-        stamps = (from_timestamp(event.timestamp) for event in stored.history[:1])
-        record.children_since = min((draft.created_at, *stamps))
+    # Another host may have stamped the start, and its clock may be ahead.
+    record.children_since = min(from_timestamp(e.timestamp) for e in (start, *stored.history[:1]))
     imported.keep(draft, record)
     if origin := _origin(stored, draft.policy.app_id):
         draft.header.origin.CopyFrom(origin)
@@ -134,9 +141,10 @@ def _unfinished(
     children: Mapping[str, Child | None],
     children_since: Instant,
 ) -> None:
-    history, inbox, owes_turn = _untangled(stored)
+    history, inbox, needs_replay = _untangled(stored)
     _record(draft, history, start)
     header = draft.header
+    header.needs_replay = needs_replay
     header.suspended = _suspended_at(history) is not None
     if header.begun:
         header.phase = Status.RUNNING
@@ -151,12 +159,7 @@ def _unfinished(
 
     if stored.history and stored.history[-1].HasField("executionStalled"):
         stalls.carry_over(draft, stored.history[-1].executionStalled)
-        owes_turn = True
-    if owes_turn and not draft.inbox:
-        # A turn needs something in the inbox, and this event only tells an SDK the time.
-        wake = draft.event()
-        wake.workflowStarted.SetInParent()
-        draft.enqueue(wake)
+        header.needs_replay = True
     for event in inbox:
         if event.WhichOneof("eventType") in _COMMANDS:
             commands.apply(draft, _command(event))
@@ -165,11 +168,11 @@ def _unfinished(
 def _untangled(stored: DaprInstance) -> tuple[list[pb.HistoryEvent], list[pb.HistoryEvent], bool]:
     """History with only what the workflow has seen, the events that it has not, and whether it has
     actions left to return even if there are none of those."""
-    history, inbox, owes_turn = list(stored.history), list(stored.inbox), False
+    history, inbox, needs_replay = list(stored.history), list(stored.inbox), False
     if any(event.HasField("executionStarted") for event in inbox):
         # After a first turn that could not reach another app, daprd stores that turn without the
         # actions that failed, and keeps the inbox as it was.
-        owes_turn = True
+        needs_replay = True
         seen = {event.SerializeToString() for event in history}
         inbox = [event for event in inbox if event.SerializeToString() not in seen]
     # An SDK that was suspended may have left a terminate unanswered.
@@ -181,7 +184,7 @@ def _untangled(stored: DaprInstance) -> tuple[list[pb.HistoryEvent], list[pb.His
         # in the inbox. Some SDKs also hold back the actions of the turn that suspended them, and
         # others return them again in each turn.
         (suspend, *later), history = history[at:], history[:at]
-        owes_turn |= bool(history) and not history[-1].HasField("workflowStarted")
+        needs_replay |= bool(history) and not history[-1].HasField("workflowStarted")
         held, asked = [], set()
         for event in later:
             if _is_outcome(event) or event.HasField("eventRaised"):
@@ -193,7 +196,7 @@ def _untangled(stored: DaprInstance) -> tuple[list[pb.HistoryEvent], list[pb.His
                 history.append(event)
         history.append(suspend)
         inbox = held + inbox
-    return history, inbox, owes_turn
+    return history, inbox, needs_replay
 
 
 def _suspended_at(history: Sequence[pb.HistoryEvent]) -> int | None:

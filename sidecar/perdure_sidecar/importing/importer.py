@@ -32,6 +32,7 @@ BYTES_AT_ONCE = 8 << 20
 """Of the instances that have been read and not yet committed. A larger one goes alone."""
 EVENT_OVERHEAD_BYTES = 300
 KEYS_PER_READ = 500
+MAX_RELATED_APPS = 100
 
 _RESERVED = st.Imported(state=st.Imported.RESERVED)
 _LEFT = st.Imported(state=st.Imported.LEFT)
@@ -64,6 +65,8 @@ class Tally:
     failed: int = 0
     signed: int = 0
     """How many of the copied had signatures, which were neither checked nor kept."""
+    related_apps: set[str] = field(default_factory=set)
+    """Other apps that have to be imported too, before any of them starts."""
 
 
 class Reporter(Protocol):
@@ -207,6 +210,8 @@ class Importer:
                 return False
         self._tally.copied[status_of(draft.header)] += 1
         self._tally.signed += stored.signed
+        if len(self._tally.related_apps) < MAX_RELATED_APPS:
+            self._tally.related_apps |= convert.related_apps(draft)
         return True
 
     def _skip(self, reason: Skipped) -> bool:

@@ -90,6 +90,9 @@ def _log_summary(tally: Tally) -> None:
     copied = {status.name.lower(): count for status, count in tally.copied.items()}
     counts = {"skipped": tally.skipped.total(), "not_imported": tally.failed, **copied}
     log.info("imported %d workflows from Dapr", tally.copied.total(), extra=counts)
+    if tally.related_apps:
+        apps = ",".join(sorted(tally.related_apps))
+        log.info("these workflows also need other apps to be imported", extra={"apps": apps})
     if tally.signed:
         log.warning("%d imported histories were signed, and no longer are", tally.signed)
 

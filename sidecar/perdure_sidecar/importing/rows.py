@@ -115,6 +115,8 @@ def decode(raw_metadata: bytes, values: Sequence[bytes | None]) -> DaprInstance:
     if start is None:
         raise Unreadable("none of its rows is its start event")
     check_name("workflow name", start.executionStarted.name)
+    if parent_id := start.executionStarted.parentInstance.workflowInstance.instanceId:
+        check_name("parent's ID", parent_id)
     return DaprInstance(
         start,
         history,
