@@ -13,6 +13,7 @@ from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.records import Section, Status
 from tests.recovery.lab import simulated
 from tests.recovery.meddling import after_commit
+from tests.simulation.blobs import offload
 from tests.simulation.loop import until
 from tests.simulation.newer_release import unknown_command
 from tests.support.unreadable_rows import UNREADABLE, make_unreadable
@@ -95,6 +96,24 @@ async def test_the_sweep_recovers_the_instances_after_an_unreadable_row(lab, dam
 
     assert await lab.outputs(["b", "c"], within=3) == [["0"], ["0"]]
     assert lab.app.metric("unreadable_row_count")
+
+
+@pytest.mark.parametrize("damage", ["newer format", "status", "name", "version"])
+@simulated()
+async def test_a_stall_is_tried_again_although_its_row_was_unreadable_at_the_start(lab, damage):
+    [sidecar] = await lab.deploy(offload=offload())
+    await lab.begin("w", "approval", 0)
+    lab.store.target.hidden.update(lab.store.target.blobs)
+    await lab.approve("w")
+    await lab.reaches("w", Status.STALLED, within=3)
+    sidecar.kill()
+    lab.store.target.hidden.clear()
+    repair = make_unreadable(lab.store, "w", damage)
+    sidecar.start()
+    await asyncio.sleep(20)
+    repair()
+
+    assert await lab.output("w", within=125) == "yes"
 
 
 @pytest.mark.parametrize("damage", ["newer format", "version"])

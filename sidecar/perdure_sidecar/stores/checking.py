@@ -116,7 +116,9 @@ def _marked_as_damaged(row: Summary, stall: st.Stall) -> Summary:
     """Protobuf merges concatenated messages, so whatever the stored header holds is kept."""
     # With no format, a lost header is rebuilt by a write. That needs a readable execution ID.
     mark = st.Header(guessed=True, format=FORMAT if row.execution_id == UNREADABLE else 0)
+    header = mark.SerializeToString() + row.header
     if row.status not in OVER:
-        mark.stall.CopyFrom(stall)
+        # This stall goes last, to win over a stored one. Otherwise a turn would write the mark.
+        header += st.Header(stall=stall).SerializeToString()
         row = row._replace(status=Status.STALLED, stall_reason=stall.reason)
-    return Summary._make((*row[:-1], mark.SerializeToString() + row.header))
+    return Summary._make((*row[:-1], header))

@@ -64,6 +64,8 @@ class Reconciler:
     _waits: Waits
     _router: Router
     _requested: dict[str, bool] = field(default_factory=dict)
+    _unreadable: set[str] = field(default_factory=set)
+    """Instances whose rows could not be read. The sweep retries their stalls after a repair."""
 
     def is_driven(self, instance_id: str) -> bool:
         """Whether it is known, without loading it, to be waiting for a worker or with one."""
@@ -76,7 +78,7 @@ class Reconciler:
     def accounts_for(self, row: Summary) -> bool:
         """Like `is_driven`, and sees an inbox entry that another sidecar has written."""
         if row.status == Status.STALLED:  # It rests, unless an attempt to go on was given up.
-            return not self._turns.gave_up(row.instance_id)
+            return not (self._turns.gave_up(row.instance_id) or row.instance_id in self._unreadable)
         try:
             header = read_header(row)
         except WorkflowError:
@@ -92,6 +94,11 @@ class Reconciler:
         instance = self._cache.peek(instance.id) or instance
         owes, turn = instance.owed, None
         self._waits.notify(instance)
+        if instance.header.guessed:
+            self._unreadable.add(instance.id)
+        elif instance.id in self._unreadable:
+            self._unreadable.remove(instance.id)
+            retry_stalled = True
         if instance.stalled:
             if owes.turn and (retry_stalled or self._turns.gave_up(instance.id)):
                 self._turns.wake(instance.id)
@@ -173,6 +180,8 @@ class Reconciler:
         if not isinstance(error, Unavailable):  # The cache reports outages.
             self._context.log.report("cannot recover a workflow", error, instance_id)
         lasting = isinstance(error, WorkflowError) and not isinstance(error, Unavailable)
+        if lasting:
+            self._unreadable.add(instance_id)
         return not lasting and self._context.owns(instance_id)
 
     async def _serve_requests(self, instance_id: str) -> None:
