@@ -108,3 +108,9 @@ def test_the_command_loads_no_server_until_one_is_needed():
     script = "import sys, perdure_cli.main; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"aiohttp", "grpc", "pydantic", "perdure_sidecar", "uvloop"}.isdisjoint(loaded)
+
+
+def test_an_in_memory_scheduler_cannot_be_one_of_several():
+    result = CliRunner().invoke(app, ["scheduler", "--in-memory", "--replica-count=3"])
+    assert result.exit_code == 2
+    assert "--in-memory: it runs one replica" in result.output
