@@ -86,6 +86,7 @@ def test_a_shutdown_drains_perdure_before_it_ends_daprd(pair):
         activity = worker.activity()
         assert both.http("POST", "/v1.0/shutdown") == (204, "")
         eventually(lambda: both.http("GET", "/v1.0/healthz").status == 500)
+        assert both.http("GET", "/v1.0/healthz/outbound").status == 204
         # Neither a repeat nor a supervisor's first signal cuts the drain short.
         assert both.http("POST", "/v1.0/shutdown") == (204, "")
         both.sidecar._process.terminate()

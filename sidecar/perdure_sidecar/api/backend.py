@@ -29,6 +29,11 @@ class Backend:
         return self._engine.done() and self.engine.ready
 
     @property
+    def has_begun(self) -> bool:
+        """Unlike `ready`, it stays true while the sidecar stops."""
+        return self._engine.done() and self.engine.begun().done()
+
+    @property
     def connected_workers(self) -> int:
         return self.engine.inspector().worker_count() if self._engine.done() else 0
 

@@ -143,7 +143,8 @@ class HttpApi:
         return web.Response(status=204)
 
     async def _outbound_health(self, _: web.Request) -> web.Response:
-        if not self._backend.ready:
+        # Python's DaprClient waits on this when it is made, as in an activity that is finishing.
+        if not (self._backend.has_begun if self._daprd else self._backend.ready):
             raise ApiError(500, "ERR_OUTBOUND_HEALTH_NOT_READY", NOT_READY)
         return web.Response(status=204)
 
