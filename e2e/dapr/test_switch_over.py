@@ -1,7 +1,8 @@
 """Workflows that the real daprd has begun are imported and finished, or handed back to it."""
 
+import sqlite3
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -204,3 +205,7 @@ def test_going_back_works_until_a_workflow_has_moved_on(site, tmp_path):
     again = site.import_app("orders")
     assert again.returncode == 1
     assert "has changed in Dapr's store since it was imported" in again.stderr
+
+    with closing(sqlite3.connect(tmp_path / "state.db")) as database, database:
+        database.execute("UPDATE perdure_apps SET app_id = 'orders.old' WHERE app_id = 'orders'")
+    assert site.import_app("orders").stdout.split()[2:4] == ["COMPLETED", "1"]

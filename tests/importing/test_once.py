@@ -22,8 +22,12 @@ from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Query, StoreUnavailable, StoreUnusable
 from perdure_sidecar.stores.rows import LATEST
-from tests.importing.dapr_stores import key
+from tests.compatibility.trees import program_of, released_tree
+from tests.importing.dapr_stores import KINDS, key
 from tests.importing.running import SHOP, run_import
+from tests.support.hub import Hub
+from tests.support.scale import sized
+from tests.support.sidecar import Sidecar
 
 on_sqlite = pytest.mark.parametrize("dapr", ["sqlite"], indirect=True)
 
@@ -174,3 +178,21 @@ async def test_the_records_outlive_the_encryption_key(dapr, store):
 
     assert await once.has_ended(rekeyed)
     assert (tally.skipped, await count(store)) == ({Skipped.EARLIER: 25}, 24)
+
+
+@pytest.mark.parametrize("dapr", sized(usual=["redis"], full=KINDS[1:]), indirect=True)
+async def test_the_first_release_keeps_the_records_and_shows_none(dapr, store, tmp_path):
+    await replica(store, dapr.component())
+    program, components = program_of(released_tree()), [dapr.manifest()]
+
+    with (
+        Sidecar(tmp_path, app_id="shop", components=components, program=program) as sidecar,
+        Hub(sidecar.grpc_address) as hub,
+    ):
+        hub.purge("completed")
+        assert len(hub.ids()) == 24
+        assert sidecar.metric("unreadable_row_count") in (0, None)
+
+    tally, _ = await run_import(dapr.component(), store)
+    assert await once.has_ended(store)
+    assert tally.skipped == {Skipped.EARLIER: 25}
