@@ -18,7 +18,7 @@ from tests.support.cluster import state_store
 from tests.support.deployment import Deployment
 from tests.support.scale import sized
 from tests.support.sdk import Client
-from tests.support.sidecar import Sidecar, clean_environment
+from tests.support.sidecar import PERDURE, Sidecar, clean_environment
 from tests.support.waiting import TIMEOUT_SECONDS
 
 HURRIED = (sys.executable, Path(__file__).with_name("hurried.py"))
@@ -178,6 +178,21 @@ def test_it_encrypts_and_offloads_into_another_store_as_configured(dapr, tmp_pat
         refused = perdure_import(tmp_path, sidecar.components, "--from", "old")
     assert refused.returncode == 1
     assert "is in use by another sidecar" in refused.stderr
+
+
+def test_an_unreadable_instance_can_be_given_up(sqlite, tmp_path):
+    sqlite.put({key("event", "history-000000"): None})
+    components = [sqlite.manifest(disableWAL="true")]
+    done = perdure_import(tmp_path, components)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Imported 24 workflows.")
+
+    with Sidecar(tmp_path, app_id="shop", components=components) as sidecar:
+        purge = ("workflow", "purge", "event", "--force", "--address", sidecar.http_url)
+        subprocess.run([*PERDURE, *purge], env=clean_environment(), check=True)
+
+    done = perdure_import(tmp_path, components)
+    assert done.returncode == 0
+    assert "Skipped 1: given up with a forced purge." in done.stdout
 
 
 def test_a_dry_run_writes_nothing_and_reports_ids_as_text(sqlite, tmp_path):

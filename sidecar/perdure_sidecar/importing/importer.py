@@ -187,8 +187,8 @@ class Importer:
                 if record.digest != digest:
                     raise _Refused(
                         "It has changed in Dapr's store since it was imported, and Perdure keeps "
-                        "the earlier copy. If the app went back to daprd, take Perdure's copy of "
-                        "its workflows out of use, as docs/guides/import.md says, and import again."
+                        "the earlier copy. If the app went back to daprd, set Perdure's copy of "
+                        "its workflows aside, as the import guide describes, and import again."
                     )
                 return self._skip(Skipped.EARLIER)
             stored = rows.decode(metadata, values)

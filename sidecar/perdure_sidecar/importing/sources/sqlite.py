@@ -36,7 +36,7 @@ class SqliteSource:
             raise metadata.refusal("its database is in memory, so there is nothing to import.")
         source = cls(location, metadata.text("tableName") or "state")
         try:
-            await source._run(source._connect)
+            await source._run(source._find_table)
         except BaseException:
             await source.close()
             raise
@@ -68,22 +68,27 @@ class SqliteSource:
         return list(map(values.get, wanted))
 
     async def close(self) -> None:
-        closed = self._thread.finish(lambda: self._connection.close() if self._connection else None)
+        closed = self._thread.finish(self._disconnect)
         await asyncio.wait([closed], timeout=self._location.timeout)
 
-    def _connect(self) -> None:
+    def _find_table(self) -> None:
         if not self._location.path.is_file():
             raise NoDaprState(
                 f"There is no database at {self._location.path}. Check the Component's "
                 "connectionString. A relative path counts from the current directory."
             )
-        self._connection = files.connect(self._location, "ro")
-        self._connection.text_factory = bytes
         if not self._query("SELECT 1 FROM pragma_table_info(?)", self._name):
             raise NoDaprState(
                 f"The database {self._location.path} has no table {self._name}. Check the "
                 "Component's connectionString and tableName."
             )
+        # The target may be this file, and opening it may change the journal mode.
+        self._disconnect()
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._connection.close()
+            self._connection = None
 
     def _page(self, after: bytes, end: bytes, suffix: bytes) -> tuple[list[Row], bytes | None]:
         span = f"FROM {self._table} WHERE key > {_TEXT} AND key <= {_TEXT}"
@@ -98,7 +103,9 @@ class SqliteSource:
         return [Row(key_text(key), _decoded(*value), etag) for key, etag, *value in found], last
 
     def _query(self, statement: str, *values: object) -> list[tuple[bytes, ...]]:
-        assert self._connection
+        if self._connection is None:
+            self._connection = files.connect(self._location, "ro")
+            self._connection.text_factory = bytes
         return self._connection.execute(statement, values).fetchall()
 
     async def _run(self, job: Callable[[], T]) -> T:
