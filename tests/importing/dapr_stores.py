@@ -76,8 +76,10 @@ class Postgres(_Store):
 
     def __init__(self, server, version, table="state"):
         self.version, self._server, self._table = version, server, table
-        self.settings = {"connectionString": server.new_database()}
-        statements = dump(f"daprd-postgres-{version}.sql")
+        self.settings = {"connectionString": server.connection_string}
+        statements = "DROP SCHEMA IF EXISTS public, shop CASCADE; CREATE SCHEMA public;"
+        statements += "GRANT USAGE ON SCHEMA public TO PUBLIC;"
+        statements += dump(f"daprd-postgres-{version}.sql")
         if table != "state":
             schema, name = table.split(".")
             statements += f"CREATE SCHEMA {schema}; ALTER TABLE state SET SCHEMA {schema};"
@@ -105,7 +107,7 @@ class Postgres(_Store):
         return self.sql(f"SELECT xmin, * FROM {self._table} ORDER BY key")
 
     def sql(self, statements):
-        return self._server.sql(statements, self.settings["connectionString"])
+        return self._server.sql(statements)
 
 
 class Redis(_Store):

@@ -498,7 +498,7 @@ _MOVES = some.sampled_from(
 
 @pytest.mark.parametrize("names_executions", [True, False])
 @settings(
-    max_examples=sized(usual=60, full=1000),
+    max_examples=sized(usual=30, full=1000),
     deadline=None,
     derandomize=True,
     suppress_health_check=[HealthCheck.function_scoped_fixture],

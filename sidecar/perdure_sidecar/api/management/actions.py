@@ -65,7 +65,9 @@ async def terminate(engine: Engine, asked: requests.Terminate) -> Json:
 
 
 async def purge(engine: Engine, asked: requests.Purge) -> Json:
-    only = await _check(engine, asked, may_be_finished=True)
+    # A forced purge also gives up an ID that an import has reserved, where there is no instance.
+    is_unconditional = asked.force and asked.created_at is None and not asked.status
+    only = "" if is_unconditional else await _check(engine, asked, may_be_finished=True)
     return {"purged": await engine.workflows().purge(asked.id, asked.recursive, asked.force, only)}
 
 
