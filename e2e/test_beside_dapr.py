@@ -128,6 +128,7 @@ def test_activities_reach_daprd_at_the_usual_ports_even_while_the_pod_stops(
 ):
     name, token = f"dapr-{order}", {"name": "DAPR_API_TOKEN", "value": "sesame"}
     annotations = ENABLED | annotations | {"dapr.io/api-token-secret": "token"}
+    annotations["perdure.io/graceful-shutdown-seconds"] = "10"
     worker = manifests.deployment(name, 1, "python", "beside.py", "work", app_id=name)
     worker["spec"]["template"]["spec"]["containers"][0]["env"] = [token]
     secret = manifests.resource("v1", "Secret", "token", stringData={"token": token["value"]})
@@ -164,7 +165,7 @@ def test_jobs_finish_as_they_do_on_dapr(apps):
 def test_an_import_waits_for_daprs_last_pod_and_happens_once(apps):
     def instances():
         listed = json.loads(apps.perdure("shop", "list", "-o", "json"))
-        return {each["instanceId"]: each["runtimeStatus"] for each in listed}
+        return {each["instanceID"]: each["runtimeStatus"] for each in listed}
 
     def imported():
         query = "select count(*) from perdure_instances where instance_id = 'timer-far'"

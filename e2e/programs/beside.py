@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -40,16 +41,21 @@ def start_worker():
     return runtime
 
 
+def may_need_this_worker(instance_id):
+    """A sidecar that is stopping answers no queries, and exits once it has the results."""
+    with suppress(grpc.RpcError):
+        state = wf.DaprWorkflowClient().get_workflow_state(instance_id)
+        return state.runtime_status.name == "RUNNING"
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(os.environ["DAPR_GRPC_PORT"]))) == 0
+
+
 def work():
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     runtime = start_worker()
     stopping.wait()
-    client = wf.DaprWorkflowClient()
-    with suppress(grpc.RpcError):  # The SDK's shutdown would drop a running activity's result.
-        while any(
-            client.get_workflow_state(each).runtime_status.name == "RUNNING" for each in held
-        ):
-            time.sleep(0.1)
+    while any(map(may_need_this_worker, held)):  # The SDK's shutdown would drop a result.
+        time.sleep(0.1)
     runtime.shutdown()
 
 
