@@ -36,7 +36,7 @@ def dapr_handlers(
         metadata.set(request.key, request.value)
 
     async def shutdown(_request: Empty, context: Context) -> None:
-        await shut_down(dict(context.invocation_metadata() or ()))
+        await shut_down("grpc", dict(context.invocation_metadata() or ()))
 
     if daprd:
         merge = partial(daprd.with_workflows, metadata.workflows)

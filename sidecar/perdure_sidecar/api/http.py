@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 VERSIONS = ("v1.0", "v1.0-beta1", "v1.0-alpha1")
 _HEALTH_PATHS = ("/v1.0/healthz", "/v1.0/healthz/outbound")
+_HEALTH_TIMEOUT_SECONDS = 3.0
+"""For daprd's half of a health check. Python's DaprClient would wait for ever on a frozen one."""
 _OTHER_BUILDING_BLOCKS = (
     "actors|bindings|configuration|conversation|crypto|invoke|jobs|lock|publish|secrets|state"
     "|subtlecrypto|unlock"
@@ -106,8 +108,9 @@ class HttpApi:
                 return await daprd.serve(request)
             _check_url(request)
             response = await handler(request)
-            # Perdure is healthy, so the answer is daprd's.
-            return await daprd.serve(request) if daprd and is_probe else response
+            if daprd and is_probe:  # Perdure is healthy, so the answer is daprd's.
+                return await daprd.serve(request, _HEALTH_TIMEOUT_SECONDS)
+            return response
 
         app = web.Application(
             middlewares=[_errors_as_json, guard], client_max_size=self._max_body_size
@@ -153,14 +156,11 @@ class HttpApi:
         return _json(200, _renamed(MessageToDict(self._metadata.get()), names))
 
     async def _merged_metadata(self, daprd: HttpRelay, request: web.Request) -> web.StreamResponse:
-        async with daprd.exchange(request) as answer:
-            if answer.status != 200:
-                return await daprd.respond(request, answer)
-            metadata = await answer.json()
-        return _json(200, metadata | {"workflows": MessageToDict(self._metadata.workflows())})
+        workflows = MessageToDict(self._metadata.workflows())
+        return await daprd.serve_amended(request, {"workflows": workflows})
 
     async def _shutdown(self, request: web.Request) -> web.Response:
-        await self._shut_down(request.headers)
+        await self._shut_down("http", request.headers)
         return web.Response(status=204)
 
     async def _set_metadata(self, request: web.Request) -> web.Response:

@@ -5,19 +5,24 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal, TypeAlias
 
 import grpc
+from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from perdure.metrics import Registry
 from perdure.together import wait_at_most
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import TOKEN_HEADER
+from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.relay.capacity import Capacity
 from perdure_sidecar.api.relay.grpc_calls import SERVICE, GrpcRelay
 from perdure_sidecar.api.relay.http_calls import HttpRelay
 
 log = logging.getLogger(__name__)
+
+Protocol: TypeAlias = Literal["grpc", "http"]
 
 FORCE_HEADER = "dapr-force-shutdown"
 _START_TIMEOUT_SECONDS = 3.0
@@ -52,7 +57,7 @@ class Daprd:
         self._address = addresses.grpc
         self._app_id = app_id
         self._credentials = {TOKEN_HEADER: token} if token else {}
-        self._warning = ""
+        self._warnings: tuple[str, ...] = ()
         self.started = asyncio.Event()
         """Workers wait for this, so that the first activities do not fail for want of a daprd."""
         capacity = Capacity()
@@ -77,26 +82,35 @@ class Daprd:
         self.started.set()
         while True:
             try:
-                self._check(await self._ask("GetMetadata", _UNTRACED, _CHECK_TIMEOUT_SECONDS))
+                reply = await self._ask("GetMetadata", _UNTRACED, _CHECK_TIMEOUT_SECONDS)
+                self._check(api.GetMetadataResponse.FromString(reply))
             except grpc.aio.AioRpcError as error:
-                self._report(self._problem_of(error))
+                if problem := self._problem_of(error):
+                    self._report(problem)
+                else:
+                    await self._check_over_http()
             except DecodeError:
                 self._report(f"What answers at {self._address} is not a daprd. Check the address.")
             await asyncio.sleep(_CHECK_PERIOD_SECONDS)
 
     def with_workflows(self, workflows: Callable[[], api.MetadataWorkflows], reply: bytes) -> bytes:
         """daprd's metadata, with this sidecar's workers. Fields that Perdure does not know stay."""
-        metadata = self._check(reply)
+        metadata = api.GetMetadataResponse.FromString(reply)
+        self._check(metadata)
         metadata.workflows.CopyFrom(workflows())
         return metadata.SerializeToString()
 
-    async def shut_down(self, *, force: bool) -> None:
+    async def shut_down(self, protocol: Protocol, *, force: bool) -> None:
+        """Give it the protocol that the app used, since `spec.api` may rule out the other."""
+        headers = self._credentials | ({FORCE_HEADER: "true"} if force else {})
         try:
-            await self._ask(
-                "Shutdown", {FORCE_HEADER: str(force).lower()}, _SHUTDOWN_TIMEOUT_SECONDS
-            )
-        except grpc.aio.AioRpcError as error:
-            log.warning("daprd did not take the request to shut down: %s", error.code().name)
+            if protocol == "http":
+                await self.http.ask("POST", "/v1.0/shutdown", headers, _SHUTDOWN_TIMEOUT_SECONDS)
+            else:
+                await self._ask("Shutdown", headers, _SHUTDOWN_TIMEOUT_SECONDS)
+        except (grpc.aio.AioRpcError, ApiError) as error:
+            cause = error if isinstance(error, ApiError) else error.code().name
+            log.warning("daprd did not take the request to shut down: %s", cause)
 
     async def close(self) -> None:
         await asyncio.gather(self.grpc.close(), self.http.close())
@@ -104,22 +118,32 @@ class Daprd:
     async def _ask(self, method: str, metadata: dict[str, str], timeout: float) -> bytes:
         return await self.grpc.ask(SERVICE + method, self._credentials | metadata, timeout)
 
-    def _check(self, reply: bytes) -> api.GetMetadataResponse:
-        metadata = api.GetMetadataResponse.FromString(reply)
-        if metadata.id != self._app_id:
+    async def _check_over_http(self) -> None:
+        """`spec.api` has separate rules for each protocol, so it may allow only this one."""
+        headers, metadata = self._credentials | _UNTRACED, api.GetMetadataResponse()
+        try:
+            reply = await self.http.ask("GET", "/v1.0/metadata", headers, _CHECK_TIMEOUT_SECONDS)
+            self._check(json_format.Parse(reply, metadata, ignore_unknown_fields=True))
+        except (ApiError, ValueError, json_format.ParseError):
             self._report(
+                "daprd does not give its metadata, so the sidecar cannot tell whether a workflow "
+                "worker has reached it. Allow the metadata API in spec.api."
+            )
+
+    def _check(self, metadata: api.GetMetadataResponse) -> None:
+        warnings = []
+        if metadata.id != self._app_id:
+            warnings.append(
                 f"The daprd at {self._address} serves the app {metadata.id!r}, so state and "
                 "messages go under that name. Give both the same --app-id."
             )
-        elif metadata.workflows.connected_workers:
-            self._report(
+        if metadata.workflows.connected_workers:
+            warnings.append(
                 f"A workflow worker has connected to daprd at {self._address}, and not to Perdure. "
                 "daprd may now run workflows that Perdure also runs. Point the worker at this "
                 "sidecar's gRPC port."
             )
-        else:
-            self._report("")
-        return metadata
+        self._report(*warnings)
 
     def _problem_of(self, error: grpc.aio.AioRpcError) -> str:
         if error.code() in _ABSENT:
@@ -129,11 +153,12 @@ class Daprd:
             )
         if error.code() is grpc.StatusCode.UNAUTHENTICATED:
             return "daprd refuses this sidecar's API token. Give both the same DAPR_API_TOKEN."
-        return ""  # spec.api may rule out metadata.
+        return ""
 
-    def _report(self, warning: str) -> None:
-        if warning and warning != self._warning:
-            log.warning("%s", warning)
-        elif self._warning and not warning:
+    def _report(self, *warnings: str) -> None:
+        for warning in warnings:
+            if warning not in self._warnings:
+                log.warning("%s", warning)
+        if self._warnings and not warnings:
             log.info("the last warning about daprd no longer holds")
-        self._warning = warning
+        self._warnings = warnings

@@ -1,7 +1,8 @@
 """Relays HTTP requests, streaming both bodies and changing nothing that is not the connection's."""
 
+import json
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from aiohttp import web
@@ -35,7 +36,6 @@ class HttpRelay:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=5),
             skip_auto_headers=_ADDED_TO_REQUESTS,
             auto_decompress=False,
             middlewares=[self._send_once],
@@ -43,36 +43,76 @@ class HttpRelay:
             max_field_size=MAX_HEADER_BYTES,
         )
 
-    async def serve(self, request: web.Request) -> web.StreamResponse:
+    async def serve(self, request: web.Request, timeout: float | None = None) -> web.StreamResponse:
         outcome = "relayed"
         try:
             with self._capacity.call():
                 await self._capacity.step()
-                async with self.exchange(request) as answer:
-                    return await self.respond(request, answer)
+                async with self._exchange(request, _end_to_end(request.headers), timeout) as answer:
+                    return await self._respond(request, answer)
         except ApiError as error:
             outcome = "unavailable" if error.status == 503 else "refused"
             raise
         finally:
             self._count(outcome)
 
+    async def serve_amended(
+        self, request: web.Request, fields: dict[str, object]
+    ) -> web.StreamResponse:
+        """Lays `fields` over the JSON object with which daprd answers."""
+        headers = _end_to_end(request.headers)
+        headers.popall("Accept-Encoding", None)
+        async with self._exchange(request, headers, None) as answer:
+            if answer.status != 200 or request.method == "HEAD":
+                return await self._respond(request, answer)
+            body = await answer.read()
+        headers = _end_to_end(answer.headers)
+        for name in ("Content-Length", "Content-Type"):
+            headers.popall(name, None)
+        with suppress(ValueError, TypeError):
+            return web.json_response(json.loads(body) | fields, headers=headers)
+        message = f"What answers at {self._address} is not a daprd. Check --daprd-http-address."
+        raise ApiError(503, "ERR_DAPRD_UNAVAILABLE", message)
+
+    async def ask(self, method: str, path: str, headers: dict[str, str], timeout: float) -> bytes:
+        """Makes a call of the sidecar's own, with no body. Raises `ApiError`."""
+        try:
+            async with self._session.request(
+                method,
+                f"http://{self._address}{path}",
+                headers=headers,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=timeout),
+            ) as answer:
+                if answer.status >= 300:
+                    raise ApiError(answer.status, "ERR_DAPRD_REFUSED", f"HTTP {answer.status}")
+                return await answer.read()
+        except (aiohttp.ClientError, TimeoutError):
+            raise daprd_away(self._address) from None
+
+    async def close(self) -> None:
+        await self._session.close()
+
     @asynccontextmanager
-    async def exchange(self, request: web.Request) -> AsyncIterator[aiohttp.ClientResponse]:
+    async def _exchange(
+        self, request: web.Request, headers: CIMultiDict[str], timeout: float | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Sends the request, and gives daprd's response as soon as its head has arrived."""
         target = request.raw_path if request.raw_path.startswith("/") else request.path_qs
         try:
             async with self._session.request(
                 request.method,
                 URL(f"http://{self._address}{target}", encoded=True),
-                headers=_end_to_end(request.headers),
+                headers=headers,
                 data=self._chunks(request.content) if request.body_exists else None,
                 allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=timeout, sock_connect=5),
             ) as answer:
                 yield answer
-        except aiohttp.ClientError:
+        except (aiohttp.ClientError, TimeoutError):
             raise daprd_away(self._address) from None
 
-    async def respond(
+    async def _respond(
         self, request: web.Request, answer: aiohttp.ClientResponse
     ) -> web.StreamResponse:
         response = _Relayed(answer)
@@ -80,14 +120,11 @@ class HttpRelay:
             await response.prepare(request)
             async for chunk in self._chunks(answer.content):
                 await response.write(chunk)
-        except (aiohttp.ClientError, ConnectionError):
+        except (aiohttp.ClientError, ConnectionError, TimeoutError):
             # The status has gone out, so only a broken connection can tell the app.
             if request.transport:
                 request.transport.close()
         return response
-
-    async def close(self) -> None:
-        await self._session.close()
 
     async def _chunks(self, body: aiohttp.StreamReader) -> AsyncIterator[bytes]:
         async for chunk in body.iter_any():
