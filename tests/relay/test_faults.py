@@ -4,7 +4,7 @@ import asyncio
 import resource
 from collections import Counter
 from concurrent.futures import Future
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from random import Random
 from types import SimpleNamespace
 
@@ -31,6 +31,7 @@ from tests.support.upstream import AnyMethod
 
 ANY_PORT = Endpoint(0, (HOST,), "--port", "--address")
 OPEN = Access(ApiSpec(), "")
+NO_READ_AHEAD = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 @pytest.fixture
@@ -48,7 +49,8 @@ async def relay(caplog):
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(listeners.close)
-        port = await listeners.serve_grpc(grpc.aio.server(handlers=[AnyMethod(take)]), ANY_PORT)
+        daprd = grpc.aio.server(handlers=[AnyMethod(take)], options=NO_READ_AHEAD)
+        port = await listeners.serve_grpc(daprd, ANY_PORT)
         over_grpc = GrpcRelay(f"{HOST}:{port}", capacity, count)
         server = await asyncio.start_server(lambda *link: links.put_nowait(link), HOST, 0)
         stack.callback(server.close)
@@ -206,3 +208,30 @@ async def test_in_a_pod_a_worker_gets_no_work_before_daprd_listens(caplog):
     watching.cancel()
     await daprd.close()
     await listeners.close()
+
+
+async def test_a_stream_that_began_while_there_was_room_is_refused_too(relay, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 100_000)
+    stream = relay.channel.stream_stream("/a/b")()
+    context, ended = await relay.calls.get()
+    context.add_done_callback(lambda _: ended.set())
+    with relay.capacity.holding(bytes(100_000)):
+        await stream.write(bytes(100_000))
+        assert await stream.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    await ended.wait()
+    assert relay.outcomes == {"refused": 1}
+
+
+@pytest.mark.parametrize("sender", ["app", "daprd"])
+async def test_little_is_read_ahead_of_a_slow_reader(relay, sender):
+    """Only what the relay holds counts, so the two ends take next to nothing for themselves."""
+    async with grpc.aio.insecure_channel(f"{HOST}:{relay.port}", NO_READ_AHEAD) as channel:
+        stream = channel.stream_stream("/a/b")()
+        context, _ = await relay.calls.get()
+        writer, taken = stream if sender == "app" else context, 0
+        await writer.write(b"first")
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.wait_for(writer.write(bytes(32 << 10)), 0.3)
+                taken += 32 << 10
+    assert taken < 1 << 20

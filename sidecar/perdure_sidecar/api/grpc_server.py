@@ -24,11 +24,15 @@ Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Request = TypeVar("Request", bound=Message)
 
 TASK_HUB = "/TaskHubSidecarService/"
-METADATA_LIMITS = {
+RELAY_OPTIONS = {
+    # daprd takes more metadata than gRPC for Python does by default.
     "grpc.max_metadata_size": MAX_HEADER_BYTES,
     "grpc.absolute_max_metadata_size": MAX_HEADER_BYTES,
+    # Left to itself, gRPC reads ahead by 10 MiB or so for each stream whose reader is slow.
+    "grpc.http2.bdp_probe": 0,
+    "grpc.http2.lookahead_bytes": 256 << 10,
 }
-"""For relayed calls. daprd takes more metadata than gRPC for Python does by default."""
+"""For both of the connections that a relayed call crosses."""
 
 _LARGEST_OPTION = 2**31 - 1
 _LEAST_RECEIVE_LIMIT = 128 << 20
@@ -64,7 +68,7 @@ def create_server(
         "grpc.server.max_pending_requests_hard_limit": 200_000,
     }
     if relay:
-        options |= METADATA_LIMITS
+        options |= RELAY_OPTIONS
     router = _Router(handlers, access, relay)
     return grpc.aio.server(handlers=[router], options=list(options.items()))
 

@@ -10,7 +10,7 @@ import grpc
 from grpc import StatusCode
 
 from perdure_sidecar.api.errors import ApiError, daprd_away
-from perdure_sidecar.api.grpc_server import METADATA_LIMITS, Context, Handler
+from perdure_sidecar.api.grpc_server import RELAY_OPTIONS, Context, Handler
 from perdure_sidecar.api.relay.capacity import Capacity
 
 SERVICE = "/dapr.proto.runtime.v1.Dapr/"
@@ -32,7 +32,7 @@ _READY = grpc.ChannelConnectivity.READY
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.max_send_message_length": -1,
-    **METADATA_LIMITS,
+    **RELAY_OPTIONS,
     # daprd is beside the sidecar, and the app should be served as soon as it is back.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 250,
@@ -116,12 +116,15 @@ class GrpcRelay:
     async def _relay_streams(self, method: str, context: Context) -> None:
         self._capacity.check_room()
         call: Any = self._channel.stream_stream(method)(**_settings_of(context))
-        requests = asyncio.create_task(self._pass_requests(context, call))
         try:
-            await self._pass_replies(call, context)
-            await self._pass_status(call, context)
+            async with asyncio.TaskGroup() as group:
+                requests = group.create_task(self._pass_requests(context, call))
+                await self._pass_replies(call, context)
+                await self._pass_status(call, context)
+                requests.cancel()
+        except ExceptionGroup as failure:
+            raise failure.exceptions[0] from None
         finally:
-            requests.cancel()
             call.cancel()
 
     async def _pass_requests(self, context: Context, call: Any) -> None:
@@ -129,6 +132,9 @@ class GrpcRelay:
             await call.wait_for_connection()
             first = True
             while isinstance(message := await context.read(), bytes):
+                # Many calls may start before any of their requests has arrived.
+                if first and len(message) > _SMALL_REQUEST_BYTES:
+                    self._capacity.check_room()
                 with self._capacity.holding(message):
                     # If daprd has just ended the call, `call.write` replaces its status.
                     await call._cython_call.send_serialized_message(message)  # noqa: SLF001
