@@ -439,6 +439,41 @@ def test_a_counted_inbox_row_may_be_missing_only_for_a_timer_that_fired(daprd, p
     assert perdure.output() == [None]
 
 
+def retried_under_the_same_id(daprd, step, failure):
+    """As the Python SDK did in the days of Dapr 1.15, which today's cannot replay."""
+    begin(daprd, step)
+    asked = daprd["w"].history[-1]
+    daprd["w"].history += [daprd.event(**{failure: {"taskScheduledId": asked.eventId}}), asked]
+
+
+@pytest.mark.parametrize(
+    ("step", "failure", "outcome"),
+    [
+        (work("a"), "taskFailed", "taskCompleted"),
+        (child(app="other"), "childWorkflowInstanceFailed", "childWorkflowInstanceCompleted"),
+    ],
+)
+def test_the_result_of_a_retry_under_the_same_id_is_kept(daprd, perdure, step, failure, outcome):
+    retried_under_the_same_id(daprd, step, failure)
+    daprd.post("w", **{outcome: {"taskScheduledId": 1}})
+
+    perdure.take_over(APP)
+
+    events = map(pb.HistoryEvent.FromString, perdure["w"].inbox.values())
+    assert [event.WhichOneof("eventType") for event in events] == [outcome]
+    assert (perdure["w"].ledger.activities, perdure["w"].ledger.open_children) == ({}, {})
+
+
+def test_a_purged_child_that_was_retried_under_the_same_id_is_not_waited_for(daprd, perdure):
+    retried_under_the_same_id(daprd, child(), "childWorkflowInstanceFailed")
+    del daprd.instances["c"]
+
+    perdure.take_over()
+
+    [event] = map(pb.HistoryEvent.FromString, perdure["w"].inbox.values())
+    assert event.childWorkflowInstanceFailed.failureDetails.errorType == "WorkflowPurged"
+
+
 def test_rows_beyond_the_counted_ones_are_ignored(daprd, perdure):
     begin(daprd, WAIT)
     daprd["w"].extra["inbox-000000"] = daprd.event(executionTerminated={}).SerializeToString()

@@ -84,7 +84,7 @@ async def test_it_reads_what_dapr_1_14_left(dapr, store):
 async def test_unreadable_instances_are_reported_and_the_rest_go_on(dapr, store):
     damage = {
         ("event", "history-000001"): (None, "its row history-000001 is missing"),
-        ("inbox", "inbox-000001"): (None, "a row of its inbox is missing"),
+        ("inbox", "inbox-000001"): (None, "its row inbox-000001 is missing"),
         ("failed", "history-000002"): (b"\xff\xff", "history-000002 cannot be decoded"),
         ("reused", "history-000000"): (b"", "holds no event of a kind"),
         ("patched", "metadata"): (b"\x10\xff\xff\xff\xff\x0f", "the limit is 200,000"),

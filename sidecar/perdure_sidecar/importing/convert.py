@@ -49,14 +49,12 @@ def awaited_children(stored: DaprInstance, app_id: str) -> list[str]:
     """The ids of the children in the same app that have not answered."""
     if stored.end:
         return []
-    events = (*stored.history, *stored.inbox)
-    answered = {action_of(event) for event in events if _is_outcome(event)}
+    latest = {action_of(event): event for event in (*stored.history, *stored.inbox)}
     return [
         event.childWorkflowInstanceCreated.instanceId
-        for event in stored.history
+        for event in latest.values()
         if event.HasField("childWorkflowInstanceCreated")
         and event.router.targetAppID in ("", app_id)
-        and action_of(event) not in answered
     ]
 
 
@@ -255,6 +253,7 @@ def _deliver(
                 early = {action: early[action] for action in early if action in asked}
         elif not _is_outcome(event):
             asked.add(action)
+            answered.discard(action)  # Older Python SDKs retry under the same id.
         elif action in asked:
             answered.add(action)
         else:
@@ -274,10 +273,10 @@ def _deliver(
     imported.hold_early_outcomes(draft, list(held.values()))
 
 
-def _check_absent_rows(draft: Draft, count: int) -> None:
+def _check_absent_rows(draft: Draft, leaves: Sequence[str]) -> None:
     """Dapr up to 1.18.3 can count a fired timer that it never wrote. That timer fires again."""
-    if count > sum(timer.fire_at <= draft.now for timer in draft.ledger.timers.values()):
-        raise Unreadable("a row of its inbox is missing")
+    if len(leaves) > sum(timer.fire_at <= draft.now for timer in draft.ledger.timers.values()):
+        raise Unreadable(f"its row {leaves[0]} is missing")
 
 
 def _ask_again(

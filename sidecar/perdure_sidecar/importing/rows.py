@@ -38,7 +38,7 @@ class DaprInstance:
     start: pb.HistoryEvent
     history: Sequence[pb.HistoryEvent]
     inbox: Sequence[pb.HistoryEvent]
-    absent_inbox_rows: int
+    absent_inbox_rows: Sequence[str]
     generation: int
     """From 1. Continuing as new and reusing the id each add one."""
     custom_status: str
@@ -104,13 +104,15 @@ def decode(raw_metadata: bytes, values: Sequence[bytes | None]) -> DaprInstance:
     """`values` has one item for each of `leaves`, which is None if there is no such row."""
     metadata = _metadata(raw_metadata)
     *events, custom_status, propagated = values
-    history, inbox = list[pb.HistoryEvent](), list[pb.HistoryEvent]()
+    history, inbox, absent = list[pb.HistoryEvent](), list[pb.HistoryEvent](), list[str]()
     for position, (leaf, raw) in enumerate(zip(leaves(raw_metadata), events, strict=False)):
         in_history = position < metadata.history_length
         if raw is not None:
             (history if in_history else inbox).append(_event(raw, leaf))
         elif in_history:
             raise Unreadable(f"its row {leaf} is missing")
+        else:
+            absent.append(leaf)
     start = next((e for e in (*history, *inbox) if e.HasField("executionStarted")), None)
     if start is None:
         raise Unreadable("none of its rows is its start event")
@@ -121,7 +123,7 @@ def decode(raw_metadata: bytes, values: Sequence[bytes | None]) -> DaprInstance:
         start,
         history,
         inbox,
-        metadata.inbox_length - len(inbox),
+        absent,
         metadata.generation,
         _custom_status(custom_status or b""),
         _propagated(propagated) if propagated else None,
