@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 commands = group("import", "Copy workflows from another runtime.")
 
 _LONGEST_ID = 1024
+_OTHER_SOURCE = "If daprd wrote to another Component, name it with --from."
 
 
 @commands.command()
@@ -73,6 +74,7 @@ def dapr(
     from perdure.manifests import ManifestError, load_app
     from perdure_sidecar.core.errors import PayloadUnavailable
     from perdure_sidecar.importing.importer import SourceChanging
+    from perdure_sidecar.importing.sources.protocol import NoDaprState
     from perdure_sidecar.options import policy_for
     from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
 
@@ -95,6 +97,8 @@ def dapr(
         component = checked("--from", _source, app, source)
         policy = policy_for(app_id, namespace, app.configuration, os.environ)
         tally = uvloop.run(_import(app, component, policy, Path(data_dir), dry_run))
+    except NoDaprState as error:
+        raise _failure(f"{error} {_OTHER_SOURCE}") from None
     except (ManifestError, StoreUnusable, SourceChanging) as error:
         raise _failure(str(error)) from None
     except (StoreUnavailable, PayloadUnavailable) as error:
@@ -167,7 +171,7 @@ async def _import(
         if not (tally.copied or tally.skipped or tally.failed):
             note(
                 f"Warning: {source.where} has no workflow of app {app_id!r} in the namespace "
-                f"{namespace!r}. Check --app-id and NAMESPACE."
+                f"{namespace!r}. Check --app-id and NAMESPACE. {_OTHER_SOURCE}"
             )
         return tally
 

@@ -233,6 +233,7 @@ def test_a_terminal_gets_a_progress_bar_and_an_empty_source_a_warning(sqlite, tm
         (None, (), "no Component of this app is marked actorStateStore"),
         ({"connectionString": "dapr.db"}, ("--from", "typo"), "no state store 'typo'"),
         ({"connectionString": "typo.db"}, (), "There is no database at"),
+        ({"connectionString": "new.db"}, (), "name it with --from"),
     ],
 )
 def test_a_wrong_source_is_explained(sqlite, tmp_path, settings, flags, expected):
