@@ -40,7 +40,11 @@ def labelled_output(plan: AppPlan, source: str) -> Iterator[int]:
         label = b""  # Each line names its app, and stays JSON.
 
     def copy(pipe: BinaryIO, file: BinaryIO | None) -> None:
-        for chunk in iter(partial(pipe.readline, _LONGEST_LINE), b""):
+        held = b""
+        for piece in iter(partial(pipe.readline, _LONGEST_LINE), b""):
+            chunk, held = held + piece, b""
+            if not chunk.endswith(b"\n"):  # The split may have fallen inside `_END`.
+                chunk, held = chunk[: -len(_END)], chunk[-len(_END) :]
             if text := chunk.removesuffix(_END):
                 line = text.removesuffix(b"\n") + b"\n"
                 # Neither a full disk nor a closed console may leave a process blocked on its pipe.

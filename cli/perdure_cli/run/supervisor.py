@@ -292,8 +292,8 @@ class _RunFile(_Supervisor):
             status = await app.process.wait()
             self._an_app_failed |= status != 0
             (self._report.error if status else self._report.info)(
-                f"The app {app.plan.app_id} ended with status {status}. Its sidecar keeps running "
-                "until you stop this command."
+                f"The app {app.plan.app_id} ended with status {status}. That does not stop its "
+                "sidecar."
             )
 
     def _final_status(self) -> int:
