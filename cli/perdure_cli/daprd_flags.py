@@ -64,7 +64,9 @@ def read_flags(
     for argument in remaining:
         flag, equals, value = argument.partition("=")
         name = flag.removeprefix("-").removeprefix("-") if flag.startswith("-") else ""
-        if short and re.fullmatch(r"-\w\d*", flag) and flag[1] in short:
+        # With an equals sign, a longer word is more likely a misspelt flag in Go's style.
+        is_short = re.fullmatch(r"-\w(=.*|[^=]*)", argument, re.DOTALL)
+        if short and is_short and flag[1] in short and name not in takes_value | is_switch:
             name = short[flag[1]]
             if flag[2:]:  # As in -p3000.
                 equals, value = "=", argument[2:]

@@ -82,6 +82,12 @@ def test_the_short_flags_of_dapr_run(project):
     }
 
 
+def test_a_short_flag_may_be_joined_to_any_value(project):
+    [plan] = project.plans("-ashop -Pgrpc -d./res -config c.yaml -- sh")
+    expected = {"app-id": "shop", "app-protocol": "grpc", "resources-path": "./res"}
+    assert {name: value for name, [value] in plan.flags.items()} == expected | {"config": "c.yaml"}
+
+
 def test_released_spellings_keep_their_meaning(project):
     project.write("a,b/store.yaml")
     [plan] = project.plans("-app-id -p --no-enable-metrics --components-path a,b -- sh")
@@ -101,6 +107,8 @@ def test_as_in_dapr_the_dashes_or_the_command_may_be_left_out(project):
         ("node -a shop app.js", "after --"),
         ("python -m shop", "after --"),
         ("--app-idd shop -- sh", "No such option"),
+        ("-app-idd=shop -- sh", "No such option"),
+        ("--scheduler-host-address localhost -- sh", "--daprd-scheduler-host-address"),
         ("-H many -- sh", "--dapr-http-port"),
         ("-f . -- sh", "either -f or the command"),
         ("-f . -k", "Helm chart"),
@@ -145,8 +153,10 @@ def test_the_two_schedulers_are_kept_apart(project):
 
     assert services() == ("localhost:50006", "localhost:50005", True)
     assert services("--scheduler-host-address=ours:1") == (*services()[:2], False)
+    assert services("--scheduler-host-address=")[0] is None
     theirs = "--daprd-scheduler-host-address=theirs", "--placement-host-address="
     assert services(*theirs) == ("theirs:50006", None, True)
+    assert services("--scheduler-host-address=", *theirs) == services(*theirs)
 
 
 def test_daprd_follows_a_configuration_that_enables_mtls(project):

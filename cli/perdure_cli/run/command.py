@@ -75,6 +75,12 @@ class RunCommand(TyperCommand):
             command = args[cut + 1 :]
         # A mistake that the sidecar's parser finds is reported before anything starts.
         sidecar.make_context("run", ["--app-id=app", *as_arguments(flags), *words], ctx.parent)
+        schedulers = flags.get("scheduler-host-address", [""])[-1]
+        if schedulers.replace(",", "").strip() and ":" not in schedulers:  # As `dapr run` allows.
+            ctx.fail(
+                "--scheduler-host-address names Perdure's schedulers, each as HOST:PORT. Give "
+                "Dapr's scheduler as --daprd-scheduler-host-address."
+            )
         if ctx.params["run_file"] is None:
             if not command and (cut < len(args) or not flags):
                 ctx.fail(_NEEDS_COMMAND)
@@ -142,6 +148,8 @@ def run(
         flags["runtime-path"] = [runtime_path and os.path.abspath(runtime_path)]
     if daprd_scheduler_host_address is not None:
         flags["daprd-scheduler-host-address"] = [daprd_scheduler_host_address]
+    elif flags.get("scheduler-host-address") == [""]:  # This is how `dapr run` is told of none.
+        flags["daprd-scheduler-host-address"] = [""]
 
     if run_file is None:
         plans = [AppPlan(flags={"app-id": ["app"], **flags}, command=command)]
