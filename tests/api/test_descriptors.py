@@ -91,5 +91,5 @@ def test_the_task_hub_lacks_only_the_fields_of_history_signing():
 def test_every_task_hub_method_is_served():
     (service,) = orchestrator_service_pb2.DESCRIPTOR.services_by_name.values()
     theirs = {f"/{service.full_name}/{m.name}": m.server_streaming for m in service.methods}
-    handlers = TaskHub(Backend(Future()), LongPolls()).handlers()
+    handlers = TaskHub(Backend(Future()), LongPolls(), None).handlers()
     assert {path: handler.response_streaming for path, handler in handlers.items()} == theirs

@@ -60,3 +60,4 @@ async def _install(spec, prefix, packages):
 
 if __name__ == "__main__":
     asyncio.run(_install(*sys.argv[1:]))
+    os._exit(0)  # rattler's threads can abort an interpreter that is shutting down.

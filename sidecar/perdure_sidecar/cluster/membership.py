@@ -180,7 +180,8 @@ class RemoteMembership:
             raise MembershipRefused(
                 f"What answers at {', '.join(self._status)} is not a Perdure scheduler. It is "
                 "probably Dapr's, which only daprd can use. Leave out --scheduler-host-address to "
-                "run alone, or give it the address of `perdure scheduler`."
+                "run alone, or give it the address of `perdure scheduler`. `perdure run` takes "
+                "Dapr's as --daprd-scheduler-host-address."
             )
 
     async def _next(self, stream: Stream) -> pb.FromScheduler:
