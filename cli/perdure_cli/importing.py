@@ -13,7 +13,7 @@ from rich.text import Text
 from perdure import logs
 from perdure_cli.groups import group
 from perdure_cli.server_flags import checked
-from perdure_cli.sidecar import _name, check_app_id
+from perdure_cli.sidecar import check_app_id, check_data_dir, read_namespace
 from perdure_cli.terminal import clipped, counted, note, print_table, say
 
 if TYPE_CHECKING:
@@ -79,9 +79,8 @@ def dapr(
     from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
 
     checked("--app-id", check_app_id, app_id)
-    namespace = checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
-    if not data_dir:
-        raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
+    namespace = read_namespace()
+    checked("--data-dir", check_data_dir, data_dir)
     logs.configure("warn", as_json=False)
     try:
         app = load_app(

@@ -134,7 +134,7 @@ def sidecar(
     from perdure_sidecar.stopping import watch_for_stop
 
     checked("--app-id", check_app_id, app_id)
-    namespace = checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
+    namespace = read_namespace()
     checked(
         "--log-level", logs.configure, log_level, log_as_json, app_id=app_id, namespace=namespace
     )
@@ -151,8 +151,7 @@ def sidecar(
     if relays := bool(daprd_grpc_address or daprd_http_address):
         checked("--daprd-grpc-address", _daprd, daprd_grpc_address, dapr_grpc_port)
         checked("--daprd-http-address", _daprd, daprd_http_address, dapr_http_port)
-    if not data_dir:
-        raise typer.BadParameter("it is empty. Name a directory.", param_hint="--data-dir")
+    checked("--data-dir", check_data_dir, data_dir)
     if in_pod := checked("--mode", _is_kubernetes, mode):
         checked("--control-plane-address", _operator, control_plane_address)
         from_operator = {"--resources-path": resources_path, "--tls-cert": tls_cert}
@@ -291,6 +290,15 @@ def _name(text: str) -> str:
     if not text.isprintable() or not 0 < len(text.encode()) <= _MAX_NAME_BYTES:
         raise ValueError(f"give 1 to {_MAX_NAME_BYTES} bytes of printable text, such as orders.")
     return text
+
+
+def read_namespace() -> str:
+    return checked("NAMESPACE", _name, os.environ.get("NAMESPACE") or "default")
+
+
+def check_data_dir(text: str) -> None:
+    if not text:
+        raise ValueError("it is empty. Name a directory.")
 
 
 def check_app_id(text: str) -> str:

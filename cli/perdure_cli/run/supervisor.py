@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from math import inf
@@ -40,7 +41,7 @@ def run_apps(plans: Sequence[AppPlan], dashboard_port: int | None, *, from_file:
         return asyncio.run(supervisor.run(plans))
 
 
-class _Supervisor:
+class _Supervisor(ABC):
     """Starts and stops everything. Its subclasses decide what the end of a process means."""
 
     def __init__(self, files: ExitStack, report: Report, dashboard_port: int | None) -> None:
@@ -73,11 +74,11 @@ class _Supervisor:
             await self._stop_everything()
         return self._final_status() if self._status is None else self._status
 
-    async def _run(self, plans: Sequence[AppPlan]) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    async def _run(self, plans: Sequence[AppPlan]) -> None: ...
 
-    def _final_status(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def _final_status(self) -> int: ...
 
     def _signal_for_apps(self) -> int:
         return signal.SIGTERM
