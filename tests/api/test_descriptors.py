@@ -11,7 +11,13 @@ from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.taskhub import TaskHub
 
-OUR_OWN_VALUES = {"STATE_UNREADABLE", "REPLAY_DIVERGED", "PAYLOAD_UNAVAILABLE"}
+OUR_OWN_VALUES = {
+    "STATE_UNREADABLE",
+    "REPLAY_DIVERGED",
+    "PAYLOAD_UNAVAILABLE",
+    "WORKER_KEEPS_CRASHING",
+    "CODE_NOT_AVAILABLE",
+}
 SIGNING = {"attestation", "signerCertificate", "rawSignatures", "signingCertChains"}
 
 
@@ -58,7 +64,8 @@ def assert_same_enum(ours, theirs):
 
 def assert_same_message(ours, theirs):
     for field in ours.fields:
-        if field.name == "instanceIdPrefix":  # Only the Go SDK has it so far.
+        # Only the Go SDK has the first so far, and the second is Perdure's own.
+        if field.name in ("instanceIdPrefix", "resolvedByHand"):
             assert field.number not in theirs.fields_by_number
         else:
             assert shape(field) == shape(theirs.fields_by_name[field.name]), field.name

@@ -10,7 +10,7 @@ from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Regis
 from perdure.instants import SECOND, after, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, receipts, sdks, stalls, turn
+from perdure_sidecar.core import alarms, commands, receipts, requests, sdks, stalls, turn
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.policy import Policy
@@ -79,7 +79,7 @@ class Core:
 
     def wait(self, seconds, instance_id="w"):
         self.now = after(self.now, seconds)
-        self.change(instance_id, commands.elapse)
+        self.change(instance_id, alarms.elapse)
 
     def prepare(self, instance_id="w", folded=None, receive_limit=sdks.PYTHON.receive_limit):
         return turn.prepare(self[instance_id], folded or {}, self.now, self.policy, receive_limit)
@@ -94,8 +94,11 @@ class Core:
         registry, prepared = _Registry(), self.prepare(instance_id)
         for workflow in workflows:
             registry.add_orchestrator(workflow)
+        parts = requests.request_parts(self[instance_id], prepared, 0, sdks.PYTHON)
         item = sdk.WorkItem.FromString(
-            turn.work_item(turn.request_parts(self[instance_id], prepared, 0), "")
+            requests.work_item(
+                requests.request_parts(self[instance_id], prepared, 0, sdks.PYTHON), ""
+            )
         )
         request = item.workflowRequest
         result = _OrchestrationExecutor(registry, _QUIET).execute(

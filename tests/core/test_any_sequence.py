@@ -8,7 +8,7 @@ from hypothesis import strategies as some
 
 from perdure.instants import after
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, sdks, tasks, turn
+from perdure_sidecar.core import alarms, commands, sdks, tasks, turn
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.owed import takes_turns
 from perdure_sidecar.core.records import Status
@@ -68,7 +68,7 @@ class Story:
 
     def elapse(self, draft, rng, _):
         draft.now = self.core.now = after(draft.now, rng.choice((1, 5, 400)))
-        commands.elapse(draft)
+        alarms.elapse(draft)
 
     def result(self, draft, rng, _):
         key = rng.choice([*draft.ledger.activities, ("earlier", 0)])

@@ -19,7 +19,7 @@ from google.protobuf.wrappers_pb2 import StringValue
 from perdure.instants import SECOND, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands
+from perdure_sidecar.core import alarms
 from perdure_sidecar.core.actions import EVENT_OF_ACTION
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.messages import copy_fields, new_event, text
@@ -209,7 +209,7 @@ class Perdure(Core):
             self.ran[value] += 1
             self.apply(driver.result(task_key, value), instance_id)
         elif instance.owed.alarm and instance.owed.alarm.at <= self.now:
-            self.change(instance_id, commands.elapse)
+            self.change(instance_id, alarms.elapse)
         else:
             return False
         return True

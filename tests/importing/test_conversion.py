@@ -11,7 +11,7 @@ from hypothesis import strategies as some
 from perdure.instants import SECOND
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import envelopes, turn
+from perdure_sidecar.core import envelopes, requests, sdks
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import TERMINAL, Status
@@ -497,7 +497,7 @@ def test_propagated_history_reaches_the_worker_and_signatures_do_not(daprd, perd
 
     tally, _ = perdure.take_over()
 
-    sent = b"".join(turn.request_parts(perdure["w"], perdure.prepare(), 0))
+    sent = b"".join(requests.request_parts(perdure["w"], perdure.prepare(), 0, sdks.PYTHON))
     request = pb.WorkflowRequest.FromString(sent)
     assert [chunk.appId for chunk in request.propagatedHistory.chunks] == ["caller"]
     assert (tally.signed, envelopes.refs_in(request)) == (1, [])

@@ -12,6 +12,7 @@ from google.protobuf import message as _message
 from google.protobuf import wrappers_pb2 as _wrappers_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from perdure.wire import deliveries_pb2 as _deliveries_pb2
 from perdure.wire import taskhub_pb2 as _taskhub_pb2
 import builtins as _builtins
 import sys
@@ -29,6 +30,26 @@ class Header(_message.Message):
     """---- Stored"""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DeadlinesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     FORMAT_FIELD_NUMBER: _builtins.int
     PHASE_FIELD_NUMBER: _builtins.int
@@ -48,6 +69,9 @@ class Header(_message.Message):
     WARNED_FIELD_NUMBER: _builtins.int
     LAST_RAISED_AT_FIELD_NUMBER: _builtins.int
     NEEDS_REPLAY_FIELD_NUMBER: _builtins.int
+    TURN_DELIVERIES_FIELD_NUMBER: _builtins.int
+    DEADLINES_FIELD_NUMBER: _builtins.int
+    CLOCK_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -74,10 +98,20 @@ class Header(_message.Message):
     """Each raised event is stamped later than the one before, so stamps tell their order."""
     needs_replay: _builtins.bool
     """It was imported with actions that its history may lack, so it takes a turn with no new event."""
+    clock: _builtins.int
+    """The latest time that the instance has seen. It never runs backwards."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
     def origin(self) -> Global___Origin: ...
+    @_builtins.property
+    def turn_deliveries(self) -> _deliveries_pb2.Deliveries:
+        """Present from the loss of a turn until a turn is answered."""
+
+    @_builtins.property
+    def deadlines(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """When activities time out, by the keys of their `Deliveries` in the details section."""
+
     def __init__(
         self,
         *,
@@ -99,10 +133,13 @@ class Header(_message.Message):
         warned: _builtins.bool = ...,
         last_raised_at: _builtins.int = ...,
         needs_replay: _builtins.bool = ...,
+        turn_deliveries: _deliveries_pb2.Deliveries | None = ...,
+        deadlines: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        clock: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "version_name", b"version_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -451,6 +488,9 @@ class Command(_message.Message):
     STALL_REPORT_FIELD_NUMBER: _builtins.int
     DISCARD_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
+    RESOLVE_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     receipt: _builtins.str
@@ -491,6 +531,12 @@ class Command(_message.Message):
     def discard(self) -> Global___Discard: ...
     @_builtins.property
     def explain(self) -> Global___Explain: ...
+    @_builtins.property
+    def hand_over(self) -> _deliveries_pb2.HandOver: ...
+    @_builtins.property
+    def retry(self) -> Global___Retry: ...
+    @_builtins.property
+    def resolve(self) -> Global___Resolve: ...
     def __init__(
         self,
         *,
@@ -515,12 +561,15 @@ class Command(_message.Message):
         stall_report: Global___StallReport | None = ...,
         discard: Global___Discard | None = ...,
         explain: Global___Explain | None = ...,
+        hand_over: _deliveries_pb2.HandOver | None = ...,
+        retry: Global___Retry | None = ...,
+        resolve: Global___Resolve | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "result", b"result", "resume", b"resume", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "result", b"result", "resume", b"resume", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -677,7 +726,10 @@ class Result(_message.Message):
 
     EXECUTION_ID_FIELD_NUMBER: _builtins.int
     RESPONSE_FIELD_NUMBER: _builtins.int
+    ACCEPTED_AT_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
+    accepted_at: _builtins.int
+    """When the instance's owner first had it."""
     @_builtins.property
     def response(self) -> _taskhub_pb2.ActivityResponse: ...
     def __init__(
@@ -685,14 +737,62 @@ class Result(_message.Message):
         *,
         execution_id: _builtins.str = ...,
         response: _taskhub_pb2.ActivityResponse | None = ...,
+        accepted_at: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["execution_id", b"execution_id", "response", b"response"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_at", b"accepted_at", "execution_id", b"execution_id", "response", b"response"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Result: _TypeAlias = Result  # noqa: Y015
+
+@_typing.final
+class Retry(_message.Message):
+    """Tries a stalled workflow again now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Retry: _TypeAlias = Retry  # noqa: Y015
+
+@_typing.final
+class Resolve(_message.Message):
+    """Gives an open activity its outcome by hand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.int
+    error: _builtins.str
+    @_builtins.property
+    def output(self) -> _wrappers_pb2.StringValue: ...
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.int = ...,
+        output: _wrappers_pb2.StringValue | None = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "output", b"output"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "output", b"output", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["output", "error"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___Resolve: _TypeAlias = Resolve  # noqa: Y015
 
 @_typing.final
 class Wait(_message.Message):

@@ -38,6 +38,8 @@ class _StalledReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stalled
     """Perdure's own reasons, numbered clear of Dapr's. SDKs skip the event that carries them."""
     REPLAY_DIVERGED: _StalledReason.ValueType  # 101
     PAYLOAD_UNAVAILABLE: _StalledReason.ValueType  # 102
+    WORKER_KEEPS_CRASHING: _StalledReason.ValueType  # 103
+    CODE_NOT_AVAILABLE: _StalledReason.ValueType  # 104
 
 class StalledReason(_StalledReason, metaclass=_StalledReasonEnumTypeWrapper):
     """---- Instances"""
@@ -49,6 +51,8 @@ STATE_UNREADABLE: StalledReason.ValueType  # 100
 """Perdure's own reasons, numbered clear of Dapr's. SDKs skip the event that carries them."""
 REPLAY_DIVERGED: StalledReason.ValueType  # 101
 PAYLOAD_UNAVAILABLE: StalledReason.ValueType  # 102
+WORKER_KEEPS_CRASHING: StalledReason.ValueType  # 103
+CODE_NOT_AVAILABLE: StalledReason.ValueType  # 104
 Global___StalledReason: _TypeAlias = StalledReason  # noqa: Y015
 
 class _OrchestrationStatus:
@@ -617,8 +621,11 @@ class TaskCompletedEvent(_message.Message):
     TASKSCHEDULEDID_FIELD_NUMBER: _builtins.int
     RESULT_FIELD_NUMBER: _builtins.int
     TASKEXECUTIONID_FIELD_NUMBER: _builtins.int
+    RESOLVEDBYHAND_FIELD_NUMBER: _builtins.int
     taskScheduledId: _builtins.int
     taskExecutionId: _builtins.str
+    resolvedByHand: _builtins.bool
+    """Perdure's own, which SDKs skip: an operator gave this outcome."""
     @_builtins.property
     def result(self) -> _wrappers_pb2.StringValue: ...
     def __init__(
@@ -627,10 +634,11 @@ class TaskCompletedEvent(_message.Message):
         taskScheduledId: _builtins.int = ...,
         result: _wrappers_pb2.StringValue | None = ...,
         taskExecutionId: _builtins.str = ...,
+        resolvedByHand: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["result", b"result", "taskExecutionId", b"taskExecutionId", "taskScheduledId", b"taskScheduledId"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["resolvedByHand", b"resolvedByHand", "result", b"result", "taskExecutionId", b"taskExecutionId", "taskScheduledId", b"taskScheduledId"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -643,8 +651,11 @@ class TaskFailedEvent(_message.Message):
     TASKSCHEDULEDID_FIELD_NUMBER: _builtins.int
     FAILUREDETAILS_FIELD_NUMBER: _builtins.int
     TASKEXECUTIONID_FIELD_NUMBER: _builtins.int
+    RESOLVEDBYHAND_FIELD_NUMBER: _builtins.int
     taskScheduledId: _builtins.int
     taskExecutionId: _builtins.str
+    resolvedByHand: _builtins.bool
+    """Perdure's own, which SDKs skip: an operator gave this outcome."""
     @_builtins.property
     def failureDetails(self) -> Global___TaskFailureDetails: ...
     def __init__(
@@ -653,10 +664,11 @@ class TaskFailedEvent(_message.Message):
         taskScheduledId: _builtins.int = ...,
         failureDetails: Global___TaskFailureDetails | None = ...,
         taskExecutionId: _builtins.str = ...,
+        resolvedByHand: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failureDetails", b"failureDetails"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failureDetails", b"failureDetails", "taskExecutionId", b"taskExecutionId", "taskScheduledId", b"taskScheduledId"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failureDetails", b"failureDetails", "resolvedByHand", b"resolvedByHand", "taskExecutionId", b"taskExecutionId", "taskScheduledId", b"taskScheduledId"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

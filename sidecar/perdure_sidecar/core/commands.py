@@ -94,7 +94,7 @@ def _decide(
         case _ if not draft.exists:
             raise NoSuchInstance.named(draft.id)
         case "purge":
-            reply.purged = _purge(draft, command.purge)
+            reply.purged = apply_purge(draft, command.purge)
         case _ if not draft.live:
             pass  # The remaining commands succeed on a finished instance, and do nothing.
         case "event" | "suspend" | "resume" if draft.damage == restore.UNDECRYPTABLE:
@@ -228,7 +228,7 @@ def _unsent_children(draft: Draft) -> list[tuple[int, st.Command]]:
     ]
 
 
-def _purge(draft: Draft, purge: st.Purge) -> int:
+def apply_purge(draft: Draft, purge: st.Purge) -> int:
     if purge.only_execution and purge.only_execution != draft.execution_id:
         return 0
     if purge.abandon_children:
@@ -318,29 +318,3 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
                 "WorkflowInstanceAlreadyExists" if taken else reply.error, reply.message
             )
             draft.enqueue(executions.child_outcome(draft, origin.action_id, outcome))
-
-
-def elapse(draft: Draft) -> None:
-    """Fires due timers, and applies a scheduled start or an expiry that has come due.
-
-    It reads only the stored state and the time, so a late or repeated alarm does no harm.
-    """
-    header, now = draft.header, draft.now
-    if not draft.exists:
-        draft.drop_expired_receipts()
-    elif header.HasField("expires_at") and header.expires_at <= now:
-        if header.stall.reason == pb.STATE_UNREADABLE and not draft.damage:
-            executions.clear_stall(draft)  # It has been repaired, and no worker has come yet.
-        else:
-            _purge(draft, st.Purge())
-    elif header.HasField("start_at"):
-        if header.start_at <= now:
-            header.ClearField("start_at")
-    else:
-        due = [(timer, i) for i, timer in draft.ledger.timers.items() if timer.fire_at <= now]
-        for timer, timer_id in sorted(due):
-            event = draft.event()
-            event.timerFired.timerId = timer_id
-            event.timerFired.fireAt.seconds = timer.seconds
-            event.timerFired.fireAt.nanos = timer.nanos
-            draft.enqueue(event)

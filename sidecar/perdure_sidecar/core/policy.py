@@ -2,10 +2,28 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Literal, NamedTuple, TypeAlias
 
 from perdure_sidecar.core.records import Status
 
 DEFAULT_MAX_DISPATCH_SIZE = 128 << 20
+DEFAULT_MAX_DELIVERIES = 10
+
+Reaction: TypeAlias = Literal["fail", "stall"]
+
+
+class ActivityPolicy(NamedTuple):
+    """One entry of the Configuration's `activityPolicies`. None means that it does not say.
+
+    `Policy.for_activity` combines the entries whose glob, `name`, matches an activity.
+    """
+
+    name: str
+    timeout: float | None = None
+    """Seconds from the hand-over to a worker."""
+    max_deliveries: int | None = None
+    on_missing: Reaction | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +63,19 @@ class Policy:
     warn_ratio: float = 0.8
     offload: Offload | None = None
     store_id: str = ""
+    on_replay_error: Reaction = "stall"
+    activity_policies: tuple[ActivityPolicy, ...] = ()
+    activities_per_worker: int | None = None
+    """How many a worker is sent at once while any has a timeout. None leaves it to its SDK."""
+
+    def for_activity(self, name: str) -> ActivityPolicy:
+        """Each field comes from the first matching entry that sets it."""
+        found = ActivityPolicy(name)
+        for entry in self.activity_policies:
+            if fnmatchcase(name, entry.name):
+                merged = (b if a is None else a for a, b in zip(found, entry, strict=True))
+                found = ActivityPolicy._make(merged)
+        return found
 
     @property
     def max_request_size(self) -> int:

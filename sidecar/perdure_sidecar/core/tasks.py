@@ -68,7 +68,7 @@ def record_result(draft: Draft, result: st.Result) -> None:
     if task is None:
         return
     if task.outbox_number is None:
-        draft.enqueue(outcome_event(task, result.response, draft.now))
+        draft.enqueue(outcome_event(task, result.response, result.accepted_at or draft.now))
         return
     draft.drop_activity(key)
     if task.caller:

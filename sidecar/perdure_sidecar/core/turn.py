@@ -1,22 +1,21 @@
 """A turn: the events that a worker is sent, and what its answer does to the instance."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum, auto
 from typing import NamedTuple
 
 from perdure.instants import Instant
-from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import executions, sizes
-from perdure_sidecar.core.actions import EVENT_OF_ACTION, perform
+from perdure_sidecar.core import answers, executions, sizes
+from perdure_sidecar.core.actions import perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.messages import copy_fields, new_event, text
+from perdure_sidecar.core.messages import new_event, text
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.sizes import Fullness, Size
 
@@ -81,37 +80,19 @@ def is_nearly_full(turn: Turn, policy: Policy) -> bool:
     return turn.fullness is not None and turn.fullness.ratio >= policy.warn_ratio
 
 
-def request_parts(instance: Instance, turn: Turn, cached: int) -> list[bytes]:
-    """The turn's `WorkflowRequest`, as serialized parts to be concatenated.
-
-    `cached` is how many events of this execution the worker already has.
-    """
+def new_events(instance: Instance, turn: Turn) -> list[bytes]:
+    """The serialized events that the turn adds to history, in order."""
     news = [_started(turn).SerializeToString()]
     if turn.suggestion:
         news.append(turn.suggestion)
     news += (instance.inbox[number] for number in turn.inbox)
     news += turn.folded.values()
-    request = st.RawWorkflowRequest()
-    request.instanceId, request.executionId.value = instance.id, turn.execution_id
-    request.newEvents.extend(news)
-    if Detail.PROPAGATED in instance.details:
-        request.propagatedHistory = instance.details[Detail.PROPAGATED]
-    if cached:
-        request.cachedHistory.eventCount = cached
-    return [*instance.history.since(cached), request.SerializeToString()]
+    return news
 
 
-def work_item(parts: Sequence[bytes], token: str) -> bytes:
-    """Wraps the parts in a `WorkItem` by hand, since protobuf would copy them three more times."""
-    head, length = (
-        bytearray([pb.WorkItem.WORKFLOWREQUEST_FIELD_NUMBER << 3 | 2]),
-        sum(map(len, parts)),
-    )
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
-    return b"".join((head, *parts, pb.WorkItem(completionToken=token).SerializeToString()))
+def without_news(turn: Turn) -> Turn:
+    """A turn that only replays the committed history. Its answer is never committed."""
+    return turn._replace(inbox=(), folded={}, suggestion=None)
 
 
 def is_current(state: Instance | Draft, turn: Turn) -> bool:
@@ -130,8 +111,8 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     """Applies a worker's answer, which the caller has first checked with `stalls.in_answer`."""
     if not is_current(draft, turn):
         return Verdict.SUPERSEDED
-    work, ending = _split(response.actions)
-    if _repeats_history(draft, work):
+    work, ending = answers.split(response.actions)
+    if answers.repeats_history(draft, work):
         return Verdict.STALE
 
     draft.record(_started_with_version(draft, turn, response.version))
@@ -156,7 +137,7 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     else:
         perform(draft, work)
         executions.keep_stragglers(draft)
-        executions.end(draft, _outcome(ending), ending.id)
+        executions.end(draft, answers.outcome(ending), ending.id)
     return Verdict.COMMITTED
 
 
@@ -198,41 +179,3 @@ def _started_with_version(draft: Draft, turn: Turn, version: pb.WorkflowVersion)
     if patches := version.patches[len(draft.ledger.patches) :]:
         event.workflowStarted.version.patches.extend(patches)
     return event
-
-
-def _split(
-    actions: Sequence[pb.WorkflowAction],
-) -> tuple[list[pb.WorkflowAction], pb.WorkflowAction | None]:
-    """The work that is asked for, and the first action that ends the execution."""
-    work, ending = [], None
-    for action in actions:
-        if action.WhichOneof("workflowActionType") in EVENT_OF_ACTION:
-            work.append(action)
-        elif ending is None:
-            ending = action
-    return work, ending
-
-
-def _outcome(action: pb.WorkflowAction) -> pb.ExecutionCompletedEvent:
-    completion = action.completeWorkflow
-    if int(completion.workflowStatus) not in TERMINAL:
-        kind = action.WhichOneof("workflowActionType") or "unknown"
-        return executions.failed(
-            "UnsupportedWorkflowAction",
-            f"The workflow returned a {kind} action that the sidecar cannot perform. To signal or "
-            "terminate another instance, use the workflow client from an activity.",
-        )
-    outcome = pb.ExecutionCompletedEvent()
-    copy_fields(completion, outcome, "workflowStatus", "result", "failureDetails")
-    return outcome
-
-
-def _repeats_history(draft: Draft, work: list[pb.WorkflowAction]) -> bool:
-    asked = {(EVENT_OF_ACTION[str(a.WhichOneof("workflowActionType"))], a.id) for a in work}
-    if len(asked) < len(work):
-        return True
-    # New actions nearly always have higher ids than any so far, and then history need not be read.
-    if all(action.id > draft.ledger.highest_action_id for action in work):
-        return False
-    events = map(pb.HistoryEvent.FromString, draft.raw_history())
-    return any((event.WhichOneof("eventType"), event.eventId) in asked for event in events)

@@ -105,6 +105,19 @@ class WorkflowClient:
             self._reconciler.redrive_if_overdue(reply.state)
         return reply.state if reply.HasField("state") else None
 
+    async def retry(self, instance_id: str) -> None:
+        """Tries a stalled workflow again now. It stalls again if the cause is still there."""
+        command = self._command(instance_id)
+        command.retry.SetInParent()
+        await self._send(command)
+
+    async def resolve(self, instance_id: str, resolve: st.Resolve) -> None:
+        """Gives an open activity its outcome by hand, and frees the slot that it holds."""
+        self._check_size(resolve)
+        command = self._command(instance_id)
+        command.resolve.CopyFrom(resolve)
+        await self._send(command)
+
     async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
         return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))
 

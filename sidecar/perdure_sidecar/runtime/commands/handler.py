@@ -83,6 +83,7 @@ class LocalHandler:
 
     async def _take_result(self, command: st.Command) -> None:
         context, instance_id, result = self._context, command.instance_id, command.result
+        result.accepted_at = result.accepted_at or context.clock.now()
         may_fold = context.settings.fast_path and context.owns(instance_id)
         try:
             if not (may_fold and await self._turns.fold(instance_id, result)):

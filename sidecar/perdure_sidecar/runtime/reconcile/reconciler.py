@@ -7,7 +7,7 @@ from typing import NamedTuple
 from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.commands import elapse
+from perdure_sidecar.core.alarms import elapse
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance

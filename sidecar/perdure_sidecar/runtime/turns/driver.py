@@ -121,8 +121,8 @@ class TurnDriver:
             return False
         if not self._folds.holds(instance_id, key) and not self._can_fold(instance):
             return False
-        task, now = instance.ledger.activities[key], self._context.clock.now()
-        event = tasks.outcome_event(task, result.response, now).SerializeToString()
+        task = instance.ledger.activities[key]
+        event = tasks.outcome_event(task, result.response, result.accepted_at).SerializeToString()
         del instance  # It may be unloaded while this waits.
         committed = self._folds.hold(instance_id, key, event)
         self.wake(instance_id)

@@ -16,6 +16,7 @@ from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, Work
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import takes_turns
 from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.requests import request_parts, work_item
 from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.sizes import STALL_PERCENT, attribution
 from perdure_sidecar.core.turn import (
@@ -23,8 +24,6 @@ from perdure_sidecar.core.turn import (
     is_current,
     is_nearly_full,
     prepare,
-    request_parts,
-    work_item,
 )
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.workers import Deferred, Work, Worker
@@ -141,7 +140,7 @@ class TurnWork(Work):
             self.settle(stall)
             return None
         cached = worker.take_cursor(instance.id, turn.execution_id, turn.past_length)
-        parts = request_parts(instance, turn, cached)
+        parts = request_parts(instance, turn, cached, worker.traits)
         size = sum(map(len, parts))
         offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
         if worker.would_break(size + offloaded):
