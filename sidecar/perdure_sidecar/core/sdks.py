@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from perdure.wire import taskhub_pb2 as pb
+
 
 class ReceiveLimit(NamedTuple):
     """The largest gRPC message that an SDK's worker accepts by default.
@@ -14,6 +16,20 @@ class ReceiveLimit(NamedTuple):
     size: int
 
 
+class Words(NamedTuple):
+    """The error messages with which one SDK reports that it cannot run what it was sent.
+
+    The errors' types are no use: Go's and Java's are generic, and minifiers rename JavaScript's.
+    """
+
+    no_workflow: str
+    """The whole message, with `{}` for the name."""
+    no_activity: str
+    """The whole message, with `{}` for the name."""
+    divergence: tuple[str, ...] = ()
+    """How its reports of non-determinism begin."""
+
+
 class Traits(NamedTuple):
     """What one SDK's worker can be sent safely. `Worker` and `Dispatcher` read it.
 
@@ -21,35 +37,111 @@ class Traits(NamedTuple):
     """
 
     receive_limit: ReceiveLimit
+    words: Words | None = None
     most_turns: int = 100
     most_activities: int = 10_000
     most_items: int = 10_100
     """Turns and activities together."""
+    runs_at_once: int = 100
+    """How many activities it runs at once with default settings on one core. The rest wait."""
     answers_by_task_id: bool = False
     """Its answers carry no token, and it sends those of a lost stream on the next one."""
     quits_if_first_stream_fails: bool = False
     """Once one stream has ended cleanly, it reconnects after any failure."""
 
 
+_HISTORY_MISMATCH = (
+    "A previous execution called ",
+    "Failed to restore orchestration state due to a history mismatch: ",
+)
+
 UNKNOWN = Traits(ReceiveLimit("this worker's SDK", 4 << 20))
-PYTHON = Traits(ReceiveLimit("the Python SDK", 2**31))
+PYTHON = Traits(
+    ReceiveLimit("the Python SDK", 2**31),
+    Words(
+        "A '{}' orchestrator was not registered.",
+        "Activity function named '{}' was not registered!",
+        _HISTORY_MISMATCH,
+    ),
+    runs_at_once=5,
+)
 _NODE = Traits(
     ReceiveLimit("the JavaScript SDK", 128 << 20),
+    Words(
+        "Orchestrator '{}' does not exist.",
+        "Activity function '{}' is not registered.",
+        _HISTORY_MISMATCH,
+    ),
     answers_by_task_id=True,
     quits_if_first_stream_fails=True,
 )
 # Dapr's JavaScript worker runs 10 items and silently drops whatever it is sent beyond 110. It keeps
 # what earlier streams gave it, so there has to be room for the leftovers of a few of those.
-JAVASCRIPT = _NODE._replace(most_turns=32, most_activities=24, most_items=32)
+JAVASCRIPT = _NODE._replace(most_turns=32, most_activities=24, most_items=32, runs_at_once=10)
+GO = Traits(
+    ReceiveLimit("the Go SDK", 4 << 20),
+    Words(
+        "workflow named '{}' is not registered",
+        "no task activity named '{}' was registered",
+        ("a previous execution called ",),
+    ),
+)
+# Go's releases from before orchestrators were renamed to workflows.
+_OLDER_GO_WORDS = Words(
+    "orchestrator named '{}' is not registered", "no task activity named '{}' was registered"
+)
+JAVA = Traits(
+    ReceiveLimit("the Java SDK", 4 << 20),
+    Words(
+        "No factory found for orchestrator: {}",
+        "No activity task named '{}' is registered.",
+        ("Non-deterministic orchestrator detected: ",),
+    ),
+)
+DOTNET = Traits(
+    ReceiveLimit("the .NET SDK", 4 << 20),
+    Words("Workflow '{}' is not registered in this app.", "Activity '{}' not found"),
+)
+DOTNET_1_16 = Traits(
+    ReceiveLimit("the .NET SDK", 4 << 20),
+    Words(
+        "No orchestrator task named '{}' was found.",
+        "No activity task named '{}' was found.",
+        ("Non-Deterministic workflow detected: ",),
+    ),
+)
 
 _BY_USER_AGENT = {
     "dapr-js-sdk": JAVASCRIPT,
     "grpc-node-js": _NODE,
-    "grpc-go": Traits(ReceiveLimit("the Go SDK", 4 << 20)),
-    "grpc-java": Traits(ReceiveLimit("the Java SDK", 4 << 20)),
+    "grpc-go": GO,
+    "grpc-java": JAVA,
     "grpc-python": PYTHON,
+    "dapr-sdk-dotnet": DOTNET,
+    "grpc-dotnet": DOTNET_1_16,
 }
+# A proxy can replace the user agent, so a failure is compared with the words of every SDK.
+_WORDS = [*(traits.words for traits in _BY_USER_AGENT.values() if traits.words), _OLDER_GO_WORDS]
 
 
 def traits_of(user_agent: str) -> Traits:
     return next((traits for name, traits in _BY_USER_AGENT.items() if name in user_agent), UNKNOWN)
+
+
+# Every SDK puts words of its own in front of a child's or an activity's error when it passes that
+# on, so none of the three matches a parent that merely failed with it.
+
+
+def lacks_workflow(failure: pb.TaskFailureDetails, name: str) -> bool:
+    """Whether a workflow's failure is the SDK saying that it has no workflow called `name`."""
+    return any(failure.errorMessage == words.no_workflow.format(name) for words in _WORDS)
+
+
+def lacks_activity(failure: pb.TaskFailureDetails, name: str) -> bool:
+    """Whether an activity's failure is the SDK saying that it has no activity called `name`."""
+    return any(failure.errorMessage == words.no_activity.format(name) for words in _WORDS)
+
+
+def reports_divergence(failure: pb.TaskFailureDetails) -> bool:
+    """Whether a workflow's failure is the SDK saying that the code does not match the history."""
+    return any(failure.errorMessage.startswith(words.divergence) for words in _WORDS)
