@@ -88,7 +88,7 @@ spec:
                   - name
                   x-kubernetes-preserve-unknown-fields: true
               workflow:
-                description: Concurrency limits and retention.
+                description: Concurrency limits, activity policies and retention.
                 type: object
                 properties:
                   maxConcurrentWorkflowInvocations:
@@ -177,6 +177,73 @@ spec:
                       - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).maxConcurrent)
                           ? 1 : 0) + (has(dyn(self).dispatchMode) ? 1 : 0)'
                         message: has a key that is not known. Use only name, maxConcurrent.
+                  onReplayError:
+                    description: 'When a running workflow''s code no longer matches its history: stall,
+                      the default, or fail.'
+                    type: string
+                    maxLength: 64
+                    x-kubernetes-validations:
+                    - rule: self.lowerAscii() in ['', 'stall', 'fail']
+                      message: is not a known choice. Write stall or fail.
+                  activityPolicies:
+                    description: Timeouts and more, by activity name. For each field, the first match
+                      that sets it counts.
+                    type: array
+                    maxItems: 1000
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: A case-sensitive glob for the activity's name, such as charge*
+                            or *.
+                          type: string
+                          minLength: 1
+                        timeout:
+                          description: How long a worker has to answer before the activity fails. There
+                            is no limit by default.
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                              \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                            message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
+                              There is no unit for days: a day is 24h and a week 168h.'
+                        maxDeliveries:
+                          description: 'How many workers may be lost while they hold it before its workflow
+                            stalls. Default: 10.'
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: 'type(self) == int ? self > 0 && self < 2147483648 : (self == '''' ||
+                              int(self) > 0 && int(self) < 2147483648)'
+                            message: must be a whole number above zero and under 2147483648. Write plain
+                              digits, as in 10.
+                        onMissing:
+                          description: 'When no worker has the activity: fail it, which is the default,
+                            or stall its workflow.'
+                          type: string
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: self.lowerAscii() in ['', 'stall', 'fail']
+                            message: is not a known choice. Write stall or fail.
+                      required:
+                      - name
+                      x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                      - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).timeout)
+                          ? 1 : 0) + (has(dyn(self).maxDeliveries) ? 1 : 0) + (has(dyn(self).onMissing)
+                          ? 1 : 0)'
+                        message: has a key that is not known. Use only name, timeout, maxDeliveries, onMissing.
+                  activitiesPerWorker:
+                    description: 'How many activities a worker is sent at once while any has a timeout.
+                      Default: by its SDK.'
+                    x-kubernetes-int-or-string: true
+                    maxLength: 64
+                    x-kubernetes-validations:
+                    - rule: 'type(self) == int ? self > 0 && self < 2147483648 : (self == '''' || int(self)
+                        > 0 && int(self) < 2147483648)'
+                      message: must be a whole number above zero and under 2147483648. Write plain digits,
+                        as in 10.
                   stateRetentionPolicy:
                     description: When instances that have ended are purged.
                     type: object
@@ -368,20 +435,27 @@ spec:
                   features:
                     description: 'Refused here: it belongs directly under spec.'
                     x-kubernetes-preserve-unknown-fields: true
+                  onMissing:
+                    description: 'Refused here: it belongs in an entry of activityPolicies.'
+                    x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
                 - rule: '!has(dyn(self).features)'
                   message: features is in the wrong place. Put it directly under spec.
+                - rule: '!has(dyn(self).onMissing)'
+                  message: onMissing is in the wrong place. Put it in an entry of activityPolicies.
                 - rule: 'size(dyn(self)) == (has(dyn(self).maxConcurrentWorkflowInvocations) ? 1 : 0)
                     + (has(dyn(self).maxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).globalMaxConcurrentWorkflowInvocations)
                     ? 1 : 0) + (has(dyn(self).globalMaxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).workflowConcurrencyLimits)
-                    ? 1 : 0) + (has(dyn(self).activityConcurrencyLimits) ? 1 : 0) + (has(dyn(self).stateRetentionPolicy)
-                    ? 1 : 0) + (has(dyn(self).historySize) ? 1 : 0) + (has(dyn(self).payloadOffload) ?
-                    1 : 0) + (has(dyn(self).activityDispatchMode) ? 1 : 0) + (has(dyn(self).features)
-                    ? 1 : 0)'
+                    ? 1 : 0) + (has(dyn(self).activityConcurrencyLimits) ? 1 : 0) + (has(dyn(self).onReplayError)
+                    ? 1 : 0) + (has(dyn(self).activityPolicies) ? 1 : 0) + (has(dyn(self).activitiesPerWorker)
+                    ? 1 : 0) + (has(dyn(self).stateRetentionPolicy) ? 1 : 0) + (has(dyn(self).historySize)
+                    ? 1 : 0) + (has(dyn(self).payloadOffload) ? 1 : 0) + (has(dyn(self).activityDispatchMode)
+                    ? 1 : 0) + (has(dyn(self).features) ? 1 : 0) + (has(dyn(self).onMissing) ? 1 : 0)'
                   message: has a key that is not known. Use only maxConcurrentWorkflowInvocations, maxConcurrentActivityInvocations,
                     globalMaxConcurrentWorkflowInvocations, globalMaxConcurrentActivityInvocations, workflowConcurrencyLimits,
-                    activityConcurrencyLimits, stateRetentionPolicy, historySize, payloadOffload.
+                    activityConcurrencyLimits, onReplayError, activityPolicies, activitiesPerWorker, stateRetentionPolicy,
+                    historySize, payloadOffload.
               metrics:
                 description: What the metrics port publishes.
                 type: object
@@ -868,6 +942,15 @@ spec:
               activityConcurrencyLimits:
                 description: 'Refused here: it belongs under spec.workflow.'
                 x-kubernetes-preserve-unknown-fields: true
+              onReplayError:
+                description: 'Refused here: it belongs under spec.workflow.'
+                x-kubernetes-preserve-unknown-fields: true
+              activityPolicies:
+                description: 'Refused here: it belongs under spec.workflow.'
+                x-kubernetes-preserve-unknown-fields: true
+              activitiesPerWorker:
+                description: 'Refused here: it belongs under spec.workflow.'
+                x-kubernetes-preserve-unknown-fields: true
               stateRetentionPolicy:
                 description: 'Refused here: it belongs under spec.workflow.'
                 x-kubernetes-preserve-unknown-fields: true
@@ -903,6 +986,12 @@ spec:
               message: workflowConcurrencyLimits is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).activityConcurrencyLimits)'
               message: activityConcurrencyLimits is in the wrong place. Put it under spec.workflow.
+            - rule: '!has(dyn(self).onReplayError)'
+              message: onReplayError is in the wrong place. Put it under spec.workflow.
+            - rule: '!has(dyn(self).activityPolicies)'
+              message: activityPolicies is in the wrong place. Put it under spec.workflow.
+            - rule: '!has(dyn(self).activitiesPerWorker)'
+              message: activitiesPerWorker is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).stateRetentionPolicy)'
               message: stateRetentionPolicy is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).historySize)'

@@ -12,6 +12,7 @@ from perdure.logs import printable
 
 if TYPE_CHECKING:
     from perdure.manifests import Component, Configuration
+    from perdure.manifests.schema.workflow import WorkflowSpec
 
 
 def validate(
@@ -65,6 +66,7 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
     yield "activity limits: " + _limits(
         flow.max_concurrent_activities, flow.global_max_concurrent_activities, flow.activity_limits
     )
+    yield from _policy_lines(spec.workflow)
     kept = [f"{status} {_period(seconds)}" for status, seconds in flow.retention.items()]
     yield f"retention: {', '.join(kept) or 'for ever'}"
     if "history_size" in spec.workflow.model_fields_set:
@@ -92,6 +94,17 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
         "metrics relabelled": [rule.name for rule in spec.metrics.rules or spec.metric.rules],
     }
     yield from (f"{what}: {', '.join(names)}" for what, names in restrictions.items() if names)
+
+
+def _policy_lines(written: "WorkflowSpec") -> Iterator[str]:
+    if "on_replay_error" in written.model_fields_set:
+        yield f"on a replay error: {written.on_replay_error}"
+    for policy in written.activity_policies:
+        fields = policy.model_dump(exclude={"name"}, exclude_none=True)
+        settings = ", ".join(f"{key} {value}" for key, value in fields.items())
+        yield f"activities named {policy.name}: {settings or 'nothing is set'}"
+    if written.activities_per_worker:
+        yield f"activities per worker: {written.activities_per_worker}"
 
 
 def _limits(per_sidecar: int | None, overall: int | None, by_name: Mapping[str, int]) -> str:

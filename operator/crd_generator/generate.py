@@ -21,8 +21,8 @@ from perdure.manifests.schema.model import ClosedModel, Model, Resource
 from perdure.manifests.schema.workflow import (
     LONGEST_KEY_PREFIX,
     SMALLEST_THRESHOLD,
+    ActivityPolicySpec,
     HistorySize,
-    OffloadSweeper,
     PayloadOffload,
 )
 
@@ -66,11 +66,27 @@ _SCALARS: list[tuple[Any, Schema]] = [
         ),
     ),
     (
+        fields.Count,
+        _number_or_text(
+            f"self > 0 && self < {2**31}",
+            f"int(self) > 0 && int(self) < {2**31}",
+            f"must be a whole number above zero and under {2**31}. Write plain digits, as in 10.",
+        ),
+    ),
+    (
         fields.Duration,
         _number_or_text(
             "self == 0",
             f"{_DURATION} && duration(self) >= duration('0s')",
             f"must be a duration of 0s or more. {_DURATION_ADVICE}",
+        ),
+    ),
+    (
+        fields.PositiveDuration,
+        _number_or_text(
+            "false",
+            f"{_DURATION} && duration(self) > duration('0s')",
+            f"must be a duration above zero. {_DURATION_ADVICE}",
         ),
     ),
     (
@@ -89,14 +105,8 @@ _SCALARS: list[tuple[Any, Schema]] = [
 ]
 
 
-_ABOVE_ZERO = _number_or_text(
-    "false",
-    f"{_DURATION} && duration(self) > duration('0s')",
-    f"must be a duration above zero. {_DURATION_ADVICE}",
-)
 _NARROWER: dict[tuple[type[Model], str], Schema] = {
-    (OffloadSweeper, "interval"): _ABOVE_ZERO,
-    (OffloadSweeper, "grace_period"): _ABOVE_ZERO,
+    (ActivityPolicySpec, "name"): {"minLength": 1},
     (PayloadOffload, "threshold"): _number_or_text(
         f"self >= {SMALLEST_THRESHOLD}",
         f"{_SIZE} && !quantity(self).isLessThan(quantity('{SMALLEST_THRESHOLD}'))",

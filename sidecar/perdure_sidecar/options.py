@@ -12,7 +12,7 @@ from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
 from perdure_sidecar.api.relay.daprd import DaprdAddresses
-from perdure_sidecar.core.policy import Offload, Policy
+from perdure_sidecar.core.policy import ActivityPolicy, Offload, Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods, Settings
 
@@ -133,7 +133,7 @@ def with_workflow_settings(settings: Settings, configuration: Configuration) -> 
     """The part of the settings that can change while a sidecar runs."""
     if settings.fast_path and not configuration.fast_path:
         log.warning(FAST_PATH_DISABLED)
-    flow = configuration.workflow
+    flow, written = configuration.workflow, configuration.spec.workflow
     return replace(
         settings,
         policy=replace(
@@ -141,6 +141,9 @@ def with_workflow_settings(settings: Settings, configuration: Configuration) -> 
             retention=_retention(configuration),
             suggest_ratio=flow.suggest_ratio,
             warn_ratio=flow.warn_ratio,
+            on_replay_error=written.on_replay_error,
+            activity_policies=_activity_policies(configuration),
+            activities_per_worker=written.activities_per_worker,
         ),
         fast_path=configuration.fast_path,
         workflow_limit=Limit(flow.max_concurrent_workflows),
@@ -163,6 +166,18 @@ def api_token(environ: Mapping[str, str]) -> str:
 def _retention(configuration: Configuration) -> dict[Status, float]:
     kept = configuration.workflow.retention
     return {Status[name.upper()]: seconds for name, seconds in kept.items()}
+
+
+def _activity_policies(configuration: Configuration) -> tuple[ActivityPolicy, ...]:
+    return tuple(
+        ActivityPolicy(
+            entry.name,
+            timeout=parse_duration(entry.timeout) if entry.timeout else None,
+            max_deliveries=entry.max_deliveries,
+            on_missing=entry.on_missing,
+        )
+        for entry in configuration.spec.workflow.activity_policies
+    )
 
 
 def _offload(configuration: Configuration) -> Offload | None:

@@ -1,4 +1,4 @@
-"""Applies changed limits and retention from the Configuration files, without a restart."""
+"""Applies changes to `spec.workflow` from the Configuration files, without a restart."""
 
 import asyncio
 import logging

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from perdure.manifests import Configuration
-from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.policy import ActivityPolicy, Policy
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.options import BadOption, api_token, settings_for
+from perdure_sidecar.options import BadOption, api_token, settings_for, with_workflow_settings
 from perdure_sidecar.runtime.settings import Limit, Periods
 
 OPTIONS = SimpleNamespace(app_id="orders", namespace="shop", max_body_size=1000, cluster=None)
@@ -72,6 +72,22 @@ def test_retention_and_buckets():
     retention = {Status.COMPLETED: 0, Status.FAILED: 3600, Status.TERMINATED: 3600}
     assert found.policy == Policy("orders", "shop", 1000, retention)
     assert (list(found.latency_buckets), list(found.execution_buckets)) == ([1, 2], [3000])
+
+
+def test_policies_are_taken_and_an_edit_replaces_them():
+    policies = [
+        {"name": "charge*", "timeout": "1.5s"},
+        {"name": "*", "timeout": "5m", "maxDeliveries": "3", "onMissing": "Stall"},
+    ]
+    found = settings(
+        workflow={"onReplayError": "fail", "activityPolicies": policies, "activitiesPerWorker": 7}
+    )
+    assert (found.policy.on_replay_error, found.policy.activities_per_worker) == ("fail", 7)
+    assert found.policy.for_activity("charge_card") == ActivityPolicy(
+        "charge_card", 1.5, 3, "stall"
+    )
+    assert found.policy.for_activity("Charge").timeout == 300
+    assert with_workflow_settings(found, Configuration()).policy == Policy("orders", "shop", 1000)
 
 
 @pytest.mark.parametrize("name", Periods.names())

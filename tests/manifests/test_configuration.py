@@ -62,6 +62,12 @@ def test_global_limits_switch_the_fast_path_off(files, limit, both, fast):
     assert files.load().configuration.fast_path is fast
 
 
+def test_policies_that_do_nothing_are_pointed_out(files):
+    app = files.config("workflow: {activityPolicies: [{name: a}], activitiesPerWorker: 4}").load()
+    assert "activityPolicies[0] sets nothing" in app.warnings[0]
+    assert "until an entry of activityPolicies has a timeout" in app.warnings[1]
+
+
 def test_later_files_merge_mappings_and_replace_lists(files):
     files.config("""
         features: [{name: WorkflowHistorySigning, enabled: true}]
@@ -99,6 +105,20 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("workflow: {stateRetentionPolicy: {complete: 1h}}", "Did you mean completed?"),
         ("workflow: {activityConcurrencyLimits: [{maxConcurrency: 1}]}", "mean maxConcurrent?"),
         ("workflow: {payloadOffload: {sweeper: {intervall: 1h}}}", "Did you mean interval?"),
+        ("workflow: {onReplayError: retry}", "Write 'stall' or 'fail'"),
+        ("workflow: {activitiesPerWorker: 0}", "Write 1 or more"),
+        ("workflow: {activityPolicies: {name: a}}", "must be a list"),
+        ("workflow: {activityPolicies: [{timeout: 1s}]}", "name is missing"),
+        ("workflow: {activityPolicies: [{name: a, timeout: 0s}]}", "not above zero"),
+        ("workflow: {activityPolicies: [{name: a, timeout: 30}]}", "30s"),
+        ("workflow: {activityPolicies: [{name: a, timeOut: 1s}]}", "Did you mean timeout?"),
+        ("workflow: {activityPolicies: [{name: a, maxDeliveries: -1}]}", "Write 1 or more"),
+        ("workflow: {activityPolicies: [{name: a, onMissing: true}]}", "Write 'stall' or 'fail'"),
+        ("workflow: {activityPolicies: [{name: a, priority: 1}]}", "priority is not a known"),
+        ("workflow: {activityPolicies: [{name: a, rateLimit: {count: 1}}]}", "Limit is not a kn"),
+        ("workflow: {workflowPolicies: [{name: a}]}", "workflowPolicies is not a known"),
+        ("workflow: {onMissing: stall}", "Put it in an entry of activityPolicies"),
+        ("activityPolicies: []", "Put it under spec.workflow"),
         ("workflow: {zzz: 1}", "Use one of maxConcurrent"),
         ("workflows: {}", "Did you mean workflow?"),
         ("feature: []", "Did you mean features?"),

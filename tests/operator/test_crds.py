@@ -54,6 +54,14 @@ spec:
     stateRetentionPolicy: {anyTerminal: 360h, completed: 1m, failed: 1.5h30m, terminated: 0s}
 ---
 spec:
+  workflow:
+    onReplayError: fail
+    activitiesPerWorker: 8
+    activityPolicies:
+      - {name: "charge*", timeout: 5m, maxDeliveries: "3"}
+      - {name: "*", onMissing: stall}
+---
+spec:
   features: [{name: WorkflowPayloadOffload, enabled: true}]
   workflow:
     stateRetentionPolicy: {stalled: 720h}
@@ -159,6 +167,14 @@ def workflow(path, value):
         ("payloadOffload.sweeper.gracePeriod", "0s", "above zero"),
         ("payloadOffload.sweeper.interval", 0, "above zero"),
         ("payloadOffload.sweeper.enabled", "maybe", '"true", "false"'),
+        ("onReplayError", "retry", "Write stall or fail"),
+        ("activitiesPerWorker", 0, "above zero"),
+        ("activityPolicies", [{"timeout": "1s"}], "name: Required"),
+        ("activityPolicies", [{"name": ""}], "at least 1 char"),
+        ("activityPolicies", [{"name": "a", "timeout": "0s"}], "above zero"),
+        ("activityPolicies", [{"name": "a", "maxDeliveries": "0"}], "above zero"),
+        ("activityPolicies", [{"name": "a", "onMissing": "skip"}], "Write stall or fail"),
+        ("activityPolicies", [{"name": "a", "priority": 1}], "Use only name, timeout"),
         ("historySize.warnRatio", 80, "at most 1"),
         ("historySize.suggestRatio", 0, "above 0"),
         ("historySize", {"suggestRatio": 0.9}, "Lower the first"),

@@ -50,6 +50,8 @@ def configure(
             "as in Dapr, spec.api does not cover the task hub service that the workflow SDKs "
             "call. Set DAPR_API_TOKEN to restrict it",
         )
+    if configuration:
+        _check_policies(configuration, whole, findings)
     if configuration and not _check_offload(configuration, whole, findings):
         return Configuration()
     return configuration or Configuration()
@@ -151,3 +153,17 @@ def _check_limits(document: Document, findings: Findings) -> None:
                 if not document.text(*item, needed):
                     warning = f"{dotted(item)} limits nothing, since it has no {needed}"
                     findings.warn(document.at(*item), warning)
+
+
+def _check_policies(configuration: Configuration, document: Document, findings: Findings) -> None:
+    flow = configuration.spec.workflow
+    for index, policy in enumerate(flow.activity_policies):
+        if policy.model_fields_set == {"name"}:
+            item = ("spec", "workflow", "activityPolicies", index)
+            findings.warn(document.at(*item), f"{dotted(item)} sets nothing: it has only a name")
+    if flow.activities_per_worker and not any(each.timeout for each in flow.activity_policies):
+        findings.warn(
+            document.at("spec", "workflow", "activitiesPerWorker"),
+            "activitiesPerWorker has no effect until an entry of activityPolicies has a timeout. "
+            "To limit activities anyway, set maxConcurrentActivityInvocations",
+        )

@@ -97,6 +97,8 @@ def _cause_and_remedy(detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "value_error":
         cause, _, remedy = str(detail["ctx"]["error"]).rpartition(". ")
         return f"{name}: {cause}", remedy
+    if detail["type"] == "literal_error":
+        return f"{name} is not a known choice", f"Write {detail['ctx']['expected']}."
     if detail["type"] in _SHAPES:
         shape, remedy = _SHAPES[detail["type"]]
         return f"{name} must be {shape}", remedy

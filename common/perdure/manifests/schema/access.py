@@ -3,13 +3,12 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from perdure.manifests.problems import quoted
-from perdure.manifests.schema.model import ClosedModel, Flag, Model, Text
+from perdure.manifests.schema.model import AnyCase, ClosedModel, Flag, Model, Text
 from perdure.manifests.spelling import near_miss
 
-_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _SERVED = ("workflows", "metadata", "shutdown")
 
 
@@ -28,7 +27,7 @@ class ApiRule(Model):
     """The API, such as workflows or metadata."""
     version: Text
     """Such as v1, v1alpha1 or v1beta1; or as in a URL: v1.0, v1.0-alpha1, v1.0-beta1."""
-    protocol: Annotated[Literal["http", "grpc"], _AnyCase]
+    protocol: Annotated[Literal["http", "grpc"], AnyCase]
     """http or grpc."""
 
     @model_validator(mode="after")
@@ -93,7 +92,7 @@ class SecretScope(ClosedModel):
 
     store_name: Text
     """The name of the secret store Component."""
-    default_access: Annotated[Literal["allow", "deny"], _AnyCase] = "allow"
+    default_access: Annotated[Literal["allow", "deny"], AnyCase] = "allow"
     """For a secret that neither list names."""
     allowed_secrets: list[Text] = Field(default_factory=list)
     """If not empty, only these may be read."""

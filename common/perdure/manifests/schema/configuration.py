@@ -71,7 +71,7 @@ class ConfigurationSpec(Model):
     features: list[Feature] = Field(default_factory=list)
     """Feature gates. Of several entries for one name, the last counts."""
     workflow: WorkflowSpec = Field(default_factory=WorkflowSpec)
-    """Concurrency limits and retention."""
+    """Concurrency limits, activity policies and retention."""
     metrics: MetricsSpec = Field(default_factory=MetricsSpec)
     """What the metrics port publishes."""
     metric: MetricsSpec = Field(default_factory=MetricsSpec)

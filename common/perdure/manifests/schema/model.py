@@ -101,6 +101,18 @@ def _duration(text: str) -> str:
     return text
 
 
+def _positive_duration(text: str) -> str:
+    if parse_duration(text) <= 0:
+        raise ValueError(f"{quoted(text)} is not above zero. Write a time such as 5m or 6h.")
+    return text
+
+
+def _count(number: int) -> int:
+    if number <= 0:
+        raise ValueError(f"{number} is not above zero. Write 1 or more, or leave the key out.")
+    return number
+
+
 def _signed_duration(text: str) -> str:
     parse_duration(text)
     return text
@@ -112,12 +124,15 @@ def _size(text: str) -> str:
     return text
 
 
+AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 Verbatim = Annotated[str, BeforeValidator(_scalar_text)]
 Text = Annotated[str, BeforeValidator(_trimmed)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Int32 = Annotated[int, BeforeValidator(_int32)]
+Count = Annotated[Int32, AfterValidator(_count)]
 Number = Annotated[float, BeforeValidator(lambda value: float(_number(value)))]
 Duration = Annotated[Text, AfterValidator(_duration)]
+PositiveDuration = Annotated[Text, AfterValidator(_positive_duration)]
 SignedDuration = Annotated[Text, AfterValidator(_signed_duration)]
 Size = Annotated[Text, AfterValidator(_size)]
 

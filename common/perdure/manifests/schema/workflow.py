@@ -3,18 +3,31 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from perdure.manifests.problems import quoted
-from perdure.manifests.schema.model import ClosedModel, Duration, Flag, Int32, Number, Size, Text
+from perdure.manifests.schema.model import (
+    AnyCase,
+    ClosedModel,
+    Count,
+    Duration,
+    Flag,
+    Int32,
+    Number,
+    PositiveDuration,
+    Size,
+    Text,
+)
 from perdure.units import parse_duration, parse_quantity
 
 SMALLEST_THRESHOLD = 1 << 10
 """Below this, the envelope that stands for a payload would be about as large."""
 LONGEST_KEY_PREFIX = 100
 _LARGEST_MESSAGE = (1 << 31) - 1
+
+Reaction = Annotated[Literal["stall", "fail"], AnyCase]
 
 
 class NamedLimit(ClosedModel):
@@ -29,6 +42,23 @@ class NamedLimit(ClosedModel):
     """The exact, case-sensitive name of the workflow or activity."""
     max_concurrent: Int32 | None = None
     """How many may execute at once. Zero or less means no limit."""
+
+
+class ActivityPolicySpec(ClosedModel):
+    """One entry of `activityPolicies`, for the activities whose names match its glob.
+
+    A field that is unset is left to the later entries, and then to its default. The sidecar turns
+    each entry into the core's `ActivityPolicy`.
+    """
+
+    name: Text
+    """A case-sensitive glob for the activity's name, such as charge* or *."""
+    timeout: PositiveDuration | None = None
+    """How long a worker has to answer before the activity fails. There is no limit by default."""
+    max_deliveries: Count | None = None
+    """How many workers may be lost while they hold it before its workflow stalls. Default: 10."""
+    on_missing: Reaction | None = None
+    """When no worker has the activity: fail it, which is the default, or stall its workflow."""
 
 
 class RetentionPolicy(ClosedModel):
@@ -106,17 +136,10 @@ class OffloadSweeper(ClosedModel):
 
     enabled: Flag | None = None
     """Whether the sweeper runs. It does unless this is false."""
-    interval: Duration = "6h"
+    interval: PositiveDuration = "6h"
     """The time between sweeps."""
-    grace_period: Duration = "24h"
+    grace_period: PositiveDuration = "24h"
     """How old a payload must be before a sweep may delete it."""
-
-    @field_validator("interval", "grace_period")
-    @classmethod
-    def _positive(cls, text: str) -> str:
-        if parse_duration(text) <= 0:
-            raise ValueError(f"{quoted(text)} is not above zero. Write a time such as 6h.")
-        return text
 
 
 @dataclass(frozen=True, slots=True)
@@ -240,7 +263,10 @@ class WorkflowSpec(ClosedModel):
     """
 
     unused = ("activityDispatchMode",)
-    misplaced: ClassVar = {"features": "directly under spec"}
+    misplaced: ClassVar = {
+        "features": "directly under spec",
+        "onMissing": "in an entry of activityPolicies",
+    }
 
     max_concurrent_workflow_invocations: Int32 | None = None
     """Workflow turns executing at once in one sidecar."""
@@ -254,6 +280,12 @@ class WorkflowSpec(ClosedModel):
     """Limits on the turns of workflows, by name."""
     activity_concurrency_limits: list[NamedLimit] = Field(default_factory=list)
     """Limits on activities, by name."""
+    on_replay_error: Reaction = "stall"
+    """When a running workflow's code no longer matches its history: stall, the default, or fail."""
+    activity_policies: list[ActivityPolicySpec] = Field(default_factory=list)
+    """Timeouts and more, by activity name. For each field, the first match that sets it counts."""
+    activities_per_worker: Count | None = None
+    """How many activities a worker is sent at once while any has a timeout. Default: by its SDK."""
     state_retention_policy: RetentionPolicy = Field(default_factory=RetentionPolicy)
     """When instances that have ended are purged."""
     history_size: HistorySize = Field(default_factory=HistorySize)
