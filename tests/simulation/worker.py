@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from typing import NamedTuple
 
 from dapr.ext.workflow._durabletask.internal import protos as sdk
 from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Registry
@@ -21,14 +22,36 @@ for _workflow in workflows.ALL:
     _REGISTRY.add_orchestrator(_workflow)
 
 
+class Item(NamedTuple):
+    """A work item, as `dies_on` and `received` show it."""
+
+    kind: str
+    """Either "workflow" or "activity"."""
+    name: str
+    instance_id: str
+    request: object
+
+
 class Worker:
-    def __init__(self, world, sidecar):
+    def __init__(
+        self, world, sidecar, peer="worker", *, lacks=(), code=None, dies_on=None, deaf=False
+    ):
         self._world = world
         self._sidecar = sidecar
+        self.peer = peer
         self._stream = None
         self._cache = {}
-        self.process = Process(f"worker of {sidecar.name}")
-        self.process.spawn(self._stay_connected())
+        self._unread = []
+        self._deaf = deaf
+        self.lacks = set(lacks)
+        """The names of workflows and activities that it has not registered."""
+        self.code = code or {}
+        """By workflow name, a function that takes the place of the usual one."""
+        self.dies_on = dies_on
+        """Says of an `Item` whether it kills the process, which is then started again."""
+        self.crashes = 0
+        self.received = []
+        self._start()
         self.meddle = lambda response: response
         """Lets a test change a turn's answer, or return None to lose it."""
 
@@ -36,15 +59,61 @@ class Worker:
     def connected(self):
         return self._stream is not None and self._stream.open
 
+    @property
+    def deaf(self):
+        """Its stream stays open and is not read. It reads what has piled up once it hears again."""
+        return self._deaf
+
+    @deaf.setter
+    def deaf(self, deaf):
+        self._deaf, unread, self._unread = deaf, self._unread, []
+        for stream, raw in unread:
+            if stream.open:
+                self.process.soon(self.receive, stream, raw)
+
     def kill(self):
         self.process.kill()
         self.drop_stream()
+
+    def redeploy(self, *, lacks=(), code=None, dies_on=None):
+        """Replaces the process with one that has this code. By default that is good code."""
+        self.lacks, self.code, self.dies_on = set(lacks), code or {}, dies_on
+        self._deaf = False
+        self._restart()
+
+    def _start(self, delay=0):
+        self.process = Process(f"{self.peer} of {self._sidecar.name}")
+        self.process.spawn(self._stay_connected(delay))
+
+    def _restart(self):
+        self.kill()
+        self._start(self._world.rng.uniform(0.1, 0.5))
+
+    async def _begin(self, item):
+        """Does not return if the item kills the process."""
+        self.received.append(item)
+        if self.dies_on and self.dies_on(item):
+            await asyncio.sleep(self._world.rng.uniform(0.001, 0.05))
+            self.crashes += 1
+            self._restart()
+            await asyncio.Event().wait()
+
+    def _registry(self):
+        if not (self.lacks or self.code):
+            return _REGISTRY
+        registry = _Registry()
+        for name, function in (_REGISTRY.orchestrators | self.code).items():
+            if name not in self.lacks:
+                registry.add_named_orchestrator(name, function)
+        return registry
 
     def drop_stream(self):
         if self._stream:
             self._stream.close()
 
-    async def _stay_connected(self):
+    async def _stay_connected(self, delay):
+        if delay:
+            await asyncio.sleep(delay)
         while True:
             self._cache = {}
             self._stream = stream = _Stream(self._sidecar, self)
@@ -52,6 +121,9 @@ class Worker:
             await asyncio.sleep(self._world.rng.uniform(0.1, 0.5))
 
     def receive(self, stream, raw):
+        if self._deaf:
+            self._unread.append((stream, raw))
+            return
         self._world.audit.check(not keys_in(raw), "a worker was sent an envelope")
         item = sdk.WorkItem.FromString(raw)
         if item.HasField("workflowRequest"):
@@ -66,7 +138,9 @@ class Worker:
             self.drop_stream()
             return
         self._cache[request.instanceId] = past
-        result = _OrchestrationExecutor(_REGISTRY, _QUIET).execute(
+        name = max(event.executionStarted.name for event in (*past, *request.newEvents))
+        await self._begin(Item("workflow", name, request.instanceId, request))
+        result = _OrchestrationExecutor(self._registry(), _QUIET).execute(
             request.instanceId, [_as_python(event) for event in past], request.newEvents
         )
         response = pb.WorkflowResponse(instanceId=request.instanceId, completionToken=token)
@@ -74,7 +148,6 @@ class Worker:
             response.actions.append(_as_go(request.instanceId, action))
             if action.HasField("completeWorkflow"):
                 self._cache.pop(request.instanceId, None)
-        name = max(event.executionStarted.name for event in (*past[:3], *request.newEvents))
         with self._world.bodies.taking_turn(self._sidecar, request.instanceId, name, stream):
             await asyncio.sleep(self._world.rng.uniform(0.001, 0.02))
         if response := self.meddle(response):
@@ -96,15 +169,23 @@ class Worker:
         return past
 
     async def _run(self, stream, request, token):
-        label, seconds, _ = json.loads(request.input.value)
-        with self._world.bodies.running(self._sidecar, request, stream):
-            await asyncio.sleep(seconds + self._world.rng.uniform(0.001, 0.05))
+        instance_id = request.workflowInstance.instanceId
         response = pb.ActivityResponse(
-            instanceId=request.workflowInstance.instanceId,
-            taskId=request.taskId,
-            completionToken=token,
+            instanceId=instance_id, taskId=request.taskId, completionToken=token
         )
-        response.result.value = json.dumps(label)
+        item = Item("activity", request.name, instance_id, request)
+        if request.name in self.lacks:
+            self.received.append(item)
+            failure = response.failureDetails
+            failure.errorType = "ActivityNotRegisteredError"
+            failure.errorMessage = f"Activity function named '{request.name}' was not registered!"
+            await asyncio.sleep(self._world.rng.uniform(0.001, 0.005))
+        else:
+            label, seconds, _ = json.loads(request.input.value)
+            with self._world.bodies.running(self._sidecar, request, stream):
+                await self._begin(item)
+                await asyncio.sleep(seconds + self._world.rng.uniform(0.001, 0.05))
+            response.result.value = json.dumps(label)
         await self._answer("activity_answered", response)
 
     async def _answer(self, method, response):
@@ -117,7 +198,7 @@ class Worker:
             if world.rng.random() < world.astray_answers:
                 sidecar = world.rng.choice([s for s in sidecar.app.sidecars if s.up] or [sidecar])
             try:
-                await sidecar.process.call(getattr(sidecar.engine, method), response, "worker")
+                await sidecar.process.call(getattr(sidecar.engine, method), response, self.peer)
             except Bug:
                 pass  # The call failed with INTERNAL, and the SDK only logs that.
             except Gone:
@@ -147,7 +228,7 @@ class _Stream:
     async def _serve(self, engine, worker):
         deltas = frozenset({pb.WORKER_CAPABILITY_STATEFUL_HISTORY})
         try:
-            connection = engine.connect_worker(WorkerProfile("worker", "simulated", deltas))
+            connection = engine.connect_worker(WorkerProfile(worker.peer, "simulated", deltas))
         except WorkflowError:
             self.close()
             return

@@ -163,6 +163,7 @@ class Sidecar(_Node):
         self.blob_link = BlobLink(app.store.target, app.world.fork())
         self.engine = None
         self.worker = None
+        self.more_workers = []
         self.streams = []
         self._registries = []
         self._membership = None
@@ -188,9 +189,15 @@ class Sidecar(_Node):
         self.settings = replace(self.settings, **changes)
         self.process.soon(self.engine.reconfigure, self.settings)
 
-    def start_worker(self):
-        self.worker = Worker(self.world, self)
+    def start_worker(self, **switches):
+        self.worker = Worker(self.world, self, **switches)
         return self.worker
+
+    def add_worker(self, **switches):
+        """A further worker, beside `worker`."""
+        peer = f"worker-{len(self.more_workers) + 2}"
+        self.more_workers.append(Worker(self.world, self, peer, **switches))
+        return self.more_workers[-1]
 
     def kill(self):
         super().kill()
