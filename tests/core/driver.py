@@ -95,11 +95,7 @@ class Core:
         for workflow in workflows:
             registry.add_orchestrator(workflow)
         parts = requests.request_parts(self[instance_id], prepared, 0, sdks.PYTHON)
-        item = sdk.WorkItem.FromString(
-            requests.work_item(
-                requests.request_parts(self[instance_id], prepared, 0, sdks.PYTHON), ""
-            )
-        )
+        item = sdk.WorkItem.FromString(requests.work_item(parts, ""))
         request = item.workflowRequest
         result = _OrchestrationExecutor(registry, _QUIET).execute(
             instance_id, request.pastEvents, request.newEvents

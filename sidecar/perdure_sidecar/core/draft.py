@@ -7,7 +7,7 @@ from google.protobuf.message import Message as ProtobufMessage
 from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import blob_keys, blobs
+from perdure_sidecar.core import blob_keys, blobs, delivery_keys
 from perdure_sidecar.core.blobs import Upload
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.history import History
@@ -15,7 +15,6 @@ from perdure_sidecar.core.instance import (
     FORMAT,
     IMPORT_RECEIPT,
     OVER,
-    Detail,
     Instance,
     Message,
     Receipt,
@@ -131,9 +130,9 @@ class Draft:
         self._entries[Section.INBOX, number] = None
         return raw
 
-    def set_detail(self, detail: Detail, value: bytes | None) -> None:
+    def set_detail(self, detail: int, value: bytes | None) -> None:
         if self.details.get(detail) != value:
-            self._entries[Section.DETAILS, detail.value] = value
+            self._entries[Section.DETAILS, int(detail)] = value
             if value is None:
                 del self.details[detail]
             else:
@@ -188,6 +187,8 @@ class Draft:
         sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
         rewritten = self.outbox if self.damage else {}
         imported = self.receipts.get(IMPORT_RECEIPT) if self.damage else None
+        details = {} if self.damage else self.details
+        kept = {key: raw for key, raw in details.items() if delivery_keys.is_stragglers(key)}
         if self.damage:
             sections, self.receipts, self.damage = tuple(Section), {}, None
             self.ledger = Ledger()
@@ -201,6 +202,8 @@ class Draft:
         self.name = ""
         self.ledger = Ledger(activities=self.ledger.stragglers())
         self.inbox, self.inbox_size, self.details = {}, 0, {}
+        for key, raw in kept.items():
+            self.set_detail(key, raw)
         self._history, self._appended = History(), []
         self._may_drop_blobs = True
 
