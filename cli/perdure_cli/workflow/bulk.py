@@ -1,4 +1,4 @@
-"""Terminates or purges many workflows at once.
+"""Terminates, purges or retries many workflows at once.
 
 The whole selection is listed before anything is changed, so the command ends however many
 workflows start meanwhile. Each call names what was listed, so a reused ID is skipped.
@@ -34,7 +34,7 @@ _REASONS_TO_SKIP = _FINISHED | {
 
 
 class Action(NamedTuple):
-    """What `terminate` or `purge` asks `apply` to do to each selected workflow.
+    """What `terminate`, `purge` or `retry` asks `apply` to do to each selected workflow.
 
     `fields` are posted to the management API's `route`, and `done` is the verb for the summary.
     """
@@ -102,7 +102,11 @@ async def apply(
                 tally.children += max(reply.get("purged", 1) - 1, 0)
             except Refused as refusal:
                 code = refusal.code
-                if code in _ALREADY_DONE and fields["recursive"] and each.parent_id in tally.done:
+                if (
+                    code in _ALREADY_DONE
+                    and fields.get("recursive")
+                    and each.parent_id in tally.done
+                ):
                     tally.done.add(each.id)  # The action on its parent covered it.
                     tally.children = max(tally.children - 1, 0)
                 elif code in skip_reasons:
@@ -135,7 +139,7 @@ def _parents_first(chosen: list[_Chosen]) -> Iterator[list[_Chosen]]:
 async def _preview(client: Client, action: Action, rows: Sequence[Json]) -> None:
     if rows:
         listing.print_short(rows, await client.get("overview"))
-    children = ", with any children" if rows and action.fields["recursive"] else ""
+    children = ", with any children" if rows and action.fields.get("recursive") else ""
     note(f"Dry run: {counted(len(rows), 'workflow')} selected to {action.route}{children}.")
 
 

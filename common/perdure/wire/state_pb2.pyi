@@ -471,6 +471,7 @@ class Command(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     RECEIPT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    SENDER_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     TERMINATE_FIELD_NUMBER: _builtins.int
@@ -497,6 +498,10 @@ class Command(_message.Message):
     """Set on a command that may be repeated and is not harmless to repeat."""
     expires_at: _builtins.int
     """With `receipt`: after this instant the command is refused, as its receipt may be gone."""
+    @_builtins.property
+    def sender(self) -> Global___Origin:
+        """With `event`: the action that sent it, if a workflow did."""
+
     @_builtins.property
     def start(self) -> Global___Start: ...
     @_builtins.property
@@ -544,6 +549,7 @@ class Command(_message.Message):
         instance_id: _builtins.str = ...,
         receipt: _builtins.str = ...,
         expires_at: _builtins.int = ...,
+        sender: Global___Origin | None = ...,
         start: Global___Start | None = ...,
         event: _taskhub_pb2.EventRaisedEvent | None = ...,
         terminate: Global___Terminate | None = ...,
@@ -565,9 +571,9 @@ class Command(_message.Message):
         retry: Global___Retry | None = ...,
         resolve: Global___Resolve | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
@@ -773,8 +779,11 @@ class Resolve(_message.Message):
     TASK_ID_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    EXECUTION_ID_FIELD_NUMBER: _builtins.int
     task_id: _builtins.int
     error: _builtins.str
+    execution_id: _builtins.str
+    """If set, only that execution's task. A caller sends it to the app that runs its activity."""
     @_builtins.property
     def output(self) -> _wrappers_pb2.StringValue: ...
     def __init__(
@@ -783,10 +792,11 @@ class Resolve(_message.Message):
         task_id: _builtins.int = ...,
         output: _wrappers_pb2.StringValue | None = ...,
         error: _builtins.str = ...,
+        execution_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "output", b"output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "output", b"output", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "execution_id", b"execution_id", "outcome", b"outcome", "output", b"output", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["output", "error"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015

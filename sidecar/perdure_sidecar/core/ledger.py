@@ -122,6 +122,8 @@ class Ledger:
     """The blobs that history refers to, by key. Copies share this mapping, so never edit it."""
     offloaded_size: int = 0
     """The bytes that restoring those blobs would add to history."""
+    optional_kinds: frozenset[str] = frozenset()
+    """The kinds of event in history that some SDKs cannot replay, and so are not sent."""
 
     def copy(self) -> "Ledger":
         return Ledger(
@@ -136,6 +138,7 @@ class Ledger:
             self.suggested,
             self.blobs,
             self.offloaded_size,
+            self.optional_kinds,
         )
 
     def note(
@@ -164,6 +167,8 @@ class Ledger:
             case "eventRaised":
                 self.suggested |= event.eventRaised.name == SUGGESTION_EVENT
                 self._event_raised(event.eventRaised.name.lower())
+            case "eventSent" | "executionStalled":
+                self.optional_kinds |= {kind}
             case "timerFired":
                 self._wait_timed_out(event.timerFired.timerId)
                 self.resolve(event, execution_id)

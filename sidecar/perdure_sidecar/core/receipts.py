@@ -6,7 +6,8 @@ the reply under that key until every copy has expired, even if the instance is p
 
 A request to start a child, a detached workflow or another app's activity is resent with a new
 expiry for as long as it is in the sender's outbox. Its receipt is therefore kept until the sender
-acknowledges the notice that the work has ended, which removes the request from that outbox.
+acknowledges the notice that the work has ended, which removes the request from that outbox. An
+event that a workflow sends is treated in the same way, and its notice goes out at once.
 """
 
 from perdure.instants import after
@@ -36,9 +37,15 @@ def earlier_reply(draft: Draft, command: st.Command) -> st.Reply | None:
 def remember(draft: Draft, command: st.Command, reply: st.Reply) -> None:
     if command.receipt:
         from_outbox = command.start.HasField("origin") or command.HasField("activity")
-        pinned = from_outbox and not reply.error
+        pinned = (from_outbox or command.HasField("sender")) and not reply.error
         until = None if pinned else after(draft.now, RECEIPT_LIFETIME)
         draft.keep_receipt(command.receipt, reply, until)
+        if pinned and command.HasField("sender"):
+            sender = command.sender
+            notice = st.Notice(execution_id=sender.execution_id, action_id=sender.action_id)
+            draft.send(
+                st.Command(app_id=sender.app_id, instance_id=sender.instance_id, notice=notice)
+            )
 
 
 def release(draft: Draft, key: str) -> None:

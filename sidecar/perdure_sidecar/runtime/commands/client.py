@@ -107,16 +107,11 @@ class WorkflowClient:
 
     async def retry(self, instance_id: str) -> None:
         """Tries a stalled workflow again now. It stalls again if the cause is still there."""
-        command = self._command(instance_id)
-        command.retry.SetInParent()
-        await self._send(command)
+        await self._add_event(instance_id, st.Command(retry=st.Retry()))
 
     async def resolve(self, instance_id: str, resolve: st.Resolve) -> None:
         """Gives an open activity its outcome by hand, and frees the slot that it holds."""
-        self._check_size(resolve)
-        command = self._command(instance_id)
-        command.resolve.CopyFrom(resolve)
-        await self._send(command)
+        await self._add_event(instance_id, st.Command(resolve=resolve))
 
     async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
         return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))

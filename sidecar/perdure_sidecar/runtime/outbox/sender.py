@@ -52,8 +52,9 @@ class _Delivery:
 class OutboxSender:
     """Sends each message of an instance's outbox until it is answered, and then removes it.
 
-    Receipts make a repeated message take effect once, and a child's terminate never overtakes its
-    start. `Effects` and `Reconciler` call it when an instance has messages.
+    Receipts make a repeated message take effect once. A child's terminate never overtakes its
+    start, and an event overtakes neither that nor an earlier event for the same instance. `Effects`
+    and `Reconciler` call it when an instance has messages.
     """
 
     _context: Context
@@ -137,8 +138,12 @@ class OutboxSender:
             instance = await self._cache.verified(instance_id)
         heads: dict[object, tuple[int, Message]] = {}
         for number, message in instance.outbox.items() if instance else ():
-            in_order = message.kind in ("start", "terminate")
-            heads.setdefault(message[:2] if in_order else number, (number, message))
+            if message.kind in ("start", "terminate"):
+                heads.setdefault(message[:2], (number, message))
+            elif message.kind != "event":
+                heads[number] = number, message
+            elif message[:2] not in heads:  # One that finds a full inbox holds up no terminate.
+                heads.setdefault(message[:3], (number, message))
         return confirmed_at, list(heads.values())
 
     async def _send(
@@ -182,7 +187,7 @@ class OutboxSender:
         try:
             await self._context.payloads.restore(command)
         except PayloadCorrupt as error:
-            if command.HasField("start") or command.HasField("activity"):
+            if command.WhichOneof("kind") in ("start", "activity", "event"):
                 raise
             without_payloads(command, str(error))
         return command
@@ -219,8 +224,9 @@ class OutboxSender:
         await self._cache.change(instance_id, decide)
         for _, sent, reply in answered:
             if reply.error and sent.start.origin.detached:
-                log.warning(
-                    "a detached workflow was not started: %s",
-                    reply.message,
-                    extra={"instance_id": instance_id},
-                )
+                what = "a detached workflow was not started"
+            elif reply.error and sent.HasField("event"):
+                what = "an event that a workflow sent was not delivered"
+            else:
+                continue
+            log.warning("%s: %s", what, reply.message, extra={"instance_id": instance_id})
