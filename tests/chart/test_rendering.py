@@ -199,10 +199,10 @@ def test_the_dashboard_is_optional_and_labelled_for_grafana():
 
 
 def test_the_alerts_name_metrics_and_statuses_that_the_sidecar_has():
-    [group] = render(IMAGE, values=TUNED)["PrometheusRule/perdure-alerts"]["spec"]["groups"]
-    expressions = " ".join(rule["expr"] for rule in group["rules"])
+    groups = render(IMAGE, values=TUNED)["PrometheusRule/perdure-alerts"]["spec"]["groups"]
+    expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
     metrics = re.findall(r"dapr_runtime_workflow_(\w+)", expressions)
     statuses = "|".join(re.findall(r'"(.*?)"', expressions)).split("|")
     source = "".join(path.read_text() for path in (CHART.parents[1] / "sidecar").rglob("*.py"))
-    assert (len(metrics), len(statuses)) == (4, 6)
+    assert (len(metrics), len(statuses)) == (5, 6)
     assert [name for name in metrics + statuses if f'{name}"' not in source] == []

@@ -6,7 +6,7 @@ from datetime import timedelta
 from urllib.parse import urlencode
 
 import pytest
-from dapr.ext.workflow import WorkflowRuntime
+from dapr.ext.workflow import WorkflowRuntime, when_all
 from typer.testing import CliRunner
 
 from perdure_cli.main import app
@@ -46,6 +46,11 @@ def swell(ctx, _):
     yield ctx.call_activity("double", input="x" * 300_000)
 
 
+def absent(ctx, _):
+    """The policy below keeps both activities open, since no worker has them."""
+    return (yield when_all([ctx.call_activity("absent"), ctx.call_activity("absent")]))
+
+
 def refuse(_, message):
     raise ValueError(message)
 
@@ -54,9 +59,10 @@ def refuse(_, message):
 def sidecar(tmp_path_factory):
     directory = tmp_path_factory.mktemp("management")
     env = {"XDG_RUNTIME_DIR": str(directory)}
-    with Sidecar(directory, flags=["--max-body-size=256Ki"], env=env) as sidecar:
+    policies = {"activityPolicies": [{"name": "absent", "onMissing": "stall"}]}
+    with Sidecar(directory, flags=["--max-body-size=256Ki"], env=env, workflow=policies) as sidecar:
         runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
-        for workflow in (order, wait, family, nap, fail, swell):
+        for workflow in (order, wait, family, nap, fail, swell, absent):
             runtime.register_workflow(workflow)
         runtime.register_workflow(lambda _, value: value, name="echo")
         runtime.register_activity(lambda _, value: 2 * value, name="double")

@@ -101,6 +101,18 @@ def test_list_in_each_format_and_by_each_filter(cli, api, p, monkeypatch):
     assert json.loads(listed("-o", "json", "-w", "none").stdout) == []
 
 
+def test_stalled_workflows_are_listed_with_their_reason_and_remedy(cli, api, p):
+    api.start("swell", p + "1", until="STALLED")
+    remedy = api.start("swell", p + "2", until="STALLED")["stallRemedy"]
+    assert api.start("wait", p + "3")["stallRemedy"] is None
+    stalled = ("wf", "list", "--filter-id-prefix", p, "-s", "stalled")
+
+    done = cli(*stalled)
+    assert [row[-1] for row in table(done)] == ["REASON", *["PAYLOAD_SIZE_EXCEEDED"] * 2]
+    assert done.stderr == f"\nPAYLOAD_SIZE_EXCEEDED, 2 workflows: {remedy}\n"
+    assert [row[-1] for row in table(cli(*stalled, "-o", "wide"))] == ["REMEDY", remedy, remedy]
+
+
 def test_terminate_and_purge_by_filter(cli, api, p):
     for n in range(20):
         api.start("wait", f"{p}{n}")
@@ -219,6 +231,12 @@ def test_users_text_stays_text(cli, api, p):
         (["list", "-c", "host=db"], "never the database"),
         (["run", "echo", "-x", "hello"], "not JSON"),
         (["run", "echo", "-x", "NaN"], "not JSON"),
+        (["retry"], "either IDs, or else --all"),
+        (["resolve", "a", "--task", "1"], "exactly one"),
+        (["resolve", "a", "--task", "1", "--output", "1", "--error", "no"], "exactly one"),
+        (["resolve", "a", "--task", "1", "--output", "paid"], "not JSON"),
+        (["resolve", "a", "--task", "1", "--error", ""], "it is empty"),
+        (["resolve", "a", "--output", "1"], "--task"),
         (["raise-event", "order-1"], "order-1/approved"),
     ],
 )

@@ -103,6 +103,20 @@ def test_each_alert_fires_on_its_fault_and_not_before(sidecar, prometheus):
     assert all(a["app_id"] == "orders" and "orders" in a["summary"] for a in alerts.values())
 
 
+def test_a_stall_starts_the_wait_of_an_alert_that_names_its_reason(sidecar, prometheus):
+    def reasons():
+        pending = prometheus.query('ALERTS{alertname="PerdureWorkflowsStalled"}')
+        return [labels["reason"] for labels, _ in pending]
+
+    assert reasons() == []
+    with RawWorker(sidecar.grpc_address) as worker:
+        turn = worker.begin()
+        turn.answer(finish(status="STALLED"))
+        assert eventually(reasons) == ["VERSION_NOT_AVAILABLE"]
+        worker.terminate(turn.instance_id)
+    eventually(lambda: not reasons())
+
+
 @pytest.fixture(scope="module")
 def dashboard(chart):
     [text] = chart["ConfigMap/perdure-dashboard"]["data"].values()

@@ -34,4 +34,13 @@ spec:
           annotations:
             summary: {{ "{{ $labels.app_id }} is refusing over 5% of its folded activity results." | quote }}
             description: Their senders retry. Look for an overloaded sidecar or state store, and for turns that fail.
+    - name: perdure-workflows
+      rules:
+        - alert: PerdureWorkflowsStalled
+          expr: max by (namespace, app_id, reason) (dapr_runtime_workflow_stalled_instances) > 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: {{ "Workflows of {{ $labels.app_id }} are stalled as {{ $labels.reason }}." | quote }}
+            description: {{ "`perdure workflow list --filter-stall-reason {{ $labels.reason }}` lists them with their remedy." | quote }}
 {{- end }}

@@ -122,6 +122,46 @@ def resume(*, instance_id: flags.Id, reason: flags.Reason = None, target: Target
 
 
 @workflow.command(cls=flags.Filtered)
+def retry(
+    *,
+    ids: flags.Ids = None,
+    everything: flags.All = False,
+    filters: Filters,
+    dry_run: flags.DryRun = False,
+    target: Target,
+) -> None:
+    """Try stalled workflows again now, by ID or by filter."""
+    action = bulk.Action("retry", "Retried", ("STALLED",), {"recursive": None})
+    selection = _selection(ids, everything, filters)
+    target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
+
+
+@workflow.command()
+def resolve(
+    *,
+    instance_id: flags.Id,
+    task: Annotated[
+        int,
+        typer.Option(
+            min=0, max=2**31 - 1, metavar="N", help="Its task ID: see `explain` or `history`."
+        ),
+    ],
+    output: Annotated[
+        str | None, option("--output -o", "JSON", "Complete it with this.", flags.json_text)
+    ] = None,
+    error: Annotated[str | None, option("--error", "TEXT", "Fail it with this message.")] = None,
+    target: Target,
+) -> None:
+    """Give an open activity its outcome by hand, and free its slot."""
+    if (output is None) == (error is None):
+        raise typer.BadParameter("give exactly one of them.", param_hint="--output or --error")
+    target.run(
+        lambda client: client.post("resolve", id=instance_id, task=task, output=output, error=error)
+    )
+    say(f"Resolved task {task} of {instance_id}.")
+
+
+@workflow.command(cls=flags.Filtered)
 def terminate(
     *,
     ids: flags.Ids = None,

@@ -14,7 +14,7 @@ FINISHED = ("COMPLETED", "FAILED", "TERMINATED", "CANCELED")
 
 
 class Filtered(TyperCommand):
-    """The base for `list`, `terminate` and `purge`, which refuses a filter that is given twice.
+    """The base for the commands that take filters. It refuses a filter that is given twice.
 
     Otherwise the last value would win, and select other workflows than the user meant.
     """
@@ -147,3 +147,6 @@ class Filters(NamedTuple):
             "stallReason": self.stall_reason,
         }
         return {name: value for name, value in named.items() if value is not None}
+
+    def only_stalled(self) -> bool:
+        return self.status == "STALLED" or self.stall_reason is not None

@@ -30,6 +30,7 @@ _WIDE = {
     "EXECUTION_ID": "executionId",
     "ATTRS": "attrs",
 }
+_ONLY_IN_DOCUMENTS = ("payload", "failure", "resolvedByHand")
 _STATUS_AFTER = {
     "taskFailed": "FAILED",
     "childWorkflowInstanceFailed": "FAILED",
@@ -57,7 +58,7 @@ async def show(client: Client, instance_id: str, form: Format) -> None:
     characters = _SHORT_TEXT if form == Format.SHORT else _WIDE_TEXT
     records = list(_records(events, app, execution_id, characters))
     if not as_table:
-        whole = ({"payload": event["payload"], "failure": event["failure"]} for event in events)
+        whole = ({key: event.get(key) for key in _ONLY_IN_DOCUMENTS} for event in events)
         terminal.print_document([a | b for a, b in zip(records, whole, strict=True)], form)
     elif records:
         terminal.print_table(_SHORT if form == Format.SHORT else _WIDE, records)
@@ -116,6 +117,7 @@ def _details(event: Json, characters: int) -> str | None:
         "app": event["appId"],
         "for": None if event["timerOrigin"] == "createTimer" else event["timerOrigin"],
         "fireAt": event["fireAt"] and terminal.to_the_second(event["fireAt"]),
+        "resolved": "byHand" if event.get("resolvedByHand") else None,
         "error": problem and terminal.clipped(problem, characters),
     }
     return " ".join(f"{key}={value}" for key, value in facts.items() if value is not None) or None

@@ -1,5 +1,8 @@
 """`perdure workflow list`, in the columns and keys of `dapr workflow list`."""
 
+import re
+import shlex
+from collections import Counter
 from collections.abc import Sequence
 
 from perdure_cli import terminal
@@ -27,6 +30,8 @@ _WIDE = {
     "CUSTOM STATUS": "customStatus",
     "FAILURE MESSAGE": "failureMessage",
 }
+_REASON, _REMEDY = {"REASON": "stallReason"}, {"REMEDY": "stallRemedy"}
+_SHOWN_REMEDIES = 10
 
 
 async def show(client: Client, filters: Filters, limit: int | None, form: str) -> None:
@@ -49,7 +54,11 @@ async def show(client: Client, filters: Filters, limit: int | None, form: str) -
         found = "match" if filters.parameters() else "are stored"
         terminal.note(f"No workflows of {app['appId']} {found}.")
     elif form == Format.WIDE:
-        terminal.print_table(_WIDE, [_cells(row, app, _WIDE_CELL) for row in rows])
+        columns = _WIDE | _REASON | _REMEDY if filters.only_stalled() else _WIDE
+        terminal.print_table(columns, [_cells(row, app, _WIDE_CELL) for row in rows])
+    elif filters.only_stalled():
+        terminal.print_table(_SHORT | _REASON, [_cells(row, app, _SHORT_CELL) for row in rows])
+        _print_remedies(rows)
     else:
         print_short(rows, app)
     if more and limit is None:
@@ -58,6 +67,23 @@ async def show(client: Client, filters: Filters, limit: int | None, form: str) -
 
 def print_short(rows: Sequence[Json], app: Json) -> None:
     terminal.print_table(_SHORT, [_cells(row, app, _SHORT_CELL) for row in rows])
+
+
+def _print_remedies(rows: Sequence[Json]) -> None:
+    """Prints each remedy once, since one bad release stalls many workflows in the same way."""
+    counts = Counter((row["stallReason"], _remedy_for_any(row)) for row in rows)
+    for (reason, remedy), count in counts.most_common(_SHOWN_REMEDIES):
+        terminal.note("")
+        terminal.note(f"{reason}, {terminal.counted(count, 'workflow')}: {remedy}")
+    if len(counts) > _SHOWN_REMEDIES:
+        terminal.note("There are more remedies. -o wide gives each workflow's own.")
+
+
+def _remedy_for_any(row: Json) -> str:
+    # A sidecar of an earlier release sends no remedy.
+    remedy = row.get("stallRemedy") or "`perdure workflow explain ID` gives the remedy."
+    own_id = re.escape(shlex.quote(row["id"]))
+    return re.sub(rf"(`perdure workflow \S+) {own_id}(?=[ `])", r"\1 ID", remedy)
 
 
 def _record(row: Json, app: Json) -> Json:
@@ -73,6 +99,7 @@ def _record(row: Json, app: Json) -> Json:
         "failureMessage": row["failureMessage"] or "",
         "parentID": row["parentId"],
         "stallReason": row["stallReason"],
+        "stallRemedy": row.get("stallRemedy"),
     }
 
 

@@ -5,7 +5,7 @@ import { h, redraw } from "./dom.js";
 import { duration, plural } from "./format.js";
 import { fact, when } from "./parts.js";
 import { SHOWN_BYTES, failureView, payloadView } from "./payload.js";
-import { childLink, stateOf } from "./step-row.js";
+import { byHand, childLink, stateOf } from "./step-row.js";
 import { canRerunFrom } from "./steps.js";
 
 const SHOWN_ATTEMPTS = 20;
@@ -46,7 +46,11 @@ export class StepDetail {
   }
 
   #attempts(step, now, appId) {
-    const outcome = (span) => [failureView(span.closed?.failure), this.#payload(span.closed)];
+    const outcome = (span) => [
+      byHand(span) && h("p.muted", {}, "This outcome was given by hand, and not by a worker."),
+      failureView(span.closed?.failure),
+      this.#payload(span.closed),
+    ];
     if (step.spans.length === 1) return outcome(step.spans[0]);
     const hidden = Math.max(step.spans.length - SHOWN_ATTEMPTS, 0);
     const telling = step.spans.findLast((span) => span.closed);

@@ -9,6 +9,9 @@ const OPEN = { activity: "pending", child: "pending", timer: "sleeping", event: 
 
 export const stateOf = (step, state = step.state) => (state === "open" ? OPEN[step.kind] : state);
 
+/** Under Events, the outcome is itself the span's first event. */
+export const byHand = (span) => Boolean((span.closed ?? span.opened).resolvedByHand);
+
 /** A child in another app has a page only if this dashboard covers that app. */
 export function childLink({ instanceId, appId: app }, shownApp, props) {
   if (!instanceId) return null;
@@ -52,6 +55,7 @@ export function stepRow(step, { axis, now, appId }, props) {
       step.spans.length > 1 && h("span.tag.attempts", {}, `${step.spans.length} attempts`),
       opened.appId && opened.appId !== appId && h("span.tag", {}, opened.appId),
       state !== "done" && step.kind !== "workflow" && !step.raw && h("span.tag.state", {}, state),
+      step.spans.some(byHand) && h("span.tag", {}, "by hand"),
       step.kind === "child" && childLink(opened, appId, { tabindex: -1 }),
     ),
     h(

@@ -1,12 +1,13 @@
 """The routes that change something. Each answers once its change is durable."""
 
 from perdure.instants import to_timestamp
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management import requests
 from perdure_sidecar.api.management.reads import existing
 from perdure_sidecar.api.management.views import Json
-from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.errors import InvalidRequest, NotFound
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.engine import Engine
@@ -55,6 +56,30 @@ async def suspend(engine: Engine, asked: requests.WithReason) -> Json:
 async def resume(engine: Engine, asked: requests.WithReason) -> Json:
     await _check(engine, asked)
     await engine.workflows().resume(asked.id, asked.reason)
+    return {}
+
+
+async def retry(engine: Engine, asked: requests.Target) -> Json:
+    await _check(engine, asked, may_be_finished=True)
+    try:
+        await engine.workflows().retry(asked.id)
+    except InvalidRequest:
+        # During a rollback it may have just resumed by itself, which a bulk retry can skip.
+        await _check(engine, asked, may_be_finished=True)
+        raise
+    return {}
+
+
+async def resolve(engine: Engine, asked: requests.Resolve) -> Json:
+    if (asked.output is None) == (asked.error is None):
+        raise requests.malformed("The activity needs one outcome. Give either 'output' or 'error'.")
+    # Unless the caller names a state, none is needed: an activity can outlive its workflow.
+    if asked.created_at is not None or asked.status:
+        await _check(engine, asked, may_be_finished=True)
+    outcome = st.Resolve(task_id=asked.task, output=text(asked.output))
+    if asked.error is not None:
+        outcome.error = asked.error
+    await engine.workflows().resolve(asked.id, outcome)
     return {}
 
 

@@ -83,6 +83,7 @@ def _contents(kind: str, body: Any, payload_limit: int) -> Json:
     return {
         "status": status,
         "detail": detail,
+        "resolvedByHand": getattr(body, "resolvedByHand", False),
         "payload": None if text is None else payload(text, payload_limit),
         "failure": None if failed is None else failure(failed),
     }

@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PlainValidator, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 from pydantic.alias_generators import to_camel
+from pydantic_core import from_json
 
 from perdure.instants import Instant
 from perdure_sidecar.api.errors import ApiError
@@ -40,6 +41,16 @@ def _one_of(known: Mapping[str, int], text: object) -> int:
 
 def _statuses(text: object) -> frozenset[Status]:
     return frozenset(Status(_one_of(STATUSES, name)) for name in str(text).split(","))
+
+
+def _json_text(text: str) -> str:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        raise ValueError(
+            "it does not hold JSON, which would fail the workflow. Encode the value first"
+        ) from None
+    return text
 
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
@@ -173,7 +184,7 @@ class Rerun(Body):
 
 
 class Target(Body):
-    """The base of the bodies that act on one existing instance.
+    """The body of the `retry` route, and the base of the others that act on one instance.
 
     If `createdAt` or `status` is given and the instance no longer matches it, the action is
     refused.
@@ -202,6 +213,14 @@ class Terminate(Target):
 
     output: str | None = None
     recursive: bool = True
+
+
+class Resolve(Target):
+    """The body of the `resolve` route: an activity's task ID, and its `output` or its `error`."""
+
+    task: int = Field(ge=0, lt=2**31)
+    output: Annotated[str, AfterValidator(_json_text)] | None = None
+    error: Annotated[str, Field(min_length=1)] | None = None
 
 
 class Purge(Target):

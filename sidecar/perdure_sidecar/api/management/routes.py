@@ -33,6 +33,8 @@ _ACTIONS: Mapping[str, tuple[type[requests.Body], _Answer]] = {
     "raise-event": (requests.RaiseEvent, actions.raise_event),
     "suspend": (requests.WithReason, actions.suspend),
     "resume": (requests.WithReason, actions.resume),
+    "retry": (requests.Target, actions.retry),
+    "resolve": (requests.Resolve, actions.resolve),
     "terminate": (requests.Terminate, actions.terminate),
     "purge": (requests.Purge, actions.purge),
     "rerun": (requests.Rerun, actions.rerun),

@@ -1,6 +1,7 @@
 """Instances, explanations and reminders as JSON."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Any, TypeAlias
 
@@ -13,6 +14,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.core.view import reason_name, view
 
 Json: TypeAlias = dict[str, Any]
@@ -73,9 +75,17 @@ def _row(summary: Summary, state: pb.WorkflowState, limit: int) -> Json:
         "updatedAt": time_of(summary.updated_at),
         "parentId": summary.parent_id,
         "stallReason": reason_of(summary.stall_reason),
+        "stallRemedy": _stall_remedy(summary),
         "customStatus": custom,
         "failureMessage": state.failureDetails.errorMessage[: limit or None] or None,
     }
+
+
+def _stall_remedy(summary: Summary) -> str | None:
+    with suppress(Unsupported):
+        if summary.status == Status.STALLED and (header := read_header(summary)):
+            return header.stall.remedy or None
+    return None
 
 
 def instance(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
