@@ -10,7 +10,7 @@ from dapr.ext.workflow._durabletask.worker import _OrchestrationExecutor, _Regis
 from perdure.instants import SECOND, after, to_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import alarms, commands, receipts, requests, sdks, stalls, turn
+from perdure_sidecar.core import alarms, commands, deadlines, receipts, requests, sdks, stalls, turn
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.policy import Policy
@@ -32,6 +32,7 @@ class Core:
         self.instances = {}
         self.store = MemoryStore()
         self.writes = []
+        self.accepted = {}
         self._ids = count()
 
     def __getitem__(self, instance_id):
@@ -51,13 +52,17 @@ class Core:
         return snapshot and restore(snapshot)
 
     def draft(self, instance_id):
-        return Draft(
+        draft = Draft(
             instance_id,
             self[instance_id],
             now=self.now,
             policy=self.policy,
             new_id=lambda: f"execution-{next(self._ids)}",
+            accepted=self.accepted,
         )
+        if deadlines.is_due(draft):
+            deadlines.catch_up(draft)
+        return draft
 
     def commit(self, draft):
         if draft.changed:

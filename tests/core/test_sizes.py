@@ -104,6 +104,7 @@ def test_one_large_payload_is_named_with_its_remedy():
 
 def test_many_small_payloads_are_named_with_theirs():
     core = with_results(*[20_000] * 150)
+    core.answer()
     core.apply(do.event("upload", "y" * MIB))
     size, share, count, each = figures(message := stall_message(core))
     assert (count, each, share) == (150, size // 150, 74)

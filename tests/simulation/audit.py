@@ -69,6 +69,7 @@ class AuditedStore(MemoryStore):
         self.events = {}
         """By instance id, the payload of every event that was ever stored."""
         self.commits = 0
+        self._inbox = {}
         self.target = AuditedTarget(audit, self.referenced_blobs)
 
     def last(self, instance_id):
@@ -125,10 +126,12 @@ class AuditedStore(MemoryStore):
         return self.executions[row.execution_id]
 
     def _follow(self, execution, write):
+        removed = {self._inbox.pop((write.instance_id, key), None) for key in write.remove}
         for section, number, data in write.put:
             if section == Section.INBOX:
+                self._inbox[write.instance_id, (section, number)] = data
                 event = self.target.restored(pb.HistoryEvent.FromString(data))
-                self._stored(execution, event, write, again=False)
+                self._stored(execution, event, write, again=data in removed)
             elif section == Section.HISTORY:
                 self._check(number == len(execution.history), write, "history has a gap or overlap")
                 self._check(execution.status not in TERMINAL, write, "history grew after its end")

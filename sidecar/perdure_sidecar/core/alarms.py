@@ -2,7 +2,7 @@
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions
+from perdure_sidecar.core import deadlines, executions
 from perdure_sidecar.core.commands import apply_purge
 from perdure_sidecar.core.draft import Draft
 
@@ -20,14 +20,6 @@ def elapse(draft: Draft) -> None:
             executions.clear_stall(draft)  # It has been repaired, and no worker has come yet.
         else:
             apply_purge(draft, st.Purge())
-    elif header.HasField("start_at"):
-        if header.start_at <= now:
-            header.ClearField("start_at")
-    else:
-        due = [(timer, i) for i, timer in draft.ledger.timers.items() if timer.fire_at <= now]
-        for timer, timer_id in sorted(due):
-            event = draft.event()
-            event.timerFired.timerId = timer_id
-            event.timerFired.fireAt.seconds = timer.seconds
-            event.timerFired.fireAt.nanos = timer.nanos
-            draft.enqueue(event)
+    elif header.HasField("start_at") and header.start_at <= now:
+        header.ClearField("start_at")
+    deadlines.catch_up(draft)

@@ -1,10 +1,10 @@
 """The next state of an instance while decisions are made on it, and the write that stores it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from google.protobuf.message import Message as ProtobufMessage
 
-from perdure.instants import Instant
+from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import blob_keys, blobs, delivery_keys
@@ -21,7 +21,7 @@ from perdure_sidecar.core.instance import (
     status_of,
 )
 from perdure_sidecar.core.ledger import Ledger, TaskKey
-from perdure_sidecar.core.messages import new_event
+from perdure_sidecar.core.messages import new_event, set_time
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import IMPORT_ENTRY, Section, Status, Summary, Write
@@ -44,6 +44,7 @@ class Draft:
         now: Instant,
         policy: Policy,
         new_id: Callable[[], str],
+        accepted: Mapping[TaskKey, st.Result] | None = None,
     ) -> None:
         self.id = instance_id
         self.base = base
@@ -53,6 +54,12 @@ class Draft:
         self.header = st.Header(phase=Status.PURGED)
         if base:
             self.header.CopyFrom(base.header)
+        self.accepted = accepted or {}
+        """Activity outcomes that the owner has, and that may not be stored yet."""
+        self._latest = max(self.header.clock, self.header.last_raised_at)
+        for result in self.accepted.values():
+            self._latest = max(self._latest, result.accepted_at)
+        self._backdated: dict[int, Instant] = {}
         self.execution_id = base.execution_id if base else ""
         self.name = base.summary.name if base else ""
         self.created_at = base.summary.created_at if base else now
@@ -80,6 +87,11 @@ class Draft:
         return self.header.phase not in OVER
 
     @property
+    def clock(self) -> Instant:
+        """The instance's own time. It never runs backwards, even if `now` does on a new owner."""
+        return max(self.now, self._latest)
+
+    @property
     def changed(self) -> bool:
         if self._entries or self._appended or self._cleared:
             return True
@@ -93,7 +105,10 @@ class Draft:
         return self._history.raw_events() + self._appended
 
     def event(self, event_id: int = -1) -> pb.HistoryEvent:
-        return new_event(self.now, event_id)
+        return new_event(self.clock, event_id)
+
+    def advance_clock(self, to: Instant) -> None:
+        self.header.clock = self._latest = max(self._latest, to)
 
     def stored(self, message: ProtobufMessage, raw: bytes | None = None) -> bytes:
         """Serializes a message, after replacing its large payloads with envelopes in place."""
@@ -117,11 +132,45 @@ class Draft:
         self._appended.append(raw)
 
     def enqueue(self, event: pb.HistoryEvent) -> None:
-        """Appends to the inbox."""
+        """Adds to the inbox, in the order in which things happened.
+
+        A start, a timer and the outcome of one of the instance's own activities carry their time.
+        Anything else happens now, and is stamped later than all that came before it.
+        """
+        if self._carries_its_time(event):
+            at = from_timestamp(event.timestamp)
+            if self.inbox:
+                self._backdated[self.header.next_number] = at
+        else:
+            set_time(event, at := max(self.now, self._latest + 1))
+        self.advance_clock(at)
+        self.carry_over(event)
+
+    def carry_over(self, event: pb.HistoryEvent) -> None:
+        """Appends to the inbox, unchanged, an event from an earlier generation or from Dapr."""
         self.ledger.resolve(event, self.execution_id)
-        number, raw = self._next_number(), self.stored(event)
-        self.inbox[number] = self._entries[Section.INBOX, number] = raw
-        self.inbox_size += len(raw)
+        self._put_in_inbox(self.stored(event))
+
+    def sort_inbox(self) -> None:
+        """Moves inbox entries behind those that were added after them and happened before them.
+
+        They get new numbers, so the stored order is the true one, and a turn that was sent with
+        them is no longer current.
+        """
+        backdated, self._backdated = self._backdated, {}
+        if not backdated:
+            return
+        first, since = min(backdated), min(backdated.values())
+        tail = []
+        for number, raw in reversed(self.inbox.items()):
+            event = pb.HistoryEvent.FromString(raw)
+            at = from_timestamp(event.timestamp)
+            if (number < first and at <= since) or event.HasField("executionStarted"):
+                break
+            tail.append((at, number))
+        highest = -1
+        for _, number in sorted(tail):
+            highest = number if number > highest else self._put_in_inbox(self.dequeue(number))
 
     def dequeue(self, number: int) -> bytes:
         raw = self.inbox.pop(number)
@@ -192,6 +241,8 @@ class Draft:
         if self.damage:
             sections, self.receipts, self.damage = tuple(Section), {}, None
             self.ledger = Ledger()
+        if not self.live:
+            self._latest = 0  # Only a workflow that continues as new keeps its clock.
         if self.base:
             self._cleared = max(self._cleared, sections, key=len)
         self._entries = {key: raw for key, raw in self._entries.items() if key[0] not in sections}
@@ -210,6 +261,7 @@ class Draft:
     def seal(self) -> tuple[Instance | None, Write]:
         """Returns the new state, or None if the row is to be deleted, and the write to commit."""
         self.drop_expired_receipts()
+        self.sort_inbox()
         if self.uploads or self._may_drop_blobs:
             self._settle_blobs()
         expected = self.base.summary.fence if self.base else None
@@ -249,6 +301,19 @@ class Draft:
             remove=tuple(key for key, raw in entries if raw is None),
             put=tuple((*key, raw) for key, raw in entries if raw is not None),
         )
+
+    def _carries_its_time(self, event: pb.HistoryEvent) -> bool:
+        kind = event.WhichOneof("eventType")
+        if kind in ("taskCompleted", "taskFailed"):
+            task_id = getattr(event, kind).taskScheduledId
+            return TaskKey(self.execution_id, task_id) in self.ledger.activities
+        return kind in ("timerFired", "executionStarted")
+
+    def _put_in_inbox(self, raw: bytes) -> int:
+        number = self._next_number()
+        self.inbox[number] = self._entries[Section.INBOX, number] = raw
+        self.inbox_size += len(raw)
+        return number
 
     def _settle_blobs(self) -> None:
         base, outside = self.base, blobs.outside_history

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from copy import copy
+from itertools import takewhile
 
+from perdure.instants import Instant, after, from_timestamp, to_timestamp
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.actions import default_child_id, issue
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, NotFound
 from perdure_sidecar.core.executions import open_execution
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.ledger import Ledger, TaskKey
+from perdure_sidecar.core.ledger import NEVER_SECONDS, Ledger, TaskKey
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.spans import context_of_action
 
@@ -29,18 +31,29 @@ def history_to_rerun(
             f"{source_id!r} is not in a terminal state. Wait for it, or terminate it first."
         )
     if source.summary.parent_id is not None:
-        raise InvalidRequest(
-            f"cannot rerun from child-workflows: rerun its parent, {source.summary.parent_id!r}."
-        )
+        raise refusal_of_child(source.summary.parent_id, "", is_root=False)
     events = source.history.events()
     position = _find_target(events, source_id, request.eventID)
     settled, open_work = _partition(events[:position])
     target = events[position]
+    open_work += _timers_of_the_same_turn(events[position + 1 :])
     for event in (*open_work, target):
         if event.HasField("childWorkflowInstanceCreated"):
             event.childWorkflowInstanceCreated.instanceId = default_child_id(new_id, event.eventId)
     _retarget(target, request)
     return [*settled, *open_work, target]
+
+
+def refusal_of_child(ancestor_id: str, other_app: str, *, is_root: bool) -> InvalidRequest:
+    """Only a root can be rerun. The ancestor is the highest one that is known."""
+    ancestor = f"{ancestor_id!r} in app {other_app!r}" if other_app else repr(ancestor_id)
+    remedy = f"rerun the root of its tree, {ancestor}."
+    if not is_root:
+        remedy = (
+            f"rerun the root of its tree, which is {ancestor} or a workflow above it. That "
+            "instance cannot be read: it may have been purged, or its app may be down."
+        )
+    return InvalidRequest(f"cannot rerun from child-workflows: {remedy}")
 
 
 def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
@@ -58,13 +71,29 @@ def begin_rerun(draft: Draft, history: Sequence[pb.HistoryEvent]) -> None:
         draft.record(start if event.HasField("executionStarted") else event)
         if event.workflowStarted.version.name:
             header.version_name = event.workflowStarted.version.name
+    starting_point = from_timestamp(history[-1].timestamp)
     for event in (*open_work, history[-1]):
+        if event.HasField("timerCreated"):
+            _keep_time_left(event.timerCreated, starting_point, draft.now)
         event.timestamp.CopyFrom(start.timestamp)
         body = getattr(event, str(event.WhichOneof("eventType")))
         trace = context_of_action(start.executionStarted, event.eventId, draft.policy)
         if trace is not None and not event.HasField("timerCreated"):
             body.parentTraceContext.CopyFrom(trace)
         issue(draft, event)
+
+
+def _keep_time_left(timer: pb.TimerCreatedEvent, then: Instant, now: Instant) -> None:
+    if timer.fireAt.seconds < NEVER_SECONDS:
+        left = max(0, from_timestamp(timer.fireAt) - then)
+        timer.fireAt.CopyFrom(to_timestamp(min(now + left, after(0, NEVER_SECONDS))))
+
+
+def _timers_of_the_same_turn(later: Sequence[pb.HistoryEvent]) -> list[pb.HistoryEvent]:
+    """Left out, they would be created again by the old turn's clock, and so be overdue at once."""
+    same_turn = takewhile(lambda event: not event.HasField("workflowStarted"), later)
+    timers = (event for event in same_turn if event.HasField("timerCreated"))
+    return [event for event in timers if event.timerCreated.fireAt.seconds < NEVER_SECONDS]
 
 
 def _find_target(events: Sequence[pb.HistoryEvent], source_id: str, event_id: int) -> int:

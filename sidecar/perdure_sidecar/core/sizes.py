@@ -72,20 +72,31 @@ class Contributor(NamedTuple):
 
 
 def measure(instance: Instance, folded: Iterable[bytes], policy: Policy) -> Size:
-    """The size of the instance's next turn, from running totals and the new events."""
+    """The size of the instance's history together with everything that waits for a turn."""
+    size = of_past(instance)
+    for raw in (*instance.inbox.values(), *folded):
+        size = with_event(size, raw, policy)
+    return size
+
+
+def of_past(instance: Instance) -> Size:
+    """The size of a turn that has no new event, from running totals."""
     stored = instance.history.size
     restored = stored + instance.ledger.offloaded_size
-    threshold = policy.offload.threshold if policy.offload else None
-    for raw in (*instance.inbox.values(), *folded):
-        stored += envelopes.TYPICAL_SIZE if threshold and len(raw) >= threshold else len(raw)
-        restored += len(raw)
-        if envelopes.may_hold_one(raw):
-            restored += _offloaded(pb.HistoryEvent.FromString(raw))
     if propagated := instance.details.get(Detail.PROPAGATED):
         refs = envelopes.refs_in_raw(pb.PropagatedHistory, [propagated])
         stored += len(propagated)
         restored += len(propagated) + sum(ref.size for ref in refs)
     return Size(stored, restored)
+
+
+def with_event(size: Size, raw: bytes, policy: Policy) -> Size:
+    stored = restored = len(raw)
+    if policy.offload and stored >= policy.offload.threshold:
+        stored = envelopes.TYPICAL_SIZE
+    if envelopes.may_hold_one(raw):
+        restored += _offloaded(pb.HistoryEvent.FromString(raw))
+    return Size(size.stored + stored, size.restored + restored)
 
 
 def fullness(size: Size, policy: Policy, receive_limit: ReceiveLimit) -> Fullness | None:

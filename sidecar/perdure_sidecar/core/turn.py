@@ -3,17 +3,18 @@
 import json
 from collections.abc import Mapping
 from enum import Enum, auto
+from itertools import islice
 from typing import NamedTuple
 
 from perdure.instants import Instant
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import answers, executions, sizes
+from perdure_sidecar.core import answers, deadlines, executions, order, sizes, tasks
 from perdure_sidecar.core.actions import perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.messages import new_event, text
+from perdure_sidecar.core.messages import new_event, text, time_of
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.sdks import ReceiveLimit
@@ -42,6 +43,12 @@ class Turn(NamedTuple):
     fullness: Fullness | None
     suggestion: bytes | None
     """The event that suggests continuing as new. It enters history, so that replay sees it too."""
+    news: tuple[int | TaskKey, ...]
+    """The keys of `inbox` and `folded` together, in the order in which they happened."""
+    reaches: Instant
+    """When the last of them happened."""
+    leaves_more: bool
+    """Whether it had no room for everything, so that another turn has to follow."""
 
 
 class Verdict(Enum):
@@ -64,15 +71,32 @@ def prepare(
     policy: Policy,
     receive_limit: ReceiveLimit,
 ) -> Turn:
-    size = sizes.measure(instance, folded.values(), policy)
+    """The next turn. Each of `folded` must be an outcome that `order.may_fold`."""
+    taken, size = order.earliest(instance, folded, policy, receive_limit)
+    reaches = taken[-1].at if taken else 0
+    news = tuple(each.source for each in taken)
+    inbox = tuple(source for source in news if isinstance(source, int))
+    # The clock says when the turn is sent, however late. An earlier time would shorten the timers
+    # that it creates, and they would beat work that is only scheduled now.
+    now = max(now, instance.header.clock, reaches if folded else 0)
     full, suggestion = sizes.fullness(size, policy, receive_limit), None
     # A suggestion in the first turn would make the workflow continue as new without doing any work.
     may_suggest = instance.header.begun and not instance.ledger.suggested
     if may_suggest and full and full.ratio >= policy.suggest_ratio:
         suggestion = _suggestion(full.ratio, now)
-    length, inbox = instance.history.length, tuple(instance.inbox)
     return Turn(
-        instance.execution_id, length, now, inbox, folded, size, receive_limit, full, suggestion
+        instance.execution_id,
+        instance.history.length,
+        now,
+        inbox,
+        {source: folded[source] for source in news if isinstance(source, TaskKey)},
+        size,
+        receive_limit,
+        full,
+        suggestion,
+        news,
+        reaches,
+        len(news) < len(instance.inbox) + len(folded),
     )
 
 
@@ -85,14 +109,13 @@ def new_events(instance: Instance, turn: Turn) -> list[bytes]:
     news = [_started(turn).SerializeToString()]
     if turn.suggestion:
         news.append(turn.suggestion)
-    news += (instance.inbox[number] for number in turn.inbox)
-    news += turn.folded.values()
+    news += (instance.inbox[n] if isinstance(n, int) else turn.folded[n] for n in turn.news)
     return news
 
 
 def without_news(turn: Turn) -> Turn:
     """A turn that only replays the committed history. Its answer is never committed."""
-    return turn._replace(inbox=(), folded={}, suggestion=None)
+    return turn._replace(inbox=(), folded={}, suggestion=None, news=())
 
 
 def is_current(state: Instance | Draft, turn: Turn) -> bool:
@@ -109,16 +132,16 @@ def is_current(state: Instance | Draft, turn: Turn) -> bool:
 
 def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     """Applies a worker's answer, which the caller has first checked with `stalls.in_answer`."""
-    if not is_current(draft, turn):
+    if not is_current(draft, turn) or _is_overtaken(draft, turn):
         return Verdict.SUPERSEDED
     work, ending = answers.split(response.actions)
     if answers.repeats_history(draft, work):
         return Verdict.STALE
 
     draft.record(_started_with_version(draft, turn, response.version))
-    for raw in (turn.suggestion, *map(draft.dequeue, turn.inbox), *turn.folded.values()):
-        if raw:
-            draft.record(pb.HistoryEvent.FromString(raw), raw)
+    news = [draft.dequeue(n) if isinstance(n, int) else turn.folded[n] for n in turn.news]
+    order.record(draft, [turn.suggestion, *news] if turn.suggestion else news)
+    draft.advance_clock(turn.dispatched_at)
     header = draft.header
     header.warned |= is_nearly_full(turn, draft.policy)
     if not header.begun:
@@ -132,7 +155,10 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
 
     if ending is None:
         perform(draft, work)
+        if any(action.HasField("createTimer") for action in work):
+            deadlines.catch_up(draft, not_before=turn.reaches)
     elif ending.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_CONTINUED_AS_NEW:
+        order.date_carried_over(draft, ending.completeWorkflow.carryoverEvents)
         executions.continue_as_new(draft, ending.completeWorkflow)
     else:
         perform(draft, work)
@@ -157,6 +183,23 @@ def fail_if_unstartable(draft: Draft) -> bool:
     return True
 
 
+def _is_overtaken(draft: Draft, turn: Turn) -> bool:
+    """Whether the turn lacks something that happened before its last event.
+
+    That may be an outcome whose commit is slow or has failed, which is then stored here.
+    """
+    for key, result in draft.accepted.items():
+        if key not in turn.folded and result.accepted_at < turn.reaches:
+            tasks.record_result(draft, result)
+    draft.sort_inbox()
+    waiting = list(islice(draft.inbox.items(), len(turn.inbox) + 1))
+    if tuple(number for number, _ in waiting[: len(turn.inbox)]) != turn.inbox:
+        return True
+    # Sorting moves only stored events, so the folded ones are compared here.
+    ends_folded = bool(turn.news) and turn.news[-1] in turn.folded
+    return ends_folded and len(waiting) > len(turn.inbox) and time_of(waiting[-1][1]) < turn.reaches
+
+
 def _suggestion(ratio: float, now: Instant) -> bytes:
     body = {"suggested": True, "reasons": [SUGGESTION_REASON], "historySizeRatio": round(ratio, 4)}
     raised = pb.EventRaisedEvent(name=SUGGESTION_EVENT, input=text(json.dumps(body)))
@@ -173,9 +216,10 @@ def _started(turn: Turn) -> pb.HistoryEvent:
 
 def _started_with_version(draft: Draft, turn: Turn, version: pb.WorkflowVersion) -> pb.HistoryEvent:
     event = _started(turn)
-    # SDKs read the name from the event just before `executionStarted`.
-    if version.name and not draft.header.begun:
-        draft.header.version_name = event.workflowStarted.version.name = version.name
+    if version.name:
+        event.workflowStarted.version.name = version.name
+        if not draft.header.begun:  # SDKs choose the code by the event before `executionStarted`.
+            draft.header.version_name = version.name
     if patches := version.patches[len(draft.ledger.patches) :]:
         event.workflowStarted.version.patches.extend(patches)
     return event

@@ -262,12 +262,12 @@ def _deliver(
     held: dict[Action, pb.HistoryEvent] = {}
     for event in (*early.values(), *inbox):
         if event.HasField("eventRaised"):
-            draft.enqueue(_own_copy(draft, event))
+            draft.carry_over(_own_copy(draft, event))
         elif (action := action_of(event)) is None or action in answered or not _is_outcome(event):
             continue
         elif action in asked:
             answered.add(action)
-            draft.enqueue(copy(event))
+            draft.carry_over(copy(event))
         elif is_first_generation and not event.HasField("timerFired"):
             held.setdefault(action, event)
     imported.hold_early_outcomes(draft, list(held.values()))

@@ -2,15 +2,20 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import deadlines
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
+from perdure_sidecar.core.tasks import key_of
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.instances.accepted import AcceptedOutcomes
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
 
 T = TypeVar("T")
@@ -77,6 +82,7 @@ class InstanceCache:
         self.trusted = True
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
+        self._accepted = AcceptedOutcomes()
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
 
     def peek(self, instance_id: str) -> Instance | None:
@@ -106,13 +112,30 @@ class InstanceCache:
         """
         return self._submit(instance_id, decide, operation, expects_absent)
 
+    @contextmanager
+    def accepting(self, instance_id: str, result: st.Result) -> Iterator[None]:
+        """Dates an activity's outcome, and keeps its place in the order while the caller stores it.
+
+        If that fails, the place is kept for the sender's next attempt.
+        """
+        clock, key = self._context.clock, key_of(result)
+        self._accepted.add(instance_id, result, self.peek(instance_id), clock.now())
+        try:
+            yield
+        except BaseException:
+            self._accepted.keep(instance_id, key, clock.monotonic())
+            raise
+        self._accepted.remove(instance_id, key)
+
     def unload_idle(self) -> None:
+        self._accepted.forget(self._context.clock.monotonic(), self._context.owns)
         idle_since = (
             self._context.clock.monotonic() - self._context.settings.periods.reaper_idle_ttl
         )
         self._unload_oldest(lambda entry: entry.used_at <= idle_since)
 
     def forget_unowned(self) -> None:
+        self._accepted.forget(self._context.clock.monotonic(), self._context.owns)
         for instance_id, entry in list(self._entries.items()):
             if not entry.busy and not self._context.owns(instance_id):
                 self._remove(instance_id, entry)
@@ -166,6 +189,8 @@ class InstanceCache:
         for _ in range(MAX_CONFLICTS):
             if not guess:
                 self._install(entry, await self._load(instance_id))
+                if entry.instance:
+                    self._accepted.loaded(entry.instance)
             before = entry.instance
             draft = Draft(
                 instance_id,
@@ -173,6 +198,7 @@ class InstanceCache:
                 now=context.clock.now(),
                 policy=context.settings.policy,
                 new_id=context.new_id,
+                accepted=self._accepted.of(instance_id),
             )
             outcomes, offloading = _decide(draft, batch)
             if draft.changed:
@@ -272,6 +298,8 @@ def _decide(draft: Draft, batch: list[_Change]) -> tuple[list[Any], list[_Change
     """
     outcomes: list[Any] = []
     offloading = []
+    if deadlines.is_due(draft) and any(change.decide for change in batch):
+        deadlines.catch_up(draft)
     for change in batch:
         was_live, uploads = draft.live, len(draft.uploads)
         try:

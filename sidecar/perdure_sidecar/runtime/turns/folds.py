@@ -5,15 +5,14 @@ This saves the fast path one commit for each activity.
 
 import asyncio
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.order import MAX_FOLDED_PER_TURN, may_fold
 from perdure_sidecar.runtime.context import Context
 
-MAX_PER_TURN = 128
-MAX_HELD = 8 * MAX_PER_TURN
+MAX_HELD = 8 * MAX_FOLDED_PER_TURN
 """The most outcomes held for one instance. A wider fan-in is quicker through the inbox."""
 MAX_HELD_BYTES = 32 << 20
 """The most that is held for all instances together."""
@@ -63,9 +62,11 @@ class Folds:
         return sender
 
     def for_turn(self, instance: Instance) -> dict[TaskKey, bytes]:
+        """The outcomes that a turn may take. Those that came after a deadline are released."""
         held = self._held.get(instance.id, {})
-        awaited = ((key, e.event) for key, e in held.items() if is_awaited(instance, key))
-        return dict(islice(awaited, MAX_PER_TURN))
+        if late := [key for key, e in held.items() if not may_fold(instance, e.event)]:
+            self._release(instance.id, late, False, None)
+        return {key: e.event for key, e in held.items() if is_awaited(instance, key)}
 
     def acknowledge(self, instance_id: str, tasks: Iterable[TaskKey]) -> None:
         self._release(instance_id, tasks, True, "folded")

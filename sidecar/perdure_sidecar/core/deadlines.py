@@ -1,0 +1,26 @@
+"""Fires the timers that have come due, whether or not their reminder has."""
+
+from perdure.instants import Instant
+from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.messages import new_event
+
+
+def is_due(draft: Draft) -> bool:
+    """Whether `catch_up` may have anything to do. It is cheap enough to ask before every change."""
+    alarm = draft.base.owed.alarm if draft.base else None
+    return alarm is not None and alarm.at <= draft.clock
+
+
+def catch_up(draft: Draft, not_before: Instant = 0) -> None:
+    """Puts the timers that have come due in the inbox, each dated to when it was due.
+
+    It comes before any other change, so a deadline does not depend on when its reminder fires.
+    """
+    now = draft.clock
+    due = [(timer, i) for i, timer in draft.ledger.timers.items() if timer.fire_at <= now]
+    for timer, timer_id in sorted(due):
+        event = new_event(max(timer.fire_at, not_before))
+        event.timerFired.timerId = timer_id
+        event.timerFired.fireAt.seconds = timer.seconds
+        event.timerFired.fireAt.nanos = timer.nanos
+        draft.enqueue(event)
