@@ -8,7 +8,7 @@ from hypothesis import strategies as some
 
 from perdure.instants import after
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import alarms, commands, sdks, tasks, turn
+from perdure_sidecar.core import alarms, commands, outcomes, sdks, tasks, turn
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.owed import takes_turns
 from perdure_sidecar.core.records import Status
@@ -89,7 +89,7 @@ class Story:
         instance = draft.base
         if instance and takes_turns(instance):
             folded = {
-                key: tasks.outcome_event(
+                key: outcomes.outcome_event(
                     task, do.result(key).result.response, draft.now
                 ).SerializeToString()
                 for key, task in instance.ledger.activities.items()

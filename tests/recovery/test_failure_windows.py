@@ -237,7 +237,7 @@ async def test_three_local_activity_attempts_fail_so_a_reminder_takes_over(lab):
         assert "run-activity" not in lab.reminders.kinds_written()
         await replace_worker(sidecar)
 
-    await until(lambda: lab.body_starts("w") == [4], within=1)
+    await until(lambda: lab.body_starts("w") == [4], within=3)
     assert await lab.output("w", within=6) == ["0"]
     assert (lab.drives("failed"), lab.recoveries()) == (3, {"escalated": 1})
     assert lab.reminders.fires("run-activity") == 1

@@ -9,6 +9,7 @@ from perdure.jobs import Job, JobKey
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import actions
+from perdure_sidecar.core.deliveries import LONGEST_BACKOFF
 from perdure_sidecar.core.records import Status
 from tests.recovery.lab import JANITOR_PERIOD, ONLY_THE_JANITOR, approve, now, simulated
 from tests.recovery.meddling import CrashingWorkers, HeldTurns
@@ -88,7 +89,7 @@ async def test_finding_held_outcomes_that_nothing_drives_it_commits_them_in_one_
     await asyncio.sleep(15)
     crashing.stop()
 
-    assert await lab.output("w", within=5) == [0, 1, 2]
+    assert await lab.output("w", within=5 + LONGEST_BACKOFF) == [0, 1, 2]
     assert lab.recoveries() == {"janitor_fold_recovered": 1}
     assert (lab.folds("folded"), lab.kinds("w").count("workflowStarted")) == (3, 2)
 
@@ -259,7 +260,7 @@ async def test_the_backstop_keeps_driving_a_start_whose_local_wake_gave_up(lab):
     await lab.start("w", "chain", {"steps": 0})
     await asyncio.sleep(30)
     crashing.stop()
-    assert await lab.output("w", within=3) == []
+    assert await lab.output("w", within=3 + LONGEST_BACKOFF) == []
     assert lab.reminders.fires("start") > 1
     assert lab.recoveries() == {}
 

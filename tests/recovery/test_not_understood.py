@@ -22,7 +22,8 @@ OPEN_TO_OTHER_APPS = {
     **dict.fromkeys(("start", "event", "terminate", "suspend", "resume", "purge", "rerun"), True),
     **dict.fromkeys(("wait", "read", "tree", "explain"), True),
     **dict.fromkeys(("activity", "notice", "stall_report"), True),
-    **dict.fromkeys(("result", "reconcile", "discard"), False),
+    **dict.fromkeys(("retry", "resolve"), True),
+    **dict.fromkeys(("result", "reconcile", "discard", "hand_over"), False),
 }
 
 

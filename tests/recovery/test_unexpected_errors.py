@@ -204,7 +204,7 @@ async def test_a_turn_is_built_again_after_a_cancellation_that_nobody_asked_for(
 @simulated()
 async def test_a_turn_that_keeps_failing_is_logged_sparingly_and_resumes_once_fixed(lab):
     await lab.deploy()
-    with patch("perdure_sidecar.runtime.turns.driver.finish", side_effect=Bug):
+    with patch("perdure_sidecar.runtime.turns.conclusion.finish", side_effect=Bug):
         await lab.start("w", "chain", {"steps": 1})
         await asyncio.sleep(55)
 

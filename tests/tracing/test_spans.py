@@ -11,9 +11,10 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import spans
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.outcomes import outcome_event
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.rerun import history_to_rerun
-from perdure_sidecar.core.tasks import activity_request, outcome_event
+from perdure_sidecar.core.tasks import activity_request
 from perdure_sidecar.tracing import recorder
 from tests.core import driver as do
 

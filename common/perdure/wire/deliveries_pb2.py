@@ -25,15 +25,17 @@ _sym_db = _symbol_database.Default()
 from perdure.wire import taskhub_pb2 as perdure_dot_wire_dot_taskhub__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dperdure/wire/deliveries.proto\x12\x12perdure.deliveries\x1a\x1aperdure/wire/taskhub.proto\"\x82\x01\n\nDeliveries\x12\x0c\n\x04lost\x18\x01 \x01(\r\x12\x0b\n\x03out\x18\x02 \x01(\x08\x12\r\n\x05\x61lone\x18\x03 \x01(\x08\x12\x0e\n\x06newest\x18\x04 \x01(\x08\x12\x31\n\x04held\x18\x05 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReasonH\x00\x88\x01\x01\x42\x07\n\x05_held\"w\n\x08HandOver\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\x05\x12\x32\n\ndeliveries\x18\x03 \x01(\x0b\x32\x1e.perdure.deliveries.Deliveries\x12\x10\n\x08\x64\x65\x61\x64line\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dperdure/wire/deliveries.proto\x12\x12perdure.deliveries\x1a\x1aperdure/wire/taskhub.proto\"n\n\nDeliveries\x12\x0c\n\x04lost\x18\x01 \x01(\r\x12\x0b\n\x03out\x18\x02 \x01(\x08\x12\r\n\x05\x61lone\x18\x03 \x01(\x08\x12\x0e\n\x06newest\x18\x04 \x01(\x08\x12&\n\x04held\x18\x05 \x01(\x0b\x32\x18.perdure.deliveries.Hold\"U\n\x04Hold\x12.\n\x06reason\x18\x01 \x01(\x0e\x32\x1e.perdure.taskhub.StalledReason\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\"\x87\x01\n\x08HandOver\x12\x14\n\x0c\x65xecution_id\x18\x01 \x01(\t\x12\x0f\n\x07task_id\x18\x02 \x01(\x05\x12\x32\n\ndeliveries\x18\x03 \x01(\x0b\x32\x1e.perdure.deliveries.Deliveries\x12\x10\n\x08\x64\x65\x61\x64line\x18\x04 \x01(\x03\x12\x0e\n\x06lasted\x18\x05 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'perdure.wire.deliveries_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DELIVERIES']._serialized_start=82
-  _globals['_DELIVERIES']._serialized_end=212
-  _globals['_HANDOVER']._serialized_start=214
-  _globals['_HANDOVER']._serialized_end=333
+  _globals['_DELIVERIES']._serialized_start=81
+  _globals['_DELIVERIES']._serialized_end=191
+  _globals['_HOLD']._serialized_start=193
+  _globals['_HOLD']._serialized_end=278
+  _globals['_HANDOVER']._serialized_start=281
+  _globals['_HANDOVER']._serialized_end=416
 # @@protoc_insertion_point(module_scope)

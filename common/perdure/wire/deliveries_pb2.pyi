@@ -35,9 +35,11 @@ class Deliveries(_message.Message):
     alone: _builtins.bool
     """During the latest hand-over, the worker had no other work."""
     newest: _builtins.bool
-    """The worker was given nothing after this, so it is the likeliest cause of the latest loss."""
-    held: _taskhub_pb2.StalledReason.ValueType
-    """Why the activity stalls its workflow."""
+    """The next hand-over has no back-off: this is the likeliest cause of a loss that it shared with
+    other work, or an operator has asked for a retry.
+    """
+    @_builtins.property
+    def held(self) -> Global___Hold: ...
     def __init__(
         self,
         *,
@@ -45,17 +47,42 @@ class Deliveries(_message.Message):
         out: _builtins.bool = ...,
         alone: _builtins.bool = ...,
         newest: _builtins.bool = ...,
-        held: _taskhub_pb2.StalledReason.ValueType | None = ...,
+        held: Global___Hold | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_held", b"_held", "held", b"held"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_held", b"_held", "alone", b"alone", "held", b"held", "lost", b"lost", "newest", b"newest", "out", b"out"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "held", b"held", "lost", b"lost", "newest", b"newest", "out", b"out"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__held: _TypeAlias = _typing.Literal["held"]  # noqa: Y015
-    _WhichOneofArgType__held: _TypeAlias = _typing.Literal["_held", b"_held"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__held) -> _WhichOneofReturnType__held | None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Deliveries: _TypeAlias = Deliveries  # noqa: Y015
+
+@_typing.final
+class Hold(_message.Message):
+    """Why an activity is not handed over, and stalls its workflow."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
+    reason: _taskhub_pb2.StalledReason.ValueType
+    cause: _builtins.str
+    remedy: _builtins.str
+    def __init__(
+        self,
+        *,
+        reason: _taskhub_pb2.StalledReason.ValueType = ...,
+        cause: _builtins.str = ...,
+        remedy: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "reason", b"reason", "remedy", b"remedy"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class HandOver(_message.Message):
@@ -67,10 +94,13 @@ class HandOver(_message.Message):
     TASK_ID_FIELD_NUMBER: _builtins.int
     DELIVERIES_FIELD_NUMBER: _builtins.int
     DEADLINE_FIELD_NUMBER: _builtins.int
+    LASTED_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
     task_id: _builtins.int
     deadline: _builtins.int
     """When the activity times out, or 0."""
+    lasted: _builtins.bool
+    """The worker has kept it for a second, so it must have the code."""
     @_builtins.property
     def deliveries(self) -> Global___Deliveries: ...
     def __init__(
@@ -80,10 +110,11 @@ class HandOver(_message.Message):
         task_id: _builtins.int = ...,
         deliveries: Global___Deliveries | None = ...,
         deadline: _builtins.int = ...,
+        lasted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["deliveries", b"deliveries"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "deliveries", b"deliveries", "execution_id", b"execution_id", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadline", b"deadline", "deliveries", b"deliveries", "execution_id", b"execution_id", "lasted", b"lasted", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

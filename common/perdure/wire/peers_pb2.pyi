@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from perdure.wire import deliveries_pb2 as _deliveries_pb2
 from perdure.wire import state_pb2 as _state_pb2
 from perdure.wire import taskhub_pb2 as _taskhub_pb2
 import builtins as _builtins
@@ -160,6 +161,63 @@ class Greeting(_message.Message):
 Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
 
 @_typing.final
+class Offer(_message.Message):
+    """Appended to the `taskhub.ActivityRequest` of an activity that has been handed over before."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAST_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def past(self) -> _deliveries_pb2.Deliveries: ...
+    def __init__(
+        self,
+        *,
+        past: _deliveries_pb2.Deliveries | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["past", b"past"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["past", b"past"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class WorkerReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    USER_AGENT_FIELD_NUMBER: _builtins.int
+    DEAF_FIELD_NUMBER: _builtins.int
+    LACKS_WORKFLOWS_FIELD_NUMBER: _builtins.int
+    LACKS_ACTIVITIES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    user_agent: _builtins.str
+    deaf: _builtins.bool
+    @_builtins.property
+    def lacks_workflows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that it has said that it does not have."""
+
+    @_builtins.property
+    def lacks_activities(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        user_agent: _builtins.str = ...,
+        deaf: _builtins.bool = ...,
+        lacks_workflows: _abc.Iterable[_builtins.str] | None = ...,
+        lacks_activities: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deaf", b"deaf", "id", b"id", "lacks_activities", b"lacks_activities", "lacks_workflows", b"lacks_workflows", "user_agent", b"user_agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
+
+@_typing.final
 class HostReport(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -190,6 +248,7 @@ class HostReport(_message.Message):
     DECLINED_FIELD_NUMBER: _builtins.int
     LOST_FIELD_NUMBER: _builtins.int
     ROOM_BY_NAME_FIELD_NUMBER: _builtins.int
+    WORKER_REPORTS_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     activities: _builtins.int
     room: _builtins.int
@@ -207,6 +266,10 @@ class HostReport(_message.Message):
     def room_by_name(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """For the names that have a limit."""
 
+    @_builtins.property
+    def worker_reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerReport]:
+        """The first release sends none, and so is never asked to take a turn."""
+
     def __init__(
         self,
         *,
@@ -217,11 +280,145 @@ class HostReport(_message.Message):
         declined: _abc.Iterable[Global___TaskRef] | None = ...,
         lost: _abc.Iterable[Global___TaskRef] | None = ...,
         room_by_name: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        worker_reports: _abc.Iterable[Global___WorkerReport] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "room_by_name", b"room_by_name", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "room_by_name", b"room_by_name", "worker_reports", b"worker_reports", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HostReport: _TypeAlias = HostReport  # noqa: Y015
+
+@_typing.final
+class RemoteTurn(_message.Message):
+    """---- A turn, sent to a replica whose worker may have the code that the owner's workers lack"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBER_ID_FIELD_NUMBER: _builtins.int
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    ITEM_FIELD_NUMBER: _builtins.int
+    member_id: _builtins.str
+    worker_id: _builtins.str
+    name: _builtins.str
+    instance_id: _builtins.str
+    item: _builtins.bytes
+    """A serialized `taskhub.WorkItem`, with the whole history."""
+    def __init__(
+        self,
+        *,
+        member_id: _builtins.str = ...,
+        worker_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        instance_id: _builtins.str = ...,
+        item: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "item", b"item", "member_id", b"member_id", "name", b"name", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoteTurn: _TypeAlias = RemoteTurn  # noqa: Y015
+
+@_typing.final
+class RemoteAnswer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def response(self) -> _taskhub_pb2.WorkflowResponse:
+        """Absent if the worker has gone, has no room or does not answer."""
+
+    def __init__(
+        self,
+        *,
+        response: _taskhub_pb2.WorkflowResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoteAnswer: _TypeAlias = RemoteAnswer  # noqa: Y015
+
+@_typing.final
+class SlotQuery(_message.Message):
+    """---- The activities that hold a replica's slots"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBER_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
+    member_id: _builtins.str
+    name: _builtins.str
+    """If set, only activities of this name are listed."""
+    @_builtins.property
+    def release(self) -> Global___TaskRef:
+        """If set, this activity loses its slot and is the only one listed. Any execution matches ""."""
+
+    def __init__(
+        self,
+        *,
+        member_id: _builtins.str = ...,
+        name: _builtins.str = ...,
+        release: Global___TaskRef | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["release", b"release"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["member_id", b"member_id", "name", b"name", "release", b"release"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlotQuery: _TypeAlias = SlotQuery  # noqa: Y015
+
+@_typing.final
+class SlotHolders(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Holder(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TASK_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        SECONDS_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        seconds: _builtins.float
+        @_builtins.property
+        def task(self) -> Global___TaskRef: ...
+        def __init__(
+            self,
+            *,
+            task: Global___TaskRef | None = ...,
+            name: _builtins.str = ...,
+            seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "seconds", b"seconds", "task", b"task"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    HOLDERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotHolders.Holder]:
+        """The oldest few."""
+
+    def __init__(
+        self,
+        *,
+        holders: _abc.Iterable[Global___SlotHolders.Holder] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlotHolders: _TypeAlias = SlotHolders  # noqa: Y015

@@ -15,6 +15,7 @@ from perdure.transport import Stream, TransportError
 from perdure.wire import peers_pb2 as wire
 from perdure_sidecar.cluster.hosting import HOST, Ref, from_wire, ref_of, to_wire
 from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.core.records import MAX_NAME_BYTES
 from perdure_sidecar.runtime.activities.hosts import ActivityPort
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.context import Context
@@ -31,13 +32,16 @@ class _Link:
         activities: ActivityPort,
         roster: Roster,
         hosts_changed: Callable[[bool], None],
+        follow: Callable[[Member, wire.HostReport], bool],
         host: Member,
     ) -> None:
         self._context = context
         self._activities = activities
         self._hosts_changed = hosts_changed
         self._roster = roster
-        self._host = host
+        self._follow = follow
+        self.host = host
+        self.has_reported = False
         self.runs: dict[Ref, Run] = {}
         self.report = wire.HostReport()
         self._unsent: deque[Run] = deque()
@@ -48,6 +52,11 @@ class _Link:
     def has_room(self, name: str) -> bool:
         room = self.report.room
         return min(room, self.report.room_by_name.get(name, room)) > self._unreported
+
+    def may_have(self, name: str) -> bool:
+        """Whether it has a worker that is not known to lack the activity."""
+        reports, name = self.report.worker_reports, name[:MAX_NAME_BYTES]
+        return not reports or any(name not in worker.lacks_activities for worker in reports)
 
     @property
     def load(self) -> float:
@@ -69,18 +78,19 @@ class _Link:
             self._sent = 0
             greeting = wire.Greeting(
                 owner_id=roster.member_id,
-                host_id=self._host.id,
+                host_id=self.host.id,
                 outstanding=map(to_wire, self.runs),
             )
             try:
                 async with roster.transport.stream(
-                    self._host.address, HOST, expect=roster.identity
+                    self.host.address, HOST, expect=roster.identity
                 ) as stream:
                     await stream.send(greeting.SerializeToString())
                     await until_one_ends(self._send_offers(stream), self._listen(stream, backoff))
             except (TransportError, DecodeError) as error:
-                log.debug("no link to the sidecar at %s: %s", self._host.address, error)
-            self.report = wire.HostReport()
+                log.debug("no link to the sidecar at %s: %s", self.host.address, error)
+            self.report, self.has_reported = wire.HostReport(), False
+            self._follow(self.host, self.report)
             await asyncio.sleep(backoff.next())
 
     async def _listen(self, stream: Stream, backoff: Backoff) -> None:
@@ -96,7 +106,8 @@ class _Link:
                 self._unsent.popleft()
                 if request is not None:
                     self._sent += 1
-                    await stream.send(request.SerializeToString())
+                    past = wire.Offer(past=run.past if run.past.ByteSize() else None)
+                    await stream.send(request.SerializeToString() + past.SerializeToString())
                 # After a failed read, its next attempt may already have been offered here.
                 elif self.runs.get(ref_of(run)) is run and run not in self._unsent:
                     del self.runs[ref_of(run)]
@@ -104,13 +115,14 @@ class _Link:
 
     def _take(self, report: wire.HostReport) -> None:
         could_run, self.report = self._activities.can_run, report
+        self.has_reported, joined = True, self._follow(self.host, report)
         for ref in report.declined:
             if run := self._take_back(from_wire(ref)):
                 self._activities.requeue(run)
         for ref in report.lost:
             if run := self._take_back(from_wire(ref)):
                 self._activities.attempt_failed(run)
-        self._hosts_changed(self._activities.can_run and not could_run)
+        self._hosts_changed(joined or (self._activities.can_run and not could_run))
 
     def _take_back(self, ref: Ref) -> Run | None:
         run = self.runs.pop(ref, None)
@@ -130,10 +142,12 @@ class Delegating:
         activities: ActivityPort,
         roster: Roster,
         hosts_changed: Callable[[bool], None],
+        follow: Callable[[Member, wire.HostReport], bool],
     ) -> None:
         self._context = context
         self._activities = activities
-        self._new_link = partial(_Link, context, activities, roster, hosts_changed)
+        self._new_link = partial(_Link, context, activities, roster, hosts_changed, follow)
+        self._follow = follow
         self._roster = roster
         self._links: dict[str, _Link] = {}
 
@@ -141,14 +155,27 @@ class Delegating:
     def has_worker(self) -> bool:
         return any(link.report.workers for link in self._links.values())
 
-    def delegate(self, run: Run, load: float) -> bool:
+    @property
+    def has_heard_from_all(self) -> bool:
+        links = self._links
+        return all(i in links and links[i].has_reported for i in self._roster.peers)
+
+    def delegate(self, run: Run, load: float, *, needs_code: bool) -> bool:
         roomy = (
-            link for link in self._links.values() if link.has_room(run.name) and link.load < load
+            link
+            for link in self._links.values()
+            if link.has_room(run.name) and link.load < load
+            if not needs_code or link.may_have(run.name)
         )
         link = min(roomy, key=lambda link: link.load, default=None)
         if link:
             link.offer(run)
         return link is not None
+
+    def is_with(self, run: Run, member_id: str) -> bool:
+        link = self._links.get(member_id)
+        is_there = link is not None and link.runs.get(ref_of(run)) is run
+        return is_there and run.stage is Stage.REMOTE
 
     def run_ended(self, run: Run) -> None:
         for link in self._links.values():
@@ -159,6 +186,7 @@ class Delegating:
         for member_id in [i for i in self._links if i not in peers]:
             link = self._links.pop(member_id)
             link.task.cancel()
+            self._follow(link.host, wire.HostReport())
             for run in link.runs.values():
                 if run.stage is Stage.REMOTE:
                     self._context.metrics.drives.add("janitor_redispatched")

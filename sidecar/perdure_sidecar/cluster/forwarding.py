@@ -3,14 +3,14 @@
 import asyncio
 
 from perdure.placement import Member
-from perdure.transport import Handlers, Identity, Refused, TransportError
+from perdure.transport import Handlers, Identity, Refused, TransportError, UnknownMethod
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.envelopes import refs_in
-from perdure_sidecar.core.errors import WorkflowError
+from perdure_sidecar.core.errors import Unsupported, WorkflowError
 from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.engine import Engine
@@ -18,7 +18,12 @@ from perdure_sidecar.runtime.peers import OwnerUnreachable
 from perdure_sidecar.runtime.router import is_local
 
 FORWARD = "sidecar.Forward"
+FORWARD_2 = "sidecar.Forward2"
 RELAY = "sidecar.Relay"
+
+METHODS = dict.fromkeys(("hand_over", "retry", "resolve"), FORWARD_2)
+"""The first release would acknowledge and drop these commands. A sidecar advertises that it knows
+them by serving their method, so an older one refuses the call."""
 
 FORWARD_TIMEOUT = 10.0
 RELAY_TIMEOUT = 2.0
@@ -27,6 +32,7 @@ RELAY_RETRIES = 60
 OPEN_TO_OTHER_APPS = (
     *("start", "event", "terminate", "suspend", "resume", "purge", "rerun"),
     *("wait", "read", "tree", "explain", "activity", "notice", "stall_report"),
+    *("retry", "resolve"),
 )
 """A new kind of command is closed to other apps until it is listed here."""
 
@@ -51,6 +57,7 @@ class Forwarding:
         self._engine = engine
         self._roster = roster
         handlers.add_unary(FORWARD, self._take_command)
+        handlers.add_unary(FORWARD_2, self._take_command)
         handlers.add_unary(RELAY, self._take_answer)
 
     async def forward(self, command: st.Command) -> st.Reply:
@@ -75,9 +82,16 @@ class Forwarding:
     async def _call(self, owner: Member, command: st.Command) -> st.Reply:
         request = wire.Forward(member_id=owner.id, command=command).SerializeToString()
         timeout = FORWARD_TIMEOUT + command.wait.seconds
+        kind = str(command.WhichOneof("kind"))
+        method = METHODS.get(kind, FORWARD)
         try:
-            raw = await self._roster.call(owner, FORWARD, request, timeout, command.app_id)
+            raw = await self._roster.call(owner, method, request, timeout, command.app_id)
         except TransportError as error:
+            if isinstance(error, UnknownMethod) and method != FORWARD:
+                raise Unsupported(
+                    f"The sidecar that owns instance {command.instance_id!r} is of an older "
+                    f"release, which has no {kind}. Upgrade every sidecar of the app."
+                ) from error
             raise OwnerUnreachable(str(error)) from error
         answer = wire.Forwarded.FromString(raw)
         if answer.raised:

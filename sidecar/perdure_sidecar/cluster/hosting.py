@@ -12,7 +12,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.activities.hosts import ActivityPort
-from perdure_sidecar.runtime.activities.state import Run, Stage
+from perdure_sidecar.runtime.activities.state import Run
 
 HOST = "sidecar.Host"
 
@@ -88,18 +88,19 @@ class Hosting:
     async def _take_offers(self, stream: Stream, owner_id: str, session: _Session) -> None:
         # Once a newer stream has been told what is here, an older one may add nothing.
         while (raw := await stream.receive()) and self._sessions.get(owner_id) is session:
-            self._consider(owner_id, session, pb.ActivityRequest.FromString(raw))
+            self._consider(owner_id, session, raw)
 
     def _has(self, ref: Ref) -> bool:
         run = self._activities.runs_of(ref[0]).get(ref[1])
-        return run is not None and run.stage in (Stage.RUNNING, Stage.DELIVERING)
+        return run is not None and run.is_here
 
-    def _consider(self, sender_id: str, session: _Session, request: pb.ActivityRequest) -> None:
+    def _consider(self, sender_id: str, session: _Session, raw: bytes) -> None:
+        request, past = pb.ActivityRequest.FromString(raw), wire.Offer.FromString(raw).past
         instance = request.workflowInstance
         ref = instance.instanceId, TaskKey(instance.executionId.value, request.taskId)
         owner = self._roster.owner_of(instance.instanceId)
         # Claims were written when the owner changed. One taken from the old owner would have none.
-        if owner and owner.id == sender_id and self._activities.host(request):
+        if owner and owner.id == sender_id and self._activities.host(request, past):
             session.hosted[ref] = None
         else:
             session.report.declined.append(to_wire(ref))

@@ -10,6 +10,7 @@ from perdure.jobs import Jobs
 from perdure.metrics import Registry
 from perdure.placement import Member, Membership, MembershipRefused, Table, shard_of
 from perdure.transport import Handlers, Identity, Server, Transport
+from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.claims import OthersClaims, OwnClaims
@@ -17,6 +18,7 @@ from perdure_sidecar.cluster.delegating import Delegating
 from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
+from perdure_sidecar.cluster.remote_workers import RemoteWorkers
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.payloads.protocol import BlobStores
@@ -73,7 +75,10 @@ class Replica:
         self._directory = Directory(context, membership)
         self._forwarding = Forwarding(context, engine, roster, self._directory, handlers)
         self._hosting = Hosting(activities, roster, handlers)
-        self._delegating = Delegating(context, activities, roster, engine.hosts_changed)
+        self._remote_workers = remote = RemoteWorkers(context, engine, roster, handlers)
+        self._delegating = Delegating(
+            context, activities, roster, engine.hosts_changed, remote.follow
+        )
         self._own_claims = OwnClaims(context, activities)
         self._others_claims = OthersClaims(context, activities, engine.reload)
         self._server: Server | None = None
@@ -176,8 +181,18 @@ class Replica:
     ) -> bool:
         return await self._forwarding.relay(member_id, answer)
 
-    def delegate(self, run: Run, load: float) -> bool:
-        return not self._stopping and self._delegating.delegate(run, load)
+    @property
+    def knows_every_worker(self) -> bool:
+        return self._delegating.has_heard_from_all
+
+    async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
+        return await self._remote_workers.slot_holders(query)
+
+    def delegate(self, run: Run, load: float, *, needs_code: bool) -> bool:
+        return not self._stopping and self._delegating.delegate(run, load, needs_code=needs_code)
+
+    def is_with(self, run: Run, member_id: str) -> bool:
+        return self._delegating.is_with(run, member_id)
 
     async def wait_for_claims(self, run: Run) -> None:
         await self._others_claims.wait_for(run)

@@ -22,6 +22,8 @@ _STALLS = {
     "PAYLOAD_SIZE_EXCEEDED": "it has outgrown a size limit",
     "STATE_UNREADABLE": "its stored state cannot be read",
     "REPLAY_DIVERGED": "the code no longer matches its history",
+    "CODE_NOT_AVAILABLE": "no worker has the code that it needs",
+    "WORKER_KEEPS_CRASHING": "its work keeps crashing the worker",
 }
 
 

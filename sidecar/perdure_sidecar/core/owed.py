@@ -28,6 +28,8 @@ def takes_turns(instance: Instance) -> bool:
     A suspended instance's events wait in its inbox, because SDKs buffer them incorrectly.
     """
     header = instance.header
+    if header.stall.reason == pb.WORKER_KEEPS_CRASHING and not header.stall.HasField("action_id"):
+        return False  # Every crash brings a new worker, so only an operator can end this stall.
     return header.phase not in OVER and not header.suspended and not header.HasField("start_at")
 
 
@@ -49,4 +51,7 @@ def _alarm(instance: Instance) -> Alarm | None:
         at = min(instance.ledger.timers.values()).fire_at
     if header.HasField("expires_at"):  # A stalled instance can have timers and an expiry.
         at = header.expires_at if at is None else min(at, header.expires_at)
+    if header.deadlines:
+        deadline = min(header.deadlines.values())
+        at = deadline if at is None else min(at, deadline)
     return None if at is None else Alarm(alarm_name(instance.summary.status), at)

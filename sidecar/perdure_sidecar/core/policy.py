@@ -68,6 +68,10 @@ class Policy:
     activities_per_worker: int | None = None
     """How many a worker is sent at once while any has a timeout. None leaves it to its SDK."""
 
+    @property
+    def has_timeouts(self) -> bool:
+        return any(entry.timeout for entry in self.activity_policies)
+
     def for_activity(self, name: str) -> ActivityPolicy:
         """Each field comes from the first matching entry that sets it."""
         found = ActivityPolicy(name)

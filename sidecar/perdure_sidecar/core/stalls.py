@@ -3,10 +3,13 @@
 A stalled workflow keeps all of its state, and its stall names the cause and the remedy.
 """
 
-from perdure.instants import after
+from itertools import chain
+
+from perdure.instants import Instant, after
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions, sdks, sizes
+from perdure.wire.deliveries_pb2 import Deliveries, Hold
+from perdure_sidecar.core import deliveries, delivery_keys, executions, sdks, sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
@@ -22,8 +25,13 @@ from perdure_sidecar.core.turn import Turn, Verdict, is_current
 PAYLOAD_CORRUPT = "PAYLOAD_CORRUPT"
 """The error type of a workflow that fails because a blob does not match its checksum."""
 
-DEPENDS_ON_WORKER = (pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE, pb.REPLAY_DIVERGED)
+DEPENDS_ON_WORKER = (
+    *(pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE),
+    *(pb.REPLAY_DIVERGED, pb.CODE_NOT_AVAILABLE),
+)
 """The stalls that may end when a worker with different code connects."""
+HOLDS = (pb.CODE_NOT_AVAILABLE, pb.WORKER_KEEPS_CRASHING)
+"""The reasons for which an activity is held. Such a stall lasts through the workflow's turns."""
 
 
 def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall | None:
@@ -40,7 +48,7 @@ def unreadable(damage: str) -> st.Stall:
     if damage == UNDECRYPTABLE:
         remedy = "Restart with its key as secondaryEncryptionKey, restore it from a backup"
     cause = f"The stored state is damaged: {damage}."
-    return _stall(pb.STATE_UNREADABLE, cause, f"{remedy}, or terminate and purge this instance.")
+    return new_stall(pb.STATE_UNREADABLE, cause, f"{remedy}, or terminate and purge this instance.")
 
 
 def oversize_activity(
@@ -60,7 +68,7 @@ def unreceivable(size: int, receive_limit: ReceiveLimit) -> st.Stall:
     limit = "its gRPC receive limit"
     if receive_limit.size < size:
         limit += f", which in {receive_limit.sdk} is {receive_limit.size} bytes by default"
-    return _stall(
+    return new_stall(
         pb.PAYLOAD_SIZE_EXCEEDED,
         f"A work item of {size} bytes cannot be sent: the worker drops its stream at items this "
         f"large. Either they crash it, or they are over {limit}.",
@@ -73,7 +81,7 @@ def unreceivable(size: int, receive_limit: ReceiveLimit) -> st.Stall:
 
 def unavailable(error: PayloadUnavailable) -> st.Stall:
     remedy = "The workflow resumes by itself once the payload's target and key can be used."
-    return _stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy, retried=True)
+    return new_stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy, retried=True)
 
 
 def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Stall | None:
@@ -81,7 +89,7 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
         return None
     if any(map(_lacks_version, response.actions)):
         version = draft.header.version_name
-        return _stall(
+        return new_stall(
             pb.VERSION_NOT_AVAILABLE,
             f"Version not available: no connected worker has version {version!r} of workflow "
             f"{draft.name!r}.",
@@ -89,7 +97,7 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
         )
     recorded = draft.ledger.patches
     if recorded and tuple(response.version.patches[: len(recorded)]) != recorded:
-        return _stall(
+        return new_stall(
             pb.PATCH_MISMATCH,
             f"Patch mismatch: history has the patches {list(recorded[:20])}, and the code checked "
             f"{response.version.patches[:20]}.",
@@ -99,21 +107,12 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
     return _oversize_answer(draft.id, turn, response, draft.policy)
 
 
-def diverged() -> st.Stall:
-    return _stall(
-        pb.REPLAY_DIVERGED,
-        "The workflow keeps asking for a step that its history already has: its code changed or "
-        "is not deterministic.",
-        "It resumes when a worker has its original code.",
-    )
-
-
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:
-    """Stalls the instance, unless the turn is outdated or it is already stalled for this reason.
+    """Stalls the instance, unless the turn is outdated or it already has this stall.
 
     Returns whether it did.
     """
-    return is_current(draft, turn) and _enter(draft, stall)
+    return is_current(draft, turn) and enter(draft, stall)
 
 
 def fail_corrupt(draft: Draft, turn: Turn, error: PayloadCorrupt) -> Verdict:
@@ -132,16 +131,55 @@ def apply_report(draft: Draft, report: st.StallReport) -> None:
     )
     if report.execution_id != draft.execution_id or not awaited:
         return
+    entry = delivery_keys.of_task_id(action_id)
     if report.HasField("corruption"):
         _fail(draft, report.corruption)
+    elif report.stall.reason in HOLDS:
+        cause = report.stall.description.removesuffix(report.stall.remedy).rstrip()
+        hold = Hold(reason=report.stall.reason, cause=cause, remedy=report.stall.remedy)
+        draft.set_detail(entry, Deliveries(held=hold).SerializeToString())
+        show_holds(draft)
     elif report.HasField("stall"):
-        if not draft.header.HasField("stall") and _enter(draft, report.stall):
+        if not draft.header.HasField("stall") and enter(draft, report.stall):
             draft.header.stall.action_id = action_id
             # Another replica may start the step without reporting that. The instance must not
             # then be purged as stalled while the step runs.
             draft.header.ClearField("expires_at")
-    elif stall.HasField("action_id") and stall.action_id == action_id:
-        executions.clear_stall(draft)
+    else:
+        if action_id in ledger.remote_activities:
+            deliveries.forget(draft, entry)
+        if stall.HasField("action_id") and stall.action_id == action_id:
+            executions.clear_stall(draft)
+            show_holds(draft, since=stall.since)
+
+
+def of_hold(hold: Hold) -> st.Stall:
+    return new_stall(hold.reason, hold.cause, hold.remedy)
+
+
+def show_holds(draft: Draft, since: Instant = 0) -> None:
+    """Stalls the instance for its first held activity, or ends such a stall if none is left.
+
+    `since` is given when a stall has just been cleared, so that this one continues it. Any other
+    kind of stall takes precedence.
+    """
+    header = draft.header
+    shows_hold = header.stall.reason in HOLDS and header.stall.HasField("action_id")
+    if not draft.live or (header.HasField("stall") and not shows_hold):
+        return
+    since = since or header.stall.since
+    executions.clear_stall(draft)
+    own = (key.task_id for key in draft.ledger.activities if key.execution_id == draft.execution_id)
+    for task_id in chain(own, draft.ledger.remote_activities):
+        record = deliveries.stored(draft, delivery_keys.of_task_id(task_id))
+        if record is not None and record.HasField("held"):
+            if since:
+                header.stall.CopyFrom(of_hold(record.held))
+            else:
+                enter(draft, of_hold(record.held))
+            header.stall.action_id, header.stall.since = task_id, since or draft.now
+            header.ClearField("expires_at")
+            return
 
 
 def _fail(draft: Draft, corruption: str) -> None:
@@ -149,11 +187,23 @@ def _fail(draft: Draft, corruption: str) -> None:
     executions.end(draft, executions.failed(PAYLOAD_CORRUPT, corruption))
 
 
-def _enter(draft: Draft, stall: st.Stall) -> bool:
-    header = draft.header
-    if header.HasField("stall") and header.stall.reason == stall.reason:
-        return False
-    _set(draft, stall)
+def enter(draft: Draft, stall: st.Stall) -> bool:
+    """Stalls the instance, or brings its stall up to date. Returns whether the stall is new."""
+    header, known = draft.header, draft.header.stall
+    if (
+        header.HasField("stall")
+        and known.reason == stall.reason
+        and not known.HasField("action_id")
+    ):
+        if draft.damage:
+            return False  # A write could undo a repair of its row.
+        is_same = known.description == stall.description
+        known.description, known.remedy = stall.description, stall.remedy
+        # A size changes with every event, and an event for each would only add to it.
+        if is_same or stall.reason not in DEPENDS_ON_WORKER:
+            return False
+    else:
+        _set(draft, stall)
     if draft.damage == UNDECRYPTABLE:
         return True  # Write no event, or reading the instance would need two different keys.
     event = draft.event()
@@ -174,7 +224,7 @@ def _set(draft: Draft, stall: st.Stall) -> None:
 def carry_over(draft: Draft, event: pb.ExecutionStalledEvent) -> None:
     """Stalls an imported instance as it was in Dapr. Its history has the event already."""
     cause = f"It stalled in Dapr: {event.description.rstrip('.') or 'no cause was recorded'}."
-    _set(draft, _stall(event.reason, cause, "It is tried again whenever a worker connects."))
+    _set(draft, new_stall(event.reason, cause, "It is tried again whenever a worker connects."))
 
 
 def without_payloads(command: st.Command, corruption: str) -> None:
@@ -234,14 +284,14 @@ def _oversize_answer(
 
 def _oversize(what: str, full: Fullness, advice: str, contributors: str = "") -> st.Stall:
     bound = f"{sizes.STALL_PERCENT}% of {full.bound.name} {full.bound.size} bytes"
-    return _stall(
+    return new_stall(
         pb.PAYLOAD_SIZE_EXCEEDED,
         f"{what} {full.size} bytes exceeds {bound}. {contributors}".rstrip(),
         f"{advice} To resume this instance, {full.bound.how_to_raise}.",
     )
 
 
-def _stall(
+def new_stall(
     reason: "pb.StalledReason.ValueType", cause: str, remedy: str, *, retried: bool = False
 ) -> st.Stall:
     return st.Stall(reason=reason, description=f"{cause} {remedy}", remedy=remedy, retried=retried)

@@ -1,12 +1,12 @@
-"""An activity as a worker receives it, and its outcome as history records it."""
+"""An activity as a worker receives it, and what its answer does to the instance."""
 
-from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import deliveries, delivery_keys, outcomes
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.instance import Instance, origin_key
 from perdure_sidecar.core.ledger import Task, TaskKey
-from perdure_sidecar.core.messages import copy_fields, new_event
+from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.propagation import propagated_history
 
@@ -41,37 +41,37 @@ def key_of(result: st.Result) -> TaskKey:
     return TaskKey(result.execution_id, result.response.taskId)
 
 
-def outcome_event(task: Task, response: pb.ActivityResponse, now: Instant) -> pb.HistoryEvent:
-    scheduled = pb.HistoryEvent.FromString(task.scheduled)
-    event = new_event(now)
-    event.router.CopyFrom(scheduled.router)
-    body: pb.TaskFailedEvent | pb.TaskCompletedEvent
-    if response.HasField("failureDetails"):
-        body = event.taskFailed
-        body.failureDetails.CopyFrom(response.failureDetails)
-    else:
-        body = event.taskCompleted
-        if response.HasField("result"):
-            body.result.CopyFrom(response.result)
-    body.taskScheduledId = response.taskId
-    body.taskExecutionId = scheduled.taskScheduled.taskExecutionId
-    return event
-
-
-def record_result(draft: Draft, result: st.Result) -> None:
-    """Records an activity's outcome, unless it already has one.
-
-    A straggler's outcome is not recorded here. It is sent to the app that asked, or discarded.
-    """
-    key = key_of(result)
+def record_result(draft: Draft, result: st.Result, *, by_hand: bool = False) -> None:
+    """Records an activity's outcome, unless it already has one. A late one becomes a timeout."""
+    key, response, at = key_of(result), result.response, result.accepted_at or draft.clock
     task = draft.ledger.activities.get(key)
     if task is None:
         return
+    entry = deliveries.entry_of(draft, key)
+    if deliveries.is_overdue(draft, entry, at) and not by_hand:
+        response = outcomes.timed_out(draft.id, key.task_id, task.name)
+        at = draft.header.deadlines[entry]
+    deliveries.forget(draft, entry)
+    event = outcomes.outcome_event(task, response, at)
+    event = _marked(event) if by_hand else event
     if task.outbox_number is None:
-        draft.enqueue(outcome_event(task, result.response, result.accepted_at or draft.now))
-        return
-    draft.drop_activity(key)
-    if task.caller:
-        event = outcome_event(task, result.response, draft.now)
-        notice = st.Notice(execution_id=key.execution_id, action_id=key.task_id, event=event)
-        draft.send(st.Command(app_id=task.caller, instance_id=draft.id, notice=notice))
+        draft.enqueue(event)
+    else:
+        outcomes.end_straggler(draft, key, event)
+
+
+def record_for_other_app(
+    draft: Draft, scheduled: pb.HistoryEvent, response: pb.ActivityResponse
+) -> None:
+    """Records an outcome that was given by hand for an activity that another app is to run."""
+    task = Task(scheduled.taskScheduled.name, scheduled.SerializeToString(), position=0)
+    deliveries.forget(draft, delivery_keys.of_task_id(response.taskId))
+    request = origin_key(draft.policy.app_id, draft.execution_id, response.taskId)
+    for number in [n for n, message in draft.outbox.items() if message.receipt == request]:
+        draft.drop_message(number)
+    draft.enqueue(_marked(outcomes.outcome_event(task, response, draft.clock)))
+
+
+def _marked(event: pb.HistoryEvent) -> pb.HistoryEvent:
+    getattr(event, str(event.WhichOneof("eventType"))).resolvedByHand = True
+    return event

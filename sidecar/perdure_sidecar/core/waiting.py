@@ -1,5 +1,6 @@
 """Everything that an instance waits for, since when, and what to do about each."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -8,7 +9,8 @@ from typing import NamedTuple
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import stalls
+from perdure.wire.peers_pb2 import SlotHolders
+from perdure_sidecar.core import deliveries, stalls
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.policy import Policy
@@ -38,6 +40,8 @@ class Surroundings(NamedTuple):
     """The setting that holds its turn back."""
     activity_limit: Callable[[TaskKey], str | None]
     is_running: Callable[[TaskKey], bool]
+    slot_holders: Sequence[SlotHolders.Holder] = ()
+    """The oldest activities under the limit that holds back the first of its own."""
 
 
 def waits_of(
@@ -136,6 +140,34 @@ def _limited(name: str, since: Instant, setting: str) -> Waiting:
     )
 
 
+def _with_holders(wait: Waiting, holders: Sequence[SlotHolders.Holder]) -> Waiting:
+    if holders:
+        listed = "; ".join(
+            f"{each.name[:200]!r}, task {each.task.task_id} of {each.task.instance_id!r}, for "
+            f"{each.seconds:,.0f} s"
+            for each in holders
+        )
+        oldest = holders[0].task
+        wait.detail += f" Its slots have been held longest by {listed}."
+        wait.remedy += (
+            " To free the slot of one that will never answer, even if its workflow has gone, run "
+            f"`{_resolve(oldest.instance_id, oldest.task_id)} --error TEXT`."
+        )
+    return wait
+
+
+def _if_overdue(instance_id: str, key: TaskKey, timeout: float | None) -> str:
+    limit = f"It times out after {timeout:g} s" if timeout else "It has no timeout"
+    return (
+        f"{limit}. If it should be done by now, read the worker's log. Restarting the worker runs "
+        f"it again, and `{_resolve(instance_id, key.task_id)}` gives it an outcome by hand."
+    )
+
+
+def _resolve(instance_id: str, task_id: int) -> str:
+    return f"perdure workflow resolve {shlex.quote(instance_id)} --task {task_id}"
+
+
 def _of_activities(
     instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings, policy: Policy
 ) -> Iterator[Waiting]:
@@ -143,18 +175,25 @@ def _of_activities(
         if task.outbox_number is not None:
             continue
         since = _at(actions[key.task_id])
-        if not around.can_run_activities:
+        record = deliveries.of_activity(instance, key)
+        if record is not None and record.HasField("held") and not around.is_running(key):
+            cause, remedy = record.held.cause, record.held.remedy
+            yield Waiting(kind="activity", name=task.name, since=since, detail=cause, remedy=remedy)
+        elif not around.can_run_activities:
             yield _no_worker(task.name, since, policy)
         elif setting := around.activity_limit(key):
-            yield _limited(task.name, since, setting)
+            yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
         else:
+            detail = "A worker has it." if around.is_running(key) else "It is queued."
+            if record is not None and record.lost:
+                detail += f" Deliveries lost with their worker so far: {record.lost}."
             yield Waiting(
                 kind="activity",
                 name=task.name,
                 since=since,
-                detail="A worker has it." if around.is_running(key) else "It is queued.",
-                remedy="Activities have no timeout. If it should be done by now, read the "
-                "worker's log; restarting the worker runs it again.",
+                until=instance.header.deadlines.get(deliveries.entry_of(instance, key), 0),
+                detail=detail,
+                remedy=_if_overdue(instance.id, key, policy.for_activity(task.name).timeout),
             )
     for task_id in instance.ledger.remote_activities:
         event = actions[task_id]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from random import Random
 
 from perdure.clock import Clock
+from perdure.instants import Instant
 from perdure.placement import shard_of
 from perdure.randomness import Backoff, new_id
 from perdure.tasks import Tasks
@@ -19,7 +20,7 @@ class Context:
     """The dependencies that `Engine` gives every part of the runtime, and of `cluster/`.
 
     All time, randomness and storage are reached through it, which is what lets a seed replay a
-    simulation exactly. Only the engine changes `settings` and `shards`, so read them afresh after
+    simulation exactly. Only the engine changes the settings and shards, so read them afresh after
     an await.
     """
 
@@ -35,9 +36,15 @@ class Context:
     tasks: Tasks = field(default_factory=Tasks)
     shards: frozenset[int] = frozenset()
     """The shards that this sidecar owns now."""
+    taken_at: dict[int, Instant] = field(default_factory=dict)
+    """When it last took each shard."""
 
     def owns(self, instance_id: str) -> bool:
         return shard_of(instance_id) in self.shards
+
+    def predates_ownership(self, instance_id: str, at: Instant) -> bool:
+        """Whether an earlier owner may have acted on what the instance has owed since `at`."""
+        return at < self.taken_at.get(shard_of(instance_id), 0)
 
     def new_id(self) -> str:
         return new_id(self.rng)

@@ -13,6 +13,7 @@ from perdure.limits import PermitHolder
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS
 from perdure.randomness import new_id
+from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unavailable
@@ -23,14 +24,17 @@ from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.hosts import ActivityHosts, ActivityPort, NoHosts
+from perdure_sidecar.runtime.activities.missing import MissingActivities
 from perdure_sidecar.runtime.commands.client import WorkflowClient
 from perdure_sidecar.runtime.commands.completions import Completions
 from perdure_sidecar.runtime.commands.explain import Explainer
 from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.commands.inspection import Inspector
+from perdure_sidecar.runtime.commands.repairs import Repairs
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.admission import Admission
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
+from perdure_sidecar.runtime.dispatch.deafness import check_workers
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.dispatch.permits import Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
@@ -106,7 +110,7 @@ class Engine:
         self._begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._router = router = Router(context, peers, self)
 
-        pool = WorkerPool()
+        self._pool = pool = WorkerPool()
         self._permits = permits = Permits(context, pool, peers, shared=cluster is not None)
         self._dispatcher = dispatcher = Dispatcher(context, pool, permits, peers, self)
         self._batcher = CompletionBatcher(lambda: 0 if pool.paused else dispatcher.unanswered)
@@ -118,9 +122,12 @@ class Engine:
         self._janitors = janitors = Janitors(context, reminders)
 
         self._folds = folds = Folds(context)
-        self._turns = turns = TurnDriver(context, cache, dispatcher, folds, self._admission)
+        self._turns = turns = TurnDriver(
+            context, cache, pool, dispatcher, folds, self._admission, peers
+        )
+        hosts = cluster or NoHosts()
         self._activities = activities = ActivityDriver(
-            context, cache, dispatcher, reminders, stalls, router, cluster or NoHosts()
+            context, cache, pool, dispatcher, reminders, stalls, router, hosts
         )
         outbox = OutboxSender(context, cache, router, stalls, peers)
 
@@ -143,9 +150,14 @@ class Engine:
         self._sweep = sweep = Sweep(context, cache, dispatcher, activities, reminders, reconciler)
         self._triggers = Triggers(context, cache, turns, activities, janitors, reconciler, sweep)
 
-        explainer = Explainer(context, dispatcher, permits, turns, activities, peers)
+        self._repairs = repairs = Repairs(
+            context, cache, dispatcher, activities, reconciler, router, peers
+        )
+        explainer = Explainer(context, dispatcher, permits, turns, activities, peers, repairs)
+        missing = MissingActivities(context, cache, pool, activities, hosts, peers)
         self._handler = LocalHandler(
-            context, cache, router, turns, activities, waits, stalls, reconciler, explainer
+            *(context, cache, router, turns, activities, waits, stalls, reconciler),
+            *(explainer, missing, repairs),
         )
         self._completions = Completions(
             context, dispatcher, self._batcher, turns, activities, peers
@@ -264,7 +276,8 @@ class Engine:
             self._cache.forget_unowned()
             self._waits.release_unservable()
         if shards - before:
-            self._sweep.shards_taken(shards - before)
+            self._context.taken_at.update(dict.fromkeys(shards - before, self._context.clock.now()))
+            self._sweep.everything(shards - before)
 
     def set_lease_held(self, held: bool) -> None:
         """Without its lease it may have lost its shards unawares, so every read asks the store."""
@@ -280,9 +293,18 @@ class Engine:
         await self._cache.verified(instance_id)
         self.request_reconcile(instance_id)
 
-    def hosts_changed(self, first_worker: bool) -> None:
+    def connect_remote_worker(self, worker_id: str, user_agent: str) -> Worker:
+        return self._dispatcher.connect_remote(worker_id, user_agent)
+
+    async def host_turn(self, request: wire.RemoteTurn) -> wire.RemoteAnswer:
+        return await self._dispatcher.host_turn(request).reply
+
+    def slot_holders(self, query: wire.SlotQuery) -> wire.SlotHolders:
+        return self._repairs.own_holders(query)
+
+    def hosts_changed(self, new_worker: bool) -> None:
         """Another replica has reported its load, so waiting activities may now have room there."""
-        if first_worker:
+        if new_worker:
             self._sweep.worker_arrived()
         self._dispatcher.pump()
 
@@ -329,6 +351,7 @@ class Engine:
 
     def _tidy(self) -> None:
         self._cache.unload_idle()
+        check_workers(self._context, self._pool, self._dispatcher)
         self._turns.redelivery.resend_overdue()
         self._turns.redelivery.forget_lost()
 

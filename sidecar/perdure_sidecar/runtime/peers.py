@@ -2,6 +2,7 @@
 
 from typing import Protocol
 
+from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 
@@ -24,7 +25,7 @@ class Peers(Protocol):
     """The other sidecars, as the runtime sees them. `Replica` implements it, and so does `Alone`.
 
     `Router` forwards commands through it, `Completions` relays answers, and dispatching reports its
-    load. Only the two coroutines ever wait, and both have a deadline.
+    load. Only the coroutines ever wait, and each has a deadline.
     """
 
     async def forward(self, command: st.Command) -> st.Reply:
@@ -37,6 +38,13 @@ class Peers(Protocol):
         self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse
     ) -> bool:
         """Passes a worker's answer to the sidecar that gave out the work, if it can."""
+
+    @property
+    def knows_every_worker(self) -> bool:
+        """Whether every other replica has said which workers it has."""
+
+    async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
+        """Asks every other replica, and leaves out those that do not answer."""
 
     def workers_changed(self) -> None:
         """A worker has connected to this sidecar or left it."""
@@ -53,6 +61,8 @@ class Alone:
 
     It reaches nobody, and refuses a call to another app with the remedy.
     """
+
+    knows_every_worker = True
 
     def __init__(self, app_id: str) -> None:
         self._app_id = app_id
@@ -72,6 +82,9 @@ class Alone:
         self, member_id: str, answer: pb.WorkflowResponse | pb.ActivityResponse
     ) -> bool:
         return False
+
+    async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
+        return []
 
     def workers_changed(self) -> None:
         pass

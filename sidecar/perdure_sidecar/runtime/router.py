@@ -15,7 +15,10 @@ OWNER_TIMEOUT_SECONDS = 20.0
 LONGEST_RETRY_DELAY = 0.25
 
 _READS = ("read", "tree")
-_HARMLESS_TO_REPEAT = (*_READS, "notice", "result", "wait", "reconcile", "stall_report", "explain")
+_HARMLESS_TO_REPEAT = (
+    *(*_READS, "wait", "explain", "reconcile"),
+    *("notice", "result", "stall_report", "hand_over"),
+)
 
 
 class CommandHandler(Protocol):

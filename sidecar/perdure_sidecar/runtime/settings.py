@@ -23,6 +23,10 @@ class Periods:
     wake_retry_budget: float = 6
     turn_redelivery: float = 60
     """A turn that stays unanswered this long is sent again."""
+    deaf_after: float = 15
+    """A worker that has turns and answers nothing for this long loses them to other workers."""
+    suspect_backoff: float = 1
+    """How long work waits after it has been lost twice. It doubles, up to 30 times this."""
     reaper_idle_ttl: float = 60
     reaper_scan_interval: float = 5
     sweep_interval: float = 60

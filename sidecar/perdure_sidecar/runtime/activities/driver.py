@@ -2,25 +2,32 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from perdure.instants import from_timestamp
 from perdure.jobs import Trigger
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.deliveries_pb2 import Deliveries
+from perdure_sidecar.core import code, deliveries, hand_overs, outcomes
 from perdure_sidecar.core.errors import PayloadCorrupt, Unavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import failure
 from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT
 from perdure_sidecar.core.tasks import activity_request
+from perdure_sidecar.runtime.activities.hand_overs import HandOvers
 from perdure_sidecar.runtime.activities.hosts import ActivityHosts
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.activities.work import ActivityHooks, ActivityWork
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.workers import Work
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter, activity_reminder
@@ -46,6 +53,7 @@ class ActivityDriver:
 
     _context: Context
     _cache: InstanceCache
+    _pool: WorkerPool
     _dispatcher: Dispatcher
     _reminders: ReminderWriter
     _stall_reporter: StallReporter
@@ -54,12 +62,15 @@ class ActivityDriver:
 
     def __post_init__(self) -> None:
         self._runs: dict[str, dict[TaskKey, Run]] = {}
+        self._hand_overs = HandOvers(self._context, self._router, self._timed_out)
         self._hooks = ActivityHooks(
             self._context,
             self.request,
-            self.attempt_failed,
+            self._lost,
             self._blocked,
+            self._commit_first,
             self._sending,
+            self._hand_overs.update,
             self._delegate,
         )
         self._deliveries = 0
@@ -93,14 +104,15 @@ class ActivityDriver:
     def ensure(self, instance: Instance, key: TaskKey, trigger: Trigger | None = None) -> bool:
         """Starts it unless it is under way. Returns whether it had to."""
         run = self.runs_of(instance.id).get(key)
-        if run is None and not self.can_run:
+        if run is None and (not self.can_run or self._is_held(instance, key)):
             if trigger:
                 trigger.answer(True)
             return False
         started = run is None or run.stage is Stage.ARMED
         if run is None:
             run = self._register(instance.id, key, instance.ledger.activities[key].name)
-            self.restart(run)
+            run.past = self._past_of(instance, key)
+            self._queue_once_unclaimed(run)
         elif started:
             self._queue(run)
         if trigger:
@@ -108,7 +120,30 @@ class ActivityDriver:
         return started
 
     def restart(self, run: Run) -> None:
-        """Queues an activity that another host may have been running, once no claim is left."""
+        """Queues an activity whose host has lost its lease, and may have died of it."""
+        run.past = Deliveries(lost=run.past.lost + 1)
+        self._queue_once_unclaimed(run)
+
+    def replace(self, run: Run, *, at_once: bool) -> None:
+        """Queues an activity again, because the answer that it got was no outcome."""
+        self._unregister(run)
+        self._hosts.run_ended(run, False)
+        again = self._register(run.instance_id, run.key, run.name)
+        again.place, again.triggers, again.escalated_by = run.place, run.triggers, run.escalated_by
+        again.past = run.past
+        again.move_to(Stage.WAITING)
+        if at_once:
+            self._queue(again)
+        else:
+            self._wait(again, self._queue_after_backoff(again))
+
+    def abandon(self, work: ActivityWork) -> None:
+        """Frees the slot of an activity whose outcome is no longer needed."""
+        self._dispatcher.give_up(work)
+        if work.run.work is work and self.is_current(work.run):
+            self._end(work.run, resolved=False)
+
+    def _queue_once_unclaimed(self, run: Run) -> None:
         run.move_to(Stage.WAITING)
         run.work = None
         self._wait(run, self._queue_when_unclaimed(run))
@@ -124,15 +159,24 @@ class ActivityDriver:
         report.activities = dispatcher.activities.out
         report.room = dispatcher.activity_room
         report.room_by_name.update(dispatcher.activities.rooms_by_name())
+        for worker in dispatcher.workers if dispatcher.has_worker else ():
+            report.worker_reports.add(
+                id=worker.id,
+                user_agent=worker.profile.user_agent,
+                deaf=worker.is_deaf,
+                lacks_workflows=worker.missing_workflows.names,
+                lacks_activities=worker.missing_activities.names,
+            )
 
-    def host(self, request: pb.ActivityRequest) -> Run | None:
+    def host(self, request: pb.ActivityRequest, past: Deliveries) -> Run | None:
         """Runs an activity for the replica that owns it, if a worker here has room for it now."""
         instance_id = request.workflowInstance.instanceId
         key = TaskKey(request.workflowInstance.executionId.value, request.taskId)
         if known := self.runs_of(instance_id).get(key):
-            return known if known.stage in (Stage.RUNNING, Stage.DELIVERING) else None
+            return known if known.is_here else None
         run = self._register(instance_id, key, request.name)
         run.move_to(Stage.RUNNING)
+        run.past = past
         run.request, run.work = request, ActivityWork(run, self._hooks)
         if self._dispatcher.place_now(run.work):
             return run
@@ -153,6 +197,8 @@ class ActivityDriver:
             return
         self._stop_waiting(run)
         run.move_to(Stage.DELIVERING)
+        run.answer_token = response.completionToken
+        run.is_missing = code.lacks_activity(response, run.name)
         command = st.Command()
         command.app_id, command.instance_id = self._context.settings.policy.app_id, instance_id
         command.result.execution_id = execution_id
@@ -231,10 +277,71 @@ class ActivityDriver:
         run.work, run.request = None, None
         self._wait(run, self._retry_blocked(run, cause))
 
-    def _sending(self, run: Run) -> None:
+    def _sending(self, run: Run, work: Work) -> None:
         self._stall_reporter.clear(
             Step(self._context.settings.policy.app_id, run.instance_id, *run.key)
         )
+        self._hand_overs.began(run, work)
+
+    def _is_held(self, instance: Instance, key: TaskKey) -> bool:
+        record = deliveries.of_activity(instance, key)
+        if record is None or not record.HasField("held"):
+            return False
+        name = instance.ledger.activities[key].name
+        return hand_overs.is_held_for_crashes(record) or not self._pool.may_have_activity(name)
+
+    def _past_of(self, instance: Instance, key: TaskKey) -> Deliveries:
+        if (record := deliveries.of_activity(instance, key)) is not None:
+            return deliveries.before_next(record)
+        scheduled = pb.HistoryEvent.FromString(instance.ledger.activities[key].scheduled)
+        at = from_timestamp(scheduled.timestamp)
+        return Deliveries(lost=int(self._context.predates_ownership(instance.id, at)))
+
+    def _refresh_past(self, run: Run) -> None:
+        """The store knows more if a host has reported a loss, or the activity has been held."""
+        cached = self._cache.peek(run.instance_id)
+        if cached and run.key in cached.ledger.activities:
+            record = deliveries.of_activity(cached, run.key)
+            if record is not None and record.lost + record.out >= run.past.lost:
+                run.past = deliveries.before_next(record)
+
+    async def _commit_first(self, run: Run, work: Work) -> None:
+        state = Deliveries(lost=run.past.lost, out=True, alone=work.alone)
+        try:
+            may_go = await self._hand_overs.report(run, state)
+        except Unavailable:
+            if run.work is work:
+                self.attempt_failed(run)
+        else:
+            if not may_go and run.work is work:
+                self._end(run, resolved=False)
+
+    def _lost(self, run: Run, work: Work) -> None:
+        if not work.worker_lost:
+            self.attempt_failed(run)
+            return
+        run.move_to(Stage.WAITING)
+        run.work, run.request = None, None
+        run.past = Deliveries(
+            lost=run.past.lost + 1, alone=work.alone, newest=work.is_newest_suspect
+        )
+        self._wait(run, self._count_loss(run))
+
+    async def _count_loss(self, run: Run) -> None:
+        may_go = True
+        with suppress(Unavailable):  # The next hand-over stores the count in that case.
+            may_go = await self._hand_overs.report(run, run.past)
+        if self._is_unqueued(run) and may_go:
+            self.attempt_failed(run)
+        elif self._is_unqueued(run):
+            self._end(run, resolved=False)
+
+    def _timed_out(self, run: Run, work: Work) -> None:
+        self._dispatcher.give_up(work)
+        if run.work is work and isinstance(work, ActivityWork):
+            work.count("failed")
+            answer = outcomes.timed_out(run.instance_id, run.key.task_id, run.name)
+            self.answered(run.key.execution_id, answer)
 
     async def _retry_blocked(self, run: Run, cause: st.Stall | PayloadCorrupt) -> None:
         now, (execution_id, task_id) = self._context.clock.monotonic(), run.key
@@ -271,6 +378,11 @@ class ActivityDriver:
         self._reminders.arm_now(run.instance_id, name, run.key.execution_id, now)
 
     def _queue(self, run: Run) -> None:
+        if run.place[0]:
+            self._refresh_past(run)
+        if hand_overs.is_held_for_crashes(run.past):
+            self._end(run, resolved=True)
+            return
         work = run.work = ActivityWork(run, self._hooks)
         run.move_to(Stage.WAITING)
         work.order, work.queued_at = run.place
@@ -302,7 +414,8 @@ class ActivityDriver:
         self._queue_if_waiting(run)
 
     def _delegate(self, run: Run, load: float) -> bool:
-        if not self._hosts.delegate(run, load):
+        needs_code = self._pool.may_have_activity(run.name)
+        if not self._hosts.delegate(run, load, needs_code=needs_code):
             return False
         run.move_to(Stage.REMOTE)
         run.work = None

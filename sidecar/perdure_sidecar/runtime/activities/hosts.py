@@ -9,6 +9,7 @@ from typing import Protocol
 
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.deliveries_pb2 import Deliveries
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.activities.state import Run
 
@@ -23,8 +24,14 @@ class ActivityHosts(Protocol):
     def has_worker(self) -> bool:
         """Whether another replica could run an activity."""
 
-    def delegate(self, run: Run, load: float) -> bool:
-        """Sends it to a replica that has room, and fewer than `load` activities for each worker."""
+    def delegate(self, run: Run, load: float, *, needs_code: bool) -> bool:
+        """Sends it to a replica that has room, and fewer than `load` activities for each worker.
+
+        With `needs_code`, a replica whose workers all lack the activity is passed over.
+        """
+
+    def is_with(self, run: Run, member_id: str) -> bool:
+        """Whether it has been delegated to that replica."""
 
     async def wait_for_claims(self, run: Run) -> None:
         """Returns once no other host can be running this activity, or it no longer waits."""
@@ -38,7 +45,10 @@ class NoHosts:
 
     has_worker = False
 
-    def delegate(self, run: Run, load: float) -> bool:
+    def delegate(self, run: Run, load: float, *, needs_code: bool) -> bool:
+        return False
+
+    def is_with(self, run: Run, member_id: str) -> bool:
         return False
 
     async def wait_for_claims(self, run: Run) -> None:
@@ -66,7 +76,7 @@ class ActivityPort(Protocol):
 
     def describe_load(self, report: wire.HostReport) -> None: ...
 
-    def host(self, request: pb.ActivityRequest) -> Run | None: ...
+    def host(self, request: pb.ActivityRequest, past: Deliveries) -> Run | None: ...
 
     async def request(self, run: Run) -> pb.ActivityRequest | None: ...
 

@@ -6,6 +6,7 @@ from math import inf
 
 from perdure.jobs import Trigger
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.deliveries_pb2 import Deliveries
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.dispatch.workers import Work
 
@@ -55,10 +56,22 @@ class Run:
     place: tuple[int, float] = (0, 0.0)
     """Its order and time of arrival in the queue, which every later attempt keeps."""
     failures: int = 0
+    past: Deliveries = field(default_factory=Deliveries)
+    """What became of its earlier hand-overs. It is replaced, and never edited."""
+    answer_token: str = ""
+    is_missing: bool = False
+    """The answer that is being delivered says that the worker lacks the activity."""
     blocked_since: float = inf
     escalated_by: str | None = None
     request: pb.ActivityRequest | None = None
     """Only for one that another sidecar sent here, and only until a worker has it."""
+
+    @property
+    def is_here(self) -> bool:
+        """Whether this sidecar runs it or has its outcome, so that nobody else need run it."""
+        return self.stage is Stage.RUNNING or (
+            self.stage is Stage.DELIVERING and not self.is_missing
+        )
 
     def move_to(self, stage: Stage) -> None:
         if stage is not self.stage and stage not in TRANSITIONS[self.stage]:

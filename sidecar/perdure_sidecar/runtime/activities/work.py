@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import stalls
+from perdure_sidecar.core import deliveries, stalls
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.sizes import Size
@@ -24,9 +24,11 @@ class ActivityHooks(NamedTuple):
 
     context: Context
     request: Callable[[Run], Awaitable[pb.ActivityRequest | None]]
-    lost: Callable[[Run], None]
+    lost: Callable[[Run, "ActivityWork"], None]
     blocked: Callable[[Run, st.Stall | PayloadCorrupt], None]
-    sending: Callable[[Run], None]
+    commit_first: Callable[[Run, "ActivityWork"], Awaitable[None]]
+    sending: Callable[[Run, "ActivityWork"], None]
+    joined: Callable[[Run, "ActivityWork"], None]
     delegate: Callable[[Run, float], bool]
 
 
@@ -44,6 +46,9 @@ class ActivityWork(Work):
         self.run = run
         self._hooks = hooks
         self._since = hooks.context.clock.monotonic()
+        if run.past.lost:
+            limit = deliveries.limit_for(hooks.context.settings.policy, run.name)
+            self.backoff = deliveries.backoff(run.past, limit)
 
     @property
     def token_suffix(self) -> str:
@@ -70,18 +75,23 @@ class ActivityWork(Work):
         if stall:
             self._hooks.blocked(run, stall)
             return None
-        if offloaded:
-            return Deferred(size, partial(self._restored_item, worker, request))
+        if offloaded or run.past.lost:
+            return Deferred(size, partial(self._prepared_item, worker, request, bool(offloaded)))
         return self._item(worker, request)
 
-    async def _restored_item(self, worker: Worker, request: pb.ActivityRequest) -> bytes | None:
+    async def _prepared_item(
+        self, worker: Worker, request: pb.ActivityRequest, is_offloaded: bool
+    ) -> bytes | None:
         cause: st.Stall | PayloadCorrupt | None = None
         try:
-            await self._hooks.context.payloads.restore(request := copy(request))
+            if is_offloaded:
+                await self._hooks.context.payloads.restore(request := copy(request))
         except PayloadUnavailable as error:
             cause = stalls.unavailable(error)
         except PayloadCorrupt as error:
             cause = error
+        if cause is None and self.run.past.lost and self.run.work is self:
+            await self._hooks.commit_first(self.run, self)
         if self.run.work is not self:
             return None
         if cause is None:
@@ -93,7 +103,7 @@ class ActivityWork(Work):
         run, context = self.run, self._hooks.context
         run.move_to(Stage.RUNNING)
         run.request = None
-        self._hooks.sending(run)
+        self._hooks.sending(run, self)
         self.task_id = request.taskId = worker.task_id_for(*run.key)
         context.metrics.handovers.add(self.name, "success")
         context.metrics.handover_latency.observe(
@@ -105,7 +115,11 @@ class ActivityWork(Work):
     def lost(self) -> None:
         self.count("recoverable")
         if self.run.work is self:
-            self._hooks.lost(self.run)
+            self._hooks.lost(self.run, self)
+
+    def joined(self) -> None:
+        super().joined()
+        self._hooks.joined(self.run, self)
 
     def count(self, status: str) -> None:
         context = self._hooks.context

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import code
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.work import ActivityWork
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher, Token
+from perdure_sidecar.runtime.dispatch.hosted import HostedTurn
 from perdure_sidecar.runtime.dispatch.workers import Work
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.turns.driver import TurnDriver
@@ -35,7 +37,11 @@ class Completions:
         work = self._dispatcher.answered(
             response.completionToken, peer, (response.instanceId, None)
         )
-        if isinstance(work, TurnWork):
+        if work:
+            self._note_code(work, code.lacks_workflow(response, work.name))
+        if isinstance(work, HostedTurn):
+            work.answered(response)
+        elif isinstance(work, TurnWork):
             self._batcher.turn_took(self._context.clock.monotonic() - work.queued_at)
             self._batcher.add(partial(self._guarded, work, partial(work.answered, response)))
         elif not await self._relay("workflow", response):
@@ -45,6 +51,7 @@ class Completions:
         key = response.instanceId, response.taskId
         work = self._dispatcher.answered(response.completionToken, peer, key)
         if isinstance(work, ActivityWork):
+            self._note_code(work, code.lacks_activity(response, work.name))
             self._batcher.add(
                 partial(self._guarded, work, partial(self._take_outcome, work, response))
             )
@@ -53,9 +60,16 @@ class Completions:
             if token and token.execution_id:
                 self._activities.answered(token.execution_id, response)
 
+    def _note_code(self, work: Work, is_missing: bool) -> None:
+        if work.worker and is_missing != (work.name in (names := work.worker.missing_for(work))):
+            names.note(work.name, is_missing)
+            self._peers.load_changed()
+
     def _take_outcome(self, work: ActivityWork, response: pb.ActivityResponse) -> None:
+        if work.given_up:
+            return
         work.count("failed" if response.HasField("failureDetails") else "success")
-        response.taskId = work.run.key.task_id
+        response.taskId, response.completionToken = work.run.key.task_id, work.token
         self._activities.answered(work.run.key.execution_id, response)
 
     def _guarded(self, work: Work, take: Callable[[], None]) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import state_pb2 as st
+from perdure.wire.peers_pb2 import SlotQuery
 from perdure_sidecar.core import sdks
 from perdure_sidecar.core.errors import NotFound
 from perdure_sidecar.core.explain import explain
@@ -11,6 +12,7 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.state import Stage
+from perdure_sidecar.runtime.commands.repairs import Repairs
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.dispatch.permits import Permits
@@ -33,6 +35,7 @@ class Explainer:
     _turns: TurnDriver
     _activities: ActivityDriver
     _peers: Peers
+    _repairs: Repairs
 
     async def explain(self, instance_id: str) -> st.Explanation:
         instance = await read_instance(self._context.store, instance_id)
@@ -47,6 +50,11 @@ class Explainer:
             limit = LimitKey(ACTIVITY, instance.ledger.activities[key].name)
             return None if is_running(key) else self._permits.reached(limit)
 
+        holders = []
+        if limited := next(filter(activity_limit, instance.ledger.activities), None):
+            name = instance.ledger.activities[limited].name
+            query = SlotQuery(name=name if self._dispatcher.activities.room() > 0 else "")
+            holders = await self._repairs.holders(query)
         queued = self._turns.is_queued(instance_id)
         limits = (worker.receive_limit for worker in self._dispatcher.workers)
         around = Surroundings(
@@ -61,5 +69,6 @@ class Explainer:
             else None,
             activity_limit=activity_limit,
             is_running=is_running,
+            slot_holders=holders,
         )
         return explain(instance, around, policy)

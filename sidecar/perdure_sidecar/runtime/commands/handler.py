@@ -6,20 +6,23 @@ from functools import partial
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands, tasks
+from perdure_sidecar.core import commands, hand_overs, tasks
 from perdure_sidecar.core.commands import Descendants
 from perdure_sidecar.core.envelopes import may_hold_one
-from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.errors import InvalidRequest, PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.messages import copy_fields
-from perdure_sidecar.core.rerun import history_to_rerun
+from perdure_sidecar.core.receipts import refusal_reply
 from perdure_sidecar.core.stalls import unavailable
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
+from perdure_sidecar.runtime.activities.missing import MissingActivities
 from perdure_sidecar.runtime.commands.explain import Explainer
+from perdure_sidecar.runtime.commands.repairs import Repairs
+from perdure_sidecar.runtime.commands.reruns import as_start
 from perdure_sidecar.runtime.commands.trees import read_tree
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.long_polls import Waits
-from perdure_sidecar.runtime.instances.reads import read_instance, read_state
+from perdure_sidecar.runtime.instances.reads import read_state
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.router import Router
@@ -43,6 +46,8 @@ class LocalHandler:
     _stall_reporter: StallReporter
     _reconciler: Reconciler
     _explainer: Explainer
+    _missing: MissingActivities
+    _repairs: Repairs
 
     async def perform(self, command: st.Command) -> st.Reply:
         instance_id = command.instance_id
@@ -59,11 +64,19 @@ class LocalHandler:
             case "tree":
                 return st.Reply(tree=await self._read_tree(command))
             case "rerun":
-                return await self._apply(await self._as_start(command))
+                return await self._apply(await as_start(self._context, self._router, command))
             case "reconcile":
                 self._reconciler.request_reconcile(instance_id)
             case "result":
                 await self._take_result(command)
+            case "hand_over":
+                note = partial(hand_overs.note_activity, hand_over=command.hand_over)
+                if not await self._cache.change(instance_id, note):
+                    return refusal_reply(InvalidRequest("The activity is not to be run now."))
+            case "retry":
+                return await self._repairs.retry(command)
+            case "resolve":
+                return await self._repairs.resolve(command)
             case _:
                 return await self._apply(command)
         return st.Reply()
@@ -83,12 +96,15 @@ class LocalHandler:
 
     async def _take_result(self, command: st.Command) -> None:
         context, instance_id, result = self._context, command.instance_id, command.result
-        result.accepted_at = result.accepted_at or context.clock.now()
+        failed = result.response.HasField("failureDetails")
+        if failed and await self._missing.take(instance_id, result):
+            return
         may_fold = context.settings.fast_path and context.owns(instance_id)
         try:
-            if not (may_fold and await self._turns.fold(instance_id, result)):
-                moved = may_fold and not context.owns(instance_id)
-                await (self._router.send if moved else self._apply)(command)
+            with self._cache.accepting(instance_id, result):
+                if not (may_fold and await self._turns.fold(instance_id, result)):
+                    moved = may_fold and not context.owns(instance_id)
+                    await (self._router.send if moved else self._apply)(command)
         except PayloadUnavailable as error:
             step = self._stall_reporter.step_of(instance_id, tasks.key_of(result))
             await self._stall_reporter.report(step, unavailable(error))
@@ -115,11 +131,3 @@ class LocalHandler:
 
     async def _read_tree(self, command: st.Command) -> list[st.Relative]:
         return await read_tree(self._context, command, partial(self._router.send, timeout=0))
-
-    async def _as_start(self, rerun: st.Command) -> st.Command:
-        source = await read_instance(self._context.store, rerun.rerun.sourceInstanceID)
-        start = st.Command()
-        start.CopyFrom(rerun)
-        start.start.history.extend(history_to_rerun(source, rerun.rerun, rerun.instance_id))
-        await self._context.payloads.restore(start)  # It will outlive its source.
-        return start

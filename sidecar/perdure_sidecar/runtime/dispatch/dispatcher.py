@@ -7,7 +7,10 @@ from itertools import count
 from typing import NamedTuple, Protocol
 
 from perdure.wire import limits_pb2 as wire
+from perdure.wire.peers_pb2 import RemoteTurn
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.hosted import HostedTurn
+from perdure_sidecar.runtime.dispatch.isolation import Isolation
 from perdure_sidecar.runtime.dispatch.permits import Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
@@ -71,6 +74,7 @@ class Dispatcher:
         self._listener = listener
         self.turns, self.activities, self.workers = pool.turns, pool.activities, pool.workers
         self._size_breaker = SizeBreaker(context.clock)
+        self._isolation = Isolation(context, pool, self._enqueue, self.pump)
         self._out: dict[str, Work] = {}
         self._serials = count(1)
         self._seen_peers: OrderedDict[str, None] = OrderedDict()
@@ -89,7 +93,8 @@ class Dispatcher:
     def activity_room(self) -> int:
         if not self.has_worker or self._holding_activities:
             return 0
-        room = min(self.activities.room(), sum(w.room_for_activities() for w in self.workers))
+        ready = (w for w in self.workers if not (w.is_deaf or w.reserved_for))
+        room = min(self.activities.room(), sum(w.room_for_activities() for w in ready))
         return max(0, int(room))
 
     def out(self) -> list[Work]:
@@ -97,44 +102,64 @@ class Dispatcher:
         return list(self._out.values())
 
     def connect(self, profile: WorkerProfile) -> Worker:
-        worker = Worker(
-            profile,
-            context=self._context,
-            size_breaker=self._size_breaker,
-            release=self.release,
-            closed=self._disconnect,
-        )
+        worker_id = f"{self._context.member_id}.{next(self._serials)}"
+        worker = self._new_worker(profile, worker_id, is_remote=False)
         if self._should_end_first_stream(worker):
             worker.end()
             return worker
         self.workers.append(worker)
         self._size_breaker.connected(profile.user_agent)
         log.info("a worker connected", extra={"peer": profile.peer, "sdk": profile.user_agent})
+        self._isolation.changed()
         self.pump()
         self._listener.workers_changed(True)
         return worker
 
+    def connect_remote(self, worker_id: str, user_agent: str) -> Worker:
+        """Adds a worker of another replica. The caller sends it the items, and closes it."""
+        profile = WorkerProfile(worker_id, user_agent, frozenset())
+        worker = self._new_worker(profile, worker_id, is_remote=True)
+        self._pool.remote_workers.append(worker)
+        return worker
+
+    def host_turn(self, request: RemoteTurn) -> HostedTurn:
+        """Gives another replica's turn to the worker that it names, if that has room now."""
+        work = HostedTurn(request)
+        worker = next((w for w in self.workers if w.id == request.worker_id), None)
+        if worker and worker.has_room(work) and not self._pool.paused:
+            self._assign(work, worker)
+        else:
+            work.lost()
+        return work
+
     def submit(self, work: Work) -> None:
         if not work.order:
             work.order, work.queued_at = next(self._serials), self._context.clock.monotonic()
-        queue = self._queue_for(work)
-        queue.add(work)
-        self._pump(queue)
+        if work.backoff is None:
+            self._enqueue(work)
+        else:
+            self._isolation.add(work, work.backoff)
 
     def place_now(self, work: Work) -> bool:
         """Gives it to a worker here without queueing, if one has room."""
         self._permits.check_lease()
         worker = self._choose(work) if self._queue_for(work).has_room(work.name) else None
-        if worker:
-            self._permits.demand_changed()
-            self._assign(work, worker)
-        return worker is not None
+        if worker is None:
+            return False
+        if work.backoff is not None:
+            self._isolation.adopt(work, worker)
+        self._permits.demand_changed()
+        self._assign(work, worker)
+        return True
 
     def withdraw(self, work: Work) -> None:
         """Takes it out of its queue. Once it has a worker, it keeps its slot until answered."""
-        if work.worker is None and not work.withdrawn:
+        if work in self._isolation:
+            self._isolation.withdraw(work)
+        elif work.worker is None and not work.withdrawn:
             self._queue_for(work).remove(work)
             self._permits.demand_changed()
+        self._isolation.changed()
 
     def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
         """The work that an answer is for, with its slot freed. None if it is not out."""
@@ -148,6 +173,7 @@ class Dispatcher:
             sent = (w.sent_under(key) for w in self.workers if w.profile.peer == peer)
             work = next(filter(None, sent), None)
         if work and work.worker:
+            work.worker.heard()
             work.worker.largest_answered = max(work.worker.largest_answered, work.sent)
             self._size_breaker.answered(work.worker.profile.user_agent, work.sent)
             self.release(work)
@@ -156,6 +182,22 @@ class Dispatcher:
     def release(self, work: Work) -> None:
         if self._free(work):
             self.pump()
+
+    def give_up(self, work: Work) -> None:
+        """Frees the slot of work that a worker still has, and stops waiting for its answer."""
+        work.given_up = True
+        if work.worker and (work.worker.echoes_tokens or not work.sent):
+            self.release(work)
+        elif work.token in self._out:  # Its answer has no token, and must not pass for another's.
+            self._vacate(work)
+            self.pump()
+
+    def take_back(self, work: Work) -> None:
+        if work.worker:
+            work.worker.forget(work.instance_id)
+        self.give_up(work)
+        work.taken_back()
+        self._peers.load_changed()
 
     def pump(self) -> None:
         """Assigns as much of the queued work as workers and limits now allow."""
@@ -198,6 +240,22 @@ class Dispatcher:
         self._peers.load_changed()
         self._peers.report_usage()
 
+    def _new_worker(self, profile: WorkerProfile, worker_id: str, is_remote: bool) -> Worker:
+        return Worker(
+            profile,
+            worker_id=worker_id,
+            is_remote=is_remote,
+            context=self._context,
+            size_breaker=self._size_breaker,
+            release=self.release,
+            closed=self._disconnect,
+        )
+
+    def _enqueue(self, work: Work) -> None:
+        queue = self._queue_for(work)
+        queue.add(work)
+        self._pump(queue)
+
     def _queue_for(self, work: Work) -> WorkQueue:
         return self.turns if work.task_id is None else self.activities
 
@@ -212,7 +270,8 @@ class Dispatcher:
     def _place(self, queue: WorkQueue, work: Work) -> bool:
         worker = self._choose(work) if queue.has_room(work.name) else None
         load = worker.activities if worker else float("inf")
-        if queue is self.activities and load >= COMFORTABLE_LOAD and work.delegate(load):
+        may_move = queue is self.activities and work.preferred not in self.workers
+        if may_move and load >= COMFORTABLE_LOAD and work.delegate(load):
             queue.remove(work)
         elif worker:
             queue.remove(work)
@@ -222,26 +281,22 @@ class Dispatcher:
     def _choose(self, work: Work) -> Worker | None:
         if self._pool.paused or (self._holding_activities and work.task_id is not None):
             return None
-        able = [worker for worker in self.workers if worker.has_room(work)]
+        able = [worker for worker in self._pool.suited(work) if worker.has_room(work)]
+        if able and able[0].is_remote and work.task_id is not None:
+            return None  # An activity reaches another replica by being delegated.
         if len(able) <= 1:
             return able[0] if able else None
         if work.task_id is not None:
             return min(able, key=lambda w: (w.would_confuse(work), w.activities))
         # The worker that has most of its history needs the smallest delta.
-        return min(
-            able,
-            key=lambda w: (
-                w in work.avoided or w.would_confuse(work),
-                -w.knows(work.instance_id),
-                w.turns,
-            ),
-        )
+        return min(able, key=lambda w: (w.would_confuse(work), -w.knows(work.instance_id), w.turns))
 
     def _assign(self, work: Work, worker: Worker) -> None:
         work.token = f"{self._context.member_id}.{next(self._serials)}.{work.token_suffix}"
-        work.worker = worker
+        work.worker, work.assigned_at = worker, self._context.clock.monotonic()
         self._out[work.token] = work
-        self._queue_for(work).occupy(work.name)
+        if work.counted:
+            self._queue_for(work).occupy(work.name)
         worker.assign(work)
         if work.task_id is not None:
             self._peers.load_changed()
@@ -250,18 +305,37 @@ class Dispatcher:
         if self._out.pop(work.token, None) is None or work.worker is None:
             return False
         work.worker.unassign(work)
-        self._queue_for(work).vacate(work.name)
-        if work.task_id is not None:
-            self._peers.load_changed()
+        self._vacate(work)
         if not self._out:
             self._drained.set()
         return True
 
+    def _vacate(self, work: Work) -> None:
+        if work.counted:
+            work.counted = False
+            self._queue_for(work).vacate(work.name)
+        for timer in work.timers:
+            timer.cancel()
+        if work.task_id is not None:
+            self._peers.load_changed()
+        self._isolation.changed()
+
     def _disconnect(self, worker: Worker) -> None:
-        if worker not in self.workers:
+        among = self._pool.remote_workers if worker.is_remote else self.workers
+        if worker not in among:
             return
-        self.workers.remove(worker)
+        among.remove(worker)
         unanswered = list(worker.assigned.values())
+        for work in unanswered:
+            work.worker_lost = bool(work.sent) and not self._pool.paused
+            self._free(work)
+        if not worker.is_remote:
+            self._note_departure(worker, unanswered)
+        for work in unanswered:
+            work.lost()
+        self.pump()
+
+    def _note_departure(self, worker: Worker, unanswered: list[Work]) -> None:
         log.info(
             "a worker disconnected",
             extra={"peer": worker.profile.peer, "unanswered": len(unanswered)},
@@ -270,12 +344,8 @@ class Dispatcher:
             held_for = self._context.clock.monotonic() - largest.written_at
             if largest.sent > worker.largest_answered:
                 self._size_breaker.broke(worker.profile.user_agent, largest.sent, held_for)
-        for work in unanswered:
-            self._free(work)
+        self._isolation.changed()
         self._listener.workers_changed(False)
-        for work in unanswered:
-            work.lost()
-        self.pump()
 
     def _should_end_first_stream(self, worker: Worker) -> bool:
         """A crash here would end such a worker for good, unless one stream has ended cleanly."""

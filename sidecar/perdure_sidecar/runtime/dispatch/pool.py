@@ -1,9 +1,10 @@
 """The connected workers, and the work that waits for them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
-from perdure_sidecar.runtime.dispatch.workers import Worker
+from perdure_sidecar.runtime.dispatch.workers import Work, Worker
 
 
 @dataclass(slots=True)
@@ -17,16 +18,45 @@ class WorkerPool:
     turns: WorkQueue = field(default_factory=WorkQueue)
     activities: WorkQueue = field(default_factory=WorkQueue)
     workers: list[Worker] = field(default_factory=list)
+    remote_workers: list[Worker] = field(default_factory=list)
     paused: bool = False
 
     @property
     def has_worker(self) -> bool:
         return bool(self.workers) and not self.paused
 
+    def everyone(self) -> list[Worker]:
+        return self.workers + self.remote_workers
+
+    def may_have_workflow(self, name: str, but: Collection[str] = ()) -> bool:
+        """Whether a worker on any replica, besides those ids, is not known to lack it."""
+        return any(w.id not in but and name not in w.missing_workflows for w in self.everyone())
+
+    def may_have_activity(self, name: str) -> bool:
+        return any(name not in worker.missing_activities for worker in self.everyone())
+
+    def suited(self, work: Work) -> list[Worker]:
+        """The workers that are the best choice for it, whether or not they have room now.
+
+        Having the code matters most, then answering, then being connected to this sidecar.
+        """
+        if work.preferred and work.preferred in self.everyone():
+            return [work.preferred]
+        if best := [worker for worker in self.workers if not any(_drawbacks(worker, work))]:
+            return best
+        everyone = self.everyone()
+        least = min((_drawbacks(worker, work) for worker in everyone), default=None)
+        return [worker for worker in everyone if _drawbacks(worker, work) == least]
+
     def capacity(self, queue: WorkQueue) -> int:
         """How much of that queue's work the workers could hold, if there were no limits."""
         most = (
-            w.traits.most_turns if queue is self.turns else w.traits.most_activities
-            for w in self.workers
+            w.traits.most_turns if queue is self.turns else w.most_activities for w in self.workers
         )
         return sum(most) if self.has_worker else 0
+
+
+def _drawbacks(worker: Worker, work: Work) -> tuple[bool, bool, bool, bool]:
+    is_deaf = worker.is_deaf and not (worker.on_trial and work.task_id is None)
+    lacks = work.name in worker.missing_for(work)
+    return lacks, worker.id in work.avoided, is_deaf, worker.is_remote

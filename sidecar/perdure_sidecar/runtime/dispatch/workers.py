@@ -4,11 +4,13 @@ import asyncio
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from math import inf
 from typing import NamedTuple, TypeVar
 
 from perdure.together import raise_if_cancelled
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.records import MAX_NAME_BYTES
 from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
@@ -16,6 +18,7 @@ from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
 T = TypeVar("T")
 
 MAX_CURSORS = 50_000
+MAX_MISSING_NAMES = 256
 MAX_DEFERRED_BYTES = 32 << 20
 """Being built or waiting for the stream. A larger item goes alone."""
 
@@ -51,16 +54,9 @@ class Work(ABC):
     """
 
     __slots__ = (
-        "instance_id",
-        "name",
-        "order",
-        "queued_at",
-        "sent",
-        "task_id",
-        "token",
-        "withdrawn",
-        "worker",
-        "written_at",
+        *("alone", "assigned_at", "backoff", "counted", "given_up", "instance_id", "name"),
+        *("order", "patience", "preferred", "queued_at", "sent", "task_id", "timers", "token"),
+        *("withdrawn", "worker", "worker_lost", "written_at"),
     )
 
     def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
@@ -68,13 +64,29 @@ class Work(ABC):
         self.instance_id = instance_id
         self.task_id = task_id
         self.order = 0
-        self.queued_at = self.written_at = 0.0
+        self.queued_at = self.assigned_at = self.written_at = 0.0
         self.token = ""
         self.worker: Worker | None = None
         self.sent = 0
         """The bytes of its item, once the stream has that."""
         self.withdrawn = False
         """It has left its queue."""
+        self.preferred: Worker | None = None
+        """It waits for this worker, for as long as that is connected."""
+        self.counted = True
+        """It takes a slot under this sidecar's limits while a worker has it."""
+        self.given_up = False
+        """Its answer is no longer awaited."""
+        self.patience = 1
+        """How many times the usual silence its worker is allowed."""
+        self.timers: tuple[asyncio.TimerHandle, ...] = ()
+        """They are cancelled when it loses its slot."""
+        self.backoff: int | None = None
+        """For a suspect, how many periods it waits before `Isolation` runs it."""
+        self.alone = False
+        """It is a suspect, and its worker has had no other work since it was assigned."""
+        self.worker_lost = False
+        """Its worker's stream closed after it was sent, and not because this sidecar stops."""
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -86,8 +98,15 @@ class Work(ABC):
         return ""
 
     @property
-    def avoided(self) -> Collection["Worker"]:
+    def avoided(self) -> Collection[str]:
+        """The ids of workers that have been found to have the wrong code for it."""
         return ()
+
+    @property
+    def is_newest_suspect(self) -> bool:
+        """Whether it is a suspect that had to share its worker, and was the last to be sent."""
+        is_newest = self.worker is not None and self.worker.newest is self
+        return is_newest and self.backoff is not None and not self.alone
 
     def delegate(self, load: float) -> bool:
         """Offers it to the replicas whose load is below this one. Returns whether one took it."""
@@ -101,24 +120,57 @@ class Work(ABC):
     def lost(self) -> None:
         """It will not be answered: it could not be built, or its stream closed."""
 
+    def taken_back(self) -> None:
+        """Its worker has gone deaf."""
+        self.lost()
+
+    def joined(self) -> None:
+        """It ran alone, and its worker is now given other work too."""
+        self.alone = False
+
+
+class MissingNames:
+    """The workflows, or the activities, that one worker has said that it does not have.
+
+    Only the latest are kept. Forgetting one costs no more than asking that worker again.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self.names = dict.fromkeys(names)
+
+    def __contains__(self, name: str) -> bool:
+        return name[:MAX_NAME_BYTES] in self.names
+
+    def note(self, name: str, is_missing: bool) -> None:
+        self.names.pop(name := name[:MAX_NAME_BYTES], None)
+        if is_missing:
+            self.names[name] = None
+            if len(self.names) > MAX_MISSING_NAMES:
+                del self.names[next(iter(self.names))]
+
 
 class Worker:
     """One connected SDK worker. `Dispatcher` assigns it work, and the API reads `next_item`.
 
     Turns are sent before activities. It is never sent two items whose answers could be confused,
-    and an item that cannot be built does not close the stream.
+    and an item that cannot be built does not close the stream. A remote worker stands for one of
+    another replica, and is given only turns that no worker here can take.
     """
 
     def __init__(
         self,
         profile: WorkerProfile,
         *,
+        worker_id: str,
+        is_remote: bool,
         context: Context,
         size_breaker: SizeBreaker,
         release: Callable[[Work], None],
         closed: Callable[["Worker"], None],
     ) -> None:
         self.profile = profile
+        self.id = worker_id
+        self.is_remote = is_remote
         self.traits = traits_of(profile.user_agent)
         self.receive_limit = self.traits.receive_limit
         self._context = context
@@ -127,7 +179,14 @@ class Worker:
         self.largest_answered = 0
         self.turns = 0
         self.activities = 0
-        self.echoes_tokens = bool(profile.capabilities)
+        self.echoes_tokens = is_remote or bool(profile.capabilities)
+        self.missing_workflows, self.missing_activities = MissingNames(), MissingNames()
+        self.newest: Work | None = None
+        self.reserved_for: Work | None = None
+        self.answered_at = -inf
+        self.deaf_since: float | None = None
+        self.on_trial = False
+        """It is deaf, and may have one turn."""
         self._release = release
         self._closed = closed
         self._takes_deltas = pb.WORKER_CAPABILITY_STATEFUL_HISTORY in profile.capabilities
@@ -174,11 +233,35 @@ class Worker:
             self._ping_due = True
             self._woken.set()
 
+    @property
+    def is_deaf(self) -> bool:
+        return self.deaf_since is not None
+
+    @property
+    def has_answered(self) -> bool:
+        return self.answered_at > -inf
+
+    def heard(self) -> None:
+        self.answered_at, self.deaf_since = self._context.clock.monotonic(), None
+
+    def missing_for(self, work: Work) -> MissingNames:
+        return self.missing_workflows if work.task_id is None else self.missing_activities
+
+    @property
+    def most_activities(self) -> int:
+        """An SDK queues what it cannot run at once, and an activity could time out there."""
+        policy, traits = self._context.settings.policy, self.traits
+        if not policy.has_timeouts:
+            return traits.most_activities
+        return min(traits.most_activities, policy.activities_per_worker or traits.runs_at_once)
+
     def room_for_activities(self) -> int:
-        traits = self.traits
-        return min(traits.most_activities - self.activities, traits.most_items - len(self.assigned))
+        items = self.traits.most_items - len(self.assigned)
+        return max(0, min(self.most_activities - self.activities, items))
 
     def has_room(self, work: Work) -> bool:
+        if self.reserved_for not in (None, work):
+            return False
         if work.task_id is not None:
             return self.room_for_activities() > 0
         return self.turns < self.traits.most_turns and len(self.assigned) < self.traits.most_items
@@ -202,7 +285,11 @@ class Worker:
         return self._sent.get(key)
 
     def assign(self, work: Work) -> None:
-        self.assigned[work.token] = work
+        if self.newest and self.newest.alone and self.newest.token in self.assigned:
+            self.newest.joined()
+        work.alone = self.reserved_for is work and not self.assigned
+        self.assigned[work.token] = self.newest = work
+        self.on_trial = False
         self._count(work, 1)
         self.send(work)
 
@@ -218,6 +305,12 @@ class Worker:
         blocked, self._blocked = self._blocked, []
         for waiting in blocked:
             self.send(waiting)
+
+    def drop(self, work: Work) -> None:
+        """Gives back work that did not reach the worker."""
+        if work.token in self.assigned:
+            self._release(work)
+            work.lost()
 
     def knows(self, instance_id: str) -> int:
         """How many events of some execution of this instance it has been sent."""
@@ -292,8 +385,7 @@ class Worker:
             raise_if_cancelled()
             # One instance's trouble must not close the stream on all the others.
             self._context.log.report("cannot build a work item", error, work.instance_id)
-            self._release(work)
-            work.lost()
+            self.drop(work)
             return None
 
     def _sending(self, work: Work, item: bytes | None) -> bytes | None:

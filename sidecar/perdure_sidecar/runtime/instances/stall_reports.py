@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.stalls import HOLDS
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.router import Router
@@ -62,7 +63,9 @@ class StallReporter:
     def clear(self, step: Step) -> None:
         """Where the stall is not known, the step's outcome will end it."""
         stall = self._known_stall(step)
-        if stall is not None and stall.HasField("action_id") and stall.action_id == step.action_id:
+        if stall is None or stall.reason in HOLDS:  # A hold ends once the hand-over has lasted.
+            return
+        if stall.HasField("action_id") and stall.action_id == step.action_id:
             self._context.tasks.spawn(self._send(step, st.StallReport()), "stall ended")
 
     def _known_stall(self, step: Step) -> st.Stall | None:

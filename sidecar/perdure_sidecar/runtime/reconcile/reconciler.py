@@ -163,6 +163,12 @@ class Reconciler:
         if await self._cache.change(instance_id, decide, "reminder"):
             self._context.metrics.operation("purge_workflow", True, clock.monotonic() - began)
 
+    async def retry(self, instance_id: str) -> None:
+        """Reads the instance from the store, and starts what it owes even if it is stalled."""
+        if instance := await self._cache.verified(instance_id):
+            self.reconcile(instance, retry_stalled=True)
+            await self.check_alarm(instance, rearm=True)
+
     def request_reconcile(self, instance_id: str) -> None:
         """Reloads the instance in the background, and starts whatever it owes.
 
@@ -202,6 +208,5 @@ class Reconciler:
             app_id = self._context.settings.policy.app_id
             command = st.Command(app_id=app_id, instance_id=instance_id, reconcile=st.Reconcile())
             await self._router.send(command)
-        elif instance := await self._cache.verified(instance_id):
-            self.reconcile(instance, retry_stalled=True)
-            await self.check_alarm(instance, rearm=True)
+        else:
+            await self.retry(instance_id)

@@ -10,8 +10,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 
-from perdure.instants import Instant, after
-from perdure.placement import shard_of
+from perdure.instants import after
 from perdure_sidecar.core.owed import alarm_name
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
@@ -91,7 +90,6 @@ class Sweep:
     _reconciler: Reconciler
 
     def __post_init__(self) -> None:
-        self._taken_at: dict[int, Instant] = {}
         # Apart, so that a backlog of work never holds up timers.
         self._times = _Pass(self._context, self._sweep_times)
         self._work = _Pass(self._context, self._sweep_work)
@@ -99,10 +97,6 @@ class Sweep:
     def start(self) -> None:
         self._times.start("sweep of times")
         self._work.start("sweep of work")
-
-    def shards_taken(self, shards: frozenset[int]) -> None:
-        self._taken_at |= dict.fromkeys(shards, self._context.clock.now())
-        self.everything(shards)
 
     def everything(self, shards: frozenset[int]) -> None:
         self._times.ask(shards)
@@ -180,7 +174,7 @@ class Sweep:
 
     def _counts_as_recovery(self, row: Summary, asked: bool) -> bool:
         """Work that only waited for a worker, or for a reminder on its way, is no recovery."""
-        if row.updated_at < self._taken_at[shard_of(row.instance_id)]:
+        if self._context.predates_ownership(row.instance_id, row.updated_at):
             return True
         grace = self._context.settings.periods.start_backstop
         return not asked and after(row.updated_at, grace) < self._context.clock.now()

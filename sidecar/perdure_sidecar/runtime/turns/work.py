@@ -10,20 +10,21 @@ from typing import TypeAlias
 from perdure.instants import seconds_between
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import stalls
+from perdure.wire.deliveries_pb2 import Deliveries
+from perdure_sidecar.core import deliveries, hand_overs, stalls
 from perdure_sidecar.core.envelopes import refs_in_raw
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import takes_turns
-from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.policy import DEFAULT_MAX_DELIVERIES, Policy
 from perdure_sidecar.core.requests import request_parts, work_item
-from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.sizes import STALL_PERCENT, attribution
 from perdure_sidecar.core.turn import (
     Turn,
     is_current,
     is_nearly_full,
     prepare,
+    without_news,
 )
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.workers import Deferred, Work, Worker
@@ -32,15 +33,18 @@ from perdure_sidecar.runtime.turns.folds import Folds
 
 log = logging.getLogger(__name__)
 
+QUICK_REUSE_SECONDS = 2
+"""A lost turn is sent again unchanged only while the clock that it carries is about right."""
 MAX_REUSE_SECONDS = 60
-"""A turn is sent again unchanged only while the clock that it carries is about right."""
+"""The same, for a worker whose answer to the earlier sending could pass for the later one's."""
 
 
 class Unanswered(Enum):
-    """Why a `TurnWork` ended with no answer. `TurnDriver` retries only one that was lost."""
+    """Why a `TurnWork` ended with no answer. `TurnDriver` retries it unless it is not needed."""
 
     NOT_NEEDED = auto()
     LOST = auto()
+    TAKEN_BACK = auto()
 
 
 Outcome: TypeAlias = pb.WorkflowResponse | st.Stall | PayloadCorrupt
@@ -66,7 +70,9 @@ class TurnWork(Work):
         "_earlier",
         "_folds",
         "_forced",
+        "_is_check",
         "outcome",
+        "past",
         "resendings",
         "sent_at",
         "turn",
@@ -81,8 +87,9 @@ class TurnWork(Work):
         name: str,
         instance_id: str,
         earlier: "TurnWork | None",
-        avoided: Collection[Worker],
+        avoided: Collection[str],
         forced: bool,
+        past: Deliveries,
     ) -> None:
         super().__init__(name, instance_id, None)
         self._context = context
@@ -90,6 +97,9 @@ class TurnWork(Work):
         self._folds = folds
         self._avoided = avoided
         self._forced = forced
+        self._is_check = False
+        self.past = past
+        self.backoff = deliveries.backoff(past, DEFAULT_MAX_DELIVERIES)
         self.turn: Turn | None = earlier.turn if earlier else None
         self._earlier = (earlier.token, earlier.turn) if earlier and earlier.sent_at else None
         self.sent_at: float | None = None
@@ -99,8 +109,24 @@ class TurnWork(Work):
         )
 
     @property
-    def avoided(self) -> Collection[Worker]:
+    def avoided(self) -> Collection[str]:
         return self._avoided
+
+    def replay_check(self) -> "TurnWork":
+        """Work for the same worker, which replays this turn's history with nothing new."""
+        check = TurnWork(
+            *(self._context, self._cache, self._folds),
+            name=self.name,
+            instance_id=self.instance_id,
+            earlier=None,
+            avoided=(),
+            forced=False,
+            past=Deliveries(),
+        )
+        check.turn, check._is_check = self.turn and without_news(self.turn), True
+        check.past, check.preferred = self.past, self.worker
+        check.order, check.queued_at = self.order, self.queued_at
+        return check
 
     def repeats(self, token: str) -> bool:
         """Whether it is the very turn that was sent under that token."""
@@ -122,6 +148,9 @@ class TurnWork(Work):
     def lost(self) -> None:
         self.settle(Unanswered.LOST)
 
+    def taken_back(self) -> None:
+        self.settle(Unanswered.TAKEN_BACK)
+
     async def render(self, worker: Worker) -> bytes | Deferred | None:
         try:
             instance = await self._cache.read(self.instance_id)
@@ -129,13 +158,14 @@ class TurnWork(Work):
             self.lost()
             return None
         wanted = instance is not None and not self.outcome.done()
-        turn = self._choose_turn(instance, worker.receive_limit) if instance and wanted else None
+        turn = self._choose_turn(instance, worker) if instance and wanted else None
         if instance is None or turn is None:
             self.settle(Unanswered.NOT_NEEDED)
             return None
 
         self.turn, policy = turn, self._context.settings.policy
-        self._signal_growth(instance, turn, policy)
+        if not self._is_check:
+            self._signal_growth(instance, turn, policy)
         if stall := stalls.before_dispatch(instance, turn, policy):
             self.settle(stall)
             return None
@@ -146,17 +176,28 @@ class TurnWork(Work):
         if worker.would_break(size + offloaded):
             self.settle(stalls.unreceivable(size + offloaded, worker.receive_limit))
             return None
-        if offloaded:
-            return Deferred(size + offloaded, partial(self._restored_item, worker, turn, parts))
+        if offloaded or self.past.lost:
+            build = partial(self._prepared_item, worker, turn, parts, bool(offloaded))
+            return Deferred(size + offloaded, build)
         return self._item(worker, turn, parts)
 
-    async def _restored_item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes | None:
+    async def _prepared_item(
+        self, worker: Worker, turn: Turn, parts: list[bytes], is_offloaded: bool
+    ) -> bytes | None:
         try:
-            parts = await self._context.payloads.restore_all(pb.WorkflowRequest, parts)
+            if is_offloaded:
+                parts = await self._context.payloads.restore_all(pb.WorkflowRequest, parts)
+            if self.past.lost and self.sent_at is None:
+                report = Deliveries(lost=self.past.lost, out=True, alone=self.alone)
+                note = partial(hand_overs.note_turn, report=report)
+                if not await self._cache.change(self.instance_id, note):
+                    self.settle(Unanswered.NOT_NEEDED)
         except PayloadUnavailable as error:
             self.settle(stalls.unavailable(error))
         except PayloadCorrupt as error:
             self.settle(error)
+        except WorkflowError:
+            self.lost()
         return None if self.outcome.done() else self._item(worker, turn, parts)
 
     def _item(self, worker: Worker, turn: Turn, parts: list[bytes]) -> bytes:
@@ -180,9 +221,11 @@ class TurnWork(Work):
                 extra={"instance_id": instance.id, "workflow": self.name},
             )
 
-    def _choose_turn(self, instance: Instance, receive_limit: ReceiveLimit) -> Turn | None:
+    def _choose_turn(self, instance: Instance, worker: Worker) -> Turn | None:
+        receive_limit = worker.receive_limit
+        longest_reuse = QUICK_REUSE_SECONDS if worker.echoes_tokens else MAX_REUSE_SECONDS
         earlier, now = self.turn, self._context.clock.now()
-        if self.sent_at is not None:  # Under one token, only ever one turn.
+        if self.sent_at is not None or self._is_check:  # Under one token, only ever one turn.
             return earlier if earlier and is_current(instance, earlier) else None
         if instance.summary.name != self.name or not takes_turns(instance):
             return None
@@ -190,7 +233,7 @@ class TurnWork(Work):
             earlier
             and is_current(instance, earlier)
             and earlier.receive_limit == receive_limit
-            and seconds_between(earlier.dispatched_at, now) < MAX_REUSE_SECONDS
+            and seconds_between(earlier.dispatched_at, now) < longest_reuse
         ):
             return earlier
         folded = self._folds.for_turn(instance)

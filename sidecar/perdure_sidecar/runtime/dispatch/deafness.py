@@ -1,0 +1,43 @@
+"""Takes turns away from a worker that keeps its stream open and answers nothing."""
+
+import logging
+
+from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.workers import Worker
+
+log = logging.getLogger(__name__)
+
+TRIAL_AFTER = 4
+"""In multiples of `Periods.deaf_after`: how often a deaf worker gets one turn, to see if it is
+back."""
+
+
+def check_workers(context: Context, pool: WorkerPool, dispatcher: Dispatcher) -> None:
+    """`Engine` calls this every few seconds. It acts only if another worker could do better."""
+    now, period = context.clock.monotonic(), context.settings.periods.deaf_after
+    for worker in list(pool.workers):
+        turns = [w for w in worker.assigned.values() if w.task_id is None and not w.given_up]
+        overdue = any(
+            now - max(worker.answered_at, work.assigned_at) >= period * work.patience
+            for work in turns
+        )
+        if overdue and any(not (other is worker or other.is_deaf) for other in pool.everyone()):
+            _warn(worker)
+            worker.deaf_since, worker.on_trial = now, False
+            for work in turns:
+                dispatcher.take_back(work)
+            if worker.activities and not worker.has_answered:
+                worker.close()  # Nothing suggests that it has even read its activities.
+        elif worker.deaf_since is not None and not turns:
+            worker.on_trial = now - worker.deaf_since >= period * TRIAL_AFTER
+
+
+def _warn(worker: Worker) -> None:
+    if not worker.is_deaf:
+        log.warning(
+            "a worker answers nothing, so its turns go to other workers; check that it is not "
+            "frozen, and that activities do not occupy all of its threads",
+            extra={"peer": worker.profile.peer},
+        )
