@@ -122,11 +122,12 @@ def test_a_full_inbox_refuses_an_event_and_leaves_no_receipt(core, monkeypatch):
     assert len(inbox(core)) == 1
 
 
-def test_a_terminate_for_one_execution_spares_the_next(core):
+def test_a_terminate_for_one_workflow_reaches_its_next_generation_and_spares_the_ids_reuse(core):
     command = do.terminate()
     command.terminate.only_execution = core["w"].execution_id
     core.answer(do.finish("CONTINUED_AS_NEW"))
-    assert core.apply(command).error == "NoSuchInstance"
-    command.terminate.only_execution = core["w"].execution_id
     assert core.apply(command).error == ""
     assert core.status() == Status.TERMINATED
+    core.apply(do.start())
+    assert core.apply(command).error == "NoSuchInstance"
+    assert core.status() == Status.PENDING

@@ -7,14 +7,13 @@ import pytest
 
 from perdure.instants import after
 from perdure_scheduler.embedded import EmbeddedJobs
-from perdure_sidecar.core.records import Status
 from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.reconcile import blob_gc
 from perdure_sidecar.runtime.settings import Periods
 from perdure_sidecar.runtime.turns.work import TurnWork
 from tests.recovery.lab import NEVER, TAKEOVER, both_paths, simulated
-from tests.recovery.meddling import after_commit, replace_worker
+from tests.recovery.meddling import replace_worker
 from tests.simulation import blobs
 from tests.simulation.bugs import Bug, FirstAwaitIn
 from tests.simulation.loop import until
@@ -210,35 +209,6 @@ async def test_a_turn_that_keeps_failing_is_logged_sparingly_and_resumes_once_fi
 
     assert await lab.output("w", within=25) == ["0"]
     assert lab.warnings == ["a turn failed"] * 2
-
-
-async def forced_purge_that_has_suspended_its_root(lab):
-    await lab.begin("w", "tree", {"children": 2})
-    await until(lambda: len(lab.store.rows) == 3, within=1)
-    suspended = after_commit(lab.store, lambda w: w.summary.status == Status.SUSPENDED, int)
-    purge = asyncio.create_task(lab.call("purge", "w", True, True))
-    await suspended.wait()
-    return purge
-
-
-@simulated()
-async def test_a_forced_recursive_purge_finishes_after_its_caller_has_gone(lab):
-    await lab.deploy()
-    (await forced_purge_that_has_suspended_its_root(lab)).cancel()
-
-    await lab.reaches("w", Status.PURGED, within=2)
-    assert {row.status for row in lab.store.rows.values()} <= {Status.PURGED}
-
-
-@pytest.mark.parametrize("function", ["WorkflowClient.suspend", "WorkflowClient._purge_tree"])
-@simulated()
-async def test_a_forced_recursive_purge_that_fails_resumes_its_root(lab, function):
-    [sidecar] = await lab.deploy()
-    strike(sidecar, function)
-    with pytest.raises(Bug):
-        await (await forced_purge_that_has_suspended_its_root(lab))
-
-    assert lab.status("w") == Status.RUNNING
 
 
 @simulated()

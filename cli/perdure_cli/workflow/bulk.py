@@ -28,7 +28,7 @@ _FINISHED = {"ERR_INSTANCE_FINISHED": "already finished"}
 _REASONS_TO_SKIP = _FINISHED | {
     "ERR_INSTANCE_ID_NOT_FOUND": "already gone",
     "ERR_INSTANCE_STATUS_CHANGED": "changed status since the listing",
-    "ERR_INSTANCE_REPLACED": "started again or continued as new since the listing; name by ID",
+    "ERR_INSTANCE_REPLACED": "started again since the listing; name by ID",
     "ERR_INSTANCE_NOT_FINISHED": "unfinished, or with an unfinished child; terminate, or --force",
 }
 

@@ -131,7 +131,7 @@ def retry(
     target: Target,
 ) -> None:
     """Try stalled workflows again now, by ID or by filter."""
-    action = bulk.Action("retry", "Retried", ("STALLED",), {"recursive": None})
+    action = bulk.Action("retry", "Retried", ("STALLED",), {})
     selection = _selection(ids, everything, filters)
     target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 

@@ -72,6 +72,9 @@ class Header(_message.Message):
     TURN_DELIVERIES_FIELD_NUMBER: _builtins.int
     DEADLINES_FIELD_NUMBER: _builtins.int
     CLOCK_FIELD_NUMBER: _builtins.int
+    GENERATIONS_FIELD_NUMBER: _builtins.int
+    PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    LEFT_CHILDREN_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -95,11 +98,15 @@ class Header(_message.Message):
     warned: _builtins.bool
     """The log has been told that this execution's history is nearly full."""
     last_raised_at: _builtins.int
-    """Each raised event is stamped later than the one before, so stamps tell their order."""
+    """Written only by earlier releases. `clock` has taken its place."""
     needs_replay: _builtins.bool
     """It was imported with actions that its history may lack, so it takes a turn with no new event."""
     clock: _builtins.int
     """The latest time that the instance has seen. It never runs backwards."""
+    parent_first_execution_id: _builtins.str
+    """As its start gave it."""
+    left_children: _builtins.bool
+    """It has ended, and no recursive terminate has been passed on to the children that it had."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -111,6 +118,10 @@ class Header(_message.Message):
     @_builtins.property
     def deadlines(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """When activities time out, by the keys of their `Deliveries` in the details section."""
+
+    @_builtins.property
+    def generations(self) -> Global___Generations:
+        """Absent until it has continued as new."""
 
     def __init__(
         self,
@@ -136,10 +147,13 @@ class Header(_message.Message):
         turn_deliveries: _deliveries_pb2.Deliveries | None = ...,
         deadlines: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
         clock: _builtins.int = ...,
+        generations: Global___Generations | None = ...,
+        parent_first_execution_id: _builtins.str = ...,
+        left_children: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -163,6 +177,40 @@ class Header(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version_name) -> _WhichOneofReturnType__version_name | None: ...
 
 Global___Header: _TypeAlias = Header  # noqa: Y015
+
+@_typing.final
+class Generations(_message.Message):
+    """What a workflow keeps of the executions that it has continued from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    FIRST_CREATED_AT_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    CHILD_APPS_FIELD_NUMBER: _builtins.int
+    first_execution_id: _builtins.str
+    first_created_at: _builtins.int
+    earlier: _builtins.int
+    """How many there were."""
+    @_builtins.property
+    def child_apps(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The apps in which they started children."""
+
+    def __init__(
+        self,
+        *,
+        first_execution_id: _builtins.str = ...,
+        first_created_at: _builtins.int = ...,
+        earlier: _builtins.int = ...,
+        child_apps: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["child_apps", b"child_apps", "earlier", b"earlier", "first_created_at", b"first_created_at", "first_execution_id", b"first_execution_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Generations: _TypeAlias = Generations  # noqa: Y015
 
 @_typing.final
 class Stall(_message.Message):
@@ -593,12 +641,15 @@ class Start(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     THEN_TERMINATE_FIELD_NUMBER: _builtins.int
     CHILDREN_SINCE_FIELD_NUMBER: _builtins.int
+    PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
     namespace: _builtins.str
     """As a detached workflow's action named it. Its sender refuses one that is not its own."""
     children_since: _builtins.int
     """From an imported execution, which may have started this child before: see `Imported`."""
+    parent_first_execution_id: _builtins.str
+    """Absent if that is the execution in `origin`."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionStartedEvent: ...
     @_builtins.property
@@ -624,10 +675,11 @@ class Start(_message.Message):
         namespace: _builtins.str = ...,
         then_terminate: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
         children_since: _builtins.int | None = ...,
+        parent_first_execution_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__children_since: _TypeAlias = _typing.Literal["children_since"]  # noqa: Y015
     _WhichOneofArgType__children_since: _TypeAlias = _typing.Literal["_children_since", b"_children_since"]  # noqa: Y015
@@ -643,7 +695,7 @@ class Terminate(_message.Message):
     ONLY_FROM_FIELD_NUMBER: _builtins.int
     ONLY_EXECUTION_FIELD_NUMBER: _builtins.int
     only_execution: _builtins.str
-    """Refuse unless the target is still this execution."""
+    """Refuse unless this is the target's first or present execution."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionTerminatedEvent: ...
     @_builtins.property
@@ -672,21 +724,35 @@ class Purge(_message.Message):
     FORCE_FIELD_NUMBER: _builtins.int
     ONLY_EXECUTION_FIELD_NUMBER: _builtins.int
     ABANDON_CHILDREN_FIELD_NUMBER: _builtins.int
+    RECURSIVE_FIELD_NUMBER: _builtins.int
+    ONLY_FROM_FIELD_NUMBER: _builtins.int
+    UNLESS_APP_ABSENT_FIELD_NUMBER: _builtins.int
     force: _builtins.bool
     only_execution: _builtins.str
-    """Spare the target unless it is still this execution."""
+    """Spare the target unless this is its first or present execution."""
     abandon_children: _builtins.bool
     """Also give up on the children that it has yet to start or terminate."""
+    recursive: _builtins.bool
+    """Pass it on to the target's children."""
+    unless_app_absent: _builtins.bool
+    """The target may never have been started, so its sender does not wait for an app that is away."""
+    @_builtins.property
+    def only_from(self) -> Global___Origin:
+        """Spare the target unless this action started it. It takes the place of `only_execution`."""
+
     def __init__(
         self,
         *,
         force: _builtins.bool = ...,
         only_execution: _builtins.str = ...,
         abandon_children: _builtins.bool = ...,
+        recursive: _builtins.bool = ...,
+        only_from: Global___Origin | None = ...,
+        unless_app_absent: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["only_from", b"only_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon_children", b"abandon_children", "force", b"force", "only_execution", b"only_execution"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon_children", b"abandon_children", "force", b"force", "only_execution", b"only_execution", "only_from", b"only_from", "recursive", b"recursive", "unless_app_absent", b"unless_app_absent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -828,21 +894,27 @@ class Wait(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     PAYLOADS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    SEEN_CREATED_AT_FIELD_NUMBER: _builtins.int
     until: Global___Wait.Until.ValueType
     payloads: _builtins.bool
     seconds: _builtins.float
+    seen_created_at: _builtins.int
+    """When the execution that the caller last saw was created. Refuse if that workflow has gone."""
     def __init__(
         self,
         *,
         until: Global___Wait.Until.ValueType = ...,
         payloads: _builtins.bool = ...,
         seconds: _builtins.float = ...,
+        seen_created_at: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_seen_created_at", b"_seen_created_at", "seen_created_at", b"seen_created_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["payloads", b"payloads", "seconds", b"seconds", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_seen_created_at", b"_seen_created_at", "payloads", b"payloads", "seconds", b"seconds", "seen_created_at", b"seen_created_at", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__seen_created_at: _TypeAlias = _typing.Literal["seen_created_at"]  # noqa: Y015
+    _WhichOneofArgType__seen_created_at: _TypeAlias = _typing.Literal["_seen_created_at", b"_seen_created_at"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__seen_created_at) -> _WhichOneofReturnType__seen_created_at | None: ...
 
 Global___Wait: _TypeAlias = Wait  # noqa: Y015
 
@@ -1155,26 +1227,88 @@ class Tree(_message.Message):
     PARENT_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     SKIP_UNREACHABLE_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
+    CHILDREN_FIELD_NUMBER: _builtins.int
     parent_execution_id: _builtins.str
     """If set, an instance that another execution started counts as absent."""
     skip_unreachable: _builtins.bool
     """Leave out the branches that are in apps which cannot be reached."""
     parent_id: _builtins.str
     """For an imported child that knows no more of its parent than this."""
+    @_builtins.property
+    def children(self) -> Global___Children:
+        """Asks for this in place of the tree."""
+
     def __init__(
         self,
         *,
         parent_execution_id: _builtins.str = ...,
         skip_unreachable: _builtins.bool = ...,
         parent_id: _builtins.str = ...,
+        children: Global___Children | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["children", b"children"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parent_execution_id", b"parent_execution_id", "parent_id", b"parent_id", "skip_unreachable", b"skip_unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["children", b"children", "parent_execution_id", b"parent_execution_id", "parent_id", b"parent_id", "skip_unreachable", b"skip_unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tree: _TypeAlias = Tree  # noqa: Y015
+
+@_typing.final
+class Children(_message.Message):
+    """Asks an app for one page of the instances whose parent has the command's id, newest first."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LIMIT_FIELD_NUMBER: _builtins.int
+    ONLY_LIVE_FIELD_NUMBER: _builtins.int
+    CREATED_FROM_FIELD_NUMBER: _builtins.int
+    BEFORE_AT_FIELD_NUMBER: _builtins.int
+    BEFORE_ID_FIELD_NUMBER: _builtins.int
+    PARENT_APP_ID_FIELD_NUMBER: _builtins.int
+    PARENT_EXECUTION_IDS_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
+    THEN_TERMINATE_FIELD_NUMBER: _builtins.int
+    THEN_PURGE_FIELD_NUMBER: _builtins.int
+    limit: _builtins.int
+    only_live: _builtins.bool
+    created_from: _builtins.int
+    before_at: _builtins.int
+    """The last row of the page before."""
+    before_id: _builtins.str
+    parent_app_id: _builtins.str
+    """The rest is for the sender: which of them are its own, and what it then does to those."""
+    newest: _builtins.int
+    """When the first row of the first page was created."""
+    @_builtins.property
+    def parent_execution_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def then_terminate(self) -> _taskhub_pb2.ExecutionTerminatedEvent: ...
+    @_builtins.property
+    def then_purge(self) -> Global___Purge: ...
+    def __init__(
+        self,
+        *,
+        limit: _builtins.int = ...,
+        only_live: _builtins.bool = ...,
+        created_from: _builtins.int = ...,
+        before_at: _builtins.int = ...,
+        before_id: _builtins.str = ...,
+        parent_app_id: _builtins.str = ...,
+        parent_execution_ids: _abc.Iterable[_builtins.str] | None = ...,
+        newest: _builtins.int = ...,
+        then_terminate: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
+        then_purge: Global___Purge | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["then", b"then", "then_purge", b"then_purge", "then_terminate", b"then_terminate"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_at", b"before_at", "before_id", b"before_id", "created_from", b"created_from", "limit", b"limit", "newest", b"newest", "only_live", b"only_live", "parent_app_id", b"parent_app_id", "parent_execution_ids", b"parent_execution_ids", "then", b"then", "then_purge", b"then_purge", "then_terminate", b"then_terminate"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_then: _TypeAlias = _typing.Literal["then_terminate", "then_purge"]  # noqa: Y015
+    _WhichOneofArgType_then: _TypeAlias = _typing.Literal["then", b"then"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_then) -> _WhichOneofReturnType_then | None: ...
+
+Global___Children: _TypeAlias = Children  # noqa: Y015
 
 @_typing.final
 class Relative(_message.Message):
@@ -1186,7 +1320,10 @@ class Relative(_message.Message):
     LIVE_FIELD_NUMBER: _builtins.int
     STALLED_FIELD_NUMBER: _builtins.int
     SUSPENDED_FIELD_NUMBER: _builtins.int
-    DAMAGED_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    ORIGIN_FIELD_NUMBER: _builtins.int
+    PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    LEFT_CHILDREN_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     execution_id: _builtins.str
@@ -1194,7 +1331,13 @@ class Relative(_message.Message):
     live: _builtins.bool
     stalled: _builtins.bool
     suspended: _builtins.bool
-    damaged: _builtins.bool
+    created_at: _builtins.int
+    parent_first_execution_id: _builtins.str
+    left_children: _builtins.bool
+    @_builtins.property
+    def origin(self) -> Global___Origin:
+        """These three are its header's."""
+
     def __init__(
         self,
         *,
@@ -1204,11 +1347,14 @@ class Relative(_message.Message):
         live: _builtins.bool = ...,
         stalled: _builtins.bool = ...,
         suspended: _builtins.bool = ...,
-        damaged: _builtins.bool = ...,
+        created_at: _builtins.int = ...,
+        origin: Global___Origin | None = ...,
+        parent_first_execution_id: _builtins.str = ...,
+        left_children: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "damaged", b"damaged", "execution_id", b"execution_id", "instance_id", b"instance_id", "live", b"live", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "created_at", b"created_at", "execution_id", b"execution_id", "instance_id", b"instance_id", "left_children", b"left_children", "live", b"live", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1225,10 +1371,13 @@ class Reply(_message.Message):
     TREE_FIELD_NUMBER: _builtins.int
     EXPLANATION_FIELD_NUMBER: _builtins.int
     IMPORTED_FIELD_NUMBER: _builtins.int
+    STORE_ID_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
     purged: _builtins.int
+    store_id: _builtins.str
+    """To an activity or a notice: the identity of the state store that the answering app has."""
     @_builtins.property
     def state(self) -> _taskhub_pb2.WorkflowState: ...
     @_builtins.property
@@ -1247,10 +1396,11 @@ class Reply(_message.Message):
         tree: _abc.Iterable[Global___Relative] | None = ...,
         explanation: Global___Explanation | None = ...,
         imported: Global___Imported | None = ...,
+        store_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "imported", b"imported", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "purged", b"purged", "state", b"state", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "purged", b"purged", "state", b"state", "store_id", b"store_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

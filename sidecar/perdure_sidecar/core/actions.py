@@ -3,6 +3,7 @@
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import imported
+from perdure_sidecar.core.children import origin_of
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.executions import child_outcome, failed, propagate, start_event
@@ -108,7 +109,7 @@ def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
     child = event.childWorkflowInstanceCreated
     check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
     check_instance(child.instanceId, child.name)
-    start = st.Start()
+    start = st.Start(parent_first_execution_id=draft.header.generations.first_execution_id)
     copy_fields(child, start.event, "name", "version", "input", "parentTraceContext")
     start.event.parentInstance.CopyFrom(
         pb.ParentInstanceInfo(
@@ -150,12 +151,3 @@ def _send(draft: Draft, scheduled: pb.HistoryEvent, command: st.Command) -> None
     command.app_id = other_app(scheduled) or app_id
     command.receipt = origin_key(app_id, draft.execution_id, scheduled.eventId)
     draft.send(command)
-
-
-def origin_of(draft: Draft, action_id: int) -> st.Origin:
-    return st.Origin(
-        app_id=draft.policy.app_id,
-        instance_id=draft.id,
-        execution_id=draft.execution_id,
-        action_id=action_id,
-    )

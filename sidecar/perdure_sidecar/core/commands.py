@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import executions, imported, receipts, restore, stalls
-from perdure_sidecar.core.actions import origin_of
+from perdure_sidecar.core import (
+    children,
+    executions,
+    generations,
+    imported,
+    receipts,
+    restore,
+    stalls,
+)
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import (
     AlreadyExists,
@@ -16,7 +23,6 @@ from perdure_sidecar.core.errors import (
     WorkflowError,
 )
 from perdure_sidecar.core.instance import Detail, origin_key
-from perdure_sidecar.core.messages import new_event
 from perdure_sidecar.core.names import check_instance
 from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
@@ -53,8 +59,15 @@ def apply(
     A permanent refusal is returned as a reply, so that a receipt can store it. A temporary one is
     raised as `Unavailable`. None means that the caller must look up `descendants` and call again.
     """
-    if known := receipts.earlier_reply(draft, command):
-        return known
+    reply = receipts.earlier_reply(draft, command) or _first_reply(draft, command, descendants)
+    if reply is not None and command.WhichOneof("kind") in ("activity", "notice"):
+        reply.store_id = draft.policy.store_id
+    return reply
+
+
+def _first_reply(
+    draft: Draft, command: st.Command, descendants: Descendants | None
+) -> st.Reply | None:
     reply = st.Reply()
     try:
         _decide(draft, command, descendants, reply)
@@ -74,6 +87,8 @@ def _decide(
     match command.WhichOneof("kind"):
         case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
             raise imported.not_yet(draft.id)
+        case "purge" if command.purge.HasField("only_from") and not draft.exists:
+            pass  # A parent's purge never gives up an id that an import has reserved.
         case "purge" if command.purge.force and imported.is_reserved(draft):
             imported.keep(draft, st.Imported(state=st.Imported.GIVEN_UP))
             reply.purged = 1
@@ -95,6 +110,8 @@ def _decide(
             raise NoSuchInstance.named(draft.id)
         case "purge":
             reply.purged = apply_purge(draft, command.purge)
+        case "terminate":
+            _terminate(draft, command.terminate)
         case _ if not draft.live:
             pass  # The remaining commands succeed on a finished instance, and do nothing.
         case "event" | "suspend" | "resume" if draft.damage == restore.UNDECRYPTABLE:
@@ -103,8 +120,6 @@ def _decide(
             _raise_event(draft, command.event)
         case "stall_report":
             stalls.apply_report(draft, command.stall_report)
-        case "terminate":
-            _terminate(draft, command.terminate)
         case "suspend" | "resume":
             _set_suspended(draft, command)
         case kind:
@@ -134,7 +149,7 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
             f"a workflow with ID '{draft.id}' already exists. Purge it, or use another ID."
         )
     _check_owes_nothing_unseen(draft)
-    if draft.ledger.children:
+    if draft.exists and children.has_had_any(draft):
         if descendants is None or descendants.execution_id != draft.execution_id:
             raise _DescendantsUnknown
         if descendants.live_id is not None:
@@ -164,8 +179,7 @@ def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
             f"Instance {draft.id!r} has {len(draft.inbox)} unread events ({draft.inbox_size} "
             "bytes). Check that it is not suspended or stalled and has a worker, then try again."
         )
-    at = draft.header.last_raised_at = max(draft.now, draft.header.last_raised_at + 1)
-    event = new_event(at)
+    event = draft.event()
     event.eventRaised.CopyFrom(raised)
     draft.enqueue(event)
 
@@ -189,16 +203,18 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     only_from = terminate.only_from if terminate.HasField("only_from") else None
     if only_from and not imported.same_origin(draft.header.origin, only_from):
         return
-    if terminate.only_execution not in ("", draft.execution_id):
-        raise NoSuchInstance(
-            f"no such instance exists: {draft.id!r} has been started again or continued as new."
-        )
-    if terminate.event.recurse:
-        for number, unsent in _unsent_children(draft):
-            unsent.start.then_terminate.CopyFrom(terminate.event)
-            draft.send(unsent, in_place_of=number)
-        # A child whose start is still in the outbox may exist already, so it gets a terminate too.
-        terminate_children(draft, terminate.event)
+    if terminate.only_execution and not generations.is_named_by(draft, terminate.only_execution):
+        raise NoSuchInstance(f"no such instance exists: {draft.id!r} has been started again.")
+    recurse = terminate.event.recurse
+    if recurse and (draft.live or draft.header.left_children):
+        children.terminate(draft, terminate.event)
+    if draft.live:
+        _end_terminated(draft, terminate)
+    if recurse:
+        draft.header.left_children = False
+
+
+def _end_terminated(draft: Draft, terminate: st.Terminate) -> None:
     if not draft.header.begun and (start := draft.details.get(Detail.START)):
         draft.record(pb.HistoryEvent.FromString(start))
     event = draft.event()
@@ -211,43 +227,31 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     executions.end(draft, outcome)
 
 
-def terminate_children(draft: Draft, event: pb.ExecutionTerminatedEvent) -> None:
-    for action_id, child in draft.ledger.open_children.items():
-        onward = st.Terminate(event=event, only_from=origin_of(draft, action_id))
-        app_id = child.app_id or draft.policy.app_id
-        draft.send(st.Command(app_id=app_id, instance_id=child.instance_id, terminate=onward))
-
-
-def _unsent_children(draft: Draft) -> list[tuple[int, st.Command]]:
-    starts = ((n, m.command()) for n, m in draft.outbox.items() if m.kind == "start")
-    return [
-        (number, command)
-        for number, command in starts
-        if command.start.origin.execution_id == draft.execution_id
-        and not command.start.origin.detached
-    ]
-
-
 def apply_purge(draft: Draft, purge: st.Purge) -> int:
-    if purge.only_execution and purge.only_execution != draft.execution_id:
+    if purge.HasField("only_from"):
+        if not imported.same_origin(draft.header.origin, purge.only_from):
+            return 0
+    elif purge.only_execution and not generations.is_named_by(draft, purge.only_execution):
         return 0
-    if purge.abandon_children:
-        terminates = [n for n, message in draft.outbox.items() if message.kind == "terminate"]
-        for number in terminates + [number for number, _ in _unsent_children(draft)]:
-            draft.drop_message(number)
     if not purge.force:
         _check_owes_nothing_unseen(draft)
-    if not (draft.live or _may_owe_unseen(draft)):
-        draft.wipe()
-        return 1
-    if not purge.force and not draft.header.HasField("stall"):
-        raise not_finished(draft.id)
-    executions.drop_activities(draft)
-    origin = draft.header.origin if draft.header.HasField("origin") else None
+        if draft.live and not draft.header.HasField("stall"):
+            raise not_finished(draft.id)
+    if purge.recursive:
+        children.purge(draft, purge.force)
+    if purge.abandon_children:
+        children.abandon(draft)
+    header, unfinished = draft.header, draft.live or _may_owe_unseen(draft)
+    if unfinished:
+        executions.drop_activities(draft)
     draft.wipe()
-    if origin:  # Without this notice, its parent would wait for ever.
-        message = f"Child workflow {draft.id!r} was purged before it finished."
-        executions.notify_origin(draft, origin, executions.failed("WorkflowPurged", message))
+    if unfinished and header.HasField("origin"):  # Or its parent would wait for ever.
+        expired = header.HasField("expires_at") and header.expires_at <= draft.now
+        why = "because it stayed stalled past its retention" if expired else "before it finished"
+        outcome = executions.failed(
+            "WorkflowPurged", f"Child workflow {draft.id!r} was purged {why}."
+        )
+        executions.notify_origin(draft, header.origin, outcome)
     return 1
 
 
@@ -278,11 +282,15 @@ def _check_readable(draft: Draft) -> None:
 
 
 def _notice(draft: Draft, notice: st.Notice) -> None:
+    if not (notice.execution_id or notice.child_id):
+        return  # Its sender only wants the reply.
     if draft.live:
         _check_readable(draft)
     # The work has ended, so the request for it was received, even if the reply was lost.
     started = origin_key(draft.policy.app_id, notice.execution_id, notice.action_id)
     for number in [n for n, message in draft.outbox.items() if message.receipt == started]:
+        if draft.outbox[number].kind == "start":
+            children.note_started(draft, draft.outbox[number].command())
         draft.drop_message(number)
     ledger = draft.ledger
     awaited = (
@@ -303,12 +311,16 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
     if sent.HasField("notice"):
         notice = sent.notice
         receipts.release(draft, origin_key(sent.app_id, notice.execution_id, notice.action_id))
+    elif sent.HasField("tree"):
+        children.page_found(draft, copy(sent), reply.tree)
+    elif sent.HasField("start") and not reply.error:
+        children.note_started(draft, sent)
     elif sent.HasField("activity") and reply.error:  # Only a corrupt input is ever refused.
         asked = sent.activity
         failed = st.StallReport(execution_id=asked.execution_id, action_id=asked.scheduled.eventId)
         failed.corruption = reply.message
         stalls.apply_report(draft, failed)
-    elif sent.HasField("start") and reply.error:
+    elif sent.HasField("start"):
         origin = sent.start.origin
         if origin.execution_id == draft.execution_id and origin.action_id in (
             draft.ledger.open_children

@@ -7,7 +7,9 @@ from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
+from perdure_sidecar.core import children, generations
 from perdure_sidecar.core.draft import Draft
+from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.ledger import NEVER_SECONDS
 from perdure_sidecar.core.messages import copy_fields, failure
@@ -15,15 +17,19 @@ from perdure_sidecar.core.propagation import propagated_history
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.spans import join_trace
 
+MAX_QUOTED_CHARACTERS = 500
+
 
 def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.HistoryEvent:
     """Replaces any earlier execution under the id, and returns the new start event.
 
     The caller puts that event in the inbox or in history.
     """
+    # Clients tell executions apart by this time, so it rises even if the hosts' clocks differ.
+    created_at = max(draft.now, draft.created_at + 1) if draft.exists else draft.now
     draft.wipe()
     draft.execution_id = started.workflowInstance.executionId.value or draft.new_id()
-    draft.name, draft.created_at = started.name, draft.now
+    draft.name, draft.created_at = started.name, created_at
     draft.header.phase = Status.PENDING
     event = draft.event()
     event.executionStarted.CopyFrom(started)
@@ -39,6 +45,7 @@ def begin(draft: Draft, start: st.Start) -> None:
     draft.enqueue(open_execution(draft, start.event))
     if start.HasField("origin"):
         draft.header.origin.CopyFrom(start.origin)
+        draft.header.parent_first_execution_id = start.parent_first_execution_id
     if start.HasField("propagated"):
         draft.set_detail(Detail.PROPAGATED, draft.stored(copy(start.propagated)))
     start_at = from_timestamp(start.event.scheduledStartTimestamp)
@@ -66,14 +73,15 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
         for event in (*carried, *late)
         if event.HasField("eventRaised") and event.eventRaised.name != SUGGESTION_EVENT
     ]
-    old_header, old_details = draft.header, draft.details
+    children.remember_apps(draft, children.started_apps(draft, draft.ledger.children))
+    old_header, old_details, earlier = draft.header, draft.details, generations.following(draft)
 
     draft.enqueue(open_execution(draft, started))
     for event in events:
-        draft.enqueue(event)
-    draft.header.phase, draft.header.last_raised_at = Status.RUNNING, old_header.last_raised_at
-    if old_header.HasField("origin"):
-        draft.header.origin.CopyFrom(old_header.origin)
+        draft.carry_over(event)
+    draft.header.phase = Status.RUNNING
+    draft.header.generations.CopyFrom(earlier)
+    copy_fields(old_header, draft.header, "origin", "parent_first_execution_id")
     for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):
         draft.set_detail(detail, old_details.get(detail))
 
@@ -81,6 +89,7 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
 def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -> None:
     event = draft.event(event_id)
     event.executionCompleted.CopyFrom(outcome)
+    event.router.sourceAppID = draft.policy.app_id
     raw = draft.stored(event)
     draft.record(event, raw)
     draft.set_detail(Detail.END, raw)
@@ -89,6 +98,7 @@ def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -
 
     header, status = draft.header, Status(outcome.workflowStatus)
     header.phase, header.ended_at, header.suspended = status, draft.now, False
+    header.left_children = children.has_had_any(draft)
     clear_stall(draft)
     header.ClearField("start_at")
     if status in draft.policy.retention:
@@ -118,8 +128,23 @@ def notify_origin(draft: Draft, origin: st.Origin, outcome: pb.ExecutionComplete
     if not origin.execution_id:
         notice.child_id = draft.id
     if not origin.detached:
-        notice.event.CopyFrom(child_outcome(draft, origin.action_id, outcome))
+        notice.event.CopyFrom(child_outcome(draft, origin.action_id, _with_cause(draft, outcome)))
+        notice.event.router.targetAppID = origin.app_id
     draft.send(st.Command(app_id=origin.app_id, instance_id=origin.instance_id, notice=notice))
+
+
+def _with_cause(draft: Draft, outcome: pb.ExecutionCompletedEvent) -> pb.ExecutionCompletedEvent:
+    """A failure always has details, since the Go SDK takes one without them for a success."""
+    status = Status(outcome.workflowStatus)
+    if status == Status.COMPLETED or outcome.HasField("failureDetails"):
+        return outcome
+    child = f"Child workflow {draft.id!r}"
+    if status != Status.TERMINATED:
+        return failed("WorkflowFailed", f"{child} ended as {status.name}, with no reason.")
+    reason = "" if ref_of(outcome.result) else outcome.result.value
+    if len(reason) > MAX_QUOTED_CHARACTERS:
+        reason = reason[:MAX_QUOTED_CHARACTERS] + "..."
+    return failed("WorkflowTerminated", f"{child} was terminated{f': {reason}' if reason else '.'}")
 
 
 def child_outcome(

@@ -42,8 +42,9 @@ def check_target(policy: Policy, app_id: str, namespace: str) -> None:
             f"Workflows cannot call from namespace {policy.namespace!r} into {namespace!r}. "
             "Run both apps in one namespace."
         )
-    if "." in app_id or not app_id.isprintable() or len(app_id.encode()) > MAX_APP_ID_BYTES:
+    is_plain = all(each.isalpha() or each.isdecimal() or each in "-_" for each in app_id)
+    if app_id != policy.app_id and (not is_plain or len(app_id.encode()) > MAX_APP_ID_BYTES):
         raise InvalidRequest(
-            f"No app can have the ID {app_id[:80]!r}. An app ID has no dot or control character, "
-            f"and at most {MAX_APP_ID_BYTES} bytes."
+            f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_', and "
+            f"at most {MAX_APP_ID_BYTES} bytes."
         )

@@ -12,6 +12,7 @@ from perdure.instants import Instant, after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import actions, commands, executions, imported, stalls
+from perdure_sidecar.core.children import origin_of, terminate_open
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.ledger import NEVER_SECONDS, Action, action_of
@@ -119,7 +120,7 @@ def _finished(
     _record(draft, (event for event in stored.history if event is not end), start)
     for event in stored.history:
         if event.executionTerminated.recurse:  # daprd tells the children only afterwards.
-            commands.terminate_children(draft, event.executionTerminated)
+            terminate_open(draft, event.executionTerminated)
             break
     if not draft.header.begun:
         draft.record(start)
@@ -306,7 +307,7 @@ def _ask_again(
             message = f"Child workflow {child_id!r} was purged before it finished."
             outcome = executions.failed("WorkflowPurged", message)
         elif child and imported.was_started_by(
-            child.origin, child.created_at, actions.origin_of(draft, action_id), children_since
+            child.origin, child.created_at, origin_of(draft, action_id), children_since
         ):
             outcome = child.outcome
         else:

@@ -7,6 +7,7 @@ from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management import requests
 from perdure_sidecar.api.management.reads import existing
 from perdure_sidecar.api.management.views import Json
+from perdure_sidecar.core import generations
 from perdure_sidecar.core.errors import InvalidRequest, NotFound
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import TERMINAL, Status
@@ -99,12 +100,12 @@ async def purge(engine: Engine, asked: requests.Purge) -> Json:
 async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> str:
     """The engine ignores a command to a finished instance, but a person wants to be told.
 
-    Returns the execution that was checked, if the caller meant a particular one.
+    Returns the first execution of the workflow that was checked, if the caller meant only that one.
     """
     summary = (await existing(engine, target.id)).summary
     status = Status(summary.status).name
-    if target.created_at not in (None, summary.created_at):
-        message = f"{target.id!r} has been started again or continued as new. Read it again first."
+    if target.created_at is not None and not generations.is_generation(summary, target.created_at):
+        message = f"{target.id!r} has been started again. Read it again first."
         raise ApiError(409, "ERR_INSTANCE_REPLACED", message)
     if summary.status in TERMINAL and not may_be_finished:
         message = f"{target.id!r} is already {status}, so nothing was done. It can be rerun."
@@ -112,4 +113,4 @@ async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bo
     if target.status and summary.status not in target.status:
         message = f"{target.id!r} is {status} now. Read it again first."
         raise ApiError(409, "ERR_INSTANCE_STATUS_CHANGED", message)
-    return "" if target.created_at is None else summary.execution_id
+    return "" if target.created_at is None else generations.first_execution_of_row(summary)

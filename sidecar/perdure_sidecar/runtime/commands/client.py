@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import binascii
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import names
+from perdure_sidecar.core import children, generations, names
 from perdure_sidecar.core.commands import not_finished
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import (
@@ -40,11 +39,12 @@ from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.stores.protocol import Query
 from perdure_sidecar.stores.rows import UNREADABLE
 
-log = logging.getLogger(__name__)
-
 PAGE = 1000
 PURGES_AT_ONCE = 64
 LONGEST_POLL_IN_RECHECKS = 6
+
+_Address = tuple[str, str]
+"""An app id and an instance id."""
 
 
 class WorkflowClient:
@@ -113,10 +113,13 @@ class WorkflowClient:
         """Gives an open activity its outcome by hand, and frees the slot that it holds."""
         await self._add_event(instance_id, st.Command(resolve=resolve))
 
-    async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+    async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
+        """Both waits outlast an unknown id, and return None if the workflow that they saw goes."""
         return await self._wait(instance_id, st.Wait(until=st.Wait.STARTED, payloads=payloads))
 
-    async def wait_for_completion(self, instance_id: str, payloads: bool) -> pb.WorkflowState:
+    async def wait_for_completion(
+        self, instance_id: str, payloads: bool
+    ) -> pb.WorkflowState | None:
         return await self._wait(instance_id, st.Wait(until=st.Wait.ENDED, payloads=payloads))
 
     async def raise_event(self, instance_id: str, name: str, payload: str | None) -> None:
@@ -127,7 +130,7 @@ class WorkflowClient:
     async def terminate(
         self, instance_id: str, output: str | None, recursive: bool, execution_id: str = ""
     ) -> None:
-        """Given an `execution_id`, this and `purge` spare any other execution."""
+        """Given the id of its first execution, this and `purge` spare any other workflow."""
         event = pb.ExecutionTerminatedEvent(input=text(output), recurse=recursive)
         await self._add_event(
             instance_id,
@@ -146,19 +149,20 @@ class WorkflowClient:
         self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
     ) -> int:
         with self._measured("purge_workflow"):
-            return await self._purge(instance_id, recursive, force, execution_id)
+            return len(await self._purge(instance_id, recursive, force, execution_id))
 
     async def purge_matching(
         self, selection: pb.PurgeInstanceFilter, recursive: bool, force: bool
     ) -> int:
         """With no status named, every finished one. Those that cannot be purged are skipped."""
 
-        async def purge_one(row: Summary) -> int:
+        async def purge_one(row: Summary) -> list[_Address]:
             # The store has already warned of a row that it cannot read, or that is too new.
             with suppress(NoSuchInstance, NotFinished, Unsupported):
                 if row.execution_id != UNREADABLE:
-                    return await self._purge(row.instance_id, recursive, force, row.execution_id)
-            return 0
+                    only = generations.first_execution_of_row(row)
+                    return await self._purge(row.instance_id, recursive, force, only)
+            return []
 
         if not self._is_local:
             raise Unsupported(
@@ -167,7 +171,7 @@ class WorkflowClient:
         query, after, purged = _query(selection), None, 0
         with self._measured("purge_workflow"):
             while page := await reads.read_page(self._store, query, after, PURGES_AT_ONCE):
-                purged += sum(await asyncio.gather(*map(purge_one, page)))
+                purged += len(set().union(*await asyncio.gather(*map(purge_one, page))))
                 after = page[-1].instance_id
         return purged
 
@@ -247,73 +251,69 @@ class WorkflowClient:
         reply = await self._router.send(command, timeout=0)
         return reply.state if reply.HasField("state") else None
 
-    async def _wait(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState:
+    async def _wait(self, instance_id: str, wait: st.Wait) -> pb.WorkflowState | None:
         names.check_name("instance ID", instance_id)
         recheck, backoff = self._context.settings.periods.wait_recheck, self._context.backoff()
         while True:
             wait.seconds = min(wait.seconds + recheck, LONGEST_POLL_IN_RECHECKS * recheck)
             try:
                 state = await self._poll(instance_id, wait)
-            except Unavailable:  # With no owner to ask, the store still knows.
+            except NoSuchInstance:
+                return None
+            except Unavailable:
                 await asyncio.sleep(backoff.next())
-                state = await self.get(instance_id, wait.payloads) if self._is_local else None
-            if state and satisfies(state.workflowStatus, wait):
+                if not self._is_local:
+                    continue
+                # With no owner to ask, the store still knows.
+                state = await self.get(instance_id, wait.payloads)
+                if wait.HasField("seen_created_at") and not await self._is_there(instance_id, wait):
+                    return None
+            if state is None:  # An earlier release answers so, and does not keep generations.
+                wait.ClearField("seen_created_at")
+            elif satisfies(state.workflowStatus, wait):
                 return state
+            else:
+                wait.seen_created_at = from_timestamp(state.createdTimestamp)
+
+    async def _is_there(self, instance_id: str, wait: st.Wait) -> bool:
+        snapshot = await reads.read_snapshot(self._store, instance_id, ())
+        return snapshot is not None and generations.is_generation(
+            snapshot.summary, wait.seen_created_at
+        )
 
     async def _purge(
         self, instance_id: str, recursive: bool, force: bool, execution_id: str = ""
-    ) -> int:
+    ) -> list[_Address]:
+        """Checks the whole tree first. The root's commit then makes the rest certain to follow."""
         names.check_name("instance ID", instance_id)
-        purge = st.Purge(force=force, only_execution=execution_id)
-        if not recursive:
-            return await self._purge_one(self.app_id, instance_id, purge)
-        purge.abandon_children = force
-        tree = await self._tree(instance_id, force)
-        if not tree or execution_id not in ("", tree[0].execution_id):
-            return await self._purge_one(self.app_id, instance_id, purge)
-        if not (force and tree[0].live) or tree[0].suspended or tree[0].damaged:
-            return await self._purge_tree(tree, purge)
-        # A caller that goes away must not leave the root suspended.
-        purging = self._context.tasks.spawn(self._purge_live_tree(tree, purge), "purge")
-        if isinstance(purged := await asyncio.shield(purging), Exception):
-            raise purged
-        return purged
-
-    async def _purge_live_tree(self, tree: list[st.Relative], purge: st.Purge) -> int | Exception:
-        """Suspends the root first, or it would answer a child's purge by starting it again."""
-        root_id = tree[0].instance_id
-        try:
-            await self.suspend(root_id, None)
-            return await self._purge_tree(await self._tree(root_id, True) or tree, purge)
-        except Exception as error:
-            fields = {"instance_id": root_id}
-            log.warning(
-                "a forced purge failed, so its workflow is resumed: %s", error, extra=fields
-            )
-            try:
-                with suppress(NoSuchInstance):
-                    await self.resume(root_id, None)
-            except WorkflowError as refusal:
-                log.warning(
-                    "a workflow is left suspended; resume or purge it: %s", refusal, extra=fields
-                )
-            return error
-
-    async def _purge_tree(self, tree: list[st.Relative], of_root: st.Purge) -> int:
-        """Checks the whole tree first, and leaves the root for last so that it can be repeated."""
-        root, *below = tree
-        for relative in () if of_root.force else tree:
-            if relative.live and not (relative is root and root.stalled):
+        tree = await self._tree(instance_id, force) if recursive else []
+        for relative in () if force else tree:
+            if relative.live and not (relative is tree[0] and relative.stalled):
                 raise not_finished(relative.instance_id)
-        purged = 0
-        for relative in reversed(below):
-            if not relative.execution_id:
-                continue  # It is yet to be started, so what holds its id is somebody else's.
-            purge = st.Purge(force=of_root.force, abandon_children=of_root.force)
-            purge.only_execution = "" if relative.live else relative.execution_id
-            with suppress(NoSuchInstance):
-                purged += await self._purge_one(relative.app_id, relative.instance_id, purge)
-        return purged + await self._purge_one(root.app_id, root.instance_id, of_root)
+        purge = st.Purge(force=force, recursive=recursive, only_execution=execution_id)
+        purge.abandon_children = force and recursive
+        if not await self._purge_one(self.app_id, instance_id, purge):
+            return []
+        # One that is yet to be started has no execution, and what holds its id is somebody else's.
+        below = [relative for relative in tree[1:] if relative.execution_id]
+        return [(self.app_id, instance_id), *await self._purge_descendants(below, force)]
+
+    async def _purge_descendants(self, tree: list[st.Relative], force: bool) -> list[_Address]:
+        """Their parents' outboxes do this too. Doing it here lets the caller find them gone."""
+        purged, away = [], set()
+        for relative in tree:
+            address = relative.app_id, relative.instance_id
+            origin = relative.origin if relative.HasField("origin") else None
+            purge = children.purge_of(origin, relative.execution_id, force)
+            try:
+                if relative.app_id not in away:
+                    await self._purge_one(*address, purge)
+            except Unavailable:
+                away.add(relative.app_id)
+            except NoSuchInstance:
+                pass
+            purged.append(address)
+        return purged
 
     async def _tree(self, instance_id: str, skip_unreachable: bool) -> list[st.Relative]:
         command = self._command(instance_id)

@@ -1,13 +1,23 @@
 """Finds an instance's descendants, in this app's store and by asking other apps."""
 
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, TypeAlias
 
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core.errors import Unavailable
-from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core import children
+from perdure_sidecar.core.errors import Unavailable, Unsupported
+from perdure_sidecar.core.instance import OVER, Instance
+from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.instances.reads import read_instance
+from perdure_sidecar.runtime.instances.reads import read_instance, read_newest
+from perdure_sidecar.stores.protocol import Query
+
+MAX_EARLIER_CHILDREN = 10_000
+"""A tree shows this many of a workflow's newest children in each app, and as many running ones."""
+
+_Ask: TypeAlias = Callable[[st.Command], Awaitable[st.Reply]]
 
 
 class _Branch(NamedTuple):
@@ -18,11 +28,12 @@ class _Branch(NamedTuple):
     unsent: st.Start | None = None
 
 
-async def read_tree(
-    context: Context, command: st.Command, ask: Callable[[st.Command], Awaitable[st.Reply]]
-) -> list[st.Relative]:
+async def read_tree(context: Context, command: st.Command, ask: _Ask) -> list[st.Relative]:
     """Parents before their children. An id that something else has since taken is left out."""
     own_app, tree = context.settings.policy.app_id, command.tree
+    if tree.HasField("children"):
+        return await _page_of_children(context, command.instance_id, tree.children)
+    excused = (Unavailable,) if tree.skip_unreachable else ()
     found: dict[tuple[str, str], st.Relative] = {}
     pending = [_Branch(own_app, command.instance_id, tree.parent_id, tree.parent_execution_id)]
     while pending:
@@ -45,13 +56,34 @@ async def read_tree(
         else:
             instance = await read_instance(context.store, instance_id)
             if instance and (not parent or _is_child(instance, parent_id, parent)):
-                relatives = [_relative(instance, own_app)]
+                relatives = [_relative(own_app, instance.summary, instance.header)]
                 pending += _branches(instance, own_app)
+                for child_app in instance.header.generations.child_apps:
+                    with suppress(*excused):
+                        pending += await _earlier_branches(instance, own_app, child_app, ask)
         if unsent is not None and not relatives:
             live = not unsent.HasField("then_terminate")
             relatives = [st.Relative(app_id=app_id, instance_id=instance_id, live=live)]
         found |= {(relative.app_id, relative.instance_id): relative for relative in relatives}
     return list(found.values())
+
+
+async def _page_of_children(
+    context: Context, parent_id: str, search: st.Children
+) -> list[st.Relative]:
+    statuses = frozenset(Status) - OVER if search.only_live else None
+    query = Query(statuses, search.created_from or None, parent_id=parent_id)
+    before = (search.before_at, search.before_id) if search.before_id else None
+    limit = max(1, min(search.limit, MAX_EARLIER_CHILDREN))
+    rows = await read_newest(context.store, query, before, limit)
+    return [_relative(context.settings.policy.app_id, row, _header_of(row)) for row in rows]
+
+
+def _header_of(row: Summary) -> st.Header:
+    """One that cannot be read names no parent, so its instance is left alone."""
+    with suppress(Unsupported):
+        return read_header(row) or st.Header()
+    return st.Header()
 
 
 def _is_child(instance: Instance, parent_id: str, parent_execution_id: str) -> bool:
@@ -60,23 +92,50 @@ def _is_child(instance: Instance, parent_id: str, parent_execution_id: str) -> b
     return instance.summary.parent_id == parent_id  # It may have been imported.
 
 
-def _relative(instance: Instance, app_id: str) -> st.Relative:
+def _relative(app_id: str, row: Summary, header: st.Header) -> st.Relative:
     return st.Relative(
         app_id=app_id,
-        instance_id=instance.id,
-        execution_id=instance.execution_id,
-        live=instance.live,
-        stalled=instance.stalled,
-        damaged=instance.damage is not None,
-        suspended=instance.header.suspended,
+        instance_id=row.instance_id,
+        execution_id=row.execution_id,
+        live=row.status not in OVER,
+        stalled=row.status == Status.STALLED,
+        suspended=header.suspended,
+        created_at=row.created_at,
+        origin=header.origin if header.HasField("origin") else None,
+        parent_first_execution_id=header.parent_first_execution_id,
+        left_children=header.left_children,
     )
 
 
 def _branches(parent: Instance, own_app: str) -> list[_Branch]:
-    unsent = {m[:2]: m.command().start for m in parent.outbox.values() if m.kind == "start"}
-    targets = (
-        (child.app_id or own_app, child.instance_id) for child in parent.ledger.children.values()
-    )
+    """The children of this execution, and those of any generation that are yet to be started."""
+    started = [
+        _Branch(child.app_id or own_app, child.instance_id, parent.id, parent.execution_id)
+        for child in parent.ledger.children.values()
+    ]
+    unsent = [
+        _Branch(
+            sent.app_id, sent.instance_id, parent.id, sent.start.origin.execution_id, sent.start
+        )
+        for _, sent in children.unanswered_starts(parent)
+    ]
+    unsent_ids = {branch[:4] for branch in unsent}
+    return [branch for branch in started if branch[:4] not in unsent_ids] + unsent
+
+
+async def _earlier_branches(
+    parent: Instance, own_app: str, app_id: str, ask: _Ask
+) -> list[_Branch]:
+    found = []
+    for only_live in (False, True):
+        search = st.Children(limit=MAX_EARLIER_CHILDREN, only_live=only_live)
+        tree = children.search_for(parent, own_app, search)
+        page = (await ask(st.Command(app_id=app_id, instance_id=parent.id, tree=tree))).tree
+        found += children.matching(search, page)
+        if len(page) < search.limit:
+            break
     return [
-        _Branch(*target, parent.id, parent.execution_id, unsent.get(target)) for target in targets
+        _Branch(app_id, child.instance_id, parent.id, child.origin.execution_id)
+        for child in found
+        if child.origin.execution_id not in ("", parent.execution_id)
     ]

@@ -8,7 +8,7 @@ from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.core.view import view_for_client
-from perdure_sidecar.stores.protocol import Query, Store, StoreUnavailable
+from perdure_sidecar.stores.protocol import Position, Query, Store, StoreUnavailable
 
 
 async def read_snapshot(
@@ -24,6 +24,15 @@ async def read_snapshot(
 async def read_page(store: Store, query: Query, after: str | None, limit: int) -> Sequence[Summary]:
     try:
         return await store.find(query, after, limit)
+    except StoreUnavailable as error:
+        raise Unavailable(str(error)) from error
+
+
+async def read_newest(
+    store: Store, query: Query, after: Position | None, limit: int
+) -> Sequence[Summary]:
+    try:
+        return await store.newest(query, after, limit)
     except StoreUnavailable as error:
         raise Unavailable(str(error)) from error
 

@@ -24,6 +24,7 @@ from perdure_sidecar.core.stalls import unavailable, without_payloads
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
+from perdure_sidecar.runtime.outbox.accepted import AcceptedActivities
 from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.retry import retry_delay
@@ -52,9 +53,10 @@ class _Delivery:
 class OutboxSender:
     """Sends each message of an instance's outbox until it is answered, and then removes it.
 
-    Receipts make a repeated message take effect once. A child's terminate never overtakes its
-    start, and an event overtakes neither that nor an earlier event for the same instance. `Effects`
-    and `Reconciler` call it when an instance has messages.
+    A request for another app's activity stays until the outcome comes. Receipts make a repeated
+    message take effect once. A child's terminate or purge never overtakes its start, and an event
+    overtakes neither that nor an earlier event for the same instance. `Effects` and `Reconciler`
+    call it when an instance has messages.
     """
 
     _context: Context
@@ -65,6 +67,7 @@ class OutboxSender:
 
     def __post_init__(self) -> None:
         self._deliveries: dict[str, _Delivery] = {}
+        self._accepted = AcceptedActivities(self._context, self._router, self.deliver)
         self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
         self._context.metrics.before_scrape(self._measure)
 
@@ -75,6 +78,7 @@ class OutboxSender:
         self._deliveries[instance_id].has_new = True
 
     def emptied(self, instance_id: str) -> None:
+        self._accepted.keep_only(instance_id, ())
         if delivery := self._deliveries.get(instance_id):
             delivery.undelivered.clear()
 
@@ -115,6 +119,9 @@ class OutboxSender:
             for (number, sent), reply in zip(batch, replies, strict=True):
                 if isinstance(reply, str):
                     undelivered[reply] += 1
+                elif sent.HasField("activity") and not reply.error:
+                    self._accepted.add(instance_id, sent, reply)
+                    self._deliveries[instance_id].has_new = True  # Its outcome may be here already.
                 else:
                     answered.append((number, sent, reply))
             if answered:
@@ -137,8 +144,12 @@ class OutboxSender:
         else:
             instance = await self._cache.verified(instance_id)
         heads: dict[object, tuple[int, Message]] = {}
-        for number, message in instance.outbox.items() if instance else ():
-            if message.kind in ("start", "terminate"):
+        outbox = instance.outbox if instance else {}
+        self._accepted.keep_only(instance_id, {message.receipt for message in outbox.values()})
+        for number, message in outbox.items():
+            if self._accepted.has(instance_id, message.app_id, message.receipt):
+                continue
+            if message.kind in ("start", "terminate", "purge"):
                 heads.setdefault(message[:2], (number, message))
             elif message.kind != "event":
                 heads[number] = number, message
@@ -152,6 +163,8 @@ class OutboxSender:
         """The reply, or the name of the app that the message still waits for."""
         command = st.Command(expires_at=after(confirmed_at, receipts.COMMAND_LIFETIME))
         command.MergeFrom(stored)
+        if command.HasField("tree"):  # It may hold a payload, and only this instance needs it.
+            command.tree.children.ClearField("then")
         step = Step.served_by(command, instance_id)
         try:
             reply = await self._deliver(command)
@@ -162,6 +175,8 @@ class OutboxSender:
         except PayloadCorrupt as refusal:
             return receipts.refusal_reply(refusal)
         except Exception as error:  # A lasting refusal comes as a reply, so this one may pass.
+            if command.purge.unless_app_absent and self._peers.is_absent(command.app_id):
+                return st.Reply()
             self._warn(instance_id, command.app_id, error)
             return command.app_id
         self._stall_reporter.clear(step)
@@ -173,7 +188,8 @@ class OutboxSender:
             await self._context.payloads.delete(blobs)
             return st.Reply()
         try:
-            check_target(self._context.settings.policy, command.app_id, command.start.namespace)
+            if command.WhichOneof("kind") in ("start", "event"):  # The rest go to a known app.
+                check_target(self._context.settings.policy, command.app_id, command.start.namespace)
         except WorkflowError as refusal:
             return receipts.refusal_reply(refusal)
         if not may_hold_one(command.SerializeToString()):
