@@ -42,7 +42,7 @@ def test_a_stop_saves_what_is_out_and_ends_calls_cleanly(tmp_path, fast_path, nu
             assert sidecar.wait() == 0
             with refused("UNAVAILABLE", "The sidecar is stopping"):
                 wait.result()
-            assert eventually(lambda: worker.ended_with) == grpc.StatusCode.OK
+            assert eventually(lambda: worker.ended_with) == grpc.StatusCode.UNAVAILABLE
         assert "sidecar has stopped" in sidecar.logs
         assert all(" level=info " in line for line in sidecar.logs.splitlines())
 

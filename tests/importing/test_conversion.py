@@ -120,6 +120,23 @@ def test_the_actions_of_the_turn_that_suspended_are_taken_once(daprd, perdure, h
     assert (perdure.output(), perdure.ran) == (["x", "a"], {"a": 1})
 
 
+@pytest.mark.parametrize("recorded", ["SSR", "SRR", "R", "SSRSS", "RSRSSR"])
+def test_a_suspend_or_resume_that_changed_nothing_is_left_out(daprd, perdure, recorded):
+    """The Python SDK would loop for ever on the one, and fail on the other."""
+    begin(daprd, WAIT)
+    kinds = {"S": "executionSuspended", "R": "executionResumed"}
+    daprd["w"].history += [daprd.event(**{kinds[letter]: {}}) for letter in recorded]
+    daprd.raise_event("w", "x")
+
+    perdure.take_over()
+    perdure.apply(driver.resume())
+
+    kept = [kind for kind in perdure.kinds() if kind in kinds.values()]
+    assert kept == list(kinds.values()) * recorded.replace("SS", "S").count("S")
+    perdure.settle()
+    assert perdure.output() == ["x"]
+
+
 @pytest.mark.parametrize("begun", [False, True])
 def test_a_suspend_in_the_inbox_takes_effect(daprd, perdure, begun):
     begin(daprd, WAIT, commit=begun)

@@ -1,6 +1,6 @@
 """A worker that does nothing by itself: the test takes each item and says what to answer.
 
-It plays the Go, Java and JavaScript SDKs, and workers that are late or repeat themselves.
+It plays the Go, Java, JavaScript and .NET SDKs, and workers that are late or repeat themselves.
 """
 
 import queue
@@ -16,6 +16,9 @@ from tests.support.waiting import TIMEOUT_SECONDS
 DELTAS = pb.WORKER_CAPABILITY_STATEFUL_HISTORY
 HEALTH_PINGS = pb.WORKER_CAPABILITY_HEALTH_PING
 JAVASCRIPT_AGENT = "dapr-js-sdk/workflow grpc-node-js/1.14.0"
+JAVA = {"agent": "dapr-sdk-java/v1.17.1 grpc-java-netty/1.79.0"}
+DOTNET = {"agent": "dapr-sdk-dotnet/v1.18.5 grpc-dotnet/2.76.0"}
+DOTNET_1_16 = {"agent": "grpc-dotnet/2.71.0", "capabilities": [1]}
 
 
 def task(action_id, value=None, name="step", **fields):
@@ -38,6 +41,11 @@ def detached(action_id, instance_id, value=None, name="detached", **fields):
         instanceId=instance_id, name=name, input=payload(value), **fields
     )
     return pb.WorkflowAction(id=action_id, createDetachedWorkflow=body)
+
+
+def send_event(action_id, instance_id, value=None, name="item"):
+    body = pb.SendEventAction(instance={"instanceId": instance_id}, name=name, data=payload(value))
+    return pb.WorkflowAction(id=action_id, sendEvent=body)
 
 
 def finish(value=None, status="COMPLETED", **fields):
@@ -86,10 +94,10 @@ class Activity:
 
 
 class RawWorker(Hub):
-    def __init__(self, address, *, capabilities=(), javascript=False):
+    def __init__(self, address, *, capabilities=(), javascript=False, agent=None):
         """Like the JavaScript SDK, a `javascript` worker names itself and echoes no tokens."""
-        agent = [("grpc.primary_user_agent", JAVASCRIPT_AGENT)] if javascript else []
-        super().__init__(address, agent)
+        agent = JAVASCRIPT_AGENT if javascript else agent
+        super().__init__(address, [("grpc.primary_user_agent", agent)] if agent else [])
         self.javascript = javascript
         self.received = 0
         self.pings = 0
@@ -118,6 +126,10 @@ class RawWorker(Hub):
         )
         self._starts.append(self.stub.StartInstance.future(request, wait_for_ready=True))
         return request.instanceId
+
+    def headers(self):
+        """Waits for the stream's response headers."""
+        return self._stream.initial_metadata()
 
     @property
     def last_start(self):

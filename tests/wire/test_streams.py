@@ -1,6 +1,7 @@
 import grpc
 
-from tests.support.raw_worker import DELTAS, HEALTH_PINGS, RawWorker, task
+from tests.support.deployment import Deployment
+from tests.support.raw_worker import DELTAS, DOTNET, HEALTH_PINGS, RawWorker, task
 from tests.support.sidecar import Sidecar
 from tests.support.waiting import eventually
 
@@ -45,11 +46,17 @@ def test_the_first_javascript_stream_is_ended_cleanly_so_that_it_outlives_a_cras
     assert connect(javascript=True).reconnected
 
 
-def test_a_stopping_sidecar_ends_streams_with_ok(tmp_path):
-    """Any other status stops a JavaScript worker for good."""
-    with Sidecar(tmp_path) as sidecar, RawWorker(sidecar.grpc_address) as worker:
-        worker.begin().answer(task(1))
-        worker.activity()  # Never answered: the stop does not wait for it without end.
-        assert sidecar.stop() == 0
-        eventually(lambda: worker.ended_with)
-        assert worker.ended_with == grpc.StatusCode.OK
+def test_a_stopping_sidecar_ends_only_javascript_streams_with_ok(tmp_path, layout):
+    """Any other status can stop that worker for good, and OK keeps .NET from reconnecting."""
+    with (
+        Sidecar(tmp_path, fast_path=layout == "fast") as sidecar,
+        RawWorker(sidecar.grpc_address, **DOTNET) as dotnet,
+    ):
+        dotnet.begin().answer(task(1))
+        dotnet.activity()  # Never answered: the stop does not wait for it without end.
+        with RawWorker(sidecar.grpc_address, javascript=True) as javascript:
+            eventually(lambda: javascript.reconnected)
+            Deployment([sidecar]).await_workers(2)
+            assert sidecar.stop() == 0
+            assert eventually(lambda: javascript.ended_with) == grpc.StatusCode.OK
+        assert eventually(lambda: dotnet.ended_with) == grpc.StatusCode.UNAVAILABLE

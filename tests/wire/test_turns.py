@@ -249,8 +249,9 @@ def test_a_missing_version_stalls_and_keeps_the_turns_events(connect, answer):
 
 def test_an_action_that_cannot_be_performed_fails_only_its_workflow(worker):
     first = worker.begin()
-    first.answer(pb.WorkflowAction(id=0, sendEvent={"instance": {"instanceId": "x"}, "name": "e"}))
-    assert "sendEvent" in worker.reaches(first.instance_id, "FAILED").failureDetails.errorMessage
+    first.answer(pb.WorkflowAction(id=0, terminateWorkflow={"instanceId": "x"}))
+    failure = worker.reaches(first.instance_id, "FAILED").failureDetails
+    assert "terminateWorkflow" in failure.errorMessage
     assert worker.rest() == []
 
 

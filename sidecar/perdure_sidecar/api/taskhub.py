@@ -14,6 +14,8 @@ from perdure_sidecar.api.relay.daprd import Daprd
 from perdure_sidecar.api.trace_headers import trace_of_call
 from perdure_sidecar.api.watchdog import watchdog
 from perdure_sidecar.core.errors import InvalidRequest, Unavailable
+from perdure_sidecar.core.requests import history_for
+from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.commands.client import WorkflowClient
 from perdure_sidecar.runtime.dispatch.workers import WorkerProfile
 
@@ -68,15 +70,14 @@ class TaskHub:
             raise Unavailable(NOT_READY)
 
     async def _work_items(self, request: pb.GetWorkItemsRequest, context: Context) -> None:
-        user_agent = str(dict(context.invocation_metadata() or ()).get("user-agent", ""))
-        profile = WorkerProfile(context.peer(), user_agent, frozenset(request.capabilities))
+        capabilities = frozenset(request.capabilities)
+        profile = WorkerProfile(context.peer(), _user_agent(context), capabilities)
+        await _send_headers(context)
         if self._daprd:
             await self._daprd.started.wait()
         worker = self._backend.engine.connect_worker(profile)
         try:
             async with watchdog(SEND_TIMEOUT) as sending:
-                with sending:
-                    await context.send_initial_metadata(())
                 while (item := await worker.next_item()) is not None:
                     with sending:
                         await context.write(item)
@@ -90,6 +91,8 @@ class TaskHub:
             raise Unavailable("The worker's stream is closed.") from None
         finally:
             worker.close()
+        if not worker.traits.quits_if_first_stream_fails:
+            raise Unavailable("The sidecar has ended the worker's stream. Connect again.")
 
     async def _complete_turn(self, response: pb.WorkflowResponse, context: Context) -> None:
         await self._backend.engine.turn_answered(response, _peer_if_needed(response, context))
@@ -116,22 +119,24 @@ class TaskHub:
         return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
     async def _wait_for_start(
-        self, request: pb.GetInstanceRequest, _: Context
+        self, request: pb.GetInstanceRequest, context: Context
     ) -> pb.GetInstanceResponse:
         workflows = self._workflows(request.router)
+        await _send_headers(context)
         async with self._polls.open():
             state = await workflows.wait_for_start(request.instanceId, request.getInputsAndOutputs)
-        return pb.GetInstanceResponse(exists=True, workflowState=state)
+        return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
     async def _wait_for_completion(
-        self, request: pb.GetInstanceRequest, _: Context
+        self, request: pb.GetInstanceRequest, context: Context
     ) -> pb.GetInstanceResponse:
         workflows = self._workflows(request.router)
+        await _send_headers(context)
         async with self._polls.open():
             state = await workflows.wait_for_completion(
                 request.instanceId, request.getInputsAndOutputs
             )
-        return pb.GetInstanceResponse(exists=True, workflowState=state)
+        return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
     async def _raise_event(self, request: pb.RaiseEventRequest, _: Context) -> None:
         payload = request.input.value if request.HasField("input") else None
@@ -171,9 +176,10 @@ class TaskHub:
         return pb.RerunWorkflowFromEventResponse(newInstanceID=instance_id)
 
     async def _history(
-        self, request: pb.GetInstanceHistoryRequest, _: Context
+        self, request: pb.GetInstanceHistoryRequest, context: Context
     ) -> pb.GetInstanceHistoryResponse:
-        return await self._backend.engine.workflows().history(request.instanceId)
+        history = await self._backend.engine.workflows().history(request.instanceId)
+        return history_for(traits_of(_user_agent(context)), history)
 
     async def _list(
         self, request: pb.ListInstanceIDsRequest, _: Context
@@ -184,6 +190,18 @@ class TaskHub:
             page_size, request.continuationToken or None, request.instanceIdPrefix
         )
         return pb.ListInstanceIDsResponse(instanceIds=ids, continuationToken=token)
+
+
+def _user_agent(context: Context) -> str:
+    return str(dict(context.invocation_metadata() or ()).get("user-agent", ""))
+
+
+async def _send_headers(context: Context) -> None:
+    """.NET 1.16's HTTP client gives up on a call whose headers take 100 s."""
+    try:
+        await context.send_initial_metadata(())
+    except grpc.aio.BaseError:
+        raise Unavailable("The caller has closed the call.") from None
 
 
 def _peer_if_needed(answer: pb.WorkflowResponse | pb.ActivityResponse, context: Context) -> str:

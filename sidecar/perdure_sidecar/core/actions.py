@@ -2,7 +2,7 @@
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import imported
+from perdure_sidecar.core import imported, sent_events
 from perdure_sidecar.core.children import origin_of
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
@@ -18,6 +18,7 @@ EVENT_OF_ACTION = {
     "createTimer": "timerCreated",
     "createChildWorkflow": "childWorkflowInstanceCreated",
     "createDetachedWorkflow": "detachedWorkflowInstanceCreated",
+    "sendEvent": "eventSent",
 }
 
 _COPIED = {
@@ -45,6 +46,9 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
     started = start_event(draft)
     for action in actions:
         kind = str(action.WhichOneof("workflowActionType"))
+        if kind == "sendEvent":
+            sent_events.perform(draft, action)
+            continue
         event = draft.event(action.id)
         body = getattr(event, EVENT_OF_ACTION[kind])
         copy_fields(getattr(action, kind), body, *_COPIED[kind])

@@ -1,9 +1,11 @@
 """A turn as it is sent to a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import retries
+from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.sdks import Traits
 from perdure_sidecar.core.turn import Turn, new_events
@@ -19,9 +21,38 @@ def request_parts(instance: Instance, turn: Turn, cached: int, traits: Traits) -
     request.newEvents.extend(new_events(instance, turn))
     if Detail.PROPAGATED in instance.details:
         request.propagatedHistory = instance.details[Detail.PROPAGATED]
+    past, ledger = instance.history.since(cached), instance.ledger
+    if hidden := ledger.optional_kinds & traits.not_sent:
+        # The worker counts only the events that it was given.
+        if cached:
+            cached = len(_without(hidden, instance.history.events()[:cached]))
+        past = [
+            pb.WorkflowRequest(pastEvents=_without(hidden, parse_chunks(past))).SerializeToString()
+        ]
     if cached:
         request.cachedHistory.eventCount = cached
-    return [*instance.history.since(cached), request.SerializeToString()]
+    parts = [*past, request.SerializeToString()]
+    return [_with_sdk_ids(parts)] if ledger.highest_action_id >= retries.FIRST_ID else parts
+
+
+def history_for(
+    traits: Traits, history: pb.GetInstanceHistoryResponse
+) -> pb.GetInstanceHistoryResponse:
+    """The history as an SDK may fetch it, since a worker that has lost its copy replays that."""
+    if not traits.repeats_sent_events:
+        return history
+    return pb.GetInstanceHistoryResponse(events=_without({"eventSent"}, history.events))
+
+
+def _without(kinds: Set[str], events: Sequence[pb.HistoryEvent]) -> list[pb.HistoryEvent]:
+    return [event for event in events if event.WhichOneof("eventType") not in kinds]
+
+
+def _with_sdk_ids(parts: Sequence[bytes]) -> bytes:
+    request = pb.WorkflowRequest.FromString(b"".join(parts))
+    for event in (*request.pastEvents, *request.newEvents):
+        retries.show_sdk_id(event)
+    return request.SerializeToString()
 
 
 def work_item(parts: Sequence[bytes], token: str) -> bytes:

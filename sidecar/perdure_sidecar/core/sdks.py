@@ -47,7 +47,19 @@ class Traits(NamedTuple):
     answers_by_task_id: bool = False
     """Its answers carry no token, and it sends those of a lost stream on the next one."""
     quits_if_first_stream_fails: bool = False
-    """Once one stream has ended cleanly, it reconnects after any failure."""
+    """Once one stream has ended cleanly, it reconnects after any failure.
+
+    Only such a worker's stream is ended with OK. After that status, .NET 1.17 and later reconnect
+    only once their activities have ended.
+    """
+    not_sent: frozenset[str] = frozenset({"executionStalled", "eventSent"})
+    """The kinds of event that are left out of its turns, because they may fail the workflow.
+
+    No SDK needs `executionStalled`. .NET 1.16 fails on it, and so do older releases of the others,
+    which their user agents do not tell apart.
+    """
+    repeats_sent_events: bool = False
+    """It can send an event but fails on `eventSent`, so it asks for the event in every turn."""
 
 
 _HISTORY_MISMATCH = (
@@ -97,14 +109,16 @@ JAVA = Traits(
         "No activity task named '{}' is registered.",
         ("Non-deterministic orchestrator detected: ",),
     ),
+    repeats_sent_events=True,
 )
 DOTNET = Traits(
     ReceiveLimit("the .NET SDK", 4 << 20),
     Words("Workflow '{}' is not registered in this app.", "Activity '{}' not found"),
+    not_sent=frozenset({"executionStalled"}),
 )
-DOTNET_1_16 = Traits(
-    ReceiveLimit("the .NET SDK", 4 << 20),
-    Words(
+# 1.17.0 and 1.17.1 have the same user agent as this, and lose nothing by being taken for it.
+DOTNET_1_16 = DOTNET._replace(
+    words=Words(
         "No orchestrator task named '{}' was found.",
         "No activity task named '{}' was found.",
         ("Non-Deterministic workflow detected: ",),
@@ -113,12 +127,12 @@ DOTNET_1_16 = Traits(
 
 _BY_USER_AGENT = {
     "dapr-js-sdk": JAVASCRIPT,
+    "dapr-sdk-dotnet": DOTNET,
+    "grpc-dotnet": DOTNET_1_16,
     "grpc-node-js": _NODE,
     "grpc-go": GO,
     "grpc-java": JAVA,
     "grpc-python": PYTHON,
-    "dapr-sdk-dotnet": DOTNET,
-    "grpc-dotnet": DOTNET_1_16,
 }
 # A proxy can replace the user agent, so a failure is compared with the words of every SDK.
 _WORDS = [*(traits.words for traits in _BY_USER_AGENT.values() if traits.words), _OLDER_GO_WORDS]

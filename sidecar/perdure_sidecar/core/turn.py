@@ -9,7 +9,7 @@ from typing import NamedTuple
 from perdure.instants import Instant
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import answers, deadlines, executions, order, sizes, tasks
+from perdure_sidecar.core import answers, deadlines, executions, order, sent_events, sizes, tasks
 from perdure_sidecar.core.actions import perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
@@ -134,9 +134,9 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     """Applies a worker's answer, which the caller has first checked with `stalls.in_answer`."""
     if not is_current(draft, turn) or _is_overtaken(draft, turn):
         return Verdict.SUPERSEDED
-    work, ending = answers.split(response.actions)
-    if answers.repeats_history(draft, work):
+    if (answer := answers.read(draft, response.actions)) is None:
         return Verdict.STALE
+    work, ending = answer
 
     draft.record(_started_with_version(draft, turn, response.version))
     news = [draft.dequeue(n) if isinstance(n, int) else turn.folded[n] for n in turn.news]
@@ -158,8 +158,9 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
         if any(action.HasField("createTimer") for action in work):
             deadlines.catch_up(draft, not_before=turn.reaches)
     elif ending.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_CONTINUED_AS_NEW:
-        order.date_carried_over(draft, ending.completeWorkflow.carryoverEvents)
-        executions.continue_as_new(draft, ending.completeWorkflow)
+        continuing = sent_events.before_continuing(draft, work, ending.completeWorkflow)
+        order.date_carried_over(draft, continuing.carryoverEvents)
+        executions.continue_as_new(draft, continuing)
     else:
         perform(draft, work)
         executions.keep_stragglers(draft)

@@ -167,7 +167,7 @@ def _unfinished(
 def _untangled(stored: DaprInstance) -> tuple[list[pb.HistoryEvent], list[pb.HistoryEvent], bool]:
     """History with only what the workflow has seen, the events that it has not, and whether it has
     actions left to return even if there are none of those."""
-    history, inbox, needs_replay = list(stored.history), list(stored.inbox), False
+    history, inbox, needs_replay = _without_repeats(stored.history), list(stored.inbox), False
     if any(event.HasField("executionStarted") for event in inbox):
         # After a first turn that could not reach another app, daprd stores that turn without the
         # actions that failed, and keeps the inbox as it was.
@@ -189,13 +189,26 @@ def _untangled(stored: DaprInstance) -> tuple[list[pb.HistoryEvent], list[pb.His
             if _is_outcome(event) or event.HasField("eventRaised"):
                 held.append(event)
             elif (action := action_of(event)) is None:
-                history += [] if event.HasField("executionSuspended") else [event]
+                history.append(event)
             elif action not in asked:
                 asked.add(action)
                 history.append(event)
         history.append(suspend)
         inbox = held + inbox
     return history, inbox, needs_replay
+
+
+def _without_repeats(history: Sequence[pb.HistoryEvent]) -> list[pb.HistoryEvent]:
+    """daprd records a suspend or a resume that changes nothing. The Python SDK loops for ever on a
+    second suspend, and fails on a second resume."""
+    kept, suspended = [], False
+    for event in history:
+        if event.WhichOneof("eventType") in ("executionSuspended", "executionResumed"):
+            if event.HasField("executionSuspended") == suspended:
+                continue
+            suspended = not suspended
+        kept.append(event)
+    return kept
 
 
 def _suspended_at(history: Sequence[pb.HistoryEvent]) -> int | None:
