@@ -14,6 +14,7 @@ from dapr.ext.workflow._durabletask.internal import protos as pb
 from playwright.sync_api import expect
 
 from tests.support.browser import browser, dashboard
+from tests.support.http import call
 from tests.support.hub import new_id
 from tests.support.raw_worker import RawWorker, finish, task, timer
 from tests.support.sdk import Client, endpoint
@@ -52,6 +53,9 @@ def register(runtime):
     def delegate(ctx, value):
         yield ctx.call_child_workflow("approval", instance_id=f"{ctx.instance_id}/child")
 
+    def incomplete(ctx, value):
+        yield ctx.call_activity("absent")
+
     def refuse(ctx, value):
         raise ValueError(value)
 
@@ -61,6 +65,7 @@ def register(runtime):
 
     activities = {"charge": charge, "repeat": lambda ctx, value: value, MARKUP: refuse}
     workflows = {"order": order, "approval": approval, "echo": lambda ctx, value: value}
+    workflows["incomplete"] = incomplete
     for name, function in activities.items():
         runtime.register_activity(function, name=name)
     for name, function in (workflows | {MARKUP: marked_up, "delegate": delegate}).items():
@@ -82,6 +87,7 @@ def write_long_history(sidecar):
 @pytest.fixture(scope="module")
 def app(tmp_path_factory):
     limits = {"activityConcurrencyLimits": [{"name": "charge", "maxConcurrent": 3}]}
+    limits["activityPolicies"] = [{"name": "absent", "onMissing": "stall"}]
     with Sidecar(tmp_path_factory.mktemp("dashboard"), workflow=limits) as sidecar:
         write_long_history(sidecar)
         runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
@@ -211,6 +217,23 @@ def test_a_page_follows_its_workflow_and_keeps_the_readers_place(app, page):
 
     app.client.run("echo", instance_id=instance_id)
     expect(page.locator(".step .name")).to_have_text(["Started", "Completed"])
+
+
+def test_a_stall_is_found_by_its_reason_and_an_outcome_by_hand_is_marked(app, page):
+    instance_id = app.client.start("incomplete")
+    app.client.reaches(instance_id, "STALLED")
+
+    visit(page, "/?status=STALLED&stallReason=CODE_NOT_AVAILABLE")
+    expect(page.locator("td .stall")).to_have_text("Code not available")
+    page.get_by_role("link", name=instance_id).click()
+    expect(region(page, "Explanation")).to_contain_text(f"resolve {instance_id} --task 1")
+    body = json.dumps({"id": instance_id, "task": 1, "output": "7"})
+    as_json = {"Content-Type": "application/json"}
+    assert call(app.sidecar.http_port, "POST", "/perdure/v1/resolve", body, as_json).status == 200
+
+    expect(step(page, "absent").filter(has_text="by hand")).to_have_count(1)
+    step(page, "by hand").click()
+    expect(region(page, "Step")).to_contain_text("given by hand")
 
 
 def test_actions_ask_first(app, page):

@@ -142,6 +142,7 @@ def test_every_route_says_the_same_of_an_unknown_id(api, p):
     replies = [api.get(route, id=p) for route in ("instance", "history", "explain")]
     replies += [api.post(r, id=p) for r in ("suspend", "resume", "terminate", "purge", "rerun")]
     replies.append(api.post("raise-event", id=p, name="go"))
+    replies += [api.post("retry", id=p), api.post("resolve", id=p, task=1, error="gone")]
 
     assert {reply.refusal for reply in replies} == {(404, "ERR_INSTANCE_ID_NOT_FOUND")}
 

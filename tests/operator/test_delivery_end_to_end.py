@@ -92,7 +92,7 @@ def cluster(api_server, tmp_path_factory):
         )
 
 
-def test_a_tighter_limit_takes_effect_with_no_restart(api_server, cluster, tmp_path):
+def test_a_tighter_limit_and_a_policy_take_effect_with_no_restart(api_server, cluster, tmp_path):
     namespace, operator = cluster.namespace, cluster.operator
 
     def apply_limit(count):
@@ -142,6 +142,12 @@ def test_a_tighter_limit_takes_effect_with_no_restart(api_server, cluster, tmp_p
         apply_limit(1)
         eventually(lambda: "applied the changed Configuration" in sidecar.logs)
         assert most_at_once(f"{namespace}-tight", 1) == 1
+
+        policy = 'perdure.io/workflow=activityPolicies: [{name: "abs*", onMissing: stall}]'
+        client.reaches(client.start("call", ["absent", 0]), "FAILED")
+        api_server.kubectl("annotate", "-n", namespace, "configuration/flows", policy)
+        eventually(lambda: sidecar.logs.count("applied the changed Configuration") == 2)
+        client.reaches(client.start("call", ["absent", 0]), "STALLED")
 
         operator.kill()
         eventually(lambda: "waiting for the operator" in sidecar.logs)
