@@ -94,9 +94,9 @@ class Core:
         response = pb.WorkflowResponse(actions=actions, **fields)
         return self.change(instance_id, lambda draft: conclude(draft, prepared, response))
 
-    def replay(self, workflows, instance_id="w"):
+    def replay(self, workflows, instance_id="w", to=None):
         """Has the stock SDK's executor take the next turn."""
-        registry, prepared = _Registry(), self.prepare(instance_id)
+        registry, prepared = _Registry(), to or self.prepare(instance_id)
         for workflow in workflows:
             registry.add_orchestrator(workflow)
         parts = requests.request_parts(self[instance_id], prepared, 0, sdks.PYTHON)

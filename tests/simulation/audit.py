@@ -14,6 +14,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.records import TERMINAL, Section, Status
 from perdure_sidecar.stores.memory import MemoryStore
 from tests.simulation.blobs import AuditedTarget, keys_in
+from tests.simulation.order import Order
 
 _ASKS = {
     "taskScheduled": "task",
@@ -48,6 +49,7 @@ class Audit:
         self.violations = []
         self.trace = 0
         """A checksum of everything that happened, to show that a seed replays."""
+        self.order = Order(self)
 
     def check(self, holds, what):
         if not holds:
@@ -126,12 +128,14 @@ class AuditedStore(MemoryStore):
         return self.executions[row.execution_id]
 
     def _follow(self, execution, write):
+        self._audit.order.committed(execution, write)
         removed = {self._inbox.pop((write.instance_id, key), None) for key in write.remove}
         for section, number, data in write.put:
             if section == Section.INBOX:
                 self._inbox[write.instance_id, (section, number)] = data
                 event = self.target.restored(pb.HistoryEvent.FromString(data))
                 self._stored(execution, event, write, again=data in removed)
+                self._audit.order.stored(execution, event)
             elif section == Section.HISTORY:
                 self._check(number == len(execution.history), write, "history has a gap or overlap")
                 self._check(execution.status not in TERMINAL, write, "history grew after its end")
@@ -150,6 +154,7 @@ class AuditedStore(MemoryStore):
 
     def _append(self, execution, event, write):
         execution.history.append(event)
+        self._audit.order.appended(execution, event)
         self._stored(execution, event, write, again=True)
         kind = event.WhichOneof("eventType")
         if kind in _ASKS:

@@ -104,6 +104,22 @@ class Client:
         status = self._store.last(self.id).status
         self._check(status == Status.TERMINATED, f"it is {status.name} after a terminate")
 
+    async def race(self):
+        """The audit of the order judges who won."""
+        rng = self._rng
+        plan = {runner: rng.uniform(0, 5) for runner in ("activity", "child", "timer")}
+        await self._start("race", plan | {"events": ["a", "b"]})
+        suspended = rng.random() < 0.2
+        if suspended:
+            await self._persist("suspend", self.id, "why")
+        for name in "ab":
+            await asyncio.sleep(rng.uniform(0, 3))
+            await self._persist("raise_event", self.id, name, "1")
+        if suspended:
+            await self._persist("resume", self.id, None)
+        output = (await self._ended()).output
+        self._check(sorted(output) == sorted([*plan, "a", "b"]), f"it ended with {output!r}")
+
     def _duration(self):
         return self._rng.choice((0, 0, 0, 0.3, 2, 8))
 
@@ -171,4 +187,4 @@ class Client:
         )
 
 
-SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree")
+SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree", "race", "race")

@@ -83,6 +83,12 @@ class Faults:
     async def drop_stream(self):
         self._pick(self._world.sidecars).worker.drop_stream()
 
+    async def slow_turns(self):
+        worker = self._pick(self._world.sidecars).worker
+        worker.turn_seconds = self._rng.choice((0.5, 2, 5))
+        await self._a_while()
+        worker.turn_seconds = 0
+
     async def partition(self):
         network = self._world.network
         one, other = (node.name for node in self._rng.sample(self._nodes(), 2))
@@ -225,7 +231,7 @@ class Faults:
 
 OF_ONE_SIDECAR = (
     *("crash_sidecar", "roll_sidecar", "pause", "crash_worker", "drop_stream"),
-    *("flaky_storage", "storage_outage", "skew_clock"),
+    *("flaky_storage", "storage_outage", "skew_clock", "slow_turns"),
     *("raise_at_awaits", "send_unknown_command", "write_in_newer_format", "damage_row"),
 )
 OF_A_CLUSTER = (

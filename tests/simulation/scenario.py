@@ -65,6 +65,7 @@ def simulate(seed, shape=None):
 async def _simulate(seed, shape):
     world = World(seed, shape.schedulers)
     world.gate, world.expected_runs, world.abandoned = shape.gate, {}, []
+    world.audit.order.enabled = True
     with world.watching_logs():
         _deploy(world, shape)
         try:

@@ -9,7 +9,7 @@ import pytest
 from perdure.tasks import Tasks
 from perdure.wire import state_pb2 as st
 from perdure_scheduler.limits.accounts import Account
-from perdure_sidecar.core import blobs, commands, executions, receipts, tasks
+from perdure_sidecar.core import blobs, commands, deadlines, executions, order, receipts, tasks
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
@@ -120,6 +120,19 @@ def acknowledge_unknown_commands(patch):
     return "an unknown command was answered"
 
 
+def fold_behind_the_inbox(patch):
+    def unmerged(instance, folded):
+        return order._read([*instance.inbox.items(), *folded.items()])
+
+    patch(order, "_merged", unmerged)
+    return "went ahead of the result of task"
+
+
+def fire_timers_only_by_reminder(patch):
+    patch(deadlines, "is_due", lambda draft: False)
+    return "went ahead of timer"
+
+
 # Only to save time: each is also found with the faults left to the seed.
 ALONE = {"sidecars": 1, "schedulers": 0, "two_apps": False}
 WHERE = {
@@ -128,6 +141,8 @@ WHERE = {
     acknowledge_before_commit: ALONE,
     no_execution_check: ALONE,
     no_sweep: ALONE,
+    fold_behind_the_inbox: ALONE | {"kinds": ("slow_turns",), "gate": "on"},
+    fire_timers_only_by_reminder: {"kinds": ("crash_all_schedulers",), "gate": "on"},
     forget_unawaited_activities: ALONE,
     no_receipts: {"kinds": ("garble_messages",)},
     no_fence: {"kinds": ("pause", "flaky_storage")},
@@ -151,6 +166,8 @@ WHERE = {
         delete_what_outlives_its_execution,
         ignore_failed_loops,
         acknowledge_unknown_commands,
+        fold_behind_the_inbox,
+        fire_timers_only_by_reminder,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):

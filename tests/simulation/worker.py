@@ -49,6 +49,8 @@ class Worker:
         """By workflow name, a function that takes the place of the usual one."""
         self.dies_on = dies_on
         """Says of an `Item` whether it kills the process, which is then started again."""
+        self.turn_seconds = 0
+        """How much longer than usual its turns take."""
         self.crashes = 0
         self.received = []
         self._start()
@@ -149,7 +151,7 @@ class Worker:
             if action.HasField("completeWorkflow"):
                 self._cache.pop(request.instanceId, None)
         with self._world.bodies.taking_turn(self._sidecar, request.instanceId, name, stream):
-            await asyncio.sleep(self._world.rng.uniform(0.001, 0.02))
+            await asyncio.sleep(self.turn_seconds + self._world.rng.uniform(0.001, 0.02))
         if response := self.meddle(response):
             await self._answer("turn_answered", response)
 

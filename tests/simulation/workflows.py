@@ -82,4 +82,24 @@ def tree(ctx, plan):
     yield task.when_all(children)
 
 
-ALL = (chain, fan, sleeper, approval, collector, family, tree)
+def race(ctx, plan):
+    """Returns the order in which its runners finished. The plan gives each one's seconds."""
+    app, runners = plan.get("app"), {}
+    if "activity" in plan:
+        runners["activity"] = step(ctx, "runner", plan["activity"], app=app)
+    if "child" in plan:
+        steps = {"steps": 1, "seconds": plan["child"]}
+        runners["child"] = ctx.call_sub_orchestrator("chain", input=steps, app_id=app)
+    if "timer" in plan:
+        runners["timer"] = ctx.create_timer(timedelta(seconds=plan["timer"]))
+    for name in plan.get("events", ()):
+        runners[name] = ctx.wait_for_external_event(name)
+    finished = []
+    while runners:
+        winner = yield task.when_any(list(runners.values()))
+        finished.append(next(name for name, runner in runners.items() if runner is winner))
+        del runners[finished[-1]]
+    return finished
+
+
+ALL = (chain, fan, sleeper, approval, collector, family, tree, race)

@@ -152,6 +152,8 @@ class _Node:
 
     def set_skew(self, seconds):
         self.skew = self.process.skew = seconds
+        if isinstance(self, Sidecar):
+            self.world.audit.order.skewed(seconds)
 
 
 class Sidecar(_Node):
@@ -230,6 +232,19 @@ class Sidecar(_Node):
             if sample.name == PREFIX + name and labels.items() <= sample.labels.items()
         )
 
+    def _report_order(self, store):
+        order, perform, commit = self.world.audit.order, self.engine.perform, store.commit
+
+        def noted_perform(command):
+            order.arrived(self, command)
+            return perform(command)
+
+        def noted_commit(write):
+            order.writing(self, write)
+            return commit(write)
+
+        self.engine.perform, store.commit = noted_perform, noted_commit
+
     async def _run(self, rng):
         parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
         parts["blob_stores"] = self.blob_link
@@ -238,6 +253,7 @@ class Sidecar(_Node):
             self.jobs = EmbeddedJobs(self.process)
             self.engine = Engine(self.settings, jobs=self.jobs, **parts)
             self._stop = self.engine.stop
+            self._report_order(parts["store"])
             await self.engine.start()
             await asyncio.Event().wait()
         addresses = [scheduler.address for scheduler in self.world.schedulers]
@@ -254,6 +270,7 @@ class Sidecar(_Node):
         parts |= {"transport": self.host, "membership": self._membership}
         replica = Replica(self.settings, jobs=self.jobs, **parts)
         self.engine, self._stop = replica.engine, replica.stop
+        self._report_order(parts["store"])
         restored = replica.contact_restored
 
         def note_restored():
