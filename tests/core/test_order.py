@@ -9,7 +9,7 @@ from hypothesis import strategies as some
 
 from perdure.instants import SECOND, after, from_timestamp
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import order, tasks, turn
+from perdure_sidecar.core import order, outcomes, tasks, turn
 from perdure_sidecar.core.ledger import NEVER_SECONDS, TaskKey
 from perdure_sidecar.core.rerun import history_to_rerun
 from perdure_sidecar.core.turn import Verdict
@@ -86,7 +86,7 @@ class Owner:
         core, folded = self.core, {}
         for key, result in list(core.accepted.items())[len(core.accepted) > 1 :]:
             awaited = core["w"].ledger.activities[key]
-            event = tasks.outcome_event(awaited, result.response, result.accepted_at)
+            event = outcomes.outcome_event(awaited, result.response, result.accepted_at)
             if order.may_fold(core["w"], raw := event.SerializeToString()):
                 folded[key] = raw
         self._sent = core.prepare(folded=folded)
@@ -219,7 +219,9 @@ def test_a_turn_folds_a_bounded_number_of_outcomes_and_takes_nothing_that_came_a
     core, count = waiting(), order.MAX_FOLDED_PER_TURN + 1
     core.answer(*map(do.activity, range(count)))
     folded = {
-        key: tasks.outcome_event(it, do.result(key).result.response, core.now).SerializeToString()
+        key: outcomes.outcome_event(
+            it, do.result(key).result.response, core.now
+        ).SerializeToString()
         for key, it in core["w"].ledger.activities.items()
     }
     core.wait(1)

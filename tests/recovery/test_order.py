@@ -1,6 +1,7 @@
 """What happened first wins, whatever holds up the turn that tells the workflow."""
 
 import asyncio
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import order
 from perdure_sidecar.core.errors import InvalidRequest
+from perdure_sidecar.core.policy import ActivityPolicy
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Periods
 from tests.recovery.lab import both_paths, now, simulated
@@ -70,6 +72,23 @@ async def test_an_outcome_accepted_while_the_store_is_down_beats_a_later_timer(
     await asyncio.sleep(outage)
     sidecar.link.down = False
     assert await lab.outputs(ids, within=90) == [["activity", "timer"]] * 5
+
+
+@both_paths
+@pytest.mark.parametrize(("seconds", "output"), [(2, "result"), (4, "timed out")])
+@simulated()
+async def test_an_activitys_timeout_means_the_same_while_the_store_is_down(
+    lab, fast_path, seconds, output
+):
+    [sidecar] = await deploy(lab, fast_path=fast_path)
+    policies = (ActivityPolicy("timed", timeout=3),)
+    sidecar.reconfigure(policy=replace(lab.app.policy, activity_policies=policies))
+    ids = [await lab.begin(f"w{n}", "hurried", {"seconds": seconds}) for n in range(5)]
+    await asyncio.sleep(1.5)
+    sidecar.link.down = True
+    await asyncio.sleep(7)
+    sidecar.link.down = False
+    assert await lab.outputs(ids, within=90) == [output] * 5
 
 
 async def no_worker(lab, sidecar):

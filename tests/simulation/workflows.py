@@ -10,6 +10,10 @@ SECRET = "s3cret-payload"
 DETACH = "detach"
 """The Python SDK has no detached workflows, so the worker turns this activity into one."""
 
+TIMED = "timed"
+TIMEOUT = 3
+"""The simulation's policy gives the activity `TIMED` this many seconds."""
+
 
 def step(ctx, label, seconds=0, name="echo", app=None):
     """An activity that returns its label, so that an outcome given to the wrong task shows."""
@@ -102,4 +106,14 @@ def race(ctx, plan):
     return finished
 
 
-ALL = (chain, fan, sleeper, approval, collector, family, tree, race)
+def hurried(ctx, plan):
+    """Its activity has a timeout."""
+    try:
+        return (yield step(ctx, "result", plan["seconds"], TIMED, plan.get("app")))
+    except task.TaskFailedError as error:
+        if error.details.error_type != "ActivityTimeout":
+            raise
+        return "timed out"
+
+
+ALL = (chain, fan, sleeper, approval, collector, family, tree, race, hurried)

@@ -1,6 +1,7 @@
-"""Fires the timers that have come due, whether or not their reminder has."""
+"""Fires the timers and activity timeouts that are due, whether or not their reminder has."""
 
 from perdure.instants import Instant
+from perdure_sidecar.core import deliveries
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import new_event
 
@@ -12,7 +13,7 @@ def is_due(draft: Draft) -> bool:
 
 
 def catch_up(draft: Draft, not_before: Instant = 0) -> None:
-    """Puts the timers that have come due in the inbox, each dated to when it was due.
+    """Puts the timers and timeouts that are due in the inbox, each dated to when it was due.
 
     It comes before any other change, so a deadline does not depend on when its reminder fires.
     """
@@ -24,3 +25,16 @@ def catch_up(draft: Draft, not_before: Instant = 0) -> None:
         event.timerFired.fireAt.seconds = timer.seconds
         event.timerFired.fireAt.nanos = timer.nanos
         draft.enqueue(event)
+    if draft.header.deadlines:
+        _lift_those_met(draft)
+        for event in deliveries.overdue(draft, now):
+            draft.enqueue(event)
+
+
+def _lift_those_met(draft: Draft) -> None:
+    """An outcome that was accepted in time has met its deadline, however late it is stored."""
+    for key, result in draft.accepted.items():
+        if key in draft.ledger.activities:
+            entry = deliveries.entry_of(draft, key)
+            if not deliveries.is_overdue(draft, entry, result.accepted_at):
+                draft.header.deadlines.pop(entry, None)

@@ -9,7 +9,16 @@ from typing import NamedTuple
 from perdure.instants import Instant
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import answers, deadlines, executions, order, sent_events, sizes, tasks
+from perdure_sidecar.core import (
+    answers,
+    deadlines,
+    deliveries,
+    executions,
+    order,
+    sent_events,
+    sizes,
+    tasks,
+)
 from perdure_sidecar.core.actions import perform
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail, Instance
@@ -139,6 +148,8 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     work, ending = answer
 
     draft.record(_started_with_version(draft, turn, response.version))
+    for key in turn.folded:  # Its hand-over may have been recorded since it was folded.
+        deliveries.forget(draft, deliveries.entry_of(draft, key))
     news = [draft.dequeue(n) if isinstance(n, int) else turn.folded[n] for n in turn.news]
     order.record(draft, [turn.suggestion, *news] if turn.suggestion else news)
     draft.advance_clock(turn.dispatched_at)
