@@ -45,7 +45,7 @@ def simulated(schedulers=0):
                 lab = Lab(schedulers)
                 with lab.watching():
                     await test(lab, **parameters)
-                assert lab.world.audit.violations == []
+                assert not lab.world.audit.violations, lab.world.audit.violations
 
             loop.run(main)
 
@@ -84,9 +84,9 @@ class Lab:
             logging.getLogger().addHandler(handler)
             yield
 
-    async def deploy(self, sidecars=1, retention=None, offload=None, **settings):
+    async def deploy(self, sidecars=1, retention=None, offload=None, policy=None, **settings):
         kept = {} if retention is None else dict.fromkeys(TERMINAL, retention)
-        self.app = self.world.app("orders", kept, offload=offload)
+        self.app = self.world.app("orders", kept, offload=offload, **policy or {})
         self.store, load = self.app.store, self.app.store.load
 
         async def noted_load(instance_id, sections):
@@ -168,6 +168,11 @@ class Lab:
 
     async def output(self, instance_id, within):
         return (await self.outputs([instance_id], within))[0]
+
+    async def stall(self, instance_id, within=5):
+        """Waits until it is stalled, and returns the stall."""
+        await self.reaches(instance_id, Status.STALLED, within)
+        return st.Header.FromString(self.store.rows[instance_id].header).stall
 
     def kinds(self, instance_id):
         return [event.WhichOneof("eventType") for event in self.store.last(instance_id).history]

@@ -40,7 +40,21 @@ def chat(ctx, timeout):
     return None
 
 
+def order(ctx, _):
+    yield step(ctx, "charge", name="charge")
+    yield ctx.wait_for_external_event("approve")
+    return (yield step(ctx, "ship", name="ship"))
+
+
+def attempt(ctx, plan):
+    """Runs one activity, and returns its result or the type of its error."""
+    try:
+        return (yield step(ctx, "done", plan["seconds"], plan["name"], plan.get("app")))
+    except task.TaskFailedError as error:
+        return error.details.error_type
+
+
 @cache
 def register():
-    for workflow in (impatient, parent, busy_tree, heavy, chat):
+    for workflow in (impatient, parent, busy_tree, heavy, chat, order, attempt):
         worker._REGISTRY.add_orchestrator(workflow)

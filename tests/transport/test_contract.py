@@ -7,7 +7,15 @@ from random import Random
 
 import pytest
 
-from perdure.transport import SCHEDULER, CannotListen, Handlers, Identity, Refused, Unreachable
+from perdure.transport import (
+    SCHEDULER,
+    CannotListen,
+    Handlers,
+    Identity,
+    Refused,
+    UnknownMethod,
+    Unreachable,
+)
 from perdure.transport.grpc import GrpcSettings, GrpcTransport
 from tests.support.certificates import Authority
 from tests.support.memory_transport import Network
@@ -201,7 +209,7 @@ async def test_a_failing_handler_is_logged_and_its_text_stays_behind(world, capl
 
 async def test_an_unknown_method_is_refused(world):
     await world.link()
-    with pytest.raises(Refused, match=r"does not serve 'test\.Call'"):
+    with pytest.raises(UnknownMethod, match=r"does not serve 'test\.Call'"):
         await world.call()
     with pytest.raises(Refused, match=r"does not serve 'test\.Stream'"):
         async with world.stream() as stream:

@@ -9,7 +9,14 @@ from typing import Self
 
 from perdure.transport.handling import STREAM_ENDED, check_size, for_caller, no_such_method
 from perdure.transport.identity import Identity
-from perdure.transport.protocol import CannotListen, Handlers, Stream, TransportError, Unreachable
+from perdure.transport.protocol import (
+    CannotListen,
+    Handlers,
+    Stream,
+    TransportError,
+    UnknownMethod,
+    Unreachable,
+)
 from tests.support.memory_transport.wires import Connection, End, Fate, Pipe, Wires
 
 _LATEST = 5.0
@@ -51,7 +58,7 @@ class _Server:
             try:
                 await handle()
             except Exception as error:
-                end = for_caller(method, error)
+                end = error if isinstance(error, UnknownMethod) else for_caller(method, error)
             finally:
                 if connection:
                     connection.server.task = None

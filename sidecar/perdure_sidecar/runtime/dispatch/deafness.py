@@ -1,11 +1,12 @@
 """Takes turns away from a worker that keeps its stream open and answers nothing."""
 
 import logging
+from itertools import dropwhile
 
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
-from perdure_sidecar.runtime.dispatch.workers import Worker
+from perdure_sidecar.runtime.dispatch.workers import Work, Worker
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +27,21 @@ def check_workers(context: Context, pool: WorkerPool, dispatcher: Dispatcher) ->
         if overdue and any(not (other is worker or other.is_deaf) for other in pool.everyone()):
             _warn(worker)
             worker.deaf_since, worker.on_trial = now, False
-            for work in turns:
+            for work in (*turns, *_unread_activities(worker)):
                 dispatcher.take_back(work)
-            if worker.activities and not worker.has_answered:
-                worker.close()  # Nothing suggests that it has even read its activities.
         elif worker.deaf_since is not None and not turns:
             worker.on_trial = now - worker.deaf_since >= period * TRIAL_AFTER
+
+
+def _unread_activities(worker: Worker) -> list[Work]:
+    """A silent worker may be busy with its activities, and moving those would run them twice.
+
+    That is not so if it has never answered anything, not even a turn that it was sent before them.
+    """
+    if worker.has_answered:
+        return []
+    behind_a_turn = dropwhile(lambda work: work.task_id is not None, worker.assigned.values())
+    return [work for work in behind_a_turn if work.task_id is not None and not work.given_up]
 
 
 def _warn(worker: Worker) -> None:

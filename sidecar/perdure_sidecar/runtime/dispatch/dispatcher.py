@@ -164,6 +164,10 @@ class Dispatcher:
     def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
         """The work that an answer is for, with its slot freed. None if it is not out."""
         work: Work | None
+        for worker in self.workers:
+            if worker.is_deaf and worker.profile.peer == peer:  # Its work has been taken back.
+                worker.heard()
+                self._peers.load_changed()
         if token:
             work = self._out.get(token)
             if work is None or work.key != key or work.worker is None:
