@@ -61,7 +61,7 @@ def needs_check(draft: Draft, response: pb.WorkflowResponse) -> bool:
     reuses_id = any(0 <= action.id <= highest and _is_step(action) for action in response.actions)
     if not (_is_guarded(draft) and (reuses_id or _failure_in(response) is not None)):
         return False
-    repeats = answers.repeats_history(draft, answers.split(response.actions)[0])
+    repeats = answers.read(draft, response.actions) is None
     return not repeats and _has_every_action(draft)
 
 
