@@ -160,10 +160,11 @@ class Worker:
         if request.HasField("cachedHistory"):
             cached = self._cache.get(request.instanceId, [])
             if len(cached) != request.cachedHistory.eventCount:
-                history = await self._sidecar.call("history", request.instanceId)
-                return list(sdk.GetInstanceHistoryResponse.FromString(_bytes(history)).events)
+                fetched = await self._sidecar.call("history", request.instanceId)
+                return list(sdk.GetInstanceHistoryResponse.FromString(_bytes(fetched)).events)
             past = cached + past
-        stored = self._sidecar.app.store.executions[request.executionId.value].history
+        history = self._sidecar.app.store.executions[request.executionId.value].history
+        stored = [event for event in history if not event.HasField("executionStalled")]
         self._world.audit.check(
             list(map(_bytes, past)) == list(map(_bytes, stored[: len(past)])),
             f"{request.instanceId}: a worker replayed a history that was never committed",
