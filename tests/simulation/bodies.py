@@ -28,7 +28,9 @@ class Bodies:
         self.limits = {}
         """Likewise: what may never be passed."""
         self.strict = False
-        """Set while no fault could excuse a second body beside a live one, or after an outcome."""
+        """Set while no fault could excuse a second body beside a live one."""
+        self.outcomes_are_final = False
+        """Set while no fault could excuse a body that starts after its outcome was recorded."""
         self.leases_can_lapse = False
         """Set when one sidecar can be cut off, so that its permits go to the others."""
 
@@ -49,6 +51,7 @@ class Bodies:
         self._audit.note("body", key)
         if self.strict and stream.open:
             self._audit.check(key not in self.live(), f"{key} started beside a live body")
+        if (self.strict or self.outcomes_are_final) and stream.open:
             recorded = any(a.store.has_outcome(*key[1:]) for a in sidecar.world.apps.values())
             self._audit.check(not recorded, f"{key} ran again after its outcome was recorded")
         self.starts[key] += 1
@@ -70,11 +73,18 @@ class Bodies:
         finally:
             del self._running[serial]
 
+    def _has_timed_out(self, body):
+        """It is then outside the limits."""
+        timeout = body.sidecar.settings.policy.for_activity(body.limit_key.name).timeout
+        lasted = asyncio.get_running_loop().time() - body.began
+        return body.limit_key.kind == ACTIVITY and timeout and lasted > timeout - 0.1
+
     def _count(self, app, limit_key):
         count = sum(
             body.sidecar.app is app
             and limit_key in (body.limit_key, LimitKey(body.limit_key.kind))
             and body.stream.open
+            and not self._has_timed_out(body)
             and not (self.leases_can_lapse and body.sidecar.lost_lease_since(body.began))
             for body in self._running.values()
         )

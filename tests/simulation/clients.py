@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.errors import NoSuchInstance, Unavailable, Unsupported
+from perdure_sidecar.core.errors import NoSuchInstance, Unavailable, Unsupported, WorkflowError
 from perdure_sidecar.core.records import TERMINAL, Status
 from tests.simulation.bugs import Bug
 from tests.simulation.loop import Gone, until
+from tests.simulation.workflows import TIMED, TIMEOUT
 
 DEADLINE = 25
 FOR_EVER = 600
@@ -120,6 +122,22 @@ class Client:
         output = (await self._ended()).output
         self._check(sorted(output) == sorted([*plan, "a", "b"]), f"it ended with {output!r}")
 
+    async def hurried(self):
+        seconds = self._rng.choice((0.3, 1.5, TIMEOUT + 2))
+        await self._start("hurried", {"seconds": seconds})
+        output = (await self._ended()).output
+        if not self._app.policy.for_activity(TIMED).timeout:
+            expected = ["result"]
+        elif self._world.weather == "calm":
+            expected = ["timed out" if seconds > TIMEOUT else "result"]
+        else:  # A fault can hold a result up, or lose a deadline that has yet to be stored.
+            expected = ["result", "timed out"]
+        self._check(output in expected, f"it ended with {output!r} after {seconds} s of work")
+
+    async def retry(self):
+        with suppress(*UNKNOWN, WorkflowError):
+            await self._once("retry", self.id)
+
     def _duration(self):
         return self._rng.choice((0, 0, 0, 0.3, 2, 8))
 
@@ -187,4 +205,4 @@ class Client:
         )
 
 
-SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree", "race", "race")
+SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree", "race", "hurried")

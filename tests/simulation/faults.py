@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
 from perdure_sidecar.core.records import TERMINAL
+from tests.simulation.bad_workers import BadWorkers
 from tests.simulation.bugs import Bug, RandomAwaits
 from tests.simulation.clients import request
 from tests.simulation.loop import Gone
@@ -13,13 +14,16 @@ from tests.support.memory_transport import Fate
 from tests.support.unreadable_rows import UNREADABLE, make_unreadable
 
 
-class Faults:
+class Faults(BadWorkers):
     def __init__(self, world):
         self._world = world
         self._rng = world.fork()
         self._victim = None
         self._busy = []
         """Nodes that a fault is taking down or bringing up."""
+        self._releasing = []
+        """Apps whose workers lack code at the moment."""
+        self._retired = []
 
     async def cause(self, kinds, seconds, mean_gap):
         loop = asyncio.get_running_loop()

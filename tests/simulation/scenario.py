@@ -8,7 +8,7 @@ from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Limit
-from tests.simulation import blobs, faults, loop
+from tests.simulation import bad_workers, blobs, faults, loop
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET
 from tests.simulation.world import World
@@ -31,6 +31,7 @@ class Shape(NamedTuple):
     two_apps: bool
     offload_from: int | None
     """The threshold. At 1 every payload is a blob, and at 20 results and events are not."""
+    timeouts: bool
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -42,12 +43,13 @@ class Shape(NamedTuple):
             sidecars,
             schedulers,
             gate=rng.choice(("on", "off", "mixed")),
-            weather=rng.choice(("calm", "rollout", *["storm"] * 8)),
+            weather=rng.choice(("calm", "rollout", *["bad workers"] * 3, *["storm"] * 8)),
             retention=rng.choice((None, 0, 3)),
             cache_bytes=rng.choice((64 << 20, 64 << 20, 0)),
             limit=rng.choice((None, None, 2, 7)),
             two_apps=bool(schedulers) and rng.random() < 0.4,
             offload_from=rng.choice((None, None, None, 1, 1, 20)),
+            timeouts=rng.random() < 0.5,
         )
 
 
@@ -65,7 +67,7 @@ def simulate(seed, shape=None):
 async def _simulate(seed, shape):
     world = World(seed, shape.schedulers)
     world.gate, world.expected_runs, world.abandoned = shape.gate, {}, []
-    world.audit.order.enabled = True
+    world.weather, world.audit.order.enabled = shape.weather, True
     with world.watching_logs():
         _deploy(world, shape)
         try:
@@ -85,12 +87,14 @@ def _deploy(world, shape):
     sizes = {"orders": shape.sidecars} | ({"mailer": 2} if shape.two_apps else {})
     for app_id, sidecars in sizes.items():
         offload = shape.offload_from and blobs.offload(shape.offload_from)
-        app = world.app(app_id, retention, offload=offload)
+        policies = bad_workers.policies(shape.timeouts)
+        app = world.app(app_id, retention, offload=offload, activity_policies=policies)
         limits = _limits(world, app, shape) if shape.limit else {}
         for i in range(sidecars):
             fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
             app.add_sidecar(fast_path=fast_path, cache_bytes=shape.cache_bytes, **limits)
-    world.bodies.strict = shape.weather != "storm"
+    world.bodies.strict = shape.weather in ("calm", "rollout")
+    world.bodies.outcomes_are_final = shape.weather == "bad workers"
     if shape.weather != "calm":
         world.doubled_answers = 0.1
         world.astray_answers = world.rng.choice((0, 0.3))
@@ -125,20 +129,26 @@ async def _storm_and_heal(world, shape):
                 clients.create_task(client(number))
             if shape.weather == "rollout":
                 await faults.Faults(world).cause(faults.ROUTINE, STORM_SECONDS, 1)
+            elif shape.weather == "bad workers":
+                kinds = shape.kinds or rng.sample(bad_workers.OF_WORKERS, rng.randint(1, 4))
+                await faults.Faults(world).cause(kinds, STORM_SECONDS, 3)
             elif shape.weather == "storm":
                 kinds = faults.OF_A_CLUSTER if shape.schedulers else faults.OF_ONE_SIDECAR
                 # A few kinds at a time reach states that all of them together would trample.
                 kinds = rng.sample(kinds, rng.randint(1, len(kinds)))
+                kinds += rng.sample(bad_workers.OF_WORKERS, rng.choice((0, 0, 1, 2)))
                 if shape.offload_from:
                     kinds += rng.sample(faults.OF_BLOBS, rng.randint(0, len(faults.OF_BLOBS)))
                 kinds = shape.kinds or kinds
                 world.bodies.leases_can_lapse = any(kind in faults.CUT_OFF for kind in kinds)
                 await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
             deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)
+            operator = asyncio.create_task(bad_workers.retry_crash_stalls(world))
         while any(_unfinished(app.store, shape) for app in world.apps.values()):
             for app, instance_id in world.abandoned:
                 await Client(app, instance_id).terminate_if_live()
             await asyncio.sleep(0.5)
+        operator.cancel()
         if shape.offload_from:
             await _outlast_orphans(world)
 
@@ -164,10 +174,16 @@ def _check_afterwards(world, shape):
         check(len(app.store.runs.get(instance_id, ())) <= 1, f"{instance_id} was started twice")
     for app in world.apps.values():
         for execution in app.store.executions.values():
+            failed = execution.status == Status.FAILED
+            check(not failed, f"{execution.instance_id} failed: {execution.output}")
+            timed_out = {
+                e.taskFailed.taskScheduledId for e in execution.history if e.HasField("taskFailed")
+            }
             unrun = [
                 number
                 for kind, number in sorted(execution.asked)
                 if kind == "task"
+                and number not in timed_out
                 and not world.bodies.starts[execution.instance_id, execution.execution_id, number]
             ]
             excused = execution.status == Status.TERMINATED

@@ -28,6 +28,11 @@ def chain(ctx, plan):
     return labels
 
 
+def retired(ctx, plan):
+    """A release may lack it."""
+    return (yield from chain(ctx, plan))
+
+
 def fan(ctx, plan):
     name, app = plan.get("name", "echo"), plan.get("app")
     steps = [step(ctx, i, plan.get("seconds", 0), name, app) for i in range(plan["steps"])]
@@ -116,4 +121,4 @@ def hurried(ctx, plan):
         return "timed out"
 
 
-ALL = (chain, fan, sleeper, approval, collector, family, tree, race, hurried)
+ALL = (chain, retired, fan, sleeper, approval, collector, family, tree, race, hurried)
