@@ -4,16 +4,14 @@ import asyncio
 from collections.abc import Coroutine, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from perdure.instants import from_timestamp
 from perdure.jobs import Trigger
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
-from perdure_sidecar.core import code, deliveries, hand_overs, outcomes
+from perdure_sidecar.core import code, hand_overs, outcomes
 from perdure_sidecar.core.errors import PayloadCorrupt, Unavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
@@ -22,6 +20,7 @@ from perdure_sidecar.core.stalls import PAYLOAD_CORRUPT
 from perdure_sidecar.core.tasks import activity_request
 from perdure_sidecar.runtime.activities.hand_overs import HandOvers
 from perdure_sidecar.runtime.activities.hosts import ActivityHosts
+from perdure_sidecar.runtime.activities.sender import OutcomeSender
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.activities.work import ActivityHooks, ActivityWork
 from perdure_sidecar.runtime.context import Context
@@ -35,8 +34,6 @@ from perdure_sidecar.runtime.retry import retry_delay
 from perdure_sidecar.runtime.router import Router
 
 MAX_LOCAL_ATTEMPTS = 3
-MAX_UNDELIVERED_BYTES = 64 << 20
-"""While this much cannot be committed, no further activity is started."""
 
 BY_JANITOR = "janitor_redispatch_escalated"
 BY_FAILURES = "escalated"
@@ -62,7 +59,12 @@ class ActivityDriver:
 
     def __post_init__(self) -> None:
         self._runs: dict[str, dict[TaskKey, Run]] = {}
-        self._hand_overs = HandOvers(self._context, self._router, self._timed_out)
+        self._sender = OutcomeSender(
+            self._context, self._dispatcher, self._router, self._outcome_stored
+        )
+        self._hand_overs = HandOvers(
+            self._context, self._cache, self._pool, self._router, self._timed_out
+        )
         self._hooks = ActivityHooks(
             self._context,
             self.request,
@@ -73,9 +75,6 @@ class ActivityDriver:
             self._hand_overs.update,
             self._delegate,
         )
-        self._deliveries = 0
-        self._undelivered_size = 0
-        self._delivered = asyncio.Event()
 
     @property
     def can_run(self) -> bool:
@@ -104,14 +103,14 @@ class ActivityDriver:
     def ensure(self, instance: Instance, key: TaskKey, trigger: Trigger | None = None) -> bool:
         """Starts it unless it is under way. Returns whether it had to."""
         run = self.runs_of(instance.id).get(key)
-        if run is None and (not self.can_run or self._is_held(instance, key)):
+        if run is None and (not self.can_run or self._hand_overs.is_held(instance, key)):
             if trigger:
                 trigger.answer(True)
             return False
         started = run is None or run.stage is Stage.ARMED
         if run is None:
             run = self._register(instance.id, key, instance.ledger.activities[key].name)
-            run.past = self._past_of(instance, key)
+            run.past = self._hand_overs.past_of(instance, key)
             self._queue_once_unclaimed(run)
         elif started:
             self._queue(run)
@@ -143,30 +142,13 @@ class ActivityDriver:
         if work.run.work is work and self.is_current(work.run):
             self._end(work.run, resolved=False)
 
-    def _queue_once_unclaimed(self, run: Run) -> None:
-        run.move_to(Stage.WAITING)
-        run.work = None
-        self._wait(run, self._queue_when_unclaimed(run))
-
     def requeue(self, run: Run) -> None:
         """Queues an activity that another replica has declined."""
         self._queue(run)
 
     def describe_load(self, report: wire.HostReport) -> None:
         """Fills in how much more this sidecar could host."""
-        dispatcher = self._dispatcher
-        report.workers = len(dispatcher.workers) if dispatcher.has_worker else 0
-        report.activities = dispatcher.activities.out
-        report.room = dispatcher.activity_room
-        report.room_by_name.update(dispatcher.activities.rooms_by_name())
-        for worker in dispatcher.workers if dispatcher.has_worker else ():
-            report.worker_reports.add(
-                id=worker.id,
-                user_agent=worker.profile.user_agent,
-                deaf=worker.is_deaf,
-                lacks_workflows=worker.missing_workflows.names,
-                lacks_activities=worker.missing_activities.names,
-            )
+        self._dispatcher.describe_load(report)
 
     def host(self, request: pb.ActivityRequest, past: Deliveries) -> Run | None:
         """Runs an activity for the replica that owns it, if a worker here has room for it now."""
@@ -199,11 +181,7 @@ class ActivityDriver:
         run.move_to(Stage.DELIVERING)
         run.answer_token = response.completionToken
         run.is_missing = code.lacks_activity(response, run.name)
-        command = st.Command()
-        command.app_id, command.instance_id = self._context.settings.policy.app_id, instance_id
-        command.result.execution_id = execution_id
-        command.result.response.CopyFrom(response)
-        self._start_delivery(run, command, delay=0)
+        self._sender.send(run, response)
 
     def resolved(self, instance_id: str, key: TaskKey) -> None:
         if run := self.runs_of(instance_id).get(key):
@@ -224,9 +202,7 @@ class ActivityDriver:
                 self._end(run, resolved=False)
 
     async def delivered(self) -> None:
-        while self._deliveries:
-            self._delivered.clear()
-            await self._delivered.wait()
+        await self._sender.emptied()
 
     async def request(self, run: Run) -> pb.ActivityRequest | None:
         """What to send a worker. When there is nothing, the run has been ended or retried."""
@@ -282,28 +258,6 @@ class ActivityDriver:
             Step(self._context.settings.policy.app_id, run.instance_id, *run.key)
         )
         self._hand_overs.began(run, work)
-
-    def _is_held(self, instance: Instance, key: TaskKey) -> bool:
-        record = deliveries.of_activity(instance, key)
-        if record is None or not record.HasField("held"):
-            return False
-        name = instance.ledger.activities[key].name
-        return hand_overs.is_held_for_crashes(record) or not self._pool.may_have_activity(name)
-
-    def _past_of(self, instance: Instance, key: TaskKey) -> Deliveries:
-        if (record := deliveries.of_activity(instance, key)) is not None:
-            return deliveries.before_next(record)
-        scheduled = pb.HistoryEvent.FromString(instance.ledger.activities[key].scheduled)
-        at = from_timestamp(scheduled.timestamp)
-        return Deliveries(lost=int(self._context.predates_ownership(instance.id, at)))
-
-    def _refresh_past(self, run: Run) -> None:
-        """The store knows more if a host has reported a loss, or the activity has been held."""
-        cached = self._cache.peek(run.instance_id)
-        if cached and run.key in cached.ledger.activities:
-            record = deliveries.of_activity(cached, run.key)
-            if record is not None and record.lost + record.out >= run.past.lost:
-                run.past = deliveries.before_next(record)
 
     async def _commit_first(self, run: Run, work: Work) -> None:
         state = Deliveries(lost=run.past.lost, out=True, alone=work.alone)
@@ -379,7 +333,7 @@ class ActivityDriver:
 
     def _queue(self, run: Run) -> None:
         if run.place[0]:
-            self._refresh_past(run)
+            self._hand_overs.refresh_past(run)
         if hand_overs.is_held_for_crashes(run.past):
             self._end(run, resolved=True)
             return
@@ -405,6 +359,11 @@ class ActivityDriver:
         if self._is_unqueued(run):
             self._queue(run)
 
+    def _queue_once_unclaimed(self, run: Run) -> None:
+        run.move_to(Stage.WAITING)
+        run.work = None
+        self._wait(run, self._queue_when_unclaimed(run))
+
     async def _queue_when_unclaimed(self, run: Run) -> None:
         await self._hosts.wait_for_claims(run)
         self._queue_if_waiting(run)
@@ -421,36 +380,9 @@ class ActivityDriver:
         run.work = None
         return True
 
-    def _start_delivery(self, run: Run, command: st.Command, delay: float) -> None:
-        size = 1000 + len(command.result.response.result.value)
-        self._deliveries += 1
-        self._note_undelivered(size)
-        again = partial(self._start_delivery, run, command, delay=1)
-        self._context.tasks.spawn(self._deliver(run, command, size, delay), "outcome", again)
-
-    async def _deliver(self, run: Run, command: st.Command, size: int, delay: float) -> None:
-        backoff, began = self._context.backoff(), self._context.clock.monotonic()
-        try:
-            while True:
-                try:
-                    if delay:
-                        await asyncio.sleep(delay)
-                    await self._router.send(command)
-                    break
-                except Exception as error:  # This is the only copy of the outcome.
-                    what = "an activity's outcome cannot be stored yet"
-                    self._context.log.report(what, error, run.instance_id, began)
-                    delay = backoff.next()
-        finally:
-            self._deliveries -= 1
-            self._delivered.set()
-            self._note_undelivered(-size)
+    def _outcome_stored(self, run: Run) -> None:
         if self.is_current(run):
             self._end(run, resolved=True)
-
-    def _note_undelivered(self, size: int) -> None:
-        self._undelivered_size += size
-        self._dispatcher.hold_activities(self._undelivered_size > MAX_UNDELIVERED_BYTES)
 
     def _stop_waiting(self, run: Run) -> None:
         if run.work:

@@ -4,13 +4,19 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from perdure.instants import after
+from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
+from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries, HandOver
+from perdure_sidecar.core import deliveries, hand_overs
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.activities.state import Run
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.workers import Work
+from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.router import Router
 
 STORE_AFTER_SECONDS = 1.0
@@ -19,18 +25,47 @@ REPORT_TIMEOUT_SECONDS = 5.0
 
 
 class HandOvers:
-    """Tells an instance's owner how the hand-overs of its activities go, and times them out.
+    """Reads and reports what is stored about activities' hand-overs, and times them out.
 
-    `ActivityDriver` owns it, in the sidecar whose worker has the activity. That sidecar enforces
-    the timeout from memory, and the stored deadline takes over if it stops.
+    `ActivityDriver` owns it. The sidecar whose worker has an activity enforces its timeout from
+    memory, and the stored deadline takes over if that sidecar stops.
     """
 
     def __init__(
-        self, context: Context, router: Router, timed_out: Callable[[Run, Work], None]
+        self,
+        context: Context,
+        cache: InstanceCache,
+        pool: WorkerPool,
+        router: Router,
+        timed_out: Callable[[Run, Work], None],
     ) -> None:
         self._context = context
+        self._cache = cache
+        self._pool = pool
         self._router = router
         self._timed_out = timed_out
+
+    def is_held(self, instance: Instance, key: TaskKey) -> bool:
+        record = deliveries.of_activity(instance, key)
+        if record is None or not record.HasField("held"):
+            return False
+        name = instance.ledger.activities[key].name
+        return hand_overs.is_held_for_crashes(record) or not self._pool.may_have_activity(name)
+
+    def past_of(self, instance: Instance, key: TaskKey) -> Deliveries:
+        if (record := deliveries.of_activity(instance, key)) is not None:
+            return deliveries.before_next(record)
+        scheduled = pb.HistoryEvent.FromString(instance.ledger.activities[key].scheduled)
+        at = from_timestamp(scheduled.timestamp)
+        return Deliveries(lost=int(self._context.predates_ownership(instance.id, at)))
+
+    def refresh_past(self, run: Run) -> None:
+        """The store knows more if a host has reported a loss, or the activity has been held."""
+        cached = self._cache.peek(run.instance_id)
+        if cached and run.key in cached.ledger.activities:
+            record = deliveries.of_activity(cached, run.key)
+            if record is not None and record.lost + record.out >= run.past.lost:
+                run.past = deliveries.before_next(record)
 
     async def report(
         self, run: Run, state: Deliveries, *, deadline: int = 0, lasted: bool = False

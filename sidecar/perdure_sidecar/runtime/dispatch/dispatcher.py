@@ -7,7 +7,7 @@ from itertools import count
 from typing import NamedTuple, Protocol
 
 from perdure.wire import limits_pb2 as wire
-from perdure.wire.peers_pb2 import RemoteTurn
+from perdure.wire.peers_pb2 import HostReport, RemoteTurn
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.hosted import HostedTurn
 from perdure_sidecar.runtime.dispatch.isolation import Isolation
@@ -89,13 +89,19 @@ class Dispatcher:
     def unanswered(self) -> int:
         return len(self._out)
 
-    @property
-    def activity_room(self) -> int:
-        if not self.has_worker or self._holding_activities:
-            return 0
-        ready = (w for w in self.workers if not (w.is_deaf or w.reserved_for))
-        room = min(self.activities.room(), sum(w.room_for_activities() for w in ready))
-        return max(0, int(room))
+    def describe_load(self, report: HostReport) -> None:
+        report.workers = len(self.workers) if self.has_worker else 0
+        report.activities = self.activities.out
+        report.room = self._activity_room()
+        report.room_by_name.update(self.activities.rooms_by_name())
+        for worker in self.workers if self.has_worker else ():
+            report.worker_reports.add(
+                id=worker.id,
+                user_agent=worker.profile.user_agent,
+                deaf=worker.is_deaf,
+                lacks_workflows=worker.missing_workflows.names,
+                lacks_activities=worker.missing_activities.names,
+            )
 
     def out(self) -> list[Work]:
         """The work that workers have been given and have not answered."""
@@ -238,6 +244,13 @@ class Dispatcher:
         while self._out:
             self._drained.clear()
             await self._drained.wait()
+
+    def _activity_room(self) -> int:
+        if not self.has_worker or self._holding_activities:
+            return 0
+        ready = (w for w in self.workers if not (w.is_deaf or w.reserved_for))
+        room = min(self.activities.room(), sum(w.room_for_activities() for w in ready))
+        return max(0, int(room))
 
     def _limits_changed(self) -> None:
         self.pump()
