@@ -79,7 +79,7 @@ async def test_everything_wakes_at_once(lab, fast_path, limit):
 @both_paths
 @simulated()
 async def test_no_activity_starts_while_too_many_outcomes_cannot_be_stored(lab, fast_path):
-    with patch("perdure_sidecar.runtime.activities.driver.MAX_UNDELIVERED_BYTES", 10_000):
+    with patch("perdure_sidecar.runtime.activities.sender.MAX_UNDELIVERED_BYTES", 10_000):
         [sidecar] = await lab.deploy(fast_path=fast_path, activity_limit=Limit(5))
         await lab.begin("w", "fan", {"steps": 100, "seconds": 1})
         await lab.bodies_running(5)

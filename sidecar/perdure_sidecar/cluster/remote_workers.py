@@ -9,7 +9,8 @@ from perdure.wire import peers_pb2 as wire
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.runtime.context import Context
-from perdure_sidecar.runtime.dispatch.workers import MissingNames, Worker
+from perdure_sidecar.runtime.dispatch.missing_names import MissingNames
+from perdure_sidecar.runtime.dispatch.workers import Worker
 from perdure_sidecar.runtime.engine import Engine
 
 TURN = "sidecar.Turn"

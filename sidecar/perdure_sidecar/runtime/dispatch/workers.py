@@ -4,21 +4,20 @@ import asyncio
 import zlib
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection
 from math import inf
 from typing import NamedTuple, TypeVar
 
 from perdure.together import raise_if_cancelled
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.records import MAX_NAME_BYTES
 from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch.missing_names import MissingNames
 from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
 
 T = TypeVar("T")
 
 MAX_CURSORS = 50_000
-MAX_MISSING_NAMES = 256
 MAX_DEFERRED_BYTES = 32 << 20
 """Being built or waiting for the stream. A larger item goes alone."""
 
@@ -127,26 +126,6 @@ class Work(ABC):
     def joined(self) -> None:
         """It ran alone, and its worker is now given other work too."""
         self.alone = False
-
-
-class MissingNames:
-    """The workflows, or the activities, that one worker has said that it does not have.
-
-    Only the latest are kept. Forgetting one costs no more than asking that worker again.
-    """
-
-    def __init__(self, names: Iterable[str] = ()) -> None:
-        self.names = dict.fromkeys(names)
-
-    def __contains__(self, name: str) -> bool:
-        return name[:MAX_NAME_BYTES] in self.names
-
-    def note(self, name: str, is_missing: bool) -> None:
-        self.names.pop(name := name[:MAX_NAME_BYTES], None)
-        if is_missing:
-            self.names[name] = None
-            if len(self.names) > MAX_MISSING_NAMES:
-                del self.names[next(iter(self.names))]
 
 
 class Worker:
