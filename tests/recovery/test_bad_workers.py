@@ -125,13 +125,38 @@ async def test_a_long_suspect_delays_other_work_by_at_most_thirty_seconds(lab):
 
 
 @simulated()
-async def test_hundreds_of_suspects_do_not_run_one_by_one(lab):
+async def test_many_long_suspects_do_not_hold_other_work_up_one_after_another(lab):
     [sidecar] = await lab.deploy()
-    await lab.begin("w", "fan", {"steps": 300, "seconds": 2})
+    await lab.begin("suspects", "fan", {"steps": 10, "seconds": 600})
     for _ in range(2):
-        await lab.bodies_running(300)
+        await lab.bodies_running(10)
         await replace_worker(sidecar)
-    assert await lab.output("w", within=150) == list(range(300))
+    await asyncio.sleep(2)
+    await lab.start("w", "chain", {"steps": 20, "seconds": 1})
+
+    await lab.output("w", within=30 + 25)
+    await lab.bodies_running(10, within=30)
+
+
+@simulated()
+async def test_a_poison_is_found_among_long_suspects(lab):
+    [sidecar] = await lab.deploy()
+    sidecar.worker.dies_on = of_poison("activity")
+    await lab.begin("w", "fan", {"steps": 5, "seconds": 300})
+    await lab.start("poison", "chain", {"steps": 1})
+
+    await lab.stall("poison", within=2 * UNTIL_EXHAUSTED)
+    assert await lab.output("w", within=UNTIL_EXHAUSTED) == list(range(5))
+
+
+@simulated()
+async def test_a_great_many_suspects_do_not_run_one_by_one(lab):
+    [sidecar] = await lab.deploy()
+    await lab.begin("w", "fan", {"steps": 150, "seconds": 2})
+    for _ in range(2):
+        await lab.bodies_running(150)
+        await replace_worker(sidecar)
+    assert await lab.output("w", within=200) == list(range(150))
 
 
 @pytest.mark.parametrize("where", ["same sidecar", "another replica"])

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.deliveries_pb2 import Deliveries
 from perdure.wire.peers_pb2 import SlotHolders
 from perdure_sidecar.core import deliveries, stalls
 from perdure_sidecar.core.instance import Instance
@@ -110,11 +111,12 @@ def _of_turn(instance: Instance, around: Surroundings, policy: Policy) -> Iterat
     elif around.turn_limit:
         yield _limited(name, since, around.turn_limit)
     else:
+        detail = "A worker has the next turn, or is about to get it."
         yield Waiting(
             kind="turn",
             name=name,
             since=since,
-            detail="A worker has the next turn, or is about to get it.",
+            detail=detail + _losses(instance.header.turn_deliveries),
             remedy="If this lasts, check that the workflow's code does not block, and that the "
             "worker is not overloaded.",
         )
@@ -138,6 +140,12 @@ def _limited(name: str, since: Instant, setting: str) -> Waiting:
         detail=f"It is queued, because {setting} is reached.",
         remedy="Wait for its place, or raise that limit: the change needs no restart.",
     )
+
+
+def _losses(record: Deliveries | None) -> str:
+    if record is None or not record.lost:
+        return ""
+    return f" Deliveries that have been lost with a worker or a sidecar: {record.lost}."
 
 
 def _with_holders(wait: Waiting, holders: Sequence[SlotHolders.Holder]) -> Waiting:
@@ -185,14 +193,12 @@ def _of_activities(
             yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
         else:
             detail = "A worker has it." if around.is_running(key) else "It is queued."
-            if record is not None and record.lost:
-                detail += f" Deliveries lost with their worker so far: {record.lost}."
             yield Waiting(
                 kind="activity",
                 name=task.name,
                 since=since,
                 until=instance.header.deadlines.get(deliveries.entry_of(instance, key), 0),
-                detail=detail,
+                detail=detail + _losses(record),
                 remedy=_if_overdue(instance.id, key, policy.for_activity(task.name).timeout),
             )
     for task_id in instance.ledger.remote_activities:

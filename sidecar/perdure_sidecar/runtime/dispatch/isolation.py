@@ -16,6 +16,8 @@ from perdure_sidecar.runtime.dispatch.workers import Work, Worker
 # In multiples of `Periods.suspect_backoff`. Together they bound the delay to other work.
 WAIT_FOR_IDLE = 10
 KEEP_ALONE = 20
+SPACING = 3
+"""Between suspects that cannot be alone, so that a crash points at the latest of them."""
 
 LONGEST_LINE = 32
 """With more suspects than this waiting, each one that survives lets twice as many go together."""
@@ -26,8 +28,8 @@ FRONT = -1
 class Isolation:
     """Holds suspects back, and reserves a worker for each in turn. `Dispatcher` owns it.
 
-    A worker is reserved for at most 30 seconds, and other work gets it between two suspects. A
-    suspect whose worker does not become idle in time goes out anyway, and then proves nothing.
+    A worker is reserved for at most 30 seconds, and the work that this holds up then gets it for as
+    long. A suspect whose worker does not become idle goes out anyway, and then proves nothing.
     """
 
     def __init__(
@@ -95,17 +97,33 @@ class Isolation:
         if worker is None:  # Only another replica has the code.
             self._release(work)
             return
-        worker.reserved_for = work
-        await self._until(lambda: not worker.assigned or work.withdrawn, WAIT_FOR_IDLE)
+        began, pause = self._context.clock.monotonic(), float(SPACING)
+        if not self._has_long_work(worker):
+            worker.reserved_for = work
+            await self._until(lambda: not worker.assigned or work.withdrawn, WAIT_FOR_IDLE)
         if work in self._held and worker not in self._pool.workers:
             self._line.appendleft(work)
         elif work in self._held:
             work.order, work.preferred = FRONT, worker
             self._release(work)
-        await self._keep_alone(work, worker)
+        if worker.reserved_for is work:
+            held_up_others = await self._keep_alone(work, worker)
+            pause = self._periods_since(began) if held_up_others else 0
+        if pause:
+            await self._until(lambda: worker not in self._pool.workers, pause)
         self._release_a_group(survived=worker in self._pool.workers)
 
-    async def _keep_alone(self, work: Work, worker: Worker) -> None:
+    def _has_long_work(self, worker: Worker) -> bool:
+        oldest = next(iter(worker.assigned.values()), None)
+        return oldest is not None and self._periods_since(oldest.assigned_at) >= WAIT_FOR_IDLE
+
+    def _periods_since(self, moment: float) -> float:
+        context = self._context
+        return (context.clock.monotonic() - moment) / context.settings.periods.suspect_backoff
+
+    async def _keep_alone(self, work: Work, worker: Worker) -> bool:
+        """Ends the reservation, and returns whether other work was waiting for that."""
+
         def is_over() -> bool:
             if worker not in self._pool.workers:
                 return True
@@ -114,8 +132,9 @@ class Isolation:
             return not (work.alone and work.token in worker.assigned)
 
         await self._until(is_over, KEEP_ALONE)
-        worker.reserved_for = None
+        worker.reserved_for, before = None, len(worker.assigned)
         self._pump()
+        return len(worker.assigned) > before
 
     def _release_a_group(self, survived: bool) -> None:
         """Thousands of bystanders would take hours one by one."""
@@ -128,7 +147,7 @@ class Isolation:
         del self._held[work]
         self._enqueue(work)
 
-    async def _until(self, condition: Callable[[], bool], periods: int | None) -> None:
+    async def _until(self, condition: Callable[[], bool], periods: float | None) -> None:
         period = self._context.settings.periods.suspect_backoff
         with suppress(TimeoutError):
             async with asyncio.timeout(periods and periods * period):

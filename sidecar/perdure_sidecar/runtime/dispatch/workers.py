@@ -103,9 +103,8 @@ class Work(ABC):
 
     @property
     def is_newest_suspect(self) -> bool:
-        """Whether it is a suspect that had to share its worker, and was the last to be sent."""
-        is_newest = self.worker is not None and self.worker.newest is self
-        return is_newest and self.backoff is not None and not self.alone
+        """Whether it is a suspect that had to share its worker, and was the last one there."""
+        return self.worker is not None and self.worker.newest_suspect is self and not self.alone
 
     def delegate(self, load: float) -> bool:
         """Offers it to the replicas whose load is below this one. Returns whether one took it."""
@@ -160,7 +159,7 @@ class Worker:
         self.activities = 0
         self.echoes_tokens = is_remote or bool(profile.capabilities)
         self.missing_workflows, self.missing_activities = MissingNames(), MissingNames()
-        self.newest: Work | None = None
+        self.newest_suspect: Work | None = None
         self.reserved_for: Work | None = None
         self.answered_at = -inf
         self.deaf_since: float | None = None
@@ -264,10 +263,12 @@ class Worker:
         return self._sent.get(key)
 
     def assign(self, work: Work) -> None:
-        if self.newest and self.newest.alone and self.newest.token in self.assigned:
-            self.newest.joined()
+        if (suspect := self.newest_suspect) and suspect.alone and suspect.token in self.assigned:
+            suspect.joined()
+        if work.backoff is not None:
+            self.newest_suspect = work
         work.alone = self.reserved_for is work and not self.assigned
-        self.assigned[work.token] = self.newest = work
+        self.assigned[work.token] = work
         self.on_trial = False
         self._count(work, 1)
         self.send(work)
