@@ -18,6 +18,10 @@ _UNUSED_VALUES = (
     *("control-plane-namespace", "control-plane-trust-domain"),
     *("sentry-address", "scheduler-job-streams", "profile-port", "allowed-origins"),
     *("read-buffer-size", "dapr-http-read-buffer-size"),
+    *("actors-disseminate-timeout", "hot-reload-reconcile-interval", "disable-init-endpoints"),
+    *("app-binding-options-timeout", "sentry-request-jwt-audiences"),
+    *("log-file", "log-file-compression", "log-file-max-age", "log-file-max-backups"),
+    *("log-file-max-size", "log-outputs", "log-timestamp-format"),
 )
 _UNUSED_SWITCHES = (
     *("app-ssl", "enable-app-health-check", "enable-profiling", "enable-api-logging"),
@@ -25,10 +29,14 @@ _UNUSED_SWITCHES = (
 )
 FOR_DAPRD = (*_UNUSED_VALUES, *_UNUSED_SWITCHES)
 """`perdure run` gives these to the daprd that it starts."""
-# Ignoring one of these would leave the sidecar more open than was asked for, or lose its state.
+# Ignoring one of these would leave the sidecar more open than was asked for, or start a server
+# where daprd would have answered and exited. Each has the value that means it is off.
 _REFUSED = {
     "enable-mtls": ("false", "Perdure has no Sentry. Give --tls-cert, --tls-key and --tls-ca."),
     "unix-domain-socket": ("", "Perdure listens only on TCP. Restrict it with DAPR_API_TOKEN."),
+    "version": ("false", "Perdure prints its version with `perdure --version`."),
+    "build-info": ("false", "Perdure prints its version with `perdure --version`."),
+    "wait": ("false", "To wait for a sidecar, poll /v1.0/healthz/outbound on its HTTP port."),
 }
 # Scripts and injectors pass these with an empty value to mean that they are not set.
 _MAY_BE_EMPTY = (
@@ -59,7 +67,7 @@ def read_flags(
     "true" or "false". Any other argument is yielded as a value with no name.
     """
     takes_value = {*values, *_UNUSED_VALUES, "unix-domain-socket"}
-    is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls"}
+    is_switch = {*switches, *_UNUSED_SWITCHES, "enable-mtls", "version", "build-info", "wait"}
     remaining = iter(arguments)
     for argument in remaining:
         flag, equals, value = argument.partition("=")

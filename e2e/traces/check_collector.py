@@ -79,6 +79,6 @@ def test_the_collector_receives_a_connected_trace(tmp_path, program, protocol):
                     return client.start("order", traced_order.CARD)
 
             seen = traced_order.run_across_a_restart(sidecar, start)
-        eventually(lambda: len(receiver.spans) >= 14)
+        eventually(lambda: len(receiver.spans) >= 16)
     for route in ("/otlp", "/zipkin"):
         traced_order.assert_connected(receiver.via(route), seen)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from perdure_cli.daprd_flags import translate
+from perdure_cli.daprd_flags import flags_of, translate
 from perdure_cli.main import app
 
 SWITCHES = {"log-as-json": ["--no-log-as-json"], "insecure": []}
@@ -44,6 +44,37 @@ def test_daprds_spellings(given_, arguments, unused):
 def test_flags_that_cannot_be_ignored_are_refused(given_):
     with pytest.raises(typer.BadParameter):
         translate(given_.split(), **OURS)
+
+
+DAPRD_SWITCHES = """app-ssl build-info disable-builtin-k8s-secret-store enable-api-logging
+enable-app-health-check enable-metrics enable-mtls enable-profiling log-as-json version wait"""
+DAPRD_VALUES = """actors-disseminate-timeout actors-service allowed-origins
+app-binding-options-timeout app-channel-address app-health-check-path app-health-probe-interval
+app-health-probe-timeout app-health-threshold app-id app-max-concurrency app-port app-protocol
+components-path config control-plane-address control-plane-namespace control-plane-trust-domain
+dapr-block-shutdown-duration dapr-graceful-shutdown-seconds dapr-grpc-port
+dapr-http-max-request-size dapr-http-port dapr-http-read-buffer-size
+dapr-internal-grpc-listen-address dapr-internal-grpc-port dapr-listen-addresses
+dapr-public-listen-address dapr-public-port disable-init-endpoints hot-reload-reconcile-interval
+log-file log-file-compression log-file-max-age log-file-max-backups log-file-max-size log-level
+log-outputs log-timestamp-format max-body-size metrics-listen-address metrics-port mode
+placement-host-address profile-port read-buffer-size reminders-service resources-path
+scheduler-host-address scheduler-job-streams sentry-address sentry-request-jwt-audiences
+unix-domain-socket"""
+
+
+def test_every_flag_of_daprd_is_taken_ignored_or_refused_with_a_reason():
+    flags = flags_of(typer.main.get_command(app).commands["sidecar"])
+    refused = set()
+    for name in (*DAPRD_SWITCHES.split(), *DAPRD_VALUES.split()):
+        given_ = [f"-{name}"] if name in DAPRD_SWITCHES.split() else [f"-{name}", "1"]
+        try:
+            arguments, unused = translate(given_, *flags)
+        except typer.BadParameter:
+            refused.add(name)
+        else:
+            assert [flag.partition("=")[0] for flag in arguments + unused] == [f"--{name}"]
+    assert refused == {"enable-mtls", "unix-domain-socket", "version", "build-info", "wait"}
 
 
 @settings(derandomize=True, deadline=None)

@@ -59,6 +59,14 @@ def test_secrets_from_a_file(files, settings, reference):
     assert app.daprd_only == []
 
 
+@pytest.mark.parametrize("reference", ['{name: "", key: ""}', "{}", "{name: , key: }"])
+def test_an_empty_secret_reference_is_no_reference(files, reference):
+    """As a Go program writes every item."""
+    item = f'{{name: password, value: plain, envRef: "", secretKeyRef: {reference}}}'
+    app = files.store(item, top='auth: {secretStore: ""}').load()
+    assert app.state_store.metadata["password"] == "plain"
+
+
 def test_secrets_from_the_environment(files):
     files.environ = {"MY_PW": "s3cret", "DAPR_API_TOKEN": "token"}
     files.component("secretstores.local.env", "{name: prefix, value: MY_}", name="vault")

@@ -115,6 +115,7 @@ spec:
     - {name: actorStateStore, value: true}
     - {name: maxConns, value: 5, description: per sidecar}
     - {name: ratio, value: 0.5}
+    - {name: fromGo, value: plain, secretKeyRef: {name: "", key: ""}}
     - {name: tablePrefix, value: ""}
     - {name: user, envRef: PGUSER}
 auth: {secretStore: kubernetes}

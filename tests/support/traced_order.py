@@ -78,8 +78,9 @@ def assert_connected(spans, seen_by_activity, caller=None):
         ("activity||charge", "orchestration||order"),
         ("activity||label", "orchestration||ship"),
         ("activity||reserve", "orchestration||order"),
+        ("create_orchestration||order", "the caller"),
         ("create_orchestration||ship", "orchestration||order"),
-        ("orchestration||order", "the caller"),
+        ("orchestration||order", "create_orchestration||order"),
         ("orchestration||ship", "create_orchestration||ship"),
         ("timer", "orchestration||order"),
     ]

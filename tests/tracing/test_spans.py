@@ -24,8 +24,12 @@ TRACE, CALLER = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 class Traced(do.Core):
     def __init__(self, sampling=1.0):
         super().__init__(trace_sampling=sampling)
-        self.spans = []
-        self.recorder = recorder.Recorder(self.spans.append, lambda: self.now)
+        self.spans, self.client_calls = [], []
+        self.recorder = recorder.Recorder(self._emit, lambda: self.now)
+
+    def _emit(self, span):
+        by_client = span.kind == "CLIENT" and "durabletask.task.task_id" not in span.attributes
+        (self.client_calls if by_client else self.spans).append(span)
 
     def commit(self, draft):
         super().commit(draft)
@@ -76,7 +80,9 @@ def test_spans_have_the_times_and_errors_of_their_events():
     ]
     activity, timer, workflow = core.spans
     assert [span.error for span in core.spans] == ["Broken", None, "failed"]
-    assert [span.parent_id for span in core.spans] == [workflow.ref.span_id] * 2 + [None]
+    [call] = core.client_calls
+    assert (call.name, call.parent_id, call.end) == ("create_orchestration||flow", None, do.EPOCH)
+    assert [s.parent_id for s in core.spans] == [workflow.ref.span_id] * 2 + [call.ref.span_id]
     assert activity.attributes["durabletask.task.instance_id"] == "w"
     assert timer.attributes["durabletask.fire_at"] == "2027-01-15T08:00:05Z"
     assert workflow.attributes["durabletask.runtime_status"] == "FAILED"
@@ -98,8 +104,9 @@ def test_spans_have_the_times_and_errors_of_their_events():
 def test_a_caller_s_trace_is_joined_if_it_is_well_formed(context, joined):
     core = Traced()
     core.begin(do.finish(), **context)
-    [span] = core.spans
-    assert (span.ref.trace_id == TRACE, span.parent_id) == (joined, CALLER if joined else None)
+    [call], [span] = core.client_calls, core.spans
+    assert (call.ref.trace_id == TRACE, call.parent_id) == (joined, CALLER if joined else None)
+    assert (span.ref.trace_id, span.parent_id) == (call.ref.trace_id, call.ref.span_id)
 
 
 @pytest.mark.parametrize(("flags", "sampling", "count"), [("00", 1, 0), ("01", 1e-12, 2)])
@@ -108,7 +115,7 @@ def test_the_caller_s_decision_wins_over_the_rate(flags, sampling, count):
     core.begin(do.activity(1), traceParent=f"00-{TRACE}-{CALLER}-{flags}")
     assert core.given_to_worker().traceParent.endswith(flags)
     core.apply(do.terminate())
-    assert len(core.spans) == count
+    assert (len(core.spans), len(core.client_calls)) == (count, count // 2)
 
 
 def test_a_share_of_traces_is_recorded_and_each_of_them_whole():
@@ -169,7 +176,7 @@ def test_continue_as_new_closes_its_spans_and_begins_a_linked_trace():
     ]
     assert old.attributes["durabletask.runtime_status"] == "CONTINUED_AS_NEW"
     assert (old.ref.trace_id, old.links, new.parent_id) == (TRACE, [new.ref], None)
-    assert new.ref.trace_id != TRACE
+    assert (new.ref.trace_id != TRACE, len(core.client_calls)) == (True, 1)
 
 
 def test_every_other_way_of_ending_gives_one_span():
@@ -197,6 +204,7 @@ def test_a_rerun_has_spans_only_for_what_it_runs():
     *_, source, activity, rerun = core.spans
     assert len({span.ref for span in core.spans}) == len(core.spans) == 5
     assert (activity.parent_id, rerun.parent_id) == (rerun.ref.span_id, source.ref.span_id)
+    assert len(core.client_calls) == 1
 
 
 def test_each_event_is_read_once_however_long_history_grows(monkeypatch):
@@ -237,7 +245,7 @@ def test_any_run_gives_the_same_connected_spans_whatever_is_forgotten(steps):
                 core.apply(do.result(key), name)
             if step == "activity":
                 handed.append(spans.parse(core.given_to_worker(name).traceParent))
-        return core.spans, handed
+        return core.client_calls + core.spans, handed
 
     found, handed = run(Traced())
     with patch.object(recorder, "MAX_REMEMBERED", 0):

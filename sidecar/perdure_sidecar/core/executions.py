@@ -20,7 +20,9 @@ from perdure_sidecar.core.spans import join_trace
 MAX_QUOTED_CHARACTERS = 500
 
 
-def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.HistoryEvent:
+def open_execution(
+    draft: Draft, started: pb.ExecutionStartedEvent, *, by_client: bool = False
+) -> pb.HistoryEvent:
     """Replaces any earlier execution under the id, and returns the new start event.
 
     The caller puts that event in the inbox or in history.
@@ -36,13 +38,13 @@ def open_execution(draft: Draft, started: pb.ExecutionStartedEvent) -> pb.Histor
     event.executionStarted.workflowInstance.instanceId = draft.id
     event.executionStarted.workflowInstance.executionId.value = draft.execution_id
     event.router.sourceAppID = draft.policy.app_id  # Python and Java learn their app id from it.
-    join_trace(event.executionStarted, draft.execution_id, draft.policy)
+    join_trace(event.executionStarted, draft.execution_id, draft.policy, by_client=by_client)
     draft.set_detail(Detail.START, draft.stored(event))
     return event
 
 
 def begin(draft: Draft, start: st.Start) -> None:
-    draft.enqueue(open_execution(draft, start.event))
+    draft.enqueue(open_execution(draft, start.event, by_client=not start.HasField("origin")))
     if start.HasField("origin"):
         draft.header.origin.CopyFrom(start.origin)
         draft.header.parent_first_execution_id = start.parent_first_execution_id

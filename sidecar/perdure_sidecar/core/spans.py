@@ -66,13 +66,25 @@ def span_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
     return caller._replace(span_id=started.workflowSpanID.value) if caller else None
 
 
-def join_trace(started: pb.ExecutionStartedEvent, execution_id: str, policy: Policy) -> None:
+def creation_of(started: pb.ExecutionStartedEvent) -> SpanRef | None:
+    """The span of the client's call that started the execution, if a client did.
+
+    It lies between the caller's span and the execution's, whose id is then a hash of this one's.
+    """
+    span, own_id = span_of(started), _creation_id(started)
+    return span._replace(span_id=own_id) if span and span.span_id == _hashed(8, own_id) else None
+
+
+def join_trace(
+    started: pb.ExecutionStartedEvent, execution_id: str, policy: Policy, *, by_client: bool = False
+) -> None:
     """Gives an execution its span. It is called on every start event, before that is stored."""
     if not policy.trace_sampling:
         started.ClearField("workflowSpanID")  # A rerun arrives with its source's span id.
         return
     identity = (policy.app_id, started.workflowInstance.instanceId, execution_id)
-    started.workflowSpanID.value = span_id = _hashed(8, *identity)
+    span_id = _hashed(8, _creation_id(started)) if by_client else _hashed(8, *identity)
+    started.workflowSpanID.value = span_id
     if (caller := caller_of(started)) is None:
         trace_id = _hashed(16, *identity)
         caller = SpanRef(trace_id, span_id, int(trace_id[16:], 16) < policy.trace_sampling * 2**64)
@@ -89,6 +101,11 @@ def context_of_action(
     if policy.trace_sampling and (span := span_of(started)):
         return span.of_action(action_id).on_wire()
     return started.parentTraceContext if started.HasField("parentTraceContext") else None
+
+
+def _creation_id(started: pb.ExecutionStartedEvent) -> str:
+    instance = started.workflowInstance
+    return _hashed(8, "create", instance.instanceId, instance.executionId.value)
 
 
 def _hashed(size: int, *parts: str) -> str:

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.ledger import NEVER_SECONDS, other_app
-from perdure_sidecar.core.spans import SpanRef, caller_of
+from perdure_sidecar.core.spans import SpanRef, caller_of, creation_of
 
 MAX_TEXT = 256
 MAX_NOTES = 32
@@ -67,7 +67,8 @@ class TracedExecution:
         started = start.executionStarted
         caller = caller_of(started)
         self._ref = ref
-        self._parent_id = caller.span_id if caller and caller != ref else None
+        self._caller_id = caller.span_id if caller and caller != ref else None
+        self._creation = creation_of(started)
         self._name = started.name[:MAX_TEXT]
         self._instance_id = started.workflowInstance.instanceId[:MAX_TEXT]
         self._execution_id = started.workflowInstance.executionId.value[:MAX_TEXT]
@@ -78,6 +79,19 @@ class TracedExecution:
     @property
     def weight(self) -> int:
         return len(self._open) + len(self._notes)
+
+    def created(self, at: Instant) -> Iterator[Span]:
+        """The span of the client's call that started it, which ends when the start is stored."""
+        if self._creation:
+            attributes = {
+                "durabletask.type": "orchestration",
+                "durabletask.task.name": self._name,
+                "durabletask.task.instance_id": self._instance_id,
+            }
+            name, end = f"create_orchestration||{self._name}", max(at, self._began)
+            yield Span(
+                self._creation, self._caller_id, name, "CLIENT", self._began, end, attributes
+            )
 
     def note(self, event: pb.HistoryEvent) -> Span | None:
         """Takes the next event of history, and returns the span that it ends."""
@@ -138,8 +152,9 @@ class TracedExecution:
             "durabletask.runtime_status": status,
         }
         name, end = f"orchestration||{self._name}", max(at, self._began)
+        parent_id = self._creation.span_id if self._creation else self._caller_id
         yield Span(
-            *(self._ref, self._parent_id, name, "SERVER", self._began, end),
+            *(self._ref, parent_id, name, "SERVER", self._began, end),
             *(attributes, error, self._notes, links),
         )
 

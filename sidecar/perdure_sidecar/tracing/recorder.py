@@ -79,9 +79,12 @@ class Recorder:
                 followed = self._take(before)
                 yield from followed.read(after)
                 self._keep(after.id, followed)
-        if after and not same and Detail.END in after.details:
-            # It began and was terminated in one commit.
-            yield from self._ended(_follow(after), after, after)
+        if after and not same:
+            followed = _follow(after)
+            if followed.traced:
+                yield from followed.traced.created(self._now())
+            if Detail.END in after.details:  # It began and was terminated in one commit.
+                yield from self._ended(followed, after, after)
 
     def _ended(
         self, followed: _Followed, before: Instance, after: Instance | None

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from perdure.manifests.problems import Location
 from perdure.manifests.schema.model import ClosedModel, Model, Resource, Text, Verbatim
@@ -37,6 +37,15 @@ class SecretKeyRef(ClosedModel):
     """The key within the secret. The default is the secret's name."""
 
 
+def _unless_empty(reference: Any) -> Any:
+    """Go programs write a reference in every item, and leave an unused one empty."""
+    is_empty = isinstance(reference, dict) and all(v in (None, "") for v in reference.values())
+    return None if is_empty else reference
+
+
+OptionalSecretKeyRef = Annotated[SecretKeyRef | None, BeforeValidator(_unless_empty)]
+
+
 class MetadataItem(ClosedModel):
     """One setting of a Component, given by `value`, `secretKeyRef` or `envRef`.
 
@@ -51,7 +60,7 @@ class MetadataItem(ClosedModel):
     """The setting's name, in any case."""
     value: Verbatim = Field(default="", repr=False)
     """The value. {appID}, {namespace}, {podName} and {uuid} in it are replaced."""
-    secret_key_ref: SecretKeyRef | None = None
+    secret_key_ref: OptionalSecretKeyRef = None
     """Takes the value from a secret."""
     env_ref: Text = ""
     """Takes the value from this environment variable of the sidecar, if there is no value."""
