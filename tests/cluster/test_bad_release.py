@@ -1,8 +1,6 @@
 """A bad release is rolled out to three replicas under load, and then rolled back."""
 
-import itertools
-import threading
-from collections import Counter
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
@@ -16,37 +14,39 @@ from tests.support.releases import WorkerProcess, runs
 from tests.support.scale import sized
 from tests.support.waiting import eventually
 
-PER_PHASE = sized(usual=6, full=200)
-"""How many workflows the load starts, at least, between two steps of the release."""
+BATCH = sized(usual=8, full=120)
+"""How many workflows are started during each step of the rollout and of the rollback."""
 CLIENTS = sized(usual=2, full=8)
-LAG = sized(usual=2, full=20)
-"""How many more workflows a client starts before it raises the event that one waits for."""
-NAMES = ("order", "letter")
 
 
-@contextmanager
-def load(hub):
-    """Yields the IDs that it has started. Each workflow has had its event by the end."""
-    started, ending = [], threading.Event()
+class Load:
+    """Starts workflows in batches, so that a slow machine gets no more of them than a fast one."""
 
-    def client():
-        waiting = []
-        for name in itertools.takewhile(lambda _: not ending.is_set(), itertools.cycle(NAMES)):
-            waiting.append(hub.start(name))
-            started.append(waiting[-1])
-            if len(waiting) > LAG:
-                hub.raise_event(waiting.pop(0), "go")
-        for instance_id in waiting:
-            hub.raise_event(instance_id, "go")
+    def __init__(self, hub):
+        self.started = []
+        self._hub = hub
+        self._waiting = deque()
 
-    with ThreadPoolExecutor(CLIENTS) as threads:
-        clients = [threads.submit(client) for _ in range(CLIENTS)]
-        try:
-            yield started
-        finally:
-            ending.set()
-            for each in clients:
+    @contextmanager
+    def batch(self):
+        """The block begins when work is under way. Each start also wakes an earlier workflow."""
+        with ThreadPoolExecutor(CLIENTS) as clients:
+            starts = [clients.submit(self._start, ("order", "letter")[n % 2]) for n in range(BATCH)]
+            starts[BATCH // 3].result()
+            yield
+            for each in starts:
                 each.result()
+
+    def wake_the_rest(self):
+        for instance_id in self._waiting:
+            self._hub.raise_event(instance_id, "go")
+
+    def _start(self, name):
+        instance_id = self._hub.start(name)
+        self.started.append(instance_id)
+        self._waiting.append(instance_id)
+        if len(self._waiting) > BATCH:
+            self._hub.raise_event(self._waiting.popleft(), "go")
 
 
 def recorded(hub, ids):
@@ -57,6 +57,7 @@ def recorded(hub, ids):
     }
 
 
+@pytest.mark.timeout(sized(usual=180, full=600))
 @pytest.mark.parametrize("fast_path", sized(usual=[True], full=[False, True]))
 def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
     policies = {"activityPolicies": [{"name": "*", "onMissing": "stall"}]}
@@ -67,16 +68,12 @@ def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
     def stalled():
         return {row["instanceID"]: row for row in cli.json("list", "-s", "STALLED")}
 
-    def bear_load():
-        enough = len(started) + PER_PHASE
-        eventually(lambda: len(started) >= enough)
-
     def roll_out(release):
         checkpoints.append((recorded(hub, started), len(runs(tmp_path))))
         for worker in workers:
-            worker.deploy(release)
-            app.await_workers(3)
-            bear_load()
+            with load.batch():
+                worker.deploy(release)
+                app.await_workers(3)
 
     def start_and_hold(name, steps):
         hub.records(instance_id := hub.start(name), "taskCompleted", steps)
@@ -87,19 +84,21 @@ def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
         hub = stack.enter_context(Hub(app.address))
         workers = [stack.enter_context(WorkerProcess(s, tmp_path, "good")) for s in app.sidecars]
         app.await_workers(3)
-        with load(hub) as started:
-            # However the load is timed, these three meet each of the release's faults.
+        load = Load(hub)
+        started = load.started
+        # However the load is timed, these and `new_order` meet each of the release's faults.
+        with load.batch():
             old_order, old_letter = start_and_hold("order", 2), start_and_hold("letter", 1)
-            bear_load()
-            roll_out("bad")
+        roll_out("bad")
+        with load.batch():
             new_order = start_and_hold("order", 3)
             for each, reason in (old_order, "REPLAY_DIVERGED"), (old_letter, "CODE_NOT_AVAILABLE"):
                 hub.raise_event(each, "go")
                 assert hub.reaches(each, "STALLED").failureDetails.errorType == reason
-            bear_load()
-            at_worst = Counter(row["stallReason"] for row in stalled().values())
-            roll_out("good")
-            hub.raise_event(new_order, "go")
+        at_worst = Counter(row["stallReason"] for row in stalled().values())
+        roll_out("good")
+        hub.raise_event(new_order, "go")
+        load.wake_the_rest()
 
         def has_a_changed_step(instance_id):
             return "screen" in [s.name for s in only(hub.history(instance_id), "taskScheduled")]
