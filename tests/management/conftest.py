@@ -34,6 +34,11 @@ def family(ctx, _):
     yield ctx.call_child_workflow("wait", instance_id=f"{ctx.instance_id}/c")
 
 
+def restless(ctx, _):
+    yield ctx.create_timer(timedelta(milliseconds=10))
+    ctx.continue_as_new(0)
+
+
 def nap(ctx, _):
     yield ctx.create_timer(timedelta(hours=1))
 
@@ -62,7 +67,7 @@ def sidecar(tmp_path_factory):
     policies = {"activityPolicies": [{"name": "absent", "onMissing": "stall"}]}
     with Sidecar(directory, flags=["--max-body-size=256Ki"], env=env, workflow=policies) as sidecar:
         runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
-        for workflow in (order, wait, family, nap, fail, swell, absent):
+        for workflow in (order, wait, family, restless, nap, fail, swell, absent):
             runtime.register_workflow(workflow)
         runtime.register_workflow(lambda _, value: value, name="echo")
         runtime.register_activity(lambda _, value: 2 * value, name="double")

@@ -179,6 +179,21 @@ def test_a_bulk_action_skips_an_id_that_is_reused_after_the_listing(cli, api, p,
     assert api.status(p) == "RUNNING"
 
 
+@pytest.mark.parametrize("action", [["terminate"], ["purge", "--force", "--filter-status=RUNNING"]])
+def test_a_bulk_action_takes_a_workflow_that_continues_as_new(cli, api, p, monkeypatch, action):
+    api.start("restless", p)
+    post = Client.post
+
+    async def a_generation_later(client, route, **fields):
+        eventually(lambda: api.get("instance", id=p).body["createdAt"] > fields["createdAt"])
+        return await post(client, route, **fields)
+
+    monkeypatch.setattr(Client, "post", a_generation_later)
+
+    assert cli("wf", *action, "--filter-id-prefix", p).stdout.endswith(f"d {p}.\n")
+    assert api.status(p) in ("TERMINATED", None)
+
+
 def test_one_failure_does_not_stop_the_rest_but_an_outage_does(cli, api, p, monkeypatch):
     api.start("echo", p + "done", until="COMPLETED")
     api.start("wait", p + "live")

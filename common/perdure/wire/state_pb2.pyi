@@ -726,7 +726,7 @@ class Purge(_message.Message):
     ABANDON_CHILDREN_FIELD_NUMBER: _builtins.int
     RECURSIVE_FIELD_NUMBER: _builtins.int
     ONLY_FROM_FIELD_NUMBER: _builtins.int
-    UNLESS_APP_ABSENT_FIELD_NUMBER: _builtins.int
+    START_WITHDRAWN_FIELD_NUMBER: _builtins.int
     force: _builtins.bool
     only_execution: _builtins.str
     """Spare the target unless this is its first or present execution."""
@@ -734,8 +734,10 @@ class Purge(_message.Message):
     """Also give up on the children that it has yet to start or terminate."""
     recursive: _builtins.bool
     """Pass it on to the target's children."""
-    unless_app_absent: _builtins.bool
-    """The target may never have been started, so its sender does not wait for an app that is away."""
+    start_withdrawn: _builtins.bool
+    """The target's start was never answered. So the sender does not wait for an app that is away,
+    and the target ignores that start if it still comes.
+    """
     @_builtins.property
     def only_from(self) -> Global___Origin:
         """Spare the target unless this action started it. It takes the place of `only_execution`."""
@@ -748,11 +750,11 @@ class Purge(_message.Message):
         abandon_children: _builtins.bool = ...,
         recursive: _builtins.bool = ...,
         only_from: Global___Origin | None = ...,
-        unless_app_absent: _builtins.bool = ...,
+        start_withdrawn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["only_from", b"only_from"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon_children", b"abandon_children", "force", b"force", "only_execution", b"only_execution", "only_from", b"only_from", "recursive", b"recursive", "unless_app_absent", b"unless_app_absent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandon_children", b"abandon_children", "force", b"force", "only_execution", b"only_execution", "only_from", b"only_from", "recursive", b"recursive", "start_withdrawn", b"start_withdrawn"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,7 +89,7 @@ def purge(draft: Draft, force: bool) -> None:
     )
     for index, (app_id, instance_id, origin) in enumerate(targets):
         onward = purge_of(origin, NO_EXECUTION, force)
-        onward.unless_app_absent = force and index < len(unstarted)
+        onward.start_withdrawn = force and index < len(unstarted)
         _send(draft, app_id, instance_id, st.Command(purge=onward))
     for app_id in draft.header.generations.child_apps:
         _search(draft, app_id, st.Children(then_purge=st.Purge(force=force)))

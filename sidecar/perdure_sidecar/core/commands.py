@@ -87,8 +87,10 @@ def _decide(
     match command.WhichOneof("kind"):
         case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
             raise imported.not_yet(draft.id)
-        case "purge" if command.purge.HasField("only_from") and not draft.exists:
-            pass  # A parent's purge never gives up an id that an import has reserved.
+        case "purge" if command.purge.HasField("only_from"):
+            if command.purge.start_withdrawn:
+                receipts.forestall(draft, command.purge.only_from)
+            reply.purged = apply_purge(draft, command.purge) if draft.exists else 0
         case "purge" if command.purge.force and imported.is_reserved(draft):
             imported.keep(draft, st.Imported(state=st.Imported.GIVEN_UP))
             reply.purged = 1

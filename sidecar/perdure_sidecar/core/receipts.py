@@ -14,6 +14,7 @@ from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.instance import origin_key
 
 CLOCK_TOLERANCE = 120.0
 """Seconds by which any two hosts' clocks may differ."""
@@ -46,6 +47,13 @@ def remember(draft: Draft, command: st.Command, reply: st.Reply) -> None:
             draft.send(
                 st.Command(app_id=sender.app_id, instance_id=sender.instance_id, notice=notice)
             )
+
+
+def forestall(draft: Draft, origin: st.Origin) -> None:
+    """Makes a start that was withdrawn do nothing, in case a copy of it is still on its way."""
+    key = origin_key(origin.app_id, origin.execution_id, origin.action_id)
+    if key not in draft.receipts and not draft.damage:
+        draft.keep_receipt(key, st.Reply(), after(draft.now, RECEIPT_LIFETIME))
 
 
 def release(draft: Draft, key: str) -> None:

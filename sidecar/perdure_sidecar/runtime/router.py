@@ -76,7 +76,7 @@ class Router:
         return await self._handler.perform(command)
 
     def _make_repeatable(self, command: st.Command) -> None:
-        from_parent = command.terminate.HasField("only_from")
+        from_parent = command.terminate.HasField("only_from") or command.purge.HasField("only_from")
         if command.receipt or from_parent or command.WhichOneof("kind") in _HARMLESS_TO_REPEAT:
             return
         command.receipt = self._context.new_id()

@@ -175,7 +175,7 @@ class OutboxSender:
         except PayloadCorrupt as refusal:
             return receipts.refusal_reply(refusal)
         except Exception as error:  # A lasting refusal comes as a reply, so this one may pass.
-            if command.purge.unless_app_absent and self._peers.is_absent(command.app_id):
+            if command.purge.start_withdrawn and self._peers.is_absent(command.app_id):
                 return st.Reply()
             self._warn(instance_id, command.app_id, error)
             return command.app_id

@@ -46,6 +46,8 @@ class Effects:
             self._waits.notify(after)
             self._measure(before, after)
             _log_new_stall(before, after)
+        else:
+            self._waits.deleted(instance_id)
         if not self._context.owns(instance_id):
             # The shard moved during the commit, so its new owner has to be told.
             self._reconciler.request_reconcile(instance_id)
@@ -73,7 +75,9 @@ class Effects:
 
     def unloaded(self, instance: Instance) -> None:
         owes = instance.owed
-        if instance.stalled or not (owes.needs_worker or owes.messages):
+        # A request for another app's activity stays for as long as that runs. The sweep covers it.
+        has_messages = any(message.kind != "activity" for message in owes.messages.values())
+        if instance.stalled or not (owes.needs_worker or has_messages):
             self._janitors.remove(instance.id)
 
     def _ended(self, instance_id: str, owes: Owed) -> None:
