@@ -33,7 +33,7 @@ class CallFailed(AssertionError):
 class App:
     def __init__(self, sdk, sidecar):
         self.sidecar = sidecar
-        self._sdk = sdk
+        self.sdk = sdk
         self._process = None
 
     def launch(self, **env):
@@ -41,7 +41,7 @@ class App:
         self.kill()
         with (self.sidecar.directory / "app.log").open("a") as log:
             self._process = subprocess.Popen(
-                command(self._sdk),
+                command(self.sdk),
                 env=clean_environment() | {"DAPR_GRPC_PORT": str(self.sidecar.grpc_port)} | env,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

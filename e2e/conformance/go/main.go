@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"slices"
 	"time"
 
 	"github.com/dapr/durabletask-go/api"
@@ -28,10 +29,14 @@ func main() {
 
 	registry := workflow.NewRegistry()
 	for name, code := range workflows {
-		must(registry.AddWorkflowN(name, code))
+		if !slices.Contains(without, name) {
+			must(registry.AddWorkflowN(name, code))
+		}
 	}
 	for name, code := range activities {
-		must(registry.AddActivityN(name, code))
+		if !slices.Contains(without, name) {
+			must(registry.AddActivityN(name, code))
+		}
 	}
 	must(client.StartWorker(context.Background(), registry))
 

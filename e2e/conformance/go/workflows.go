@@ -31,6 +31,10 @@ const forever = -1
 
 var activities = map[string]workflow.Activity{
 	"increment": typed(increment),
+	"audit":     typed(increment),
+	"reserve":   typed(increment),
+	"charge":    typed(increment),
+	"slow":      typed(increment),
 	"refuse":    func(workflow.ActivityContext) (any, error) { return nil, errOutOfStock },
 	"flaky":     flaky,
 	"fill": typed(func(_ workflow.ActivityContext, size int) (any, error) {
@@ -51,6 +55,7 @@ var workflows = map[string]workflow.Workflow{
 	"echo":    typed(echo),
 	"hoard":   typed(hoard),
 	"heed":    typed(heed),
+	"order":   typed(order),
 }
 
 // typed decodes the input of a workflow or an activity before running it.

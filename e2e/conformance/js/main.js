@@ -4,13 +4,15 @@ import { createInterface } from "node:readline";
 
 import { DaprWorkflowClient, WorkflowRuntime, WorkflowRuntimeStatus } from "@dapr/dapr";
 
+import { without } from "./release.js";
 import { activities, workflows } from "./workflows.js";
 
 globalThis.console = new Console(process.stderr); // The SDK logs to the console.
 
 const runtime = new WorkflowRuntime();
-Object.entries(workflows).forEach(([name, code]) => runtime.registerWorkflowWithName(name, code));
-Object.entries(activities).forEach(([name, code]) => runtime.registerActivityWithName(name, code));
+const released = (all) => Object.entries(all).filter(([name]) => !without.includes(name));
+released(workflows).forEach(([name, code]) => runtime.registerWorkflowWithName(name, code));
+released(activities).forEach(([name, code]) => runtime.registerActivityWithName(name, code));
 await runtime.start();
 
 const client = new DaprWorkflowClient();

@@ -1,6 +1,7 @@
 import { appendFileSync, existsSync } from "node:fs";
 import { setTimeout as sleep } from "node:timers/promises";
 
+import { order } from "./release.js";
 import { watchSuggestion } from "./suggestion.js";
 
 const gateFor = ({ count, gate }, index) => (index >= Math.floor(count / 2) ? gate : undefined);
@@ -21,7 +22,11 @@ export const activities = {
   repeat: (_, text) => text,
 };
 
+for (const name of ["audit", "reserve", "charge", "slow"]) activities[name] = activities.increment;
+
 export const workflows = {
+  order,
+
   async *chain(ctx, job) {
     let value = job.start;
     for (let index = 0; index < job.count; index++) {

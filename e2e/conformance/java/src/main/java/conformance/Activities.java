@@ -14,6 +14,10 @@ import java.util.concurrent.atomic.AtomicInteger;
 final class Activities {
   static final Map<String, WorkflowActivity> ALL = Map.of(
       "increment", Activities::increment,
+      "audit", Activities::increment,
+      "reserve", Activities::increment,
+      "charge", Activities::increment,
+      "slow", Activities::increment,
       "refuse", Activities::refuse,
       "flaky", Activities::flaky,
       "fill", ctx -> "x".repeat(ctx.getInput(int.class)),

@@ -12,6 +12,7 @@ import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
 import java.time.Duration;
 import java.util.Collections;
+import java.util.HashMap;
 import java.util.Map;
 import java.util.concurrent.TimeoutException;
 
@@ -23,9 +24,9 @@ public final class Main {
 
   public static void main(String[] arguments) throws IOException {
     WorkflowRuntimeBuilder builder = new WorkflowRuntimeBuilder();
-    Workflows.ALL.forEach(
+    released(Workflows.ALL).forEach(
         (name, code) -> builder.registerWorkflow(name, (Workflow) () -> code, null, null));
-    Activities.ALL.forEach(builder::registerActivity);
+    released(Activities.ALL).forEach(builder::registerActivity);
     builder.build().start(false);
 
     DaprWorkflowClient client = new DaprWorkflowClient();
@@ -42,6 +43,12 @@ public final class Main {
       System.out.println();
     }
     System.exit(0);
+  }
+
+  private static <T> Map<String, T> released(Map<String, T> all) {
+    Map<String, T> kept = new HashMap<>(all);
+    Release.WITHOUT.forEach(kept::remove);
+    return kept;
   }
 
   private static Object call(DaprWorkflowClient client, Request request) throws TimeoutException {

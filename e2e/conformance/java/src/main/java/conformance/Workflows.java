@@ -25,7 +25,8 @@ final class Workflows {
       Map.entry("retry", Workflows::retry),
       Map.entry("echo", Workflows::echo),
       Map.entry("hoard", Workflows::hoard),
-      Map.entry("heed", Workflows::heed));
+      Map.entry("heed", Workflows::heed),
+      Map.entry("order", Release::order));
 
   /** The input of most workflows. Each reads the fields that it needs. */
   static final class Job {
