@@ -58,6 +58,11 @@ class Traits(NamedTuple):
     No SDK needs `executionStalled`. .NET 1.16 fails on it, and so do older releases of the others,
     which their user agents do not tell apart.
     """
+    overlooks_added_steps: bool = False
+    """It may ask for a step that new code has added as if that came next, and report nothing.
+
+    JavaScript records nothing for a wait. Java compares only ids, and discards its own reports.
+    """
     repeats_sent_events: bool = False
     """It can send an event but fails on `eventSent`, so it asks for the event in every turn."""
 
@@ -86,6 +91,7 @@ _NODE = Traits(
     ),
     answers_by_task_id=True,
     quits_if_first_stream_fails=True,
+    overlooks_added_steps=True,
 )
 # Dapr's JavaScript worker runs 10 items and silently drops whatever it is sent beyond 110. It keeps
 # what earlier streams gave it, so there has to be room for the leftovers of a few of those.
@@ -109,6 +115,7 @@ JAVA = Traits(
         "No activity task named '{}' is registered.",
         ("Non-deterministic orchestrator detected: ",),
     ),
+    overlooks_added_steps=True,
     repeats_sent_events=True,
 )
 DOTNET = Traits(
