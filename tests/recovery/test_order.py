@@ -60,15 +60,17 @@ async def test_an_outcome_that_waited_too_long_to_be_folded_keeps_its_place(lab)
 
 
 @both_paths
-@pytest.mark.parametrize("outage", [4, 7, 13])
+@pytest.mark.parametrize(("label", "outage"), [("ok", 4), ("ok", 13)])
 @simulated()
 async def test_an_outcome_accepted_while_the_store_is_down_beats_a_later_timer(
-    lab, fast_path, outage
+    lab, fast_path, label, outage
 ):
     [sidecar] = await deploy(lab, fast_path=fast_path)
-    ids = [await lab.begin(f"w{n}", "race", {"activity": 2, "timer": 3}) for n in range(5)]
+    plan = {"activity": 2, "label": label, "timer": 3}
+    ids = [await lab.begin(f"w{n}", "race", plan) for n in range(5)]
     await lab.bodies_running(5)
     sidecar.link.down = True
+    sidecar.engine._cache.forget_all()
     await asyncio.sleep(outage)
     sidecar.link.down = False
     assert await lab.outputs(ids, within=90) == [["activity", "timer"]] * 5

@@ -15,6 +15,7 @@ from perdure.instants import SECOND, from_timestamp
 from tests.simulation.loop import EPOCH
 
 SLACK = 0.001
+_NOT_REGISTERED = "ActivityNotRegisteredError"
 _TASKS = ("taskCompleted", "taskFailed")
 _CHILDREN = ("childWorkflowInstanceCompleted", "childWorkflowInstanceFailed")
 
@@ -55,7 +56,7 @@ class Order:
                 key = command.result.execution_id, command.result.response.taskId
                 pending = self._pending[key[0]]
                 # A worker that lacks the activity has not given it an outcome.
-                is_outcome = not command.result.response.HasField("failureDetails")
+                is_outcome = command.result.response.failureDetails.errorType != _NOT_REGISTERED
                 owns = sidecar.engine.context.owns(command.instance_id)
                 if is_outcome and owns and key[1] in pending.tasks:
                     pending.accepted.setdefault(key, (_now(), sidecar, sidecar.process))

@@ -179,6 +179,9 @@ class Worker:
         item = Item("activity", request.name, instance_id, request)
         if request.name in self.lacks:
             self.received.append(item)
+            self._world.bodies.not_found.add(
+                (request.workflowInstance.executionId.value, request.taskId)
+            )
             failure = response.failureDetails
             failure.errorType = "ActivityNotRegisteredError"
             failure.errorMessage = f"Activity function named '{request.name}' was not registered!"
@@ -188,7 +191,10 @@ class Worker:
             with self._world.bodies.running(self._sidecar, request, stream):
                 await self._begin(item)
                 await asyncio.sleep(seconds + self._world.rng.uniform(0.001, 0.05))
-            response.result.value = json.dumps(label)
+            if label == workflows.FAILS:
+                response.failureDetails.errorType = "ValueError"
+            else:
+                response.result.value = json.dumps(label)
         await self._answer("activity_answered", response)
 
     async def _answer(self, method, response):

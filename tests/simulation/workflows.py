@@ -10,6 +10,9 @@ SECRET = "s3cret-payload"
 DETACH = "detach"
 """The Python SDK has no detached workflows, so the worker turns this activity into one."""
 
+FAILS = "fails"
+"""An activity with this label raises."""
+
 TIMED = "timed"
 TIMEOUT = 3
 """The simulation's policy gives the activity `TIMED` this many seconds."""
@@ -95,7 +98,7 @@ def race(ctx, plan):
     """Returns the order in which its runners finished. The plan gives each one's seconds."""
     app, runners = plan.get("app"), {}
     if "activity" in plan:
-        runners["activity"] = step(ctx, "runner", plan["activity"], app=app)
+        runners["activity"] = step(ctx, plan.get("label", "runner"), plan["activity"], app=app)
     if "child" in plan:
         steps = {"steps": 1, "seconds": plan["child"]}
         runners["child"] = ctx.call_sub_orchestrator("chain", input=steps, app_id=app)

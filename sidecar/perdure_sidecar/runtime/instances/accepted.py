@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
+from perdure_sidecar.core.code import lacks_activity
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.tasks import key_of
@@ -18,6 +19,7 @@ KEPT_SECONDS = 300
 @dataclass(slots=True)
 class _Outcome:
     result: st.Result
+    failure: bool
     provisional: bool
     """Its time has yet to be compared with the clock of its instance, which was not in memory."""
     failed_at: float | None = None
@@ -35,9 +37,17 @@ class AcceptedOutcomes:
         self._outcomes: dict[str, dict[TaskKey, _Outcome]] = {}
         self._kept_size = 0
 
-    def of(self, instance_id: str) -> Mapping[TaskKey, st.Result]:
-        outcomes = self._outcomes.get(instance_id)
-        return {key: each.result for key, each in outcomes.items()} if outcomes else {}
+    def of(self, instance: Instance | None) -> Mapping[TaskKey, st.Result]:
+        """Those of its open activities. A worker that lacks the code has not given an outcome."""
+        if instance is None or instance.id not in self._outcomes:
+            return {}
+        activities = instance.ledger.activities
+        return {
+            key: each.result
+            for key, each in self._outcomes[instance.id].items()
+            if key in activities
+            and not (each.failure and lacks_activity(each.result.response, activities[key].name))
+        }
 
     def add(
         self, instance_id: str, result: st.Result, instance: Instance | None, now: Instant
@@ -46,13 +56,15 @@ class AcceptedOutcomes:
         outcomes, key = self._outcomes.setdefault(instance_id, {}), key_of(result)
         provisional = False
         if known := outcomes.get(key):
-            result.accepted_at, provisional = known.result.accepted_at, known.provisional
             self._kept_size -= known.size
+        # A failure may only have said that a worker lacked the code, and another has answered now.
+        if known and (not known.failure or known.result.response == result.response):
+            result.accepted_at, provisional = known.result.accepted_at, known.provisional
         elif not result.accepted_at:
             latest = next(reversed(outcomes.values())).result.accepted_at if outcomes else 0
             result.accepted_at = max(now, latest + 1, instance.header.clock + 1 if instance else 0)
             provisional = instance is None
-        outcomes[key] = _Outcome(result, provisional)
+        outcomes[key] = _Outcome(result, result.response.HasField("failureDetails"), provisional)
 
     def loaded(self, instance: Instance) -> None:
         """An earlier owner's clock may have been ahead, and all that it stored came first."""

@@ -198,7 +198,7 @@ class InstanceCache:
                 now=context.clock.now(),
                 policy=context.settings.policy,
                 new_id=context.new_id,
-                accepted=self._accepted.of(instance_id),
+                accepted=self._accepted.of(before),
             )
             outcomes, offloading = _decide(draft, batch)
             if draft.changed:
