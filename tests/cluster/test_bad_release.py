@@ -86,18 +86,19 @@ def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
         app.await_workers(3)
         load = Load(hub)
         started = load.started
-        # However the load is timed, these and `new_order` meet each of the release's faults.
+        # However the load is timed, the workflows that are held meet each of the release's faults.
         with load.batch():
             old_order, old_letter = start_and_hold("order", 2), start_and_hold("letter", 1)
         roll_out("bad")
         with load.batch():
-            new_order = start_and_hold("order", 3)
+            new_order, another = (start_and_hold("order", 3) for _ in range(2))
             for each, reason in (old_order, "REPLAY_DIVERGED"), (old_letter, "CODE_NOT_AVAILABLE"):
                 hub.raise_event(each, "go")
                 assert hub.reaches(each, "STALLED").failureDetails.errorType == reason
         at_worst = Counter(row["stallReason"] for row in stalled().values())
         roll_out("good")
-        hub.raise_event(new_order, "go")
+        for each in (new_order, another):
+            hub.raise_event(each, "go")
         load.wake_the_rest()
 
         def has_a_changed_step(instance_id):
@@ -114,12 +115,20 @@ def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
             return True
 
         eventually(has_settled)
+        statuses, left = Counter(row["runtimeStatus"] for row in cli.json("list")), stalled()
+        listed = cli("list", "-s", "STALLED").stderr
 
-    statuses, left = Counter(row["runtimeStatus"] for row in cli.json("list")), stalled()
+        # Both of the choices that the remedy gives do work.
+        cli(*cli.advised("terminate", new_order))
+        hub.raise_event(copy := cli("rerun", new_order, "-e", 1).stdout.strip(), "go")
+        assert hub.output(copy) == "ship"
+        workers[0].deploy("bad")
+        for instance_id in left.keys() - {new_order}:
+            assert hub.output(instance_id) == "ship"
+
     assert statuses == {"COMPLETED": len(started) - len(left), "STALLED": len(left)}
-    assert new_order in left
+    assert {new_order, another} <= left.keys()
     assert all("roll back" in row["stallRemedy"] for row in left.values())
-    assert f"terminate {new_order}`" in left[new_order]["stallRemedy"]
     bodies = [run[:2] for run in runs(tmp_path)]
     for outcomes, bodies_so_far in checkpoints:
         assert outcomes & set(bodies[:bodies_so_far]) == outcomes != set()
@@ -131,4 +140,4 @@ def test_a_rollback_undoes_a_bad_release(replica, tmp_path, fast_path):
     repeats = len(bodies) - len(set(bodies))
     print(f"Stalled by the release: {at_worst}. After the rollback: {statuses}.")
     print(f"{len(bodies)} activity bodies ran, and {repeats} repeated one whose worker was killed.")
-    print(cli("list", "-s", "STALLED", "--limit", 0).stderr)
+    print(listed)

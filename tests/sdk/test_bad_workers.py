@@ -17,7 +17,10 @@ SETTINGS = {
     "activityConcurrencyLimits": [
         {"name": name, "maxConcurrent": 2} for name in ("held", "scarce")
     ],
-    "activityPolicies": [{"name": "crash", "maxDeliveries": 4}, {"name": "scar*", "timeout": "1s"}],
+    "activityPolicies": [
+        {"name": "crash", "maxDeliveries": 4},
+        {"name": "scar*", "timeout": "1500ms"},
+    ],
 }
 
 

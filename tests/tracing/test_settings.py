@@ -54,6 +54,11 @@ def test_sampling(read, tracing, variables, sampling):
             {"headers": "a=old, Key=Basic%20x,"},
             ("https://a:1", True, 10, {"a": "b=c", "n": "7", "key": "Basic x"}),
         ),
+        (
+            "{endpointAddress: 'a:1', headers: [{name: n, value: v, secretKeyRef: {name: ''}}]}",
+            {},
+            ("https://a:1", True, 10, {"n": "v"}),
+        ),
         ("{}", {"endpoint": "a:1", "timeout": "2500"}, ("https://a:1", True, 2.5, {})),
         ("{}", {"endpoint": "a:1", "insecure": "true"}, ("http://a:1", True, 10, {})),
         (

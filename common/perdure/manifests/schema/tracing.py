@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from perdure.manifests.problems import quoted
-from perdure.manifests.schema.component import SecretKeyRef
+from perdure.manifests.schema.component import OptionalSecretKeyRef, SecretKeyRef
 from perdure.manifests.schema.model import ClosedModel, Duration, Flag, Model, Text, Verbatim
 
 # No message here quotes an address or a header, since either may hold a credential.
@@ -66,7 +66,7 @@ class Header(ClosedModel):
     """Its value."""
     env_ref: Text = ""
     """Takes the value from this environment variable of the sidecar, if there is no value."""
-    secret_key_ref: SecretKeyRef | None = None
+    secret_key_ref: OptionalSecretKeyRef = None
     """Refused. Use envRef, with the annotation dapr.io/env-from-secret."""
 
     @model_validator(mode="before")
@@ -83,7 +83,9 @@ class Header(ClosedModel):
 
     @field_validator("secret_key_ref")
     @classmethod
-    def _not_read(cls, _: SecretKeyRef) -> None:
+    def _not_read(cls, reference: SecretKeyRef | None) -> None:
+        if reference is None:
+            return
         raise ValueError(
             "Perdure reads no secret store for a tracing header. Put the secret in a variable of "
             "the sidecar (in a pod, with the annotation dapr.io/env-from-secret) and name that in "
