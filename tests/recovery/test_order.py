@@ -15,7 +15,7 @@ from perdure_sidecar.runtime.settings import Periods
 from tests.recovery.lab import both_paths, now, simulated
 from tests.recovery.meddling import HeldTurns
 from tests.simulation.loop import until
-from tests.simulation.workflows import step
+from tests.simulation.workflows import FAILS, step
 
 
 async def deploy(lab, *workflows, **settings):
@@ -60,7 +60,7 @@ async def test_an_outcome_that_waited_too_long_to_be_folded_keeps_its_place(lab)
 
 
 @both_paths
-@pytest.mark.parametrize(("label", "outage"), [("ok", 4), ("ok", 13)])
+@pytest.mark.parametrize(("label", "outage"), [("ok", 4), ("ok", 13), (FAILS, 7)])
 @simulated()
 async def test_an_outcome_accepted_while_the_store_is_down_beats_a_later_timer(
     lab, fast_path, label, outage

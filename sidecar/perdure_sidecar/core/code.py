@@ -51,15 +51,21 @@ def reported_divergence(draft: Draft, response: pb.WorkflowResponse) -> st.Stall
     return diverged(draft.id, _words_of(failure))
 
 
-def needs_check(draft: Draft, response: pb.WorkflowResponse) -> bool:
+def needs_check(draft: Draft, response: pb.WorkflowResponse, *, may_overlook: bool = False) -> bool:
     """Whether the history has to be replayed by itself before this answer can be trusted.
 
     That is so for a failure. It is also so for an action whose id history has passed, which is all
-    that shows of a mismatch that the workflow's code has caught.
+    that shows of a mismatch that the workflow's code has caught. And it is so for any new work, if
+    the worker is new to the execution and its SDK `may_overlook` a step that its code has added.
     """
     highest = draft.ledger.highest_action_id
     reuses_id = any(0 <= action.id <= highest and _is_step(action) for action in response.actions)
-    if not (_is_guarded(draft) and (reuses_id or _failure_in(response) is not None)):
+    # An ending is left out: Java ends a workflow that has returned whenever nothing is pending.
+    may_be_added = may_overlook and any(
+        _is_step(action) and not action.HasField("completeWorkflow") for action in response.actions
+    )
+    is_doubtful = reuses_id or may_be_added or _failure_in(response) is not None
+    if not (_is_guarded(draft) and is_doubtful):
         return False
     repeats = answers.read(draft, response.actions) is None
     return not repeats and _has_every_action(draft)

@@ -97,11 +97,11 @@ class LocalHandler:
     async def _take_result(self, command: st.Command) -> None:
         context, instance_id, result = self._context, command.instance_id, command.result
         failed = result.response.HasField("failureDetails")
-        if failed and await self._missing.take(instance_id, result):
-            return
-        may_fold = context.settings.fast_path and context.owns(instance_id)
         try:
             with self._cache.accepting(instance_id, result):
+                if failed and await self._missing.take(instance_id, result):
+                    return
+                may_fold = context.settings.fast_path and context.owns(instance_id)
                 if not (may_fold and await self._turns.fold(instance_id, result)):
                     moved = may_fold and not context.owns(instance_id)
                     await (self._router.send if moved else self._apply)(command)

@@ -176,6 +176,7 @@ class Worker:
         self._built: deque[tuple[Work, int, bytes | None]] = deque()
         self._deferred_bytes = 0
         self._cursors: OrderedDict[str, tuple[str, int]] = OrderedDict()
+        self._matched: OrderedDict[str, None] = OrderedDict()
         self._ping_due = False
         self._ended = False
         self._woken = asyncio.Event()
@@ -313,6 +314,17 @@ class Worker:
 
     def forget(self, instance_id: str) -> None:
         self._cursors.pop(instance_id, None)
+
+    def may_overlook(self, execution_id: str) -> bool:
+        """Whether its code could differ from this execution's history without its SDK saying so."""
+        return self.traits.overlooks_added_steps and execution_id not in self._matched
+
+    def note_match(self, execution_id: str) -> None:
+        """Notes that a turn which it answered has been committed."""
+        if self.may_overlook(execution_id):
+            self._matched[execution_id] = None
+            if len(self._matched) > MAX_CURSORS:
+                self._matched.popitem(last=False)
 
     def _count(self, work: Work, change: int) -> None:
         if work.task_id is None:

@@ -65,6 +65,8 @@ class Conclusion:
         if decision is Verdict.COMMITTED:
             if turn.suggestion:
                 self._context.metrics.suggestions.add(SUGGESTION_REASON)
+            if work.worker:
+                work.worker.note_match(turn.execution_id)
             self._folds.acknowledge(drive.instance_id, turn.folded)
             drive.stalled_on.clear()
             drive.stale_answers = drive.times_taken_back = 0
@@ -103,7 +105,7 @@ class Conclusion:
                 return stalls.fail_corrupt(draft, turn, outcome)
             if not is_current(draft, turn):
                 return Verdict.SUPERSEDED
-            if doubt := self._doubt(draft, turn, outcome, is_checked):
+            if doubt := self._doubt(draft, work, turn, outcome, is_checked):
                 return doubt
             stalled_since = draft.header.stall.since
             verdict = finish(draft, turn, outcome)
@@ -119,7 +121,12 @@ class Conclusion:
             return stalls.unavailable(error)
 
     def _doubt(
-        self, draft: Draft, turn: Turn, response: pb.WorkflowResponse, is_checked: bool
+        self,
+        draft: Draft,
+        work: TurnWork,
+        turn: Turn,
+        response: pb.WorkflowResponse,
+        is_checked: bool,
     ) -> st.Stall | _Doubt | None:
         if code.lacks_workflow(response, draft.name):
             if self._pool.may_have_workflow(draft.name):
@@ -129,7 +136,9 @@ class Conclusion:
         stall = stalls.in_answer(draft, turn, response) or code.reported_divergence(draft, response)
         if stall or is_checked:
             return stall
-        return _Doubt.NEEDS_REPLAY if code.needs_check(draft, response) else None
+        may_overlook = work.worker is not None and work.worker.may_overlook(turn.execution_id)
+        needs_check = code.needs_check(draft, response, may_overlook=may_overlook)
+        return _Doubt.NEEDS_REPLAY if needs_check else None
 
     async def _replay(self, drive: Drive, work: TurnWork) -> st.Stall | _Doubt | None:
         """Has the worker that answered replay the history alone. None means that it matched."""
