@@ -223,6 +223,23 @@ async def test_on_missing_stall_keeps_the_activity_until_a_worker_has_it(lab, fa
     assert lab.body_starts(instance_id) == [1]
 
 
+@both_paths
+@simulated()
+async def test_an_activity_that_nothing_waits_for_still_runs_after_the_rollback(lab, fast_path):
+    def fire_and_forget(ctx, _):
+        step(ctx, "receipt")
+
+    [sidecar] = await lab.deploy(policy=STALL_IF_MISSING, fast_path=fast_path)
+    await redeploy(sidecar.worker, lacks={"echo"}, code={"chain": fire_and_forget})
+    await lab.start("w", "chain", None)
+    await lab.output("w", within=2)
+    await until(lambda: any("no workflow waits for" in line for line in lab.warnings), within=2)
+
+    await redeploy(sidecar.worker)
+    await until(lambda: not lab.store.rows["w"].needs_worker, within=2)
+    assert lab.body_starts("w") == [1]
+
+
 @simulated(schedulers=1)
 async def test_an_activity_that_another_app_lacks_stalls_its_caller(lab):
     await lab.deploy()

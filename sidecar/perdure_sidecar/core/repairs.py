@@ -55,8 +55,9 @@ def resolve(draft: Draft, request: st.Resolve) -> st.Command:
         app_id = other_app(scheduled)
         tasks.record_for_other_app(draft, scheduled, response)
     else:
-        if key not in draft.ledger.activities and not (draft.live or request.execution_id):
-            key = next((k for k in draft.ledger.activities if k.task_id == key.task_id), key)
+        if key not in draft.ledger.activities and not request.execution_id:
+            stragglers = draft.ledger.stragglers()
+            key = next((each for each in stragglers if each.task_id == key.task_id), key)
         if key not in draft.ledger.activities:
             raise _not_open(draft, request.task_id)
         result = st.Result(execution_id=key.execution_id, response=response)

@@ -154,7 +154,7 @@ class Engine:
             context, cache, dispatcher, activities, reconciler, router, peers
         )
         explainer = Explainer(context, dispatcher, permits, turns, activities, peers, repairs)
-        missing = MissingActivities(context, cache, pool, activities, hosts, peers)
+        missing = MissingActivities(context, cache, pool, activities, hosts, peers, stalls)
         self._handler = LocalHandler(
             *(context, cache, router, turns, activities, waits, stalls, reconciler),
             *(explainer, missing, repairs),

@@ -12,6 +12,7 @@ from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Token
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.stall_reports import StallReporter
 from perdure_sidecar.runtime.peers import Peers
 
 
@@ -29,6 +30,7 @@ class MissingActivities:
     _activities: ActivityDriver
     _hosts: ActivityHosts
     _peers: Peers
+    _stall_reporter: StallReporter
 
     async def take(self, instance_id: str, result: st.Result) -> bool:
         """Returns whether the result has been dealt with, and so must not be recorded."""
@@ -38,14 +40,12 @@ class MissingActivities:
         if task is None or not code.lacks_activity(result.response, task.name):
             return False
         name, nobody_has_it = task.name, not self._may_be_found(task.name)
-        is_awaited = task.outbox_number is None or task.caller
-        stalls = (
-            is_awaited and self._context.settings.policy.for_activity(name).on_missing == "stall"
-        )
+        stalls = self._context.settings.policy.for_activity(name).on_missing == "stall"
         if nobody_has_it and not stalls:
             return False
         note = partial(hand_overs.note_missing, key=key, hold=nobody_has_it)
         await self._cache.change(instance_id, note)
+        self._stall_reporter.warn_if_held_unawaited(instance_id, key)
         run = self._activities.runs_of(instance_id).get(key)
         if not self._context.owns(instance_id):
             return True  # The new owner's sweep starts it.

@@ -6,10 +6,12 @@ from functools import partial
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.deliveries_pb2 import HandOver
 from perdure_sidecar.core import commands, hand_overs, tasks
 from perdure_sidecar.core.commands import Descendants
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import InvalidRequest, PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.receipts import refusal_reply
 from perdure_sidecar.core.stalls import unavailable
@@ -70,9 +72,7 @@ class LocalHandler:
             case "result":
                 await self._take_result(command)
             case "hand_over":
-                note = partial(hand_overs.note_activity, hand_over=command.hand_over)
-                if not await self._cache.change(instance_id, note):
-                    return refusal_reply(InvalidRequest("The activity is not to be run now."))
+                return await self._note_hand_over(instance_id, command.hand_over)
             case "retry":
                 return await self._repairs.retry(command)
             case "resolve":
@@ -93,6 +93,14 @@ class LocalHandler:
                     await self._context.payloads.restore(holder)
                     copy_fields(holder, reply.state, field)
         return reply
+
+    async def _note_hand_over(self, instance_id: str, hand_over: HandOver) -> st.Reply:
+        note = partial(hand_overs.note_activity, hand_over=hand_over)
+        if await self._cache.change(instance_id, note):
+            return st.Reply()
+        key = TaskKey(hand_over.execution_id, hand_over.task_id)
+        self._stall_reporter.warn_if_held_unawaited(instance_id, key)
+        return refusal_reply(InvalidRequest("The activity is not to be run now."))
 
     async def _take_result(self, command: st.Command) -> None:
         context, instance_id, result = self._context, command.instance_id, command.result

@@ -4,9 +4,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import deliveries
 from perdure_sidecar.core.errors import PayloadCorrupt, WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.stalls import HOLDS
+from perdure_sidecar.core.stalls import HOLDS, of_hold
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.router import Router
@@ -67,6 +68,16 @@ class StallReporter:
             return
         if stall.HasField("action_id") and stall.action_id == step.action_id:
             self._context.tasks.spawn(self._send(step, st.StallReport()), "stall ended")
+
+    def warn_if_held_unawaited(self, instance_id: str, key: TaskKey) -> None:
+        """An activity that has outlived its execution has no workflow to stall."""
+        cached = self._cache.peek(instance_id)
+        task = cached.ledger.activities.get(key) if cached else None
+        if cached and task and task.outbox_number is not None and not task.caller:
+            record = deliveries.of_activity(cached, key)
+            if record is not None and record.HasField("held"):
+                what = "an activity that no workflow waits for is held"
+                self._context.log.report(what, of_hold(record.held).description, instance_id)
 
     def _known_stall(self, step: Step) -> st.Stall | None:
         is_here = step.app_id == self._context.settings.policy.app_id
