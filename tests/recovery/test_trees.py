@@ -15,6 +15,7 @@ from tests.recovery.meddling import after_commit
 from tests.simulation.clients import request
 from tests.simulation.loop import until
 from tests.support.scale import sized
+from tests.support.unreadable_rows import make_unreadable
 
 
 def spawner(ctx, plan):
@@ -124,6 +125,20 @@ async def test_a_terminate_passes_through_a_child_that_has_finished(lab, fast_pa
     assert lab.status("w/1") == Status.COMPLETED
     await lab.call("terminate", "w", None, True)
     await lab.reaches("w/1/left", Status.TERMINATED, 2)
+
+
+@pytest.mark.parametrize("damage", ["header", "newer format"])
+@simulated()
+async def test_a_child_with_an_unreadable_header_is_reached_and_holds_up_no_other(lab, damage):
+    sidecar = await deploy(lab, True)
+    await spawn(lab, 2)
+    repair = make_unreadable(lab.store, "w/2", damage)
+    sidecar.process.soon(sidecar.engine.distrust_cache)
+    await lab.call("terminate", "w", None, True)
+    await lab.reaches("w/1", Status.TERMINATED, 1)
+    await asyncio.sleep(2)
+    repair()
+    await lab.reaches("w/2", Status.TERMINATED, 3)
 
 
 @both_paths

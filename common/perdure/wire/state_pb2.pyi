@@ -1267,6 +1267,7 @@ class Children(_message.Message):
     CREATED_FROM_FIELD_NUMBER: _builtins.int
     BEFORE_AT_FIELD_NUMBER: _builtins.int
     BEFORE_ID_FIELD_NUMBER: _builtins.int
+    ONLY_ID_FIELD_NUMBER: _builtins.int
     PARENT_APP_ID_FIELD_NUMBER: _builtins.int
     PARENT_EXECUTION_IDS_FIELD_NUMBER: _builtins.int
     NEWEST_FIELD_NUMBER: _builtins.int
@@ -1278,6 +1279,8 @@ class Children(_message.Message):
     before_at: _builtins.int
     """The last row of the page before."""
     before_id: _builtins.str
+    only_id: _builtins.str
+    """Asks for this one alone, read in full, because a page did not show its origin."""
     parent_app_id: _builtins.str
     """The rest is for the sender: which of them are its own, and what it then does to those."""
     newest: _builtins.int
@@ -1296,6 +1299,7 @@ class Children(_message.Message):
         created_from: _builtins.int = ...,
         before_at: _builtins.int = ...,
         before_id: _builtins.str = ...,
+        only_id: _builtins.str = ...,
         parent_app_id: _builtins.str = ...,
         parent_execution_ids: _abc.Iterable[_builtins.str] | None = ...,
         newest: _builtins.int = ...,
@@ -1304,7 +1308,7 @@ class Children(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["then", b"then", "then_purge", b"then_purge", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_at", b"before_at", "before_id", b"before_id", "created_from", b"created_from", "limit", b"limit", "newest", b"newest", "only_live", b"only_live", "parent_app_id", b"parent_app_id", "parent_execution_ids", b"parent_execution_ids", "then", b"then", "then_purge", b"then_purge", "then_terminate", b"then_terminate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["before_at", b"before_at", "before_id", b"before_id", "created_from", b"created_from", "limit", b"limit", "newest", b"newest", "only_id", b"only_id", "only_live", b"only_live", "parent_app_id", b"parent_app_id", "parent_execution_ids", b"parent_execution_ids", "then", b"then", "then_purge", b"then_purge", "then_terminate", b"then_terminate"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_then: _TypeAlias = _typing.Literal["then_terminate", "then_purge"]  # noqa: Y015
     _WhichOneofArgType_then: _TypeAlias = _typing.Literal["then", b"then"]  # noqa: Y015

@@ -8,6 +8,7 @@ the apps that they ran in, and asks each app's store for them, a page at a time.
 """
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
@@ -140,6 +141,14 @@ def page_found(draft: Draft, sent: st.Command, page: Sequence[st.Relative]) -> N
         elif child.live or child.left_children:
             ending = st.Terminate(event=search.then_terminate, only_from=child.origin)
             _send(draft, sent.app_id, child.instance_id, st.Command(terminate=ending))
+    if search.only_id:
+        return
+    for child in page:
+        # A full read recovers a damaged header, and is retried while one is in a newer format.
+        if not child.HasField("origin"):
+            again = copy(sent)
+            again.tree.children.only_id = child.instance_id
+            draft.send(again)
     if len(page) == search.limit:
         search.newest = search.newest or page[0].created_at
         search.before_at, search.before_id = page[-1].created_at, page[-1].instance_id

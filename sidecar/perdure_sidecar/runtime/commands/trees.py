@@ -71,16 +71,20 @@ async def read_tree(context: Context, command: st.Command, ask: _Ask) -> list[st
 async def _page_of_children(
     context: Context, parent_id: str, search: st.Children
 ) -> list[st.Relative]:
+    app_id = context.settings.policy.app_id
+    if search.only_id:
+        child = await read_instance(context.store, search.only_id)
+        return [_relative(app_id, child.summary, child.header)] if child else []
     statuses = frozenset(Status) - OVER if search.only_live else None
     query = Query(statuses, search.created_from or None, parent_id=parent_id)
     before = (search.before_at, search.before_id) if search.before_id else None
     limit = max(1, min(search.limit, MAX_EARLIER_CHILDREN))
     rows = await read_newest(context.store, query, before, limit)
-    return [_relative(context.settings.policy.app_id, row, _header_of(row)) for row in rows]
+    return [_relative(app_id, row, _header_of(row)) for row in rows]
 
 
 def _header_of(row: Summary) -> st.Header:
-    """One that cannot be read names no parent, so its instance is left alone."""
+    """An empty one if it cannot be read, so that this row does not hold up the rest of its page."""
     with suppress(Unsupported):
         return read_header(row) or st.Header()
     return st.Header()
