@@ -31,7 +31,7 @@ backlog gets its chances to continue as new. A turn always takes one event, what
 _FIRED = Timer(0, 0, 0)
 
 
-class News(NamedTuple):
+class _News(NamedTuple):
     """An event that waits for a turn. `source` is its inbox number, or its task if it is folded."""
 
     at: Instant
@@ -48,10 +48,13 @@ def may_fold(instance: Instance, outcome: bytes) -> bool:
 
 def earliest(
     instance: Instance, folded: Mapping[TaskKey, bytes], policy: Policy, limit: ReceiveLimit
-) -> tuple[list[News], Size]:
-    """The events of the next turn, in order, and the size of history together with them."""
+) -> tuple[tuple[int | TaskKey, ...], Instant, Size]:
+    """The sources of the next turn's events in order, the time of the last, and the turn's size."""
     size = past = sizes.of_past(instance)
-    taken: list[News] = []
+    if len(instance.inbox) + len(folded) == 1:  # Nearly every turn, so it is kept cheap.
+        [(source, raw)] = (folded or instance.inbox).items()
+        return (source,), time_of(raw), sizes.with_event(past, raw, policy)
+    taken: list[_News] = []
     raised: set[str] = set()
     folds = 0
     for news in _merged(instance, folded):
@@ -68,7 +71,7 @@ def earliest(
             raised.add(news.event.eventRaised.name.casefold())
         taken.append(news)
         size = grown
-    return taken, size
+    return tuple(news.source for news in taken), taken[-1].at if taken else 0, size
 
 
 def record(draft: Draft, news: Iterable[bytes]) -> None:
@@ -79,7 +82,8 @@ def record(draft: Draft, news: Iterable[bytes]) -> None:
     """
     timers, fired = draft.ledger.timers, _fired_timeouts(draft)
     # The ledger knows which timers an event cancels, so it is shown these as still running.
-    timers.update(dict.fromkeys(fired, _FIRED))
+    for timer_id in fired:
+        timers[timer_id] = _FIRED
     for raw in news:
         draft.record(pb.HistoryEvent.FromString(raw), raw)
     for timer_id, number in fired.items():
@@ -102,22 +106,18 @@ def date_carried_over(draft: Draft, carried: Sequence[pb.HistoryEvent]) -> None:
             event.timestamp.CopyFrom(original.timestamp)
 
 
-def _merged(instance: Instance, folded: Mapping[TaskKey, bytes]) -> Iterable[News]:
-    if not folded:
-        return _read(instance.inbox.items())
+def _merged(instance: Instance, folded: Mapping[TaskKey, bytes]) -> Iterable[_News]:
     outcomes = sorted(_read(folded.items()), key=_time)
-    if not instance.inbox:
-        return outcomes
     return heapq.merge(_read(instance.inbox.items()), outcomes, key=_time)
 
 
-def _read(entries: Iterable[tuple[int | TaskKey, bytes]]) -> Iterator[News]:
+def _read(entries: Iterable[tuple[int | TaskKey, bytes]]) -> Iterator[_News]:
     for source, raw in entries:
         event = pb.HistoryEvent.FromString(raw)
-        yield News(from_timestamp(event.timestamp), source, raw, event)
+        yield _News(from_timestamp(event.timestamp), source, raw, event)
 
 
-def _time(news: News) -> Instant:
+def _time(news: _News) -> Instant:
     return news.at
 
 

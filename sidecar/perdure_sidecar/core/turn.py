@@ -81,10 +81,11 @@ def prepare(
     receive_limit: ReceiveLimit,
 ) -> Turn:
     """The next turn. Each of `folded` must be an outcome that `order.may_fold`."""
-    taken, size = order.earliest(instance, folded, policy, receive_limit)
-    reaches = taken[-1].at if taken else 0
-    news = tuple(each.source for each in taken)
-    inbox = tuple(source for source in news if isinstance(source, int))
+    news, reaches, size = order.earliest(instance, folded, policy, receive_limit)
+    inbox = tuple(instance.inbox)
+    if leaves_more := len(news) < len(inbox) + len(folded):
+        folded = {source: folded[source] for source in news if isinstance(source, TaskKey)}
+        inbox = inbox[: len(news) - len(folded)]
     # The clock says when the turn is sent, however late. An earlier time would shorten the timers
     # that it creates, and they would beat work that is only scheduled now.
     now = max(now, instance.header.clock, reaches if folded else 0)
@@ -98,14 +99,14 @@ def prepare(
         instance.history.length,
         now,
         inbox,
-        {source: folded[source] for source in news if isinstance(source, TaskKey)},
+        folded,
         size,
         receive_limit,
         full,
         suggestion,
         news,
         reaches,
-        len(news) < len(instance.inbox) + len(folded),
+        leaves_more,
     )
 
 
@@ -149,7 +150,8 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
 
     draft.record(_started_with_version(draft, turn, response.version))
     for key in turn.folded:  # Its hand-over may have been recorded since it was folded.
-        deliveries.forget(draft, deliveries.entry_of(draft, key))
+        if (entry := deliveries.entry_of(draft, key)) in draft.details:
+            deliveries.forget(draft, entry)
     news = [draft.dequeue(n) if isinstance(n, int) else turn.folded[n] for n in turn.news]
     order.record(draft, [turn.suggestion, *news] if turn.suggestion else news)
     draft.advance_clock(turn.dispatched_at)
@@ -166,7 +168,7 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
 
     if ending is None:
         perform(draft, work)
-        if any(action.HasField("createTimer") for action in work):
+        if draft.ledger.timers:  # The turn may have created one that is due already.
             deadlines.catch_up(draft, not_before=turn.reaches)
     elif ending.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_CONTINUED_AS_NEW:
         continuing = sent_events.before_continuing(draft, work, ending.completeWorkflow)
@@ -203,6 +205,8 @@ def _is_overtaken(draft: Draft, turn: Turn) -> bool:
     for key, result in draft.accepted.items():
         if key not in turn.folded and result.accepted_at < turn.reaches:
             tasks.record_result(draft, result)
+    if not draft.inbox:
+        return False
     draft.sort_inbox()
     waiting = list(islice(draft.inbox.items(), len(turn.inbox) + 1))
     if tuple(number for number, _ in waiting[: len(turn.inbox)]) != turn.inbox:
