@@ -23,8 +23,6 @@ class Bodies:
         self._serial = 0
         self.starts = Counter()
         """By (instance id, execution id, task id)."""
-        self.not_found = set()
-        """The (execution id, task id) of each activity that some worker lacked."""
         self.peaks = Counter()
         """By (app id, limit_key)."""
         self.limits = {}

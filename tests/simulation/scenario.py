@@ -165,12 +165,6 @@ def _unfinished(store, shape):
     return store.unsettled() or (retained if shape.retention is not None else [])
 
 
-def _was_dropped(world, execution, task_id):
-    """An activity that no worker has is held only for as long as a workflow waits for it."""
-    is_awaited = ("task", task_id) in execution.answered
-    return not is_awaited and (execution.execution_id, task_id) in world.bodies.not_found
-
-
 def _check_afterwards(world, shape):
     check = world.audit.check
     for (store, instance_id), count in world.expected_runs.items():
@@ -190,7 +184,6 @@ def _check_afterwards(world, shape):
                 for kind, number in sorted(execution.asked)
                 if kind == "task"
                 and number not in timed_out
-                and not _was_dropped(world, execution, number)
                 and not world.bodies.starts[execution.instance_id, execution.execution_id, number]
             ]
             excused = execution.status == Status.TERMINATED

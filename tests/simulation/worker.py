@@ -179,9 +179,6 @@ class Worker:
         item = Item("activity", request.name, instance_id, request)
         if request.name in self.lacks:
             self.received.append(item)
-            self._world.bodies.not_found.add(
-                (request.workflowInstance.executionId.value, request.taskId)
-            )
             failure = response.failureDetails
             failure.errorType = "ActivityNotRegisteredError"
             failure.errorMessage = f"Activity function named '{request.name}' was not registered!"
