@@ -61,12 +61,12 @@ async def resume(engine: Engine, asked: requests.WithReason) -> Json:
 
 
 async def retry(engine: Engine, asked: requests.Target) -> Json:
-    await _check(engine, asked, may_be_finished=True)
+    await _check_if_asked(engine, asked)
     try:
         await engine.workflows().retry(asked.id)
     except InvalidRequest:
         # During a rollback it may have just resumed by itself, which a bulk retry can skip.
-        await _check(engine, asked, may_be_finished=True)
+        await _check_if_asked(engine, asked)
         raise
     return {}
 
@@ -74,9 +74,7 @@ async def retry(engine: Engine, asked: requests.Target) -> Json:
 async def resolve(engine: Engine, asked: requests.Resolve) -> Json:
     if (asked.output is None) == (asked.error is None):
         raise requests.malformed("The activity needs one outcome. Give either 'output' or 'error'.")
-    # Unless the caller names a state, none is needed: an activity can outlive its workflow.
-    if asked.created_at is not None or asked.status:
-        await _check(engine, asked, may_be_finished=True)
+    await _check_if_asked(engine, asked)
     outcome = st.Resolve(task_id=asked.task, output=text(asked.output))
     if asked.error is not None:
         outcome.error = asked.error
@@ -95,6 +93,12 @@ async def purge(engine: Engine, asked: requests.Purge) -> Json:
     is_unconditional = asked.force and asked.created_at is None and not asked.status
     only = "" if is_unconditional else await _check(engine, asked, may_be_finished=True)
     return {"purged": await engine.workflows().purge(asked.id, asked.recursive, asked.force, only)}
+
+
+async def _check_if_asked(engine: Engine, target: requests.Target) -> None:
+    """A repair needs no instance unless it names a state: an activity can outlive its workflow."""
+    if target.created_at is not None or target.status:
+        await _check(engine, target, may_be_finished=True)
 
 
 async def _check(engine: Engine, target: requests.Target, *, may_be_finished: bool = False) -> str:
