@@ -18,7 +18,7 @@ def outcomes(api, instance_id):
 def test_outcomes_given_by_hand_reach_the_code_and_are_marked(cli, api, p):
     assert api.start("absent", p, until="STALLED")["stallReason"] == "CODE_NOT_AVAILABLE"
     assert "resolve ID --task" in cli("wf", "ls", "--filter-id-prefix", p, "-s", "STALLED").stderr
-    assert "tasks 1, 2" in cli("wf", "resolve", p, "--task", "3", "-o", "0", status=1).stderr
+    assert "task 2 (" in cli("wf", "resolve", p, "--task", "3", "-o", "0", status=1).stderr
 
     done = cli("wf", "resolve", p, "--task", "2", "--output", '{"sent": true}')
     assert done.stdout == f"Resolved task 2 of {p}.\n"

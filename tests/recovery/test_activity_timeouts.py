@@ -113,6 +113,8 @@ async def test_slots_are_freed_by_the_timeout_after_their_workflows_have_gone(la
 async def test_each_worker_gets_only_a_window_so_that_nothing_times_out_in_its_queue(lab):
     await lab.deploy(2, policy=timeout(3, activities_per_worker=4))
     await lab.begin("w", "fan", {"steps": 40, "seconds": 2})
+    await asyncio.sleep(1)
 
+    assert "activitiesPerWorker, which is 4" in (await lab.call("explain", "w")).waits[0].detail
     assert await lab.output("w", within=15) == list(range(40))
     assert max(lab.world.bodies.peaks.values()) == 8

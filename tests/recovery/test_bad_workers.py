@@ -100,6 +100,19 @@ async def test_several_poisons_among_many_workflows_on_three_replicas(lab, fast_
 
 
 @simulated()
+async def test_a_held_activity_stays_held_after_its_workflow_has_ended(lab):
+    [sidecar] = await lab.deploy(policy={"activity_policies": (ActivityPolicy("*", None, 2),)})
+    sidecar.worker.dies_on = of_poison("activity")
+    await lab.start("poison", "impatient", 0)
+    await lab.stall("poison", within=20)
+    await lab.approve("poison")
+    assert await lab.output("poison", within=5) == "yes"
+
+    await asyncio.sleep(200)
+    assert sidecar.worker.crashes == 2
+
+
+@simulated()
 async def test_restarts_alone_never_stall_work_that_shares_its_worker(lab):
     [sidecar] = await lab.deploy(policy={"activity_policies": (ActivityPolicy("*", None, 3),)})
     await lab.begin("w", "fan", {"steps": 2, "seconds": 200})

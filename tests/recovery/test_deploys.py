@@ -226,13 +226,13 @@ async def test_on_missing_stall_keeps_the_activity_until_a_worker_has_it(lab, fa
 @both_paths
 @simulated()
 async def test_an_activity_that_nothing_waits_for_still_runs_after_the_rollback(lab, fast_path):
-    def fire_and_forget(ctx, _):
-        step(ctx, "receipt")
-
     [sidecar] = await lab.deploy(policy=STALL_IF_MISSING, fast_path=fast_path)
-    await redeploy(sidecar.worker, lacks={"echo"}, code={"chain": fire_and_forget})
-    await lab.start("w", "chain", None)
+    await redeploy(sidecar.worker, lacks={"echo"})
+    await lab.start("w", "impatient", 0)
+    await lab.stall("w")
+    await lab.approve("w")
     await lab.output("w", within=2)
+    await redeploy(sidecar.worker, lacks={"echo"})
     await until(lambda: any("no workflow waits for" in line for line in lab.warnings), within=2)
 
     await redeploy(sidecar.worker)

@@ -42,7 +42,7 @@ async def test_what_cannot_be_repaired_is_refused_with_the_remedy(lab):
 
     with pytest.raises(InvalidRequest, match="not stalled"):
         await lab.call("retry", "w")
-    with pytest.raises(InvalidRequest, match="the tasks 1, 2"):
+    with pytest.raises(InvalidRequest, match=r"task 1 \('echo'\), task 2"):
         await lab.call("resolve", "w", st.Resolve(task_id=7, error="no"))
     for call in (("retry", "absent"), ("resolve", "absent", BY_HAND)):
         with pytest.raises(NoSuchInstance):

@@ -45,6 +45,14 @@ def forget(draft: Draft, entry: int) -> None:
     draft.header.deadlines.pop(entry, None)
 
 
+def follow_straggler(draft: Draft, key: TaskKey) -> None:
+    """Moves the record of an activity that has just become a straggler."""
+    own = delivery_keys.of_task_id(key.task_id)
+    if own in draft.details:
+        draft.set_detail(entry_of(draft, key), draft.details[own])
+        forget(draft, own)
+
+
 def limit_for(policy: Policy, name: str) -> int:
     return policy.for_activity(name).max_deliveries or DEFAULT_MAX_DELIVERIES
 

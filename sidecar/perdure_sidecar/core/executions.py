@@ -7,7 +7,7 @@ from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import children, generations
+from perdure_sidecar.core import children, deliveries, generations
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.instance import Detail
@@ -178,6 +178,7 @@ def keep_stragglers(draft: Draft) -> None:
             history = history or draft.raw_history()
             straggler.propagated.CopyFrom(propagate(draft, scope, history[: task.position + 1]))
         draft.keep_straggler(straggler)
+        deliveries.follow_straggler(draft, key)
 
 
 def drop_activities(draft: Draft) -> None:

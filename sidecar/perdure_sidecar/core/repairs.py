@@ -83,9 +83,11 @@ def _not_open(draft: Draft, task_id: int) -> WorkflowError:
     if not draft.exists:
         return NoSuchInstance.named(draft.id)
     own = (key.task_id for key in draft.ledger.activities if key.execution_id == draft.execution_id)
-    found = sorted((*own, *draft.ledger.remote_activities))
-    listed = ", ".join(map(str, found[:_LISTED])) + (", and more" if found[_LISTED:] else "")
-    others = f"Its open activities are the tasks {listed}." if found else "It has none."
+    scheduled = _scheduled(draft)
+    found = sorted(each for each in (*own, *draft.ledger.remote_activities) if each in scheduled)
+    named = (f"task {i} ({scheduled[i].taskScheduled.name[:200]!r})" for i in found[:_LISTED])
+    listed = ", ".join(named) + (", and more" if found[_LISTED:] else "")
+    others = f"These are open: {listed}." if found else "It has none."
     return InvalidRequest(
         f"Task {task_id} is not an open activity of instance {draft.id!r}. {others}"
     )

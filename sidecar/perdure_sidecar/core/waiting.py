@@ -41,6 +41,8 @@ class Surroundings(NamedTuple):
     """The setting that holds its turn back."""
     activity_limit: Callable[[TaskKey], str | None]
     is_running: Callable[[TaskKey], bool]
+    full_window: int = 0
+    """How many activities each worker may have, if that is what keeps more from starting."""
     slot_holders: Sequence[SlotHolders.Holder] = ()
     """The oldest activities under the limit that holds back the first of its own."""
 
@@ -185,11 +187,16 @@ def _of_activities(
         since = _at(actions[key.task_id])
         record = deliveries.of_activity(instance, key)
         if record is not None and record.HasField("held") and not around.is_running(key):
-            cause, remedy = record.held.cause, record.held.remedy
-            yield Waiting(kind="activity", name=task.name, since=since, detail=cause, remedy=remedy)
+            wait = Waiting(kind="activity", name=task.name, since=since, detail="It is held.")
+            if record.held.remedy != instance.header.stall.remedy:  # The stall names only one.
+                wait.detail, wait.remedy = record.held.cause, record.held.remedy
+            yield wait
         elif not around.can_run_activities:
             yield _no_worker(task.name, since, policy)
         elif setting := around.activity_limit(key):
+            yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
+        elif around.full_window and not around.is_running(key):
+            setting = f"activitiesPerWorker, which is {around.full_window} while any has a timeout,"
             yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
         else:
             detail = "A worker has it." if around.is_running(key) else "It is queued."

@@ -62,9 +62,7 @@ class ActivityDriver:
         self._sender = OutcomeSender(
             self._context, self._dispatcher, self._router, self._outcome_stored
         )
-        self._hand_overs = HandOvers(
-            self._context, self._cache, self._pool, self._router, self._timed_out
-        )
+        self._hand_overs = HandOvers(self._context, self._pool, self._router, self._timed_out)
         self._hooks = ActivityHooks(
             self._context,
             self.request,
@@ -223,6 +221,7 @@ class ActivityDriver:
         if instance is None or run.key not in instance.ledger.activities:
             self._end(run, resolved=True)
             return None
+        self._hand_overs.refresh_past(run, instance)
         policy = self._context.settings.policy
         request = activity_request(instance, run.key, policy)
         if policy.max_body_size > 0:
@@ -333,7 +332,7 @@ class ActivityDriver:
 
     def _queue(self, run: Run) -> None:
         if run.place[0]:
-            self._hand_overs.refresh_past(run)
+            self._hand_overs.refresh_past(run, self._cache.peek(run.instance_id))
         if hand_overs.is_held_for_crashes(run.past):
             self._end(run, resolved=True)
             return

@@ -16,7 +16,6 @@ from perdure_sidecar.runtime.activities.state import Run
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.workers import Work
-from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.router import Router
 
 STORE_AFTER_SECONDS = 1.0
@@ -34,13 +33,11 @@ class HandOvers:
     def __init__(
         self,
         context: Context,
-        cache: InstanceCache,
         pool: WorkerPool,
         router: Router,
         timed_out: Callable[[Run, Work], None],
     ) -> None:
         self._context = context
-        self._cache = cache
         self._pool = pool
         self._router = router
         self._timed_out = timed_out
@@ -59,11 +56,10 @@ class HandOvers:
         at = from_timestamp(scheduled.timestamp)
         return Deliveries(lost=int(self._context.predates_ownership(instance.id, at)))
 
-    def refresh_past(self, run: Run) -> None:
+    def refresh_past(self, run: Run, instance: Instance | None) -> None:
         """The store knows more if a host has reported a loss, or the activity has been held."""
-        cached = self._cache.peek(run.instance_id)
-        if cached and run.key in cached.ledger.activities:
-            record = deliveries.of_activity(cached, run.key)
+        if instance and run.key in instance.ledger.activities:
+            record = deliveries.of_activity(instance, run.key)
             if record is not None and record.lost + record.out >= run.past.lost:
                 run.past = deliveries.before_next(record)
 

@@ -55,6 +55,8 @@ class Explainer:
             name = instance.ledger.activities[limited].name
             query = SlotQuery(name=name if self._dispatcher.activities.room() > 0 else "")
             holders = await self._repairs.holders(query)
+        workers = self._dispatcher.workers
+        is_full = policy.has_timeouts and not any(w.room_for_activities() for w in workers)
         queued = self._turns.is_queued(instance_id)
         limits = (worker.receive_limit for worker in self._dispatcher.workers)
         around = Surroundings(
@@ -69,6 +71,7 @@ class Explainer:
             else None,
             activity_limit=activity_limit,
             is_running=is_running,
+            full_window=min((w.most_activities for w in workers), default=0) if is_full else 0,
             slot_holders=holders,
         )
         return explain(instance, around, policy)
