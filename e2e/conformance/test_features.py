@@ -5,6 +5,7 @@ import time
 import pytest
 
 from e2e.conformance.apps import CallFailed
+from tests.support.hub import Hub, only
 from tests.support.waiting import eventually
 
 
@@ -64,6 +65,15 @@ def test_terminate(app):
     instance = app.start("collect", {"count": 1})
     app.call("terminate", instance, value="cancelled")
     assert app.output(instance, "TERMINATED") == "cancelled"
+
+
+def test_a_terminated_child_fails_its_parent(app):
+    parent = app.start("parent", {"child": "collect", "count": 1})
+    with Hub(app.sidecar.grpc_address) as hub:
+        [child] = only(hub.history(parent), "childWorkflowInstanceCreated")
+        hub.reaches(child.instanceId, "RUNNING")
+    app.call("terminate", child.instanceId, value="cancelled")
+    assert "was terminated" in app.failure(parent)
 
 
 def test_purge(app):

@@ -278,6 +278,15 @@ async def test_a_named_kubernetes_secret_store_reads_only_its_own_namespace(worl
     assert "only from the app's own namespace" in await world.failed_start(ManifestError)
 
 
+async def test_a_component_as_a_go_program_writes_it_needs_no_secret(world):
+    written = component(world.namespace, settings={"redisHost": "redis:6379"})
+    for item in written["spec"]["metadata"]:
+        item["secretKeyRef"] = {"name": "", "key": ""}
+    world.catalog.put_component(written)
+    async with world.sidecar() as sidecar:
+        assert sidecar.app.state_store.metadata["redishost"] == "redis:6379"
+
+
 async def test_a_start_that_cannot_succeed_says_why(world):
     world.put(marked=False)
     assert "Add that mark to state, or apply" in await world.failed_start(StoreUnusable)

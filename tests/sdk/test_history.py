@@ -43,6 +43,7 @@ def test_listing_pages_through_instances_of_every_status_once(client):
     everything = client.list_workflow_instance_ids()
     assert everything.continuation_token is None
     assert {pending, running, failed, parent, f"{parent}:0001"} <= set(everything.instance_ids)
+    assert everything.instance_ids == sorted(everything.instance_ids)  # daprd's are by creation.
     page = client.list_workflow_instance_ids(page_size=2)
     assert len(page.instance_ids) == 2
     assert page.continuation_token

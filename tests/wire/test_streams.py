@@ -1,7 +1,10 @@
+import socket
+
 import grpc
+import pytest
 
 from tests.support.deployment import Deployment
-from tests.support.raw_worker import DELTAS, DOTNET, HEALTH_PINGS, RawWorker, task
+from tests.support.raw_worker import DELTAS, DOTNET, HEALTH_PINGS, JAVA, RawWorker, task
 from tests.support.sidecar import Sidecar
 from tests.support.waiting import eventually
 
@@ -35,6 +38,26 @@ def test_a_new_stream_gets_the_whole_history(connect):
     assert again.past == second.history(turn.instance_id)
 
 
+@pytest.mark.parametrize("added", [False, True])
+def test_a_java_worker_first_replays_a_history_that_another_wrote(connect, added):
+    """With a step added in front, that SDK reports nothing and asks for the recorded one again."""
+    first = connect(**JAVA)
+    instance_id = next_turn(first, first.begin()).instance_id
+    first.close()
+    second = connect(**JAVA)
+    second.turn().answer(task(2))
+    check = second.turn()
+    assert [event.WhichOneof("eventType") for event in check.new] == ["workflowStarted"]
+
+    check.answer(*[task(2)] * added)
+    if added:
+        assert second.reaches(instance_id, "STALLED").failureDetails.errorType == "REPLAY_DIVERGED"
+    else:
+        second.activity().answer()
+        second.turn().answer(task(3))
+        assert second.activity().request.taskId == 3  # It is not asked a second time.
+
+
 def test_only_workers_that_ask_for_health_pings_get_them(connect):
     plain, pinged = connect(), connect(capabilities=[HEALTH_PINGS])
     eventually(lambda: pinged.pings >= 3)
@@ -60,3 +83,14 @@ def test_a_stopping_sidecar_ends_only_javascript_streams_with_ok(tmp_path, layou
             assert sidecar.stop() == 0
             assert eventually(lambda: javascript.ended_with) == grpc.StatusCode.OK
         assert eventually(lambda: dotnet.ended_with) == grpc.StatusCode.UNAVAILABLE
+
+
+def test_the_app_is_never_probed_for_health(tmp_path):
+    """daprd would probe it at once, and run no workflow until it answered."""
+    with socket.create_server(("127.0.0.1", 0)) as app:
+        app.setblocking(False)
+        flags = ["--enable-app-health-check", f"--app-port={app.getsockname()[1]}"]
+        with Sidecar(tmp_path, flags=flags) as sidecar, RawWorker(sidecar.grpc_address) as worker:
+            assert worker.rest() == []
+        with pytest.raises(BlockingIOError):
+            app.accept()
