@@ -153,6 +153,15 @@ def test_unread_events_keep_their_order_across_continue_as_new(before, during):
     assert told(core) == list(range(1, len(before + during) + 1))
 
 
+def test_the_time_that_a_worker_puts_on_a_carried_over_event_does_not_move_the_clock():
+    core, ending = waiting(), do.finish("CONTINUED_AS_NEW")
+    made_up = ending.completeWorkflow.carryoverEvents.add()
+    made_up.eventRaised.name, made_up.timestamp.seconds = "new", NEVER_SECONDS
+    core.answer(ending)
+    core.answer(do.timer(0, core.now))
+    assert core.prepare().dispatched_at == core.now
+
+
 def waiting(*names):
     core = Core()
     core.apply(do.start())

@@ -105,6 +105,13 @@ async def suspension(lab, sidecar):
     await lab.call("resume", "w", None)
 
 
+async def stall(lab, sidecar):
+    sidecar.worker.redeploy(lacks={"approval"})
+    yield
+    assert lab.status("w") == Status.STALLED
+    sidecar.worker.redeploy()
+
+
 async def no_scheduler(lab, sidecar):
     [scheduler] = lab.world.schedulers
     scheduler.kill()
@@ -124,7 +131,7 @@ async def restart(lab, sidecar):
 
 
 @both_paths
-@pytest.mark.parametrize("delay", [no_worker, suspension, no_scheduler, restart])
+@pytest.mark.parametrize("delay", [no_worker, suspension, stall, no_scheduler, restart])
 @pytest.mark.parametrize(("raised_after", "output"), [(1, "yes"), (2.5, "timed out")])
 @simulated(schedulers=1)
 async def test_a_deadline_means_the_same_however_late_its_turn(

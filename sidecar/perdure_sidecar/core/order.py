@@ -16,7 +16,7 @@ from perdure_sidecar.core import sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, Timer
-from perdure_sidecar.core.messages import time_of
+from perdure_sidecar.core.messages import set_time, time_of
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.sizes import Size
@@ -104,6 +104,8 @@ def date_carried_over(draft: Draft, carried: Sequence[pb.HistoryEvent]) -> None:
     for name, events in unread.items():
         for event, original in zip(reversed(events), reversed(recorded[name]), strict=False):
             event.timestamp.CopyFrom(original.timestamp)
+    for event in carried:  # A time that a worker made up must not move the instance's clock.
+        set_time(event, min(max(0, from_timestamp(event.timestamp)), draft.clock))
 
 
 def _merged(instance: Instance, folded: Mapping[TaskKey, bytes]) -> Iterable[_News]:
