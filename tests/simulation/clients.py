@@ -138,6 +138,20 @@ class Client:
         with suppress(*UNKNOWN, WorkflowError):
             await self._once("retry", self.id)
 
+    async def generations(self):
+        """A child that the terminate or the purge missed would keep the store from settling."""
+        await self._start("spawner", {"rounds": 3})
+        await asyncio.sleep(self._rng.choice((0.02, 0.1, 0.3, 3)))
+        # A forced purge does not wait for an absent app that has not answered a start.
+        if self._callee or self._rng.random() < 0.5:
+            await self._persist("terminate", self.id, None, True)
+            return
+        while (row := self._store.rows.get(self.id)) and row.status != Status.PURGED:
+            try:
+                await self._once("purge", self.id, True, True)
+            except (*UNKNOWN, NoSuchInstance):
+                await asyncio.sleep(0.5)
+
     def _duration(self):
         return self._rng.choice((0, 0, 0, 0.3, 2, 8))
 
@@ -205,4 +219,15 @@ class Client:
         )
 
 
-SCRIPTS = ("chain", "fan", "sleeper", "timeout", "collector", "family", "tree", "race", "hurried")
+SCRIPTS = (
+    "generations",
+    "chain",
+    "fan",
+    "sleeper",
+    "timeout",
+    "collector",
+    "family",
+    "tree",
+    "race",
+    "hurried",
+)

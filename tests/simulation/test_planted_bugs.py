@@ -9,7 +9,16 @@ import pytest
 from perdure.tasks import Tasks
 from perdure.wire import state_pb2 as st
 from perdure_scheduler.limits.accounts import Account
-from perdure_sidecar.core import blobs, commands, deadlines, executions, order, receipts, tasks
+from perdure_sidecar.core import (
+    blobs,
+    code,
+    commands,
+    deadlines,
+    executions,
+    order,
+    receipts,
+    tasks,
+)
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
@@ -133,6 +142,11 @@ def fire_timers_only_by_reminder(patch):
     return "went ahead of timer"
 
 
+def record_missing_activities(patch):
+    patch(code, "lacks_activity", lambda response, name: False)
+    return "was not registered"
+
+
 # Only to save time: each is also found with the faults left to the seed.
 ALONE = {"sidecars": 1, "schedulers": 0, "two_apps": False}
 WHERE = {
@@ -141,6 +155,7 @@ WHERE = {
     acknowledge_before_commit: ALONE,
     no_execution_check: ALONE,
     no_sweep: ALONE,
+    record_missing_activities: ALONE | {"weather": "bad workers", "kinds": ("drop_code",)},
     fold_behind_the_inbox: ALONE | {"kinds": ("slow_turns",), "gate": "on"},
     fire_timers_only_by_reminder: {"kinds": ("crash_all_schedulers",), "gate": "on"},
     forget_unawaited_activities: ALONE,
@@ -168,6 +183,7 @@ WHERE = {
         acknowledge_unknown_commands,
         fold_behind_the_inbox,
         fire_timers_only_by_reminder,
+        record_missing_activities,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):

@@ -124,4 +124,14 @@ def hurried(ctx, plan):
         return "timed out"
 
 
-ALL = (chain, retired, fan, sleeper, approval, collector, family, tree, race, hurried)
+def spawner(ctx, plan):
+    """Each generation leaves a child that waits for ever, and so does the last one."""
+    if not (left := plan["rounds"]):
+        return (yield ctx.wait_for_external_event("approve"))
+    child_id = f"{ctx.instance_id}/{left}"
+    ctx.call_sub_orchestrator("approval", input=0, instance_id=child_id, app_id=plan.get("app"))
+    yield ctx.create_timer(timedelta(milliseconds=10))
+    return ctx.continue_as_new(plan | {"rounds": left - 1})
+
+
+ALL = (spawner, chain, retired, fan, sleeper, approval, collector, family, tree, race, hurried)
