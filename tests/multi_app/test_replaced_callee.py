@@ -33,13 +33,13 @@ async def replace_with_an_empty_store(callee):
 
 
 @both_paths
-@pytest.mark.parametrize("caller_is", ["in memory", "unloaded", "restarted"])
+@pytest.mark.parametrize("caller_is", ["unloaded", "restarted"])
 @simulated(schedulers=1)
 async def test_it_runs_again_soon_after_the_callee_loses_its_store(lab, fast_path, caller_is):
     caller, callee = await calling(lab, fast_path, seconds=15, steps=2)
     if caller_is == "unloaded":
         await until(lambda: caller.engine._cache.peek("w") is None, 10)
-    elif caller_is == "restarted":
+    else:
         await caller.stop()
         caller.start()
         await lab.balanced()

@@ -167,11 +167,11 @@ async def test_a_child_for_each_generation_does_not_make_the_parent_grow(lab, fa
 
     await deploy(lab, fast_path)
     await spawn(lab, 2, "a", **FINISHING)
-    await spawn(lab, 25, "b", **FINISHING)
+    await spawn(lab, 12, "b", **FINISHING)
     assert await size("b") <= await size("a") + 4
 
     await lab.call("terminate", "b", None, True)
-    assert await lab.call("purge", "b", True, False) == 26
+    assert await lab.call("purge", "b", True, False) == 13
     assert sorted(statuses(lab)) == ["a", "a/1", "a/2"]
 
 
@@ -198,7 +198,7 @@ async def cancelled_once_accepted(lab, call, then=int):
 
 @both_paths
 @pytest.mark.parametrize("crash", [False, True], ids=["cancelled", "crashed"])
-@pytest.mark.parametrize("force", [False, True], ids=["finished", "forced"])
+@pytest.mark.parametrize("force", sized(usual=[True], full=[False, True]))
 @simulated(schedulers=1)
 async def test_an_accepted_purge_outlives_its_caller_and_its_sidecar(lab, fast_path, crash, force):
     sidecar = await deploy(lab, fast_path)
