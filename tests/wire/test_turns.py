@@ -134,7 +134,8 @@ def test_a_timer_keeps_its_origin_and_its_time_to_the_nanosecond(worker, field, 
     assert (created.name, created.WhichOneof("origin")) == ("named", field)
     assert getattr(created, field) == origin
     assert created.fireAt == fired.timerFired.fireAt == action.createTimer.fireAt
-    assert fired.timestamp.seconds >= turn.past[0].timestamp.seconds
+    # One that was due already counts from the last event that its turn was sent.
+    assert fired.timestamp.ToNanoseconds() >= turn.past[1].timestamp.ToNanoseconds()
 
 
 def test_an_event_cancels_only_the_oldest_timeout_of_its_name(worker):
