@@ -1,6 +1,7 @@
 """An activity's timeout counts from its hand-over, and survives whatever happens to a sidecar."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
@@ -35,6 +36,32 @@ async def test_an_activity_that_no_policy_matches_has_no_timeout(lab):
     await lab.deploy(policy=timeout(1))
     await lab.begin("w", "attempt", {"name": "other", "seconds": 100})
     assert await lab.output("w", within=101) == "done"
+
+
+@pytest.mark.parametrize(
+    ("before", "edited", "output", "ends_at"),
+    [
+        (None, 5, "ActivityTimeout", 10),
+        (None, 20, "ActivityTimeout", 20),
+        (40, 20, "ActivityTimeout", 20),
+        (20, 30, "ActivityTimeout", 30),
+        (20, None, "done", 50),
+    ],
+)
+@both_paths
+@simulated()
+async def test_an_edited_timeout_applies_to_an_activity_that_is_running(
+    lab, fast_path, before, edited, output, ends_at
+):
+    [sidecar] = await lab.deploy(policy=timeout(before), fast_path=fast_path)
+    await lab.begin("w", "attempt", {"name": "echo", "seconds": 50})
+    began = now()
+    await asyncio.sleep(10)
+    sidecar.reconfigure(policy=replace(lab.app.policy, **timeout(edited)))
+
+    assert await lab.output("w", within=41) == output
+    assert now() - began == pytest.approx(ends_at, abs=1)
+    assert lab.body_starts("w") == [1]
 
 
 @pytest.mark.parametrize("policy", [{}, timeout(60)], ids=["no policy", "a timeout"])

@@ -196,6 +196,25 @@ async def test_a_deaf_worker_loses_its_turns_and_gets_work_again_once_it_answers
     assert deaf.received
 
 
+@simulated()
+async def test_a_new_worker_whose_turn_waits_behind_its_activities_keeps_them_all(lab):
+    """The JavaScript SDK, and older Python ones, queue turns and activities together."""
+    [sidecar] = await lab.deploy()
+    await lab.begin("first", "fan", {"steps": 500, "seconds": 60})
+    busy = sidecar.add_worker()
+    await until(lambda: busy.connected, within=2)
+    await lab.begin("ahead", "fan", {"steps": 100, "seconds": 60})
+    busy.turn_seconds = 60
+    await asyncio.gather(*(lab.start(f"w{n}", "chain", {"steps": 0}) for n in range(10)))
+    await asyncio.sleep(1)
+    await lab.begin("behind", "chain", {"steps": 1, "seconds": 60})
+    await asyncio.sleep(1)
+    assert [item.kind for item in busy.received[:101]] == ["activity"] * 100 + ["workflow"]
+
+    await lab.output("behind", within=200)
+    assert lab.body_starts("behind") == [1]
+
+
 async def redeploy_deaf(worker):
     worker.redeploy()
     worker.deaf = True

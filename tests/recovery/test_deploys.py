@@ -1,17 +1,20 @@
 """Missing or changed code stalls a running workflow, and good code resumes it."""
 
 import asyncio
+from datetime import timedelta
 
 import pytest
+from dapr.ext.workflow._durabletask.task import TaskFailedError
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.policy import ActivityPolicy
 from perdure_sidecar.core.records import Status
 from tests.recovery.lab import both_paths, simulated
 from tests.simulation.loop import until
-from tests.simulation.workflows import SECRET, step
+from tests.simulation.workflows import FAILS, SECRET, step
 
 STALL_IF_MISSING = {"activity_policies": (ActivityPolicy("*", on_missing="stall"),)}
+ALL_HAVE_TIMEOUTS = {"activity_policies": (ActivityPolicy("*", timeout=1000),)}
 
 
 def added_step(ctx, _):
@@ -92,6 +95,93 @@ async def test_an_ordinary_exception_still_fails_the_workflow(lab, fast_path):
     await redeploy(sidecar.worker, code={"order": raises_at_the_end})
     await lab.approve("w")
     await lab.reaches("w", Status.FAILED, within=2)
+
+
+@simulated()
+async def test_an_ordinary_exception_fails_a_workflow_whose_replay_is_slow(lab):
+    [sidecar] = await lab.deploy()
+    await waiting_order(lab)
+    workers = [sidecar.worker, sidecar.add_worker()]
+    await redeploy(*workers, code={"order": raises_at_the_end})
+    for worker in workers:
+        worker.turn_seconds = 25
+    await lab.approve("w")
+    await lab.reaches("w", Status.FAILED, within=300)
+
+
+@pytest.mark.parametrize(("checks", "status"), [("a", Status.FAILED), ("b", Status.STALLED)])
+@simulated()
+async def test_a_failure_that_lists_no_patches_is_judged_by_the_patches_of_its_replay(
+    lab, checks, status
+):
+    """The Python SDK answers so when the input to `continue_as_new` cannot be serialized."""
+
+    def checking(patch):
+        def meddle(response):
+            if not any(action.HasField("completeWorkflow") for action in response.actions):
+                response.version.patches.append(patch)
+            return response
+
+        return meddle
+
+    [sidecar] = await lab.deploy()
+    sidecar.worker.meddle = checking("a")
+    await waiting_order(lab)
+    await redeploy(sidecar.worker, code={"order": raises_at_the_end})
+    sidecar.worker.meddle = checking(checks)
+    await lab.approve("w")
+    await lab.reaches("w", status, within=2)
+
+
+@pytest.mark.parametrize(
+    ("is_old_sdk", "went_on", "status"),
+    [(True, False, Status.FAILED), (True, True, Status.STALLED), (False, False, Status.STALLED)],
+)
+@simulated()
+async def test_a_retry_timeout_that_an_old_sdk_measures_in_real_time_fails_the_workflow(
+    lab, is_old_sdk, went_on, status
+):
+    def in_time(ctx, _):
+        try:
+            yield step(ctx, FAILS)
+        except TaskFailedError:
+            if went_on:
+                yield ctx.create_timer(timedelta(seconds=0))
+                yield step(ctx, "refund")
+            yield ctx.create_timer(timedelta(seconds=10))
+
+    def too_late(ctx, _):
+        yield step(ctx, FAILS)
+
+    def without_origins(response):
+        for action in response.actions:
+            if is_old_sdk and action.HasField("createTimer"):
+                action.createTimer.ClearField("origin")
+        return response
+
+    [sidecar] = await lab.deploy()
+    sidecar.worker.meddle, sidecar.worker.code = without_origins, {"order": in_time}
+    await lab.begin("w", "order", None)
+    await asyncio.sleep(5)
+    sidecar.worker.code = {"order": too_late}
+    await lab.reaches("w", status, within=10)
+
+
+@pytest.mark.parametrize("lacks", ["echo", "attempt"])
+@simulated(schedulers=1)
+async def test_work_that_waits_for_the_worker_with_its_code_holds_up_no_other(lab, lacks):
+    owner, other = await lab.deploy(2, policy={"activities_per_worker": 1} | ALL_HAVE_TIMEOUTS)
+    await redeploy(owner.worker, lacks={lacks})
+    other.worker.deaf = True
+    picky = [lab.id_on(owner, f"picky{number}-") for number in range(2 if lacks == "echo" else 102)]
+    for instance_id in picky:
+        await lab.start(instance_id, "attempt", {"name": "echo", "seconds": 0})
+    await asyncio.sleep(1)
+
+    await lab.start(instance_id := lab.id_on(owner), "fan", {"name": "other", "steps": 1})
+    assert await lab.output(instance_id, within=1) == [0]
+    other.worker.deaf = False
+    assert set(await lab.outputs(picky, within=30)) == {"done"}
 
 
 @pytest.mark.parametrize("release", [{"code": {"order": added_step}}, {"lacks": {"order"}}])

@@ -5,12 +5,14 @@ a workflow that a rollback could have saved.
 """
 
 import shlex
+from itertools import dropwhile
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import answers, sdks
+from perdure_sidecar.core import answers, retries, sdks
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.ledger import NEVER_SECONDS
+from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.ledger import NEVER_SECONDS, action_of
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.core.stalls import new_stall
 
@@ -69,6 +71,41 @@ def needs_check(draft: Draft, response: pb.WorkflowResponse, *, may_overlook: bo
         return False
     repeats = answers.read(draft, response.actions) is None
     return not repeats and _has_every_action(draft)
+
+
+def fails_without_patches(draft: Draft, response: pb.WorkflowResponse) -> bool:
+    """Whether only a replay can show which patches the code that failed has checked.
+
+    An SDK lists none when the error is raised outside the code, as by serializing what it returns.
+    """
+    if not draft.ledger.patches or response.version.patches:
+        return False
+    failure = _failure_in(response)
+    return bool(failure and not sdks.reports_divergence(failure)) and needs_check(draft, response)
+
+
+def ran_out_of_retry_time(instance: Instance, replayed: pb.WorkflowResponse) -> bool:
+    """Whether a replay failed because a retry policy's time is up, which is no divergence.
+
+    durabletask-dapr 0.17.0 and earlier compare `retry_timeout` with the real time. Once it has
+    passed, a replay raises the first attempt's error, where history has the first retry's timer.
+    """
+    failure = _failure_in(replayed)
+    if failure is None or failure.errorType != "TaskFailedError":
+        return False
+    timer = "timerCreated", replayed.actions[-1].id
+    since = list(dropwhile(lambda event: action_of(event) != timer, instance.history.events()))
+    return bool(since) and not any(map(_goes_beyond_retrying, since))
+
+
+def _goes_beyond_retrying(event: pb.HistoryEvent) -> bool:
+    kind = str(event.WhichOneof("eventType"))
+    if kind == "timerCreated":  # Only later SDKs say what a timer is for.
+        return event.timerCreated.WhichOneof("origin") is not None
+    if kind in ("taskScheduled", "childWorkflowInstanceCreated"):
+        return event.eventId < retries.FIRST_ID
+    succeeded = event.taskCompleted, event.childWorkflowInstanceCompleted
+    return any(body.taskScheduledId >= retries.FIRST_ID for body in succeeded)
 
 
 def divergence_in(instance_id: str, replayed: pb.WorkflowResponse) -> st.Stall | None:

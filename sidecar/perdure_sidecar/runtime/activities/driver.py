@@ -71,6 +71,7 @@ class ActivityDriver:
             self._commit_first,
             self._sending,
             self._hand_overs.update,
+            self._hand_overs.follow_edit,
             self._delegate,
         )
 

@@ -86,23 +86,46 @@ class HandOvers:
             return True
 
     def began(self, run: Run, work: Work) -> None:
-        policy, loop = self._context.settings.policy, asyncio.get_running_loop()
-        timeout = policy.for_activity(run.name).timeout if policy.activity_policies else None
-        if timeout:
-            work.timers += (loop.call_later(timeout, self._timed_out, run, work),)
-        if (timeout or 0) > STORE_AFTER_SECONDS or run.past.HasField("held"):
-            deadline = after(self._context.clock.now(), timeout) if timeout else 0
-            work.timers += (loop.call_later(STORE_AFTER_SECONDS, self.update, run, work, deadline),)
+        self._set_timer(run, work, elapsed=0)
+        if (run.timeout or 0) > STORE_AFTER_SECONDS or run.past.HasField("held"):
+            loop = asyncio.get_running_loop()
+            work.timers += (loop.call_later(STORE_AFTER_SECONDS, self.update, run, work),)
 
-    def update(self, run: Run, work: Work, deadline: int = 0) -> None:
+    def follow_edit(self, run: Run, work: Work) -> None:
+        """An edited timeout applies to an activity that is running, from its hand-over."""
+        if self._timeout_of(run) == run.timeout:
+            return
+        for timer in work.timers:
+            timer.cancel()
+        had_deadline, work.timers = bool(run.deadline), ()
+        self._set_timer(run, work, elapsed=self._context.clock.monotonic() - work.written_at)
+        self.update(run, work, anew=had_deadline)
+
+    def update(self, run: Run, work: Work, *, anew: bool = False) -> None:
         """Stores that the hand-over is still going on, and whether it is still alone."""
-        self._context.tasks.spawn(self._keep_reporting(run, work, deadline), "hand-over")
+        self._context.tasks.spawn(self._keep_reporting(run, work, anew), "hand-over")
 
-    async def _keep_reporting(self, run: Run, work: Work, deadline: int) -> None:
+    def _timeout_of(self, run: Run) -> float | None:
+        policy = self._context.settings.policy
+        return policy.for_activity(run.name).timeout if policy.activity_policies else None
+
+    def _set_timer(self, run: Run, work: Work, elapsed: float) -> None:
+        run.timeout, run.deadline = self._timeout_of(run), 0
+        if run.timeout:
+            left = max(0, run.timeout - elapsed)
+            run.deadline = after(self._context.clock.now(), left)
+            work.timers += (
+                asyncio.get_running_loop().call_later(left, self._timed_out, run, work),
+            )
+
+    async def _keep_reporting(self, run: Run, work: Work, anew: bool) -> None:
         backoff = self._context.backoff()
         while run.work is work:
-            state = Deliveries(lost=run.past.lost, out=True, alone=work.alone)
             with suppress(Unavailable):
-                await self.report(run, state, deadline=deadline, lasted=True)
+                if anew:  # A stored deadline stands until its hand-over is reported as over.
+                    await self.report(run, Deliveries(lost=run.past.lost))
+                if run.work is work:
+                    state = Deliveries(lost=run.past.lost, out=True, alone=work.alone)
+                    await self.report(run, state, deadline=run.deadline, lasted=True)
                 return
             await asyncio.sleep(backoff.next())

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from math import inf
 
+from perdure.instants import Instant
 from perdure.jobs import Trigger
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
@@ -58,6 +59,10 @@ class Run:
     failures: int = 0
     past: Deliveries = field(default_factory=Deliveries)
     """What became of its earlier hand-overs. It is replaced, and never edited."""
+    timeout: float | None = None
+    """The seconds that its latest hand-over is allowed."""
+    deadline: Instant = 0
+    """When they end, or 0."""
     answer_token: str = ""
     is_missing: bool = False
     """The answer that is being delivered says that the worker lacks the activity."""

@@ -29,6 +29,7 @@ class ActivityHooks(NamedTuple):
     commit_first: Callable[[Run, "ActivityWork"], Awaitable[None]]
     sending: Callable[[Run, "ActivityWork"], None]
     joined: Callable[[Run, "ActivityWork"], None]
+    reconfigured: Callable[[Run, "ActivityWork"], None]
     delegate: Callable[[Run, float], bool]
 
 
@@ -120,6 +121,10 @@ class ActivityWork(Work):
     def joined(self) -> None:
         super().joined()
         self._hooks.joined(self.run, self)
+
+    def reconfigured(self) -> None:
+        if self.sent and not self.given_up:
+            self._hooks.reconfigured(self.run, self)
 
     def count(self, status: str) -> None:
         context = self._hooks.context

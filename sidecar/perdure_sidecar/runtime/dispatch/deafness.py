@@ -1,7 +1,6 @@
 """Takes turns away from a worker that keeps its stream open and answers nothing."""
 
 import logging
-from itertools import dropwhile
 
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
@@ -36,12 +35,14 @@ def check_workers(context: Context, pool: WorkerPool, dispatcher: Dispatcher) ->
 def _unread_activities(worker: Worker) -> list[Work]:
     """A silent worker may be busy with its activities, and moving those would run them twice.
 
-    That is not so if it has never answered anything, not even a turn that it was sent before them.
+    That is not so if it has never answered anything, not even a turn that it was sent before them,
+    unless that turn may itself be queued behind activities that occupy all of its threads.
     """
-    if worker.has_answered:
+    sent = list(worker.assigned.values())
+    ahead = next(place for place, work in enumerate(sent) if work.task_id is None)
+    if worker.has_answered or ahead >= worker.traits.runs_at_once:
         return []
-    behind_a_turn = dropwhile(lambda work: work.task_id is not None, worker.assigned.values())
-    return [work for work in behind_a_turn if work.task_id is not None and not work.given_up]
+    return [work for work in sent[ahead:] if work.task_id is not None and not work.given_up]
 
 
 def _warn(worker: Worker) -> None:

@@ -223,6 +223,8 @@ class Dispatcher:
 
     def reconfigure(self) -> None:
         self._permits.configure()
+        for work in self.out():
+            work.reconfigured()
         self._limits_changed()
 
     def pause(self) -> None:
@@ -285,6 +287,7 @@ class Dispatcher:
         self._permits.demand_changed()
 
     def _place(self, queue: WorkQueue, work: Work) -> bool:
+        """Returns whether the queue has another head now."""
         worker = self._choose(work) if queue.has_room(work.name) else None
         load = worker.activities if worker else float("inf")
         may_move = queue is self.activities and work.preferred not in self.workers
@@ -293,10 +296,16 @@ class Dispatcher:
         elif worker:
             queue.remove(work)
             self._assign(work, worker)
+        elif queue.has_room(work.name) and not self._is_held_back(work):
+            passes_one_over = any(w.has_room(work) and not w.is_deaf for w in self.workers)
+            return passes_one_over and queue.set_aside(work)
         return work.withdrawn
 
+    def _is_held_back(self, work: Work) -> bool:
+        return self._pool.paused or (self._holding_activities and work.task_id is not None)
+
     def _choose(self, work: Work) -> Worker | None:
-        if self._pool.paused or (self._holding_activities and work.task_id is not None):
+        if self._is_held_back(work):
             return None
         able = [worker for worker in self._pool.suited(work) if worker.has_room(work)]
         if able and able[0].is_remote and work.task_id is not None:

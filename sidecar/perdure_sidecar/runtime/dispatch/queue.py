@@ -16,8 +16,9 @@ _ORDER = attrgetter("order")
 class WorkQueue:
     """The turns, or the activities, that wait for a worker, with a count of those that have one.
 
-    Work leaves oldest first, except that a name at its own limit holds up no other name.
-    `Dispatcher` fills and empties it. Where a method takes a name, the empty name means all work.
+    Work leaves oldest first, except that a name at its own limit holds up no other name, and nor
+    does work that has been set aside. `Dispatcher` fills and empties it. Where a method takes a
+    name, the empty name means all work.
     """
 
     def __init__(self) -> None:
@@ -30,6 +31,7 @@ class WorkQueue:
         self._out_by_name = Counter[str]()
         # A name with a limit has a queue of its own, so that it holds up no other.
         self._queues: dict[str, deque[Work]] = {"": deque()}
+        self._aside: dict[str, deque[Work]] = {}
 
     def set_limit(self, limit: Limit) -> None:
         regroup, self.limit = limit.by_name.keys() != self.limit.by_name.keys(), limit
@@ -74,12 +76,22 @@ class WorkQueue:
     def heads(self) -> list[Work]:
         """The first of each queue, oldest first."""
         heads = []
-        for queue in self._queues.values():
+        for queue in (*self._queues.values(), *self._aside.values()):
             while queue and queue[0].withdrawn:
                 queue.popleft()
             if queue:
                 heads.append(queue[0])
+        if self._aside:
+            self._aside = {name: queue for name, queue in self._aside.items() if queue}
         return sorted(heads, key=_ORDER) if len(heads) > 1 else heads
+
+    def set_aside(self, head: Work) -> bool:
+        """Lets other work pass one that waits for a particular worker. Returns whether it moved."""
+        queue = self._queue_of(head.name)
+        if not queue or queue[0] is not head:
+            return False
+        insort(self._aside.setdefault(head.name, deque()), queue.popleft(), key=_ORDER)
+        return True
 
     def remove(self, work: Work) -> None:
         """It stays in its queue, marked, until it reaches the front."""

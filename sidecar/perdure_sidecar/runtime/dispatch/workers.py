@@ -122,6 +122,9 @@ class Work(ABC):
         """Its worker has gone deaf."""
         self.lost()
 
+    def reconfigured(self) -> None:  # noqa: B027
+        """The settings have been edited while a worker has it."""
+
     def joined(self) -> None:
         """It ran alone, and its worker is now given other work too."""
         self.alone = False

@@ -59,7 +59,7 @@ class Conclusion:
     async def conclude(self, drive: Drive, work: TurnWork, turn: Turn, outcome: Outcome) -> Attempt:
         decision = await self._commit(work, turn, outcome, is_checked=False)
         if decision is _Doubt.NEEDS_REPLAY:
-            decision = await self._replay(drive, work) or await self._commit(
+            decision = await self._replay(drive, work, outcome) or await self._commit(
                 work, turn, outcome, is_checked=True
             )
         if decision is Verdict.COMMITTED:
@@ -133,6 +133,8 @@ class Conclusion:
                 return _Doubt.NEEDS_ANOTHER_WORKER
             stall = code.missing_workflow(draft)
             return stall or (None if self._peers.knows_every_worker else _Doubt.NEEDS_ANOTHER_TRY)
+        if not is_checked and code.fails_without_patches(draft, response):
+            return _Doubt.NEEDS_REPLAY
         stall = stalls.in_answer(draft, turn, response) or code.reported_divergence(draft, response)
         if stall or is_checked:
             return stall
@@ -140,7 +142,9 @@ class Conclusion:
         needs_check = code.needs_check(draft, response, may_overlook=may_overlook)
         return _Doubt.NEEDS_REPLAY if needs_check else None
 
-    async def _replay(self, drive: Drive, work: TurnWork) -> st.Stall | _Doubt | None:
+    async def _replay(
+        self, drive: Drive, work: TurnWork, outcome: Outcome
+    ) -> st.Stall | _Doubt | None:
         """Has the worker that answered replay the history alone. None means that it matched."""
         if work.worker is None:  # The answer came late, from a stream that has gone.
             return _Doubt.NEEDS_ANOTHER_TRY
@@ -151,7 +155,11 @@ class Conclusion:
         await self.count_loss(check)
         if not isinstance(answer, pb.WorkflowResponse) or check.worker is not work.worker:
             return _Doubt.NEEDS_ANOTHER_TRY
-        return code.divergence_in(drive.instance_id, answer)
+        if isinstance(outcome, pb.WorkflowResponse) and not outcome.version.patches:
+            outcome.version.patches.extend(answer.version.patches)
+        stall = code.divergence_in(drive.instance_id, answer)
+        instance = await self._cache.read(drive.instance_id) if stall else None
+        return None if instance and code.ran_out_of_retry_time(instance, answer) else stall
 
     async def _stall(self, drive: Drive, work: TurnWork, turn: Turn, stall: st.Stall) -> Attempt:
         """During a rolling deployment another worker may have the code, so all are asked first."""

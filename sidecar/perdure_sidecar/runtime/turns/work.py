@@ -124,7 +124,7 @@ class TurnWork(Work):
             past=Deliveries(),
         )
         check.turn, check._is_check = self.turn and without_news(self.turn), True
-        check.past, check.preferred = self.past, self.worker
+        check.past, check.preferred, check.patience = self.past, self.worker, self.patience
         check.order, check.queued_at = self.order, self.queued_at
         return check
 
