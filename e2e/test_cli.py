@@ -28,7 +28,7 @@ def test_a_workflow_is_started_explained_and_purged_through_a_pod(shop):
     [child] = document("workflow", "list", "--filter-parent", "by-cli")
     assert (child["namespace"], child["name"]) == (shop.name, "ship")
 
-    perdure("workflow", "run", "ship", "-i", "by-cli-later", "-x", "1", "-s", "24h")
+    perdure("workflow", "run", "ship", "-i", "by-cli-later", "-x", "1", "-s", "115s")
     eventually(lambda: document("reminders", "list", "by-cli-later"))
     assert "by-cli-later" in {each["instanceId"] for each in document("reminders", "list")}
 

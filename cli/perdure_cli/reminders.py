@@ -48,6 +48,11 @@ def list_(
         terminal.print_table(_SHORT if output == Format.SHORT else _WIDE, list(map(_cells, rows)))
     else:
         terminal.note("The scheduler holds no reminders for it.")
+    if as_table and (instance_id or not rows or any(r["name"] == "next-alarm" for r in rows)):
+        terminal.note(
+            "A timer, a scheduled start or a retention has a reminder only in its last two minutes."
+            " `perdure workflow explain ID` shows what a workflow waits for."
+        )
     if pages[-1]["next"]:
         terminal.note("There are more, and some may be due sooner. Give an ID, or --limit 0.")
 

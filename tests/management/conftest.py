@@ -40,7 +40,7 @@ def restless(ctx, _):
 
 
 def nap(ctx, _):
-    yield ctx.create_timer(timedelta(hours=1))
+    yield ctx.create_timer(timedelta(seconds=115))  # Near enough to have a reminder.
 
 
 def fail(ctx, message):

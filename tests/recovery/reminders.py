@@ -35,13 +35,14 @@ class ReminderLog:
 
     async def stored(self):
         """The kinds of those that the scheduler holds now."""
+        return sorted(kind_of(job.key.name) for job in await self.jobs())
+
+    async def jobs(self):
         if self._world.schedulers:
-            page = await self._world.etcd.range(layout.JOBS)
-            keys = [layout.parse_job_key(entry.key)[1] for entry in page.entries]
-        else:
-            pages = [await s.jobs.held(None, None, 10**6) for s in self._world.sidecars]
-            keys = [job.key for page in pages for job in page]
-        return sorted(kind_of(key.name) for key in keys)
+            page = await self._world.etcd.range(layout.JOBS, limit=10**6)
+            return [layout.decode_job(layout.parse_job_key(k)[1], v) for k, v, _ in page.entries]
+        pages = [await s.jobs.held(None, None, 10**6) for s in self._world.sidecars]
+        return [job for page in pages for job in page]
 
     @contextmanager
     def watching(self):

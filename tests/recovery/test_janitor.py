@@ -177,7 +177,7 @@ async def test_its_probes_of_the_store_back_off_and_any_commit_resets_them(lab):
 
 
 @pytest.mark.parametrize(
-    ("name", "plan", "left"), [("approval", 0, []), ("approval", 3600, ["timer"])]
+    ("name", "plan", "left"), [("approval", 0, []), ("approval", 3600, ["next-alarm"])]
 )
 @simulated()
 async def test_it_goes_when_a_sleeping_instance_is_unloaded_and_returns_with_it(

@@ -255,7 +255,7 @@ async def test_etcd_wiped_under_sleeping_timers(lab, fast_path):
     for order, seconds in naps.items():
         await lab.begin(order, "sleeper", seconds)
     await asyncio.sleep(5)
-    assert (await lab.reminders.stored()).count("timer") == 3
+    assert (await lab.reminders.stored()).count("timer") == 2
     lab.world.etcd.wipe()
 
     async def sleeps_and_is_retained(order, seconds, delay):

@@ -30,9 +30,9 @@ async def test_sleeping_instances_are_not_read_even_across_a_restart(lab, fast_p
     sidecar.kill()
     sidecar.start()
     await asyncio.sleep(100)
-    assert await lab.reminders.stored() == []
+    assert await lab.reminders.stored() == ["next-alarm"] * 2
     await asyncio.sleep(due - 1 - now())
-    assert (lab.reads, await lab.reminders.stored()) == ([], ["timer"])
+    assert (lab.reads, await lab.reminders.stored()) == ([], ["next-alarm", "timer"])
     assert await lab.output("for a timer", within=1.2) == "timed out"
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
-from perdure_sidecar.runtime.settings import Limit
+from perdure_sidecar.runtime.settings import Limit, Periods
 from tests.simulation import bad_workers, blobs, faults, loop
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET
@@ -32,6 +32,8 @@ class Shape(NamedTuple):
     offload_from: int | None
     """The threshold. At 1 every payload is a blob, and at 20 results and events are not."""
     timeouts: bool
+    sweep_interval: float = 60
+    """At 1, the longer timers and retentions begin as distant alarms."""
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -50,6 +52,7 @@ class Shape(NamedTuple):
             two_apps=bool(schedulers) and rng.random() < 0.4,
             offload_from=rng.choice((None, None, None, 1, 1, 20)),
             timeouts=rng.random() < 0.5,
+            sweep_interval=rng.choice((60, 60, 1)),
         )
 
 
@@ -92,7 +95,10 @@ def _deploy(world, shape):
         limits = _limits(world, app, shape) if shape.limit else {}
         for i in range(sidecars):
             fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
-            app.add_sidecar(fast_path=fast_path, cache_bytes=shape.cache_bytes, **limits)
+            periods = Periods(sweep_interval=shape.sweep_interval)
+            app.add_sidecar(
+                fast_path=fast_path, cache_bytes=shape.cache_bytes, periods=periods, **limits
+            )
     world.bodies.strict = shape.weather in ("calm", "rollout")
     world.bodies.outcomes_are_final = shape.weather == "bad workers"
     if shape.weather != "calm":

@@ -50,6 +50,7 @@ from perdure_sidecar.runtime.reconcile.effects import Effects
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.reconcile.triggers import Triggers
+from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
 from perdure_sidecar.runtime.retry import ThrottledLog
@@ -119,6 +120,7 @@ class Engine:
         self._waits = waits = Waits(context, cache, lambda: pool.has_worker)
         stalls = StallReporter(context, cache, router)
         self._reminders = reminders = ReminderWriter(context, jobs)
+        alarms = AlarmReminders(context, reminders)
         self._janitors = janitors = Janitors(context, reminders)
 
         self._folds = folds = Folds(context)
@@ -140,14 +142,18 @@ class Engine:
             activities,
             outbox,
             reminders,
+            alarms,
             janitors,
             waits,
             router,
         )
         self._effects = Effects(
-            context, dispatcher, turns, activities, outbox, reminders, janitors, waits, reconciler
+            *(context, dispatcher, turns, activities, outbox),
+            *(reminders, alarms, janitors, waits, reconciler),
         )
-        self._sweep = sweep = Sweep(context, cache, dispatcher, activities, reminders, reconciler)
+        self._sweep = sweep = Sweep(
+            context, cache, dispatcher, activities, reminders, alarms, reconciler
+        )
         self._triggers = Triggers(context, cache, turns, activities, janitors, reconciler, sweep)
 
         self._repairs = repairs = Repairs(

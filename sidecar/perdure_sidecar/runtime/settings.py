@@ -30,7 +30,7 @@ class Periods:
     reaper_idle_ttl: float = 60
     reaper_scan_interval: float = 5
     sweep_interval: float = 60
-    """The sweep looks two of these ahead."""
+    """An alarm has a reminder of its own only once it is within two of these."""
     health_ping_interval: float = 30
     wait_recheck: float = 5
     """How often a long poll reads the store, in case another replica wrote to it."""

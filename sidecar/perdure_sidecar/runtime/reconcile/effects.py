@@ -14,6 +14,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
+from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import NEW_EVENT, ReminderWriter
 from perdure_sidecar.runtime.turns.driver import TurnDriver
@@ -37,6 +38,7 @@ class Effects:
     _activities: ActivityDriver
     _outbox: OutboxSender
     _reminders: ReminderWriter
+    _alarms: AlarmReminders
     _janitors: Janitors
     _waits: Waits
     _reconciler: Reconciler
@@ -55,8 +57,8 @@ class Effects:
         was, now = before.owed if before else NOTHING, after.owed if after else NOTHING
         if before and before.live and not (after and after.live):
             self._ended(instance_id, now)
-        if was.alarm and (now.alarm is None or now.alarm.name != was.alarm.name):
-            self._reminders.disarm(instance_id, was.alarm.name)
+        if was.alarm and now.alarm != was.alarm:
+            self._alarms.disarm(instance_id, was.alarm, now.alarm)
         if self._context.settings.fast_path and _awaits_first_turn(before, was):
             self._remove_backstop(instance_id, after, now)
         if was.messages and not now.messages:

@@ -22,6 +22,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
+from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
 from perdure_sidecar.runtime.router import Router
@@ -60,6 +61,7 @@ class Reconciler:
     _activities: ActivityDriver
     _outbox: OutboxSender
     _reminders: ReminderWriter
+    _alarms: AlarmReminders
     _janitors: Janitors
     _waits: Waits
     _router: Router
@@ -116,7 +118,7 @@ class Reconciler:
 
     def arm_alarm(self, instance: Instance) -> None:
         if alarm := instance.owed.alarm:
-            self._reminders.arm(instance.id, alarm.name, instance.execution_id, alarm.at)
+            self._alarms.arm(instance.id, instance.execution_id, alarm)
 
     def keep_janitor(self, instance: Instance) -> None:
         """On the fast path, a live instance that is in memory has a janitor."""

@@ -1,7 +1,7 @@
 """Asks the store's indexes which instances owe something, in case their reminders were lost.
 
-This is why losing the scheduler's contents loses no work. Instances that sleep for longer than two
-sweep intervals are not read.
+This is why losing the scheduler's contents loses no work. It also gives distant alarms their
+reminders as they come near. An instance that sleeps is not loaded.
 """
 
 import asyncio
@@ -10,15 +10,19 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 
-from perdure.instants import after
-from perdure_sidecar.core.owed import alarm_name
+from perdure.instants import Instant, after
+from perdure.jobs import SchedulerUnavailable
+from perdure.placement import shard_of
+from perdure_sidecar.core.instance import Alarm
+from perdure_sidecar.core.owed import RETENTION, START, TIMER, alarm_name
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
-from perdure_sidecar.runtime.reminders.writer import ReminderWriter
+from perdure_sidecar.runtime.reminders.alarms import NEXT_ALARM, AlarmReminders
+from perdure_sidecar.runtime.reminders.writer import MAX_BATCH, ReminderWriter
 from perdure_sidecar.stores.protocol import StoreUnavailable
 
 PAGE = 500
@@ -26,6 +30,7 @@ AT_ONCE = 16
 MAX_COUNTED = 10_000
 MAX_BACKLOG = 200_000
 """The sweep pauses while this much work is already waiting for a worker."""
+_END_OF_TIME = 2**63 - 2
 
 
 class _Pass:
@@ -66,8 +71,8 @@ class _Pass:
                 if routine and context.shards:
                     await self._sweep(context.shards, False)
                 backoff.reset()
-            except StoreUnavailable as error:
-                self._context.log.report("the sweep failed and will be repeated", error)
+            except (StoreUnavailable, SchedulerUnavailable) as error:
+                self._context.log.report("the sweep failed and will be repeated", str(error))
                 self._routine |= routine
                 self.ask(asked)
                 await asyncio.sleep(backoff.next())
@@ -75,7 +80,7 @@ class _Pass:
 
 @dataclass(eq=False, repr=False)
 class Sweep:
-    """Scans this sidecar's shards for overdue alarms and for work that needs a worker.
+    """Scans this sidecar's shards for near and overdue alarms, and for work that needs a worker.
 
     It runs every interval, and at once when `Engine` reports new shards, a new worker or a
     scheduler that has come back. Whatever is owed and has no reminder is therefore started within
@@ -87,20 +92,30 @@ class Sweep:
     _dispatcher: Dispatcher
     _activities: ActivityDriver
     _reminders: ReminderWriter
+    _alarms: AlarmReminders
     _reconciler: Reconciler
 
     def __post_init__(self) -> None:
-        # Apart, so that a backlog of work never holds up timers.
-        self._times = _Pass(self._context, self._sweep_times)
+        # Apart, so that no backlog holds up the timers that are about to come due.
+        self._upcoming = _Pass(self._context, self._sweep_upcoming)
+        self._overdue = _Pass(self._context, self._sweep_overdue)
+        self._leftovers = _Pass(self._context, self._sweep_leftovers)
         self._work = _Pass(self._context, self._sweep_work)
 
     def start(self) -> None:
-        self._times.start("sweep of times")
+        self._upcoming.start("sweep of upcoming alarms")
+        self._overdue.start("sweep of overdue alarms")
+        self._leftovers.start("sweep of leftover reminders")
         self._work.start("sweep of work")
 
     def everything(self, shards: frozenset[int]) -> None:
-        self._times.ask(shards)
+        self.alarms(shards)
         self._work.ask(shards)
+        self._leftovers.ask(shards)
+
+    def alarms(self, shards: frozenset[int]) -> None:
+        self._upcoming.ask(shards)
+        self._overdue.ask(shards)
 
     def worker_arrived(self) -> None:
         self._work.ask(self._context.shards)
@@ -114,21 +129,61 @@ class Sweep:
                     break
         return count
 
-    async def _sweep_times(self, shards: frozenset[int], asked: bool) -> None:
-        context = self._context
-        horizon = after(context.clock.now(), 2 * context.settings.periods.sweep_interval)
+    async def _sweep_upcoming(self, shards: frozenset[int], asked: bool) -> None:
+        context, horizon, last = self._context, self._alarms.horizon(), None
+        self._alarms.begin_scan()
         async for page in _pages(partial(context.store.due, shards, horizon)):
-            now, overdue = context.clock.now(), []
-            for stored in page:
-                row = self._latest(stored)
+            now, last = context.clock.now(), page[-1]
+            for row in map(self._latest, page):
                 if row.due_at is None or not context.owns(row.instance_id):
                     continue
-                if row.due_at <= now:
-                    overdue.append(row)
-                else:
-                    name = alarm_name(row.status)
-                    self._reminders.arm(row.instance_id, name, row.execution_id, row.due_at)
-            await self._recover_all(overdue, asked)
+                if row.due_at > now:
+                    alarm = Alarm(alarm_name(row.status), row.due_at)
+                    self._alarms.arm(row.instance_id, row.execution_id, alarm)
+                elif asked:
+                    self._overdue.ask(shards)  # It may have come due since that pass began.
+            await self._reminders.room()
+        earliest = await self._earliest_after(shards, horizon, last)
+        self._alarms.end_scan(shards, earliest, rewrite=asked)
+
+    async def _earliest_after(
+        self, shards: frozenset[int], horizon: Instant, last: Summary | None
+    ) -> dict[int, Instant]:
+        """By shard. Each query leaves out the shards that have been found, so few rows are read."""
+        earliest: dict[int, Instant] = {}
+        while missing := shards.difference(earliest):
+            page = await self._context.store.due(missing, _END_OF_TIME, last, PAGE)
+            for row in page:
+                if row.due_at is not None and row.due_at > horizon:
+                    earliest.setdefault(shard_of(row.instance_id), row.due_at)
+            if len(page) < PAGE:
+                break
+            last = page[-1]
+        return earliest
+
+    async def _sweep_overdue(self, shards: frozenset[int], asked: bool) -> None:
+        now = self._context.clock.now()
+        async for page in _pages(partial(self._context.store.due, shards, now)):
+            await self._recover_all(list(map(self._latest, page)), asked, rearm=True)
+
+    async def _sweep_leftovers(self, shards: frozenset[int], asked: bool) -> None:
+        """Removes the reminders that the first release wrote for distant alarms."""
+        last, more = None, asked
+        while more:
+            page = await self._reminders.held(last)
+            horizon, more = self._alarms.horizon(), len(page) == MAX_BATCH
+            for job in page:
+                instance_id, name = last = job.key
+                if shard_of(instance_id) not in shards or not self._context.owns(instance_id):
+                    continue
+                if name == NEXT_ALARM:
+                    self._alarms.adopt(job)
+                elif name in (START, TIMER, RETENTION) and job.due_at > horizon:
+                    self._reminders.disarm(instance_id, name)
+                    # A commit may have replaced the reminder since it was listed.
+                    if cached := self._cache.peek(instance_id):
+                        self._reconciler.arm_alarm(cached)
+            await self._reminders.room()
 
     async def _sweep_work(self, shards: frozenset[int], asked: bool) -> None:
         dispatcher = self._dispatcher
@@ -150,11 +205,12 @@ class Sweep:
         cached = self._cache.peek(row.instance_id)
         return cached.summary if cached and cached.summary.version > row.version else row
 
-    async def _recover_all(self, rows: list[Summary], asked: bool) -> None:
+    async def _recover_all(self, rows: list[Summary], asked: bool, rearm: bool = False) -> None:
         for first in range(0, len(rows), AT_ONCE):
-            await asyncio.gather(*(self._recover(r, asked) for r in rows[first : first + AT_ONCE]))
+            some = rows[first : first + AT_ONCE]
+            await asyncio.gather(*(self._recover(row, asked, rearm) for row in some))
 
-    async def _recover(self, row: Summary, asked: bool) -> None:
+    async def _recover(self, row: Summary, asked: bool, rearm: bool) -> None:
         instance_id = row.instance_id
         if not self._context.owns(instance_id):
             return
@@ -167,7 +223,8 @@ class Sweep:
             recovered = self._reconciler.reconcile(instance, retry_stalled=asked)
             if self._counts_as_recovery(instance.summary, asked):
                 self._reconciler.count(recovered)
-            await self._reconciler.check_alarm(instance, rearm=bool(instance.outbox))
+            # While it has messages to send, the index shows their time and not its alarm's.
+            await self._reconciler.check_alarm(instance, rearm=rearm or bool(instance.outbox))
         except Exception as error:
             if self._reconciler.should_retry(instance_id, error):
                 self._reconciler.request_reconcile(instance_id)

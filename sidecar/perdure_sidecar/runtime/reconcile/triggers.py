@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from perdure.instants import seconds_between
 from perdure.jobs import Trigger
+from perdure.placement import shard_of
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import RETENTION, START, TIMER
@@ -14,6 +15,7 @@ from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
+from perdure_sidecar.runtime.reminders.alarms import NEXT_ALARM
 from perdure_sidecar.runtime.reminders.janitors import Janitor, Janitors
 from perdure_sidecar.runtime.reminders.writer import JANITOR, NEW_EVENT, RUN_ACTIVITY, task_of
 from perdure_sidecar.runtime.turns.driver import TurnDriver
@@ -56,6 +58,9 @@ class Triggers:
             self._handle(trigger, self._start)
         elif name in (TIMER, RETENTION):
             self._handle(trigger, self._alarm)
+        elif name == NEXT_ALARM:
+            self._sweep.alarms(frozenset({shard_of(instance_id)}))
+            trigger.answer(True)
         else:
             remedy = f"this release does not know {name!r}. Upgrade this sidecar."
             self._context.log.report("a reminder was refused, and is kept", remedy, instance_id)

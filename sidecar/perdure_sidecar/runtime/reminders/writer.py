@@ -5,6 +5,7 @@ A reminder that is never written delays work and cannot lose it: the sweep deriv
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from itertools import islice
 
 from perdure.instants import Instant, after
@@ -37,8 +38,8 @@ def task_of(job: Job) -> TaskKey:
 class ReminderWriter:
     """Queues reminders to be set or removed, and writes them to the scheduler in batches.
 
-    No call waits. The last request for a reminder wins, and is retried while the scheduler is away.
-    `Effects`, `Reconciler`, `Sweep`, `Janitors` and `ActivityDriver` call it.
+    Setting and removing never wait. The last request for a reminder wins, and is retried while the
+    scheduler is away. `Effects`, `Reconciler`, `Sweep`, `Janitors` and `ActivityDriver` call it.
     """
 
     def __init__(self, context: Context, jobs: Jobs) -> None:
@@ -49,6 +50,7 @@ class ReminderWriter:
         self._detached: dict[JobKey, None] = {}
         self._has_unwritten = asyncio.Event()
         self._has_deferred = asyncio.Event()
+        self._wrote = asyncio.Event()
 
     def arm(self, instance_id: str, name: str, execution_id: str, at: Instant) -> None:
         """A one-shot reminder, retried until it succeeds."""
@@ -74,6 +76,18 @@ class ReminderWriter:
         key = JobKey(instance_id, name)
         if self._deferred.pop(key, None) is None:
             self._queue(key, None)
+
+    async def room(self) -> None:
+        """Waits for the full batches that are queued now, so bulk writes delay no urgent ones."""
+        for _ in range(len(self._unwritten) // MAX_BATCH):
+            if len(self._unwritten) < MAX_BATCH:
+                return
+            self._wrote.clear()
+            await self._wrote.wait()
+
+    async def held(self, last: JobKey | None) -> Sequence[Job]:
+        """The next `MAX_BATCH` of the app's reminders. It may raise `SchedulerUnavailable`."""
+        return await self._jobs.held(None, last, MAX_BATCH)
 
     def start(self) -> None:
         self._context.tasks.spawn_critical(self._write_forever(), "reminders")
@@ -124,6 +138,7 @@ class ReminderWriter:
                 continue
             backoff.reset()
             failing = False
+            self._wrote.set()
             for key in keys if self._detached else ():
                 self._detached.pop(key, None)
             if not self._unwritten:
