@@ -25,7 +25,8 @@ FAST := core recovery simulation multi_app manifests benchmarks/test_results.py 
 	limits/test_accounts.py limits/test_shares.py limits/test_under_faults.py \
 	placement/test_assignment.py placement/test_faults.py placement/test_scenarios.py \
 	scheduler/test_engine.py scheduler/test_service.py transport/test_faults.py \
-	importing/test_conversion.py docs/test_links.py docs/test_runtime_map.py test_wiring.py
+	importing/test_conversion.py docs/test_links.py docs/test_runtime_map.py test_wiring.py \
+	docs/test_limits.py
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 -m 'not slow' $(addprefix tests/,$(FAST))
 

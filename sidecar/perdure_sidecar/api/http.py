@@ -7,13 +7,13 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from google.protobuf.json_format import MessageToDict
 
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import BAD_TOKEN, NOT_ALLOWED, TOKEN_HEADER, Access
 from perdure_sidecar.api.backend import NOT_READY, Backend
+from perdure_sidecar.api.bodies import Bodies
 from perdure_sidecar.api.errors import INTERNAL_ERROR, ONLY_WORKFLOWS, ApiError
 from perdure_sidecar.api.management.routes import PREFIX, ManagementApi
 from perdure_sidecar.api.metadata import MetadataApi
@@ -58,7 +58,7 @@ class HttpApi:
         self._workflows = workflows
         self._metadata = metadata
         self._access = access
-        self._max_body_size = max(max_body_size, 0)
+        self._bodies = Bodies(max_body_size)
 
     def application(self) -> web.Application:
         routes = [self._route("POST", "v1.0", "shutdown", self._shutdown)]
@@ -112,9 +112,7 @@ class HttpApi:
                 return await daprd.serve(request, _HEALTH_TIMEOUT_SECONDS)
             return response
 
-        app = web.Application(
-            middlewares=[_errors_as_json, guard], client_max_size=self._max_body_size
-        )
+        app = web.Application(middlewares=[_errors_as_json, guard])
         app.router.add_get(_HEALTH_PATHS[0], self._health)
         app.router.add_get(_HEALTH_PATHS[1], self._outbound_health)
         app.add_routes(routes)
@@ -129,7 +127,8 @@ class HttpApi:
         denied = any(rule.covers("workflows", each) for rule in denials for each in VERSIONS)
         if denied or not any(rules.allows("workflows", each, "http") for each in VERSIONS):
             return [web.route("*", PREFIX + "{rest:.*}", _not_allowed)]
-        return ManagementApi(self._backend, self._body, has_token=bool(self._access.token)).routes()
+        has_token = bool(self._access.token)
+        return ManagementApi(self._backend, self._bodies, has_token=has_token).routes()
 
     def _route(self, method: str, version: str, path: str, handler: Handler) -> web.RouteDef:
         if not self._access.rules.allows(path.partition("/")[0], version, "http"):
@@ -164,17 +163,19 @@ class HttpApi:
         return web.Response(status=204)
 
     async def _set_metadata(self, request: web.Request) -> web.Response:
-        self._metadata.set(request.match_info["key"], text_of(await self._body(request)))
+        async with self._bodies.of(request) as body:
+            self._metadata.set(request.match_info["key"], text_of(body))
         return web.Response(status=204)
 
     async def _start(self, request: web.Request) -> web.Response:
-        start = api.StartWorkflowRequest(
-            workflow_name=request.match_info["name"],
-            instance_id=request.query.get("instanceID", ""),
-            app_id=request.query.get("appID"),
-            input=await self._body(request),
-        )
-        started = await self._workflows.start(start, trace_in(request.headers))
+        async with self._bodies.of(request) as body:
+            start = api.StartWorkflowRequest(
+                workflow_name=request.match_info["name"],
+                instance_id=request.query.get("instanceID", ""),
+                app_id=request.query.get("appID"),
+                input=body,
+            )
+            started = await self._workflows.start(start, trace_in(request.headers))
         return _json(202, {"instanceID": started.instance_id})
 
     async def _get(self, request: web.Request) -> web.Response:
@@ -184,12 +185,11 @@ class HttpApi:
         return _json(200, _renamed(MessageToDict(found), {"instanceId": "instanceID"}))
 
     async def _raise_event(self, request: web.Request) -> web.Response:
-        event = api.RaiseEventWorkflowRequest(
-            **_target(request),
-            event_name=request.match_info["event"],
-            event_data=await self._body(request),
-        )
-        await self._workflows.raise_event(event)
+        async with self._bodies.of(request) as body:
+            event = api.RaiseEventWorkflowRequest(
+                **_target(request), event_name=request.match_info["event"], event_data=body
+            )
+            await self._workflows.raise_event(event)
         return _json(202, {})
 
     async def _pause(self, request: web.Request) -> web.Response:
@@ -207,25 +207,6 @@ class HttpApi:
     async def _purge(self, request: web.Request) -> web.Response:
         await self._workflows.purge(api.PurgeWorkflowRequest(**_target(request)))
         return _json(202, {})
-
-    async def _body(self, request: web.Request) -> bytes:
-        if 0 < self._max_body_size < (request.content_length or 0):
-            raise self._too_large()
-        try:
-            return await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            raise self._too_large() from None
-        except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-            message = "The body is cut short or wrongly encoded. Send the request again."
-            raise ApiError(400, "ERR_BODY_READ", message) from None
-
-    def _too_large(self) -> ApiError:
-        return ApiError(
-            413,
-            "ERR_BODY_READ",
-            f"The body is larger than the limit of {self._max_body_size} bytes. Send a reference "
-            "to the data, or raise --max-body-size.",
-        )
 
 
 @web.middleware

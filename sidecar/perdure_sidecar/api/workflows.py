@@ -10,6 +10,8 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.errors import ApiError, codes_of
 from perdure_sidecar.core.errors import NoSuchInstance, WorkflowError
+from perdure_sidecar.core.limits import MAX_APP_ID_BYTES
+from perdure_sidecar.core.names import is_plain
 from perdure_sidecar.runtime.commands.client import WorkflowClient
 
 MAX_ID_BYTES = 64
@@ -44,7 +46,7 @@ class WorkflowApi:
         if start_time := request.options.get(_START_TIME):
             try:
                 create.scheduledStartTimestamp.FromJsonString(start_time)
-            except ValueError:
+            except (ValueError, OverflowError):
                 raise ApiError(
                     400,
                     "ERR_START_WORKFLOW",
@@ -90,8 +92,8 @@ class WorkflowApi:
 
     @contextmanager
     def _calling(self, app_id: str, error_code: str) -> Iterator[WorkflowClient]:
-        if not _is_plain(app_id):
-            message = f"The app ID {app_id[:100]!r} is invalid. {_PLAIN}"
+        if not is_plain(app_id, MAX_APP_ID_BYTES):
+            message = f"The app ID {app_id[:100]!r} is invalid or too long. {_PLAIN}"
             raise ApiError(400, "ERR_WORKFLOW_APP_ID_INVALID", message)
         try:
             yield self._backend.engine.workflows(app_id)
@@ -122,14 +124,10 @@ def _new_instance_id(instance_id: str) -> str:
     if (size := len(instance_id.encode())) > MAX_ID_BYTES:
         message = f"The instance ID has {size} bytes. Use at most {MAX_ID_BYTES}."
         raise ApiError(400, "ERR_INSTANCE_ID_TOO_LONG", message)
-    if not _is_plain(instance_id):
+    if not is_plain(instance_id, MAX_ID_BYTES):
         message = f"The instance ID {instance_id!r} is invalid. {_PLAIN}"
         raise ApiError(400, "ERR_INSTANCE_ID_INVALID", message)
     return instance_id
-
-
-def _is_plain(name: str) -> bool:
-    return all(char.isalpha() or char.isdecimal() or char in "-_" for char in name)
 
 
 def _described(state: pb.WorkflowState) -> api.GetWorkflowResponse:

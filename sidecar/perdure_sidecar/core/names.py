@@ -2,10 +2,9 @@
 
 from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
+from perdure_sidecar.core.limits import MAX_APP_ID_BYTES, check_length
 from perdure_sidecar.core.policy import Policy
-from perdure_sidecar.core.records import MAX_NAME_BYTES
 
-MAX_APP_ID_BYTES = 253
 DAPRD_PREFIX = "dapr.internal."
 
 
@@ -29,22 +28,23 @@ def check_event(name: str) -> None:
 def check_name(what: str, value: str) -> None:
     if not value:
         raise InvalidRequest(f"The {what} is empty. Give one.")
-    if (size := len(value.encode())) > MAX_NAME_BYTES:
-        raise InvalidRequest(
-            f"The {what} that begins {value[:40]!r} has {size} bytes, and the limit is "
-            f"{MAX_NAME_BYTES}. Use a shorter one."
-        )
+    check_length(what, value)
 
 
 def check_target(policy: Policy, app_id: str, namespace: str) -> None:
     if namespace and namespace != policy.namespace:
+        check_length("namespace", namespace)
         raise Unsupported(
             f"Workflows cannot call from namespace {policy.namespace!r} into {namespace!r}. "
             "Run both apps in one namespace."
         )
-    is_plain = all(each.isalpha() or each.isdecimal() or each in "-_" for each in app_id)
-    if app_id != policy.app_id and (not is_plain or len(app_id.encode()) > MAX_APP_ID_BYTES):
+    if app_id and app_id != policy.app_id and not is_plain(app_id, MAX_APP_ID_BYTES):
         raise InvalidRequest(
             f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_', and "
             f"at most {MAX_APP_ID_BYTES} bytes."
         )
+
+
+def is_plain(name: str, most_bytes: int) -> bool:
+    fits = len(name.encode()) <= most_bytes
+    return fits and all(each.isalpha() or each.isdecimal() or each in "-_" for each in name)

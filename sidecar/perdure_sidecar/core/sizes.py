@@ -134,6 +134,8 @@ def remedy(largest: Contributor, full: Fullness, policy: Policy) -> str:
             "The cause is many small payloads: continue as new when that is suggested, or move "
             "the work into child workflows."
         )
+    if largest.label.endswith(" failure"):  # Offload does not cover errors.
+        return "The cause is large errors: raise shorter ones, or retry fewer times."
     cause = "one large payload" if largest.occurrences == 1 else "large payloads"
     return f"The cause is {cause}: {avoid_large_payloads(policy)}."
 

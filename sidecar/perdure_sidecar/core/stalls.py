@@ -9,7 +9,7 @@ from perdure.instants import Instant, after
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries, Hold
-from perdure_sidecar.core import deliveries, delivery_keys, executions, sdks, sizes
+from perdure_sidecar.core import deliveries, delivery_keys, executions, intake, sdks, sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
@@ -104,7 +104,14 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
             "It resumes when a worker connects whose code checks the recorded patches, in that "
             "order.",
         )
-    return _oversize_answer(draft.id, turn, response, draft.policy)
+    size = response.ByteSize()
+    if refusal := intake.refusal_of_answer(response, size, (draft.header.version_name, *recorded)):
+        return new_stall(
+            pb.PAYLOAD_SIZE_EXCEEDED,
+            f"The workflow's answer to a turn is past a limit. {refusal}",
+            "Deploy code that keeps within it, and run `perdure workflow retry`.",
+        )
+    return _oversize_answer(draft.id, turn, response, size, draft.policy)
 
 
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:
@@ -252,9 +259,9 @@ def _lacks_version(action: pb.WorkflowAction) -> bool:
 
 
 def _oversize_answer(
-    instance_id: str, turn: Turn, response: pb.WorkflowResponse, policy: Policy
+    instance_id: str, turn: Turn, response: pb.WorkflowResponse, size: int, policy: Policy
 ) -> st.Stall | None:
-    size, past = response.ByteSize(), turn.size.restored
+    past = turn.size.restored
     together = sizes.fullness(Size(size + past, size + past), policy, turn.receive_limit)
     if together is None or not together.stalls:
         return None

@@ -16,6 +16,7 @@ from perdure.randomness import new_id
 from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import intake
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.names import check_target
@@ -247,6 +248,7 @@ class Engine:
     def connect_worker(self, profile: WorkerProfile) -> Worker:
         if not self._serving:
             raise Unavailable("The sidecar is starting or stopping. Try again.")
+        intake.apply(intake.CAPABILITIES, profile.capabilities)
         return self._dispatcher.connect(profile)
 
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:

@@ -1,8 +1,10 @@
 """What each route takes. An unknown name is refused: a misspelt filter would match everything."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from itertools import islice
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
@@ -14,6 +16,10 @@ from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management.views import EPOCH, STALL_REASONS, STATUSES
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Status
 from perdure_sidecar.stores.protocol import Query
+
+MAX_JSON_TOKENS = 200
+"""The strings, commas and opening brackets of a body, which is a flat object of a few fields."""
+_JSON_TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[\[{,]', re.DOTALL)
 
 
 def malformed(message: str) -> ApiError:
@@ -40,7 +46,9 @@ def _one_of(known: Mapping[str, int], text: object) -> int:
 
 
 def _statuses(text: object) -> frozenset[Status]:
-    return frozenset(Status(_one_of(STATUSES, name)) for name in str(text).split(","))
+    return frozenset(
+        Status(_one_of(STATUSES, name)) for name in dict.fromkeys(str(text).split(","))
+    )
 
 
 def _json_text(text: str) -> str:
@@ -64,6 +72,10 @@ class _Request(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", defer_build=True)
 
     @classmethod
+    def _known(cls) -> str:
+        return ", ".join(field.alias or to_camel(name) for name, field in cls.model_fields.items())
+
+    @classmethod
     @contextmanager
     def _refusing(cls) -> Iterator[None]:
         try:
@@ -75,8 +87,7 @@ class _Request(BaseModel):
                 raise malformed("The body is not a JSON object. Send one, in UTF-8.") from None
             name = str(problem["loc"][0])[:40]
             if problem["type"] == "extra_forbidden":
-                known = ", ".join(str(field.alias) for field in cls.model_fields.values())
-                raise malformed(f"This route has no {name!r}. It takes {known}.") from None
+                raise malformed(f"This route has no {name!r}. It takes {cls._known()}.") from None
             if problem["type"] == "missing":
                 raise malformed(f"{name!r} is missing. Give it.") from None
             cause = problem["msg"].removeprefix("Value error, ")
@@ -161,6 +172,12 @@ class Body(_Request):
 
     @classmethod
     def read(cls, body: bytes) -> Self:
+        # Parsing would build an object for each value, and then an error for each unknown key.
+        if any(islice(_JSON_TOKEN.finditer(body), MAX_JSON_TOKENS, None)):
+            raise malformed(
+                "The body has too many keys or values, or is nested too deeply. Send a flat object "
+                f"with no keys but {cls._known()}, and any payload as a string."
+            )
         with cls._refusing():
             return cls.model_validate_json(body, strict=True)
 

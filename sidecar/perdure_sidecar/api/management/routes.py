@@ -7,6 +7,7 @@ from aiohttp import web
 
 from perdure.jobs import SchedulerUnavailable
 from perdure_sidecar.api.backend import Backend
+from perdure_sidecar.api.bodies import Bodies
 from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management import actions, reads, requests
 from perdure_sidecar.api.management.browsers import refuse_web_pages
@@ -62,15 +63,9 @@ class ManagementApi:
     other sites' web pages are refused.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        read_body: Callable[[web.Request], Awaitable[bytes]],
-        *,
-        has_token: bool,
-    ) -> None:
+    def __init__(self, backend: Backend, bodies: Bodies, *, has_token: bool) -> None:
         self._backend = backend
-        self._read_body = read_body
+        self._bodies = bodies
         self._has_token = has_token
 
     def routes(self) -> list[web.RouteDef]:
@@ -82,13 +77,14 @@ class ManagementApi:
     async def _serve(self, request: web.Request) -> web.Response:
         refuse_web_pages(request, has_token=self._has_token)
         name = request.path.removeprefix(PREFIX)
-        asked: requests.Parameters | requests.Body
         if name in _READS:
             parameters, answer = _READS[name]
-            asked = parameters.read(request.query)
-        else:
-            body, answer = _ACTIONS[name]
-            asked = body.read(await self._read_body(request))
+            return await self._answered(answer, parameters.read(request.query))
+        fields, answer = _ACTIONS[name]
+        async with self._bodies.of(request) as body:
+            return await self._answered(answer, fields.read(body))
+
+    async def _answered(self, answer: _Answer, asked: object) -> web.Response:
         try:
             return web.json_response(await answer(self._backend.engine, asked), headers=_HEADERS)
         except tuple(_REFUSALS) as error:

@@ -7,12 +7,13 @@ from typing import Any, TypeAlias
 
 from google.protobuf.wrappers_pb2 import StringValue
 
-from perdure.instants import Instant, from_timestamp
+from perdure.instants import SECOND, Instant, from_timestamp
 from perdure.jobs import Job
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.errors import Unsupported
+from perdure_sidecar.core.limits import FIRST_SECOND, LAST_SECOND
 from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.core.view import reason_name, view
@@ -23,8 +24,8 @@ STATUSES: Mapping[str, Status] = {each.name: each for each in Status if each != 
 STALL_REASONS: Mapping[str, int] = dict(pb.StalledReason.items())
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_EARLIEST, _LATEST = -62_135_596_800_000_000, 253_402_300_799_999_999
-"""The years 1 to 9999. A worker can ask for a timer outside them."""
+_EARLIEST, _LATEST = FIRST_SECOND * SECOND, (LAST_SECOND + 1) * SECOND - 1
+"""A worker can ask for a timer outside these."""
 
 
 def time_of(instant: Instant) -> str:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import children, generations, names
+from perdure_sidecar.core import children, generations, intake, limits, names
 from perdure_sidecar.core.commands import not_finished
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import (
@@ -79,6 +79,7 @@ class WorkflowClient:
         with self._measured("create_workflow"):
             names.check_instance(instance_id, request.name)
             self._check_size(request)
+            intake.admit(request)
             if self._is_local:
                 self._admission.check()
             command = self._command(instance_id)
@@ -98,6 +99,7 @@ class WorkflowClient:
     async def get(
         self, instance_id: str, payloads: bool, *, restored: bool = True
     ) -> pb.WorkflowState | None:
+        intake.apply(intake.INSTANCE_ID, instance_id)
         command = self._command(instance_id)
         command.read.CopyFrom(st.Read(payloads=payloads, envelopes=not restored))
         reply = await self._send(command)
@@ -111,6 +113,8 @@ class WorkflowClient:
 
     async def resolve(self, instance_id: str, resolve: st.Resolve) -> None:
         """Gives an open activity its outcome by hand, and frees the slot that it holds."""
+        if resolve.HasField("error"):
+            resolve.error = limits.cut(resolve.error)
         await self._add_event(instance_id, st.Command(resolve=resolve))
 
     async def wait_for_start(self, instance_id: str, payloads: bool) -> pb.WorkflowState | None:
@@ -138,11 +142,11 @@ class WorkflowClient:
         )
 
     async def suspend(self, instance_id: str, reason: str | None) -> None:
-        event = pb.ExecutionSuspendedEvent(input=text(reason or None))
+        event = pb.ExecutionSuspendedEvent(input=text(limits.cut(reason) if reason else None))
         await self._add_event(instance_id, st.Command(suspend=event))
 
     async def resume(self, instance_id: str, reason: str | None) -> None:
-        event = pb.ExecutionResumedEvent(input=text(reason or None))
+        event = pb.ExecutionResumedEvent(input=text(limits.cut(reason) if reason else None))
         await self._add_event(instance_id, st.Command(resume=event))
 
     async def purge(
@@ -168,6 +172,7 @@ class WorkflowClient:
             raise Unsupported(
                 f"A purge by filter stays within one app. Ask a sidecar of {self.app_id!r}."
             )
+        intake.admit(selection)
         query, after, purged = _query(selection), None, 0
         with self._measured("purge_workflow"):
             while page := await reads.read_page(self._store, query, after, PURGES_AT_ONCE):
@@ -178,7 +183,7 @@ class WorkflowClient:
     async def rerun(self, request: pb.RerunWorkflowFromEventRequest) -> str:
         names.check_name("source instance ID", request.sourceInstanceID)
         new_id = request.newInstanceID or self.new_id()
-        names.check_name("new instance ID", new_id)
+        intake.admit(request)
         if new_id == request.sourceInstanceID:
             raise InvalidRequest("The new instance ID is the same as the source's. Give another.")
         self._check_size(request)
@@ -191,6 +196,7 @@ class WorkflowClient:
     async def history(
         self, instance_id: str, *, restored: bool = True
     ) -> pb.GetInstanceHistoryResponse:
+        intake.apply(intake.INSTANCE_ID, instance_id)
         snapshot = await reads.read_snapshot(self._store, instance_id, (Section.HISTORY,))
         if snapshot is None:
             raise NotFound(f"workflow instance {instance_id!r} not found")
@@ -218,7 +224,10 @@ class WorkflowClient:
     async def list_ids(
         self, page_size: int | None, token: str | None, prefix: str = ""
     ) -> tuple[list[str], str | None]:
-        after, ids = _position(token), list[str]()
+        """A page also ends once it is large, whatever its size was to be."""
+        intake.apply(intake.CONTINUATION_TOKEN, token or "")
+        intake.apply(intake.ID_PREFIX, prefix)
+        after, ids, size = _position(token), list[str](), 0
         # One more than is asked for tells whether there is another page.
         while not page_size or len(ids) <= page_size:
             limit = min(PAGE, page_size + 1 - len(ids)) if page_size else PAGE
@@ -226,8 +235,10 @@ class WorkflowClient:
             ids += (row.instance_id for row in page)
             if len(page) < limit:
                 return ids, None
-            after = ids[-1]
-        del ids[page_size:]
+            after, size = ids[-1], size + sum(len(row.instance_id.encode()) for row in page)
+            if size > limits.MAX_LISTED_ID_BYTES:
+                break
+        del ids[page_size or len(ids) :]
         return ids, base64.urlsafe_b64encode(ids[-1].encode()).decode()
 
     def _command(self, instance_id: str) -> st.Command:

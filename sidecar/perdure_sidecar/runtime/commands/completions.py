@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import code
+from perdure_sidecar.core import code, intake, limits
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.work import ActivityWork
 from perdure_sidecar.runtime.context import Context
@@ -34,6 +34,7 @@ class Completions:
     _peers: Peers
 
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
+        intake.trim_answer(response)
         work = self._dispatcher.answered(
             response.completionToken, peer, (response.instanceId, None)
         )
@@ -48,6 +49,8 @@ class Completions:
             self._turns.answered_late(response, peer)
 
     async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
+        if response.HasField("failureDetails"):
+            limits.cut_failure(response.failureDetails)
         key = response.instanceId, response.taskId
         work = self._dispatcher.answered(response.completionToken, peer, key)
         if isinstance(work, ActivityWork):
@@ -55,9 +58,11 @@ class Completions:
             self._batcher.add(
                 partial(self._guarded, work, partial(self._take_outcome, work, response))
             )
-        elif not await self._relay("activity", response):
+            return
+        intake.admit(response)  # Nothing here has asked for it, so its names may be anything.
+        if not await self._relay("activity", response):
             token = Token.parse(response.completionToken)
-            if token and token.execution_id:
+            if token and token.execution_id and response.instanceId:
                 self._activities.answered(token.execution_id, response)
 
     def _note_code(self, work: Work, is_missing: bool) -> None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 
 class ByteSemaphore:
-    """A semaphore that counts bytes. `OutboxSender` bounds the payloads that it restores with it.
+    """A semaphore that counts bytes. `OutboxSender` and the HTTP server bound their memory with it.
 
     Waiters are served in order, so a large one is never starved.
     """

@@ -1,0 +1,74 @@
+"""The table of limits gives the figures that the code enforces."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from perdure import metrics
+from perdure.manifests.source import documents, files
+from perdure.transport import protocol
+from perdure_sidecar.api import bodies, long_polls, metadata, workflows
+from perdure_sidecar.api.management import requests
+from perdure_sidecar.core import commands, intake, limits, order
+from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.importing import rows
+from perdure_sidecar.runtime.dispatch import admission
+from perdure_sidecar.tracing import export
+
+PAGE = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
+UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
+
+# How each row begins, and the figures of its second column.
+FIGURES = {
+    "A start, event,": [Policy("app").max_request_size],
+    "An instance ID,": [limits.MAX_NAME_BYTES],
+    "The instance ID of a start": [workflows.MAX_ID_BYTES],
+    "The ID of another app": [limits.MAX_APP_ID_BYTES],
+    "The reason for a suspend": [limits.MAX_REASON_BYTES],
+    "A trace context": [limits.MAX_TRACE_BYTES],
+    "The statuses in a purge filter": [limits.MAX_CHOICES],
+    "A continuation token": [intake.CONTINUATION_TOKEN.most],
+    "The instance IDs in one page": [limits.MAX_LISTED_ID_BYTES],
+    "Metadata attributes": [metadata.MAX_ATTRIBUTES, metadata.MAX_ATTRIBUTE_BYTES],
+    "The bodies being served": [bodies.MAX_HELD_BYTES],
+    "Requests that are waiting in that way": [bodies.MAX_WAITING],
+    "The time for such a body": [bodies.READ_TIMEOUT_SECONDS],
+    "The strings, commas": [requests.MAX_JSON_TOKENS],
+    "An error's message": [limits.MAX_REASON_BYTES],
+    "The messages and stack traces": [limits.MAX_FAILURE_BYTES],
+    "An error and its nested causes": [limits.MAX_FAILURE_DEPTH],
+    "A child's instance ID": [limits.MAX_NAME_BYTES],
+    "Any other name or ID": [limits.MAX_NAME_BYTES],
+    "A custom status": [limits.MAX_CUSTOM_STATUS_BYTES],
+    "A detached workflow's tags": [limits.MAX_TAG_BYTES],
+    "The actions, the patches": [limits.MAX_LIST_ITEMS],
+    "The completion token": [limits.MAX_TOKEN_BYTES],
+    "Its unread events": [commands.MAX_INBOX_EVENTS, commands.MAX_INBOX_BYTES],
+    "What one turn takes": [order.MAX_EVENTS_PER_TURN, order.MAX_BYTES_PER_TURN],
+    "Turns that are waiting": [admission.MAX_WAITING_TURNS],
+    "Workflows that are waiting": [admission.MAX_UNSTARTED, admission.LONGEST_WAIT],
+    "Calls that are waiting": [long_polls.MAX_OPEN],
+    "One message to another sidecar": [protocol.MAX_MESSAGE_BYTES],
+    "The series of one metric": [metrics.MAX_SERIES],
+    "Spans that are waiting": [export.MAX_QUEUED],
+    "A file of manifests": [
+        *(files.MAX_FILE_BYTES, documents.MAX_DOCUMENTS),
+        *(documents.MAX_VALUES, documents.MAX_DEPTH),
+    ],
+    "An instance that is imported": [rows.MAX_EVENTS, limits.MAX_NAME_BYTES],
+}
+
+
+@pytest.mark.parametrize(("beginning", "expected"), FIGURES.items(), ids=list(FIGURES))
+def test_a_row_gives_the_figures_of_the_code(beginning, expected):
+    [row] = [line for line in PAGE.read_text().splitlines() if line.startswith(f"| {beginning}")]
+    found = re.findall(r"(\d+(?:,\d{3})*)( [KM]iB|)", row.split("|")[2])
+
+    assert [int(digits.replace(",", "")) * UNITS[unit] for digits, unit in found] == expected
+
+
+def test_every_limit_on_input_has_a_row():
+    compared = set(re.findall(r"\blimits\.(MAX_\w+)", Path(__file__).read_text()))
+
+    assert {name for name in vars(limits) if name.startswith("MAX_")} == compared
