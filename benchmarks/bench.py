@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pstats
 import signal
 import sys
 import tempfile
@@ -23,6 +24,11 @@ class Bench(ExitStack):
         self.rounds, self.users, self.scale = options.rounds, options.users, options.scale
         self._profile, self._profiles = options.profile, itertools.count(1)
         self.profiling = options.profile is not None
+        self.against, self.daprd = (
+            getattr(options, "against", None),
+            getattr(options, "daprd", None),
+        )
+        """A commit and a program to compare with, which only `python -m benchmarks` offers."""
         self._directories = itertools.count()
         scratch = tempfile.TemporaryDirectory(prefix="benchmark-", dir=options.directory.absolute())
         self._scratch = Path(self.enter_context(scratch))
@@ -53,7 +59,7 @@ class Bench(ExitStack):
         sidecar._command = lambda: command
         sidecar.env["PYTHONPATH"] = str(ROOT)
         os.kill(sidecar.start().pid, signal.SIGUSR1)
-        self.callback(_save_profile, sidecar, f"Profile of {name}: {path}")
+        self.callback(_save_profile, sidecar, name, path)
         return sidecar
 
     def log_endings(self):
@@ -90,7 +96,8 @@ def seconds_to_ready(sidecar):
     return time.perf_counter() - began
 
 
-def _save_profile(sidecar, message):
+def _save_profile(sidecar, name, path):
     if sidecar.running:
         sidecar.stop()
-        print(message)
+        print(f"Profile of {name}:")
+        pstats.Stats(path).strip_dirs().sort_stats("tottime").print_stats(25)

@@ -36,24 +36,28 @@ def as_svg(bars, caption):
         y += 26 if name else 16
         length = bar.share * unit
         if name:
-            parts.append(_text(left - 10, y + 19, name, 'text-anchor="end"'))
-        parts.append(_box(left, y, length, COLOURS[bar.shape]))
-        parts.append(_text(left + unit + 10 + max(0, length - unit), y + 11, _label(bar)))
+            parts.append(text(left - 10, y + 19, name, 'text-anchor="end"'))
+        parts.append(box(left, y, length, COLOURS[bar.shape]))
+        parts.append(text(left + unit + 10 + max(0, length - unit), y + 11, _label(bar)))
     for number, (shape, colour) in enumerate(COLOURS.items()):
         x = left + 90 * number
-        parts += [_box(x, top - 4, 14, colour), _text(x + 20, top + 7, shape)]
-    height = y + 56
+        parts += [box(x, top - 4, 14, colour), text(x + 20, top + 7, shape)]
+    parts.append(f'<path d="M{left + unit:.1f} {top + 16}V{y + 22}" stroke="#59636e"/>')
+    parts.append(text(left + unit, top + 7, "ceiling", 'text-anchor="middle"'))
+    return document(TITLE, 740, y + 56, parts, caption)
+
+
+def document(title, width, height, parts, caption):
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{height}" role="img" '
-            f'viewBox="0 0 740 {height}" font-family="sans-serif" font-size="12" fill="#1f2328">',
-            f"<title>{TITLE}</title>",
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" role="img" '
+            'font-family="sans-serif" font-size="12" fill="#1f2328">',
+            f"<title>{title}</title>",
             '<rect width="100%" height="100%" fill="#fff"/>',
-            _text(16, 24, TITLE, 'font-size="15" font-weight="bold"'),
+            text(16, 24, title, 'font-size="15" font-weight="bold"'),
             *parts,
-            f'<path d="M{left + unit:.1f} {top + 16}V{y + 22}" stroke="#59636e"/>',
-            _text(left + unit, top + 7, "ceiling", 'text-anchor="middle"'),
-            _text(16, height - 14, caption, 'fill="#59636e"'),
+            text(16, height - 14, caption, 'fill="#59636e"'),
             "</svg>\n",
         ]
     )
@@ -74,9 +78,9 @@ def _label(bar):
     return f"{bar.share:.2f} ({figure(bar.per_second)}/s)"
 
 
-def _box(x, y, width, colour):
+def box(x, y, width, colour):
     return f'<rect x="{x}" y="{y}" width="{width:.1f}" height="14" fill="{colour}"/>'
 
 
-def _text(x, y, text, attributes=""):
-    return f'<text x="{x:.1f}" y="{y}" {attributes}>{escape(text)}</text>'
+def text(x, y, words, attributes=""):
+    return f'<text x="{x:.1f}" y="{y}" {attributes}>{escape(words)}</text>'

@@ -8,11 +8,20 @@ import sys
 
 from benchmarks import installs
 from benchmarks.bench import ROOT
+from benchmarks.isolation import is_isolated
 from benchmarks.usage import cpu_seconds, settled_cpu_seconds
-from tests.support.cluster import Cluster, await_even_placement
+from tests.compatibility.trees import program_of, tree_of
+from tests.support.cluster import (
+    Cluster,
+    ClusterSidecar,
+    SchedulerProcess,
+    await_even_placement,
+    state_store,
+)
+from tests.support.dapr_cluster import DaprCluster
 from tests.support.server_install import program
-from tests.support.servers import HOST, _Server, free_port
-from tests.support.sidecar import clean_environment, sum_of
+from tests.support.servers import HOST, Etcd, Postgres, Redis, _Server, free_port
+from tests.support.sidecar import PERDURE, Sidecar, clean_environment, samples_at, sum_of
 
 PYTHON_SDK = (sys.executable, "-m", "benchmarks.drivers.dapr_app")
 UNREACHED_LIMITS = {
@@ -25,7 +34,10 @@ TIMEOUT_SECONDS = 150
 
 class Contender:
     def __init__(self, bench, command, servers=(), sidecar=None):
-        """`servers` are what durability costs, and `sidecar` is the one of them that is ours."""
+        """`servers` are what durability costs, and the first of them is what the app calls.
+
+        `sidecar` is that one again, if it is Perdure's.
+        """
         self.sidecar = sidecar
         self._scraped = sidecar and not bench.profiling  # Scrapes would clutter a profile.
         self._commits = 0
@@ -41,6 +53,7 @@ class Contender:
 
     def measure(self, shape, users, seconds):
         servers, app = cpu_seconds(*self._pids), cpu_seconds(self._app.pid)
+        first = cpu_seconds(*self._pids[:1])
         batch = self._batch(shape, users, seconds)
         count = batch["workflows"]
         figures = {
@@ -51,6 +64,7 @@ class Contender:
         if self._pids:
             used = settled_cpu_seconds(*self._pids) - servers
             figures["server CPU ms each"] = used / count * 1000
+            figures["sidecar CPU ms each"] = (cpu_seconds(self._pids[0]) - first) / count * 1000
         if self._scraped:
             figures["commits each"] = self._new_commits() / count
         return figures
@@ -65,10 +79,14 @@ class Contender:
 
     def _new_commits(self):
         samples = self.sidecar.samples()
-        if bool(sum_of(samples, "local_activity_count", {})) != self.sidecar.fast_path:
-            raise RuntimeError("The sidecar did not take the path that was to be measured.")
+        _check_path(samples, self.sidecar.fast_path)
         before, self._commits = self._commits, sum_of(samples, "state_commit_count", {})
         return self._commits - before
+
+
+def _check_path(samples, fast_path):
+    if bool(sum_of(samples, "local_activity_count", {})) != fast_path:
+        raise RuntimeError("The sidecar did not take the path that was to be measured.")
 
 
 class _Listening(_Server):
@@ -112,6 +130,57 @@ def in_cluster(bench, *, limited=False):
     await_even_placement([sidecar])
     servers = [sidecar, cluster.postgres, cluster.etcd, *cluster.schedulers]
     return Contender(bench, [*PYTHON_SDK, sidecar.grpc_address], servers, sidecar)
+
+
+def perdure(bench, sdk, store, fast_path, tree=None):
+    """On SQLite it runs alone, and otherwise in a cluster. `tree` holds another revision."""
+    command, directory = program_of(tree) if tree else PERDURE, bench.directory()
+    component, servers = _store(bench, store)
+    settings = {"fast_path": fast_path, "program": command, "components": [component]}
+    if store == "sqlite":
+        sidecar = Sidecar(directory, **settings)
+    else:
+        etcd = bench.enter_context(Etcd(directory))
+        scheduler = SchedulerProcess(directory / "scheduler", etcd.endpoints)
+        scheduler.program = command
+        servers += [etcd, bench.enter_context(scheduler)]
+        sidecar = ClusterSidecar(directory, [scheduler.address], **settings)
+    bench.callback(sidecar.kill)
+    if not tree:
+        bench.start(sidecar, "the working tree")
+    elif tree_of(sidecar.start()) != tree:
+        raise RuntimeError("The other revision lacks some of Perdure's packages.")
+    if store != "sqlite":
+        await_even_placement([sidecar])
+    return Contender(bench, [*sdk, sidecar.grpc_address], [sidecar, *servers], sidecar)
+
+
+def daprd(bench, sdk, store, fast_path):
+    if not is_isolated():
+        raise RuntimeError("daprd is only run where loopback is the only network.")
+    component, servers = _store(bench, store)
+    dapr = bench.enter_context(DaprCluster(bench.directory(), bench.daprd))
+    dapr.start(component, ["WorkflowsFastPath"] if fast_path else [])
+    sidecar = bench.enter_context(dapr.sidecar("orders"))
+    servers += [dapr.scheduler, dapr.placement]
+    contender = Contender(bench, [*sdk, sidecar.address], [sidecar, *servers])
+    # A daprd that is too old for the fast path ignores the feature.
+    contender.measure("chain", 1, 0)
+    _check_path(samples_at(sidecar.metrics_port), fast_path)
+    return contender
+
+
+def _store(bench, kind):
+    """A Component for a new store that syncs every commit, and its server if it has one."""
+    directory = bench.directory()
+    if kind == "sqlite":
+        return state_store("state.sqlite", connectionString=str(directory / "state.db")), []
+    if kind == "redis":
+        redis = bench.enter_context(Redis(directory))
+        return state_store("state.redis", redisHost=redis.address), [redis]
+    server = bench.enter_context(Postgres(directory, max_connections=300))
+    component = state_store("state.postgresql", "v2", connectionString=server.connection_string)
+    return component, [server]
 
 
 def dbos(bench):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.server_install import cache_directory, locked
+from tests.support.server_install import cache_directory, locked, program
 
 HERE = Path(__file__).parent
 DEADLINE = 900
@@ -15,10 +15,17 @@ DEADLINE = 900
 def go_driver():
     if not shutil.which("go"):
         raise RuntimeError("This row needs Go 1.26 or later. Put `go` on the PATH.")
-    program = cache_directory() / "benchmark-go-driver"
-    command = ["go", "build", "-buildvcs=false", "-o", program, "."]
+    driver = cache_directory() / "benchmark-go-driver"
+    command = ["go", "build", "-buildvcs=false", "-trimpath", "-o", driver, "."]
     subprocess.run(command, cwd=HERE / "go", check=True, timeout=DEADLINE)
-    return program
+    return driver
+
+
+def everything_for_comparisons():
+    """For a run that is about to lose the network."""
+    go_driver()
+    for package in ("etcd", "postgresql", "redis-server"):
+        program(package, package)
 
 
 def peers_python():

@@ -8,6 +8,8 @@ from rich.text import Text
 
 from benchmarks.results import figure
 
+VERDICTS = {True: "[green]met", False: "[red]MISSED", None: ""}
+
 
 def figures_table(figures):
     columns = list(dict.fromkeys(column for line in figures.values() for column in line))
@@ -31,8 +33,8 @@ def targets_table(results):
                 check.name,
                 figure(check.value),
                 "" if least == most else f"{least} to {most}",
-                f"{check.relation} {check.bound:,g}",
-                "[green]met" if check.met else "[red]MISSED",
+                f"{check.relation} {check.bound:,g}" if check.relation else "",
+                VERDICTS[check.met],
             )
     return table
 

@@ -15,12 +15,12 @@ RELATIONS = {
 
 @dataclass(frozen=True)
 class Check:
-    """A figure against its target. `samples` has one value for each round."""
+    """A figure against its target, if it has one. `samples` has one value for each round."""
 
     name: str
     samples: list[float]
-    relation: str
-    bound: float
+    relation: str | None
+    bound: float | None
 
     @property
     def value(self):
@@ -28,7 +28,7 @@ class Check:
 
     @property
     def met(self):
-        return RELATIONS[self.relation](self.value, self.bound)
+        return RELATIONS[self.relation](self.value, self.bound) if self.relation else None
 
 
 @dataclass(frozen=True)

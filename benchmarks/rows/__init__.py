@@ -1,6 +1,15 @@
 """The rows. Each takes a `Bench` and returns a `Result`, and its docstring is its heading."""
 
-from benchmarks.rows import growth, importing, overload, relay, resting, scheduler, throughput
+from benchmarks.rows import (
+    comparison,
+    growth,
+    importing,
+    overload,
+    relay,
+    resting,
+    scheduler,
+    throughput,
+)
 
 ROWS = {
     "sqlite": throughput.sqlite,
@@ -19,3 +28,9 @@ ROWS = {
 }
 UNPROFILED = ("idle", "sleeping", "scheduler", "stored", "import")
 """These put no sidecar under load."""
+
+
+def select(names):
+    """The rows to run for what `--only` was given."""
+    compared = comparison.rows_for(name for name in names if name not in ROWS)
+    return compared | {name: ROWS[name] for name in names if name in ROWS}

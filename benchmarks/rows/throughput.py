@@ -9,28 +9,27 @@ from benchmarks.results import Bar, Check, Result, medians, ratios, turns
 SHAPES = ("chain", "fan-out")
 ALONE = "one alone"
 RATE, CPU, LATENCY = "workflows a second", "server CPU ms each", "median ms"
+SIDECAR_CPU = "sidecar CPU ms each"
 CEILING, FAST = "Ceiling", "Fast path"
 BATCH_SECONDS, ALONE_SECONDS, WARM_UP_SECONDS = 3, 1, 0.25
-WARM_UP_USERS = 5
 
 
 class Race:
-    """The first entrant is the ceiling. All stay up throughout, and one is loaded at a time."""
+    """All entrants stay up throughout, and one is loaded at a time."""
 
-    def __init__(self, bench, entrants, *, alone=False):
+    def __init__(self, bench, entrants, loads=SHAPES):
         self._names = list(entrants)
         self._rounds = defaultdict(list)
-        loads = {shape: (shape, bench.users, BATCH_SECONDS * bench.scale) for shape in SHAPES}
-        if alone:
-            loads[ALONE] = ("chain", 1, ALONE_SECONDS * bench.scale)
-        for shape in SHAPES:
+        batches = {shape: (shape, bench.users, BATCH_SECONDS * bench.scale) for shape in SHAPES}
+        batches[ALONE] = ("chain", 1, ALONE_SECONDS * bench.scale)
+        for shape in dict.fromkeys(batches[load][0] for load in loads):
             for entrant in entrants.values():
-                entrant.measure(shape, WARM_UP_USERS, WARM_UP_SECONDS)
-        for load, batch in loads.items():
+                entrant.measure(shape, bench.users, WARM_UP_SECONDS)
+        for load in loads:
             for name in self._names:
                 self._rounds[name, load] = []
             for name in turns(entrants, bench.rounds):
-                self._rounds[name, load].append(entrants[name].measure(*batch))
+                self._rounds[name, load].append(entrants[name].measure(*batches[load]))
 
     def samples(self, name, load, column):
         return [figures[column] for figures in self._rounds[name, load]]
@@ -44,9 +43,12 @@ class Race:
             for load in loads
         ]
 
+    def figures(self):
+        return {f"{name}, {load}": medians(each) for (name, load), each in self._rounds.items()}
+
     def result(self, *checks):
+        """For a race whose first entrant is the ceiling."""
         ceiling, *others = self._names
-        figures = {f"{name}, {load}": medians(each) for (name, load), each in self._rounds.items()}
         bars = [
             Bar(
                 name,
@@ -57,13 +59,13 @@ class Race:
             for name in others
             for shape in SHAPES
         ]
-        return Result(figures, [check for group in checks for check in group], bars)
+        return Result(self.figures(), [check for group in checks for check in group], bars)
 
 
 def sqlite(bench):
     """The fast path on SQLite, through the Python SDK"""
     entrants = {CEILING: contenders.ceiling(bench), FAST: contenders.on_sqlite(bench)}
-    race = Race(bench, entrants, alone=True)
+    race = Race(bench, entrants, (*SHAPES, ALONE))
     return race.result(
         race.checks("Throughput / ceiling", FAST, CEILING, "at least", 0.9),
         race.checks("Sidecar CPU / ceiling", FAST, CEILING, "at most", 1.5, CPU),
@@ -75,7 +77,7 @@ def go(bench):
     """The fast path on SQLite, through the Go SDK"""
     sdk, name = [installs.go_driver()], "Fast path (Go SDK)"
     entrants = {CEILING: contenders.ceiling(bench, sdk), name: contenders.on_sqlite(bench, sdk)}
-    race = Race(bench, entrants, alone=True)
+    race = Race(bench, entrants, (*SHAPES, ALONE))
     return race.result(race.checks("Throughput / ceiling", name, CEILING, "at least", 0.6))
 
 
@@ -87,7 +89,7 @@ def default(bench):
         FAST: contenders.on_sqlite(bench),
         name: contenders.on_sqlite(bench, fast_path=False),
     }
-    race = Race(bench, entrants, alone=True)
+    race = Race(bench, entrants, (*SHAPES, ALONE))
     return race.result(race.checks("Throughput / fast path", name, FAST, "at least", 0.5))
 
 

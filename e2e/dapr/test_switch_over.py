@@ -6,92 +6,28 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
-import yaml
 
 from tests.importing.finishing import worker
 from tests.support.cluster import ClusterSidecar, SchedulerProcess, state_store
-from tests.support.http import call
+from tests.support.dapr_cluster import DaprCluster
 from tests.support.sdk import Client
-from tests.support.servers import HOST, Etcd, Postgres, _Server, free_port
+from tests.support.servers import Etcd, Postgres
 from tests.support.sidecar import PERDURE, Sidecar, clean_environment
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 APP = Path(__file__).with_name("switching_app.py")
 
 
-class Service(_Server):
-    """Dapr's scheduler or its placement service."""
-
-    def __init__(self, directory, program, *flags):
-        super().__init__(directory / program.name)
-        self._health_port = free_port()
-        self._arguments = [program, *flags]
-
-    def _command(self):
-        return [
-            *self._arguments,
-            *(f"--listen-address={HOST}", f"--port={self.port}", "--enable-metrics=false"),
-            *(f"--healthz-listen-address={HOST}", f"--healthz-port={self._health_port}"),
-        ]
-
-    def _serving(self):
-        return call(self._health_port, "GET", "/healthz").status == 200
-
-
-class Daprd(_Server):
-    def __init__(self, directory, program, *flags):
-        super().__init__(directory)
-        self._http_port = free_port()
-        self._arguments = [program, *flags]
-
-    def _command(self):
-        return [
-            *("env", f"DAPR_HOST_IP={HOST}", *self._arguments, "--enable-metrics=false"),
-            *(f"--dapr-listen-addresses={HOST}", f"--dapr-internal-grpc-listen-address={HOST}"),
-            *(f"--dapr-grpc-port={self.port}", f"--dapr-http-port={self._http_port}"),
-            f"--dapr-internal-grpc-port={free_port()}",
-        ]
-
-    def _serving(self):
-        return call(self._http_port, "GET", "/v1.0/healthz").status == 204
-
-
-class Site(ExitStack):
+class Site(DaprCluster):
     """Dapr's control plane, and the state store that all of its apps share."""
 
     def __init__(self, directory, daprd):
-        super().__init__()
-        self.directory, self._daprd = directory, daprd
+        super().__init__(directory, daprd)
         self.runs = directory / "runs"
-
-    def start(self, store):
-        directory, self.store = self.directory, store
-        (directory / "resources").mkdir()
-        (directory / "resources" / "store.yaml").write_text(yaml.safe_dump(self.store))
-        names = {"connectionString": str(directory / "names.db")}
-        spec = {"nameResolution": {"component": "sqlite", "version": "v1", "configuration": names}}
-        (directory / "dapr.yaml").write_text(yaml.safe_dump({"spec": spec}))
-        scheduler = Service(
-            directory,
-            self._daprd.with_name("scheduler"),
-            *("--id=one", f"--etcd-initial-cluster=one=http://{HOST}:{free_port()}"),
-            *(f"--etcd-client-port={free_port()}", f"--etcd-data-dir={directory / 'reminders'}"),
-        )
-        placement = Service(
-            directory,
-            self._daprd.with_name("placement"),
-            *("--id=one", f"--initial-cluster=one={HOST}:{free_port()}"),
-        )
-        self._flags = [
-            f"--scheduler-host-address={self.enter_context(scheduler).address}",
-            f"--placement-host-address={self.enter_context(placement).address}",
-            *(f"--resources-path={directory / 'resources'}", f"--config={directory / 'dapr.yaml'}"),
-        ]
 
     def on_daprd(self, stack, app_id, **variables):
         """Runs the app until `stack` closes, which kills it, and returns a client."""
-        daprd = Daprd(self.directory / app_id, self._daprd, f"--app-id={app_id}", *self._flags)
-        stack.enter_context(daprd)
+        daprd = stack.enter_context(self.sidecar(app_id))
         stack.enter_context(worker(daprd.port, self.runs, APP, **variables))
         stack.callback(daprd.kill)
         return stack.enter_context(Client(daprd.address))

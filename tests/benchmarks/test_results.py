@@ -4,15 +4,18 @@ import asyncio
 import json
 from argparse import Namespace
 from collections import Counter
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
 
-from benchmarks import chart, report
+from benchmarks import chart, comparison_chart, report
 from benchmarks.bench import measure
 from benchmarks.drivers.closed_loop import OUTPUTS, batch
 from benchmarks.results import Bar, Check, Result, figure, medians, percentile, ratios, turns
+from benchmarks.rows import comparison, select
+from benchmarks.rows.throughput import ALONE, LATENCY, RATE, SIDECAR_CPU, Race
 
 
 def test_everyone_runs_once_a_round_and_each_goes_first_in_turn():
@@ -69,6 +72,35 @@ def test_bars_are_in_proportion_and_fit_when_one_passes_the_ceiling():
     assert [box.get("width") for box in svg.findall("{*}rect")[1:4]] == ["100.0", "200.0", "400.0"]
     texts = Counter(text.text for text in svg.findall("{*}text"))
     assert texts["A <b>"] == texts["2 cores & a disk"] == texts["0.50 (25/s)"] == 1
+
+
+def test_cells_of_one_setup_share_a_row():
+    rows = select(["redis-alone", "idle", "sqlite-fan-out", "redis-chain"])
+    assert list(rows) == ["compare-redis", "compare-sqlite", "idle"]
+    assert rows["compare-redis"].keywords["loads"] == ["chain", ALONE]
+    assert [len(row.keywords["loads"]) for row in select(["compare"]).values()] == [3] * 4
+
+
+def test_a_comparison_gives_each_ratio_with_its_target_and_draws_each_figure():
+    def entrant(rate, cpu, latency):
+        return SimpleNamespace(measure=lambda *_: {RATE: rate, SIDECAR_CPU: cpu, LATENCY: latency})
+
+    entrants = {"Perdure": entrant(200, 6, 10), "old": entrant(100, 10, 20)}
+    loads = ["chain", ALONE]
+    race = Race(Namespace(rounds=2, users=1, scale=1), entrants, loads)
+
+    checks = comparison.checks_of(race, loads, {"old": comparison.FAST_PATH})
+    assert [(check.name, check.value, check.met) for check in checks] == [
+        ("Throughput / old, chain", 2, True),
+        ("Sidecar CPU / old, chain", 0.6, False),
+        ("Latency / old, one alone", 0.5, True),
+    ]
+    assert {check.met for check in comparison.checks_of(race, loads, {"old": {}})} == {None}
+
+    results = {"compare-redis": Result(race.figures()), "idle": Result({"Idle": {"MiB": 1}})}
+    svg = ElementTree.fromstring(comparison_chart.as_svg(comparison_chart.figures_of(results), ""))
+    widths = [float(box.get("width")) for box in svg.findall("{*}rect")[3:]]
+    assert ratios(widths[::2], widths[1::2]) == [2, 0.6, 0.5]
 
 
 async def test_every_user_runs_at_once_and_a_wrong_output_ends_the_batch():

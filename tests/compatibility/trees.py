@@ -18,13 +18,17 @@ WORKING_TREE = Path(__file__).resolve().parents[2]
 
 
 def released_tree():
-    """Unpacks the release from git's history, once for each machine and user."""
+    return tree_at(RELEASE)
+
+
+def tree_at(commit):
+    """Unpacks a commit from git's history, once for each machine and user."""
     root = cache_directory().resolve()
-    tree = root / f"perdure-{RELEASE[:12]}"
+    tree = root / f"perdure-{commit[:12]}"
     root.mkdir(parents=True, exist_ok=True)
     with locked(root / f"{tree.name}.lock"):
         if not (tree / ".complete").exists():
-            archive = _archive()
+            archive = _archive(commit)
             shutil.rmtree(tree, ignore_errors=True)
             tree.mkdir()
             subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
@@ -33,12 +37,12 @@ def released_tree():
     return tree
 
 
-def _archive():
-    command = ["git", "archive", RELEASE, *run_from.PACKAGES, "charts", "crds"]
+def _archive(commit):
+    command = ["git", "archive", commit, *run_from.PACKAGES, "charts", "crds"]
     done = subprocess.run(command, cwd=WORKING_TREE, capture_output=True)
     if done.returncode:
         raise RuntimeError(
-            f"This test runs the release {RELEASE[:7]}, which git cannot find in {WORKING_TREE} "
+            f"This runs the commit {commit[:7]}, which git cannot find in {WORKING_TREE} "
             f"({done.stderr.decode().strip()}). Run it in a full clone. In a shallow one, run "
             "`git fetch --unshallow`; on GitHub, give actions/checkout `fetch-depth: 0`."
         )

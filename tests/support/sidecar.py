@@ -162,13 +162,7 @@ class Sidecar:
         return self.start()
 
     def samples(self):
-        """Every exported sample, as (name, labels, value)."""
-        status, text = self._get(self.metrics_port, "/metrics")
-        assert status == 200
-        # Without its TYPE line, the parser leaves a counter's name as it is on the wire.
-        lines = "".join(line for line in text.splitlines(True) if not line.startswith("#"))
-        families = text_string_to_metric_families(lines)
-        return [sample[:3] for family in families for sample in family.samples]
+        return samples_at(self.metrics_port)
 
     def metric(self, name, /, **labels):
         """The sum of the matching series, or None if there is none. The prefix is optional."""
@@ -221,6 +215,16 @@ class Sidecar:
             connection.request("GET", path)
             response = connection.getresponse()
             return response.status, response.read().decode()
+
+
+def samples_at(port):
+    """Every exported sample, as (name, labels, value)."""
+    status, text = Sidecar._get(port, "/metrics")
+    assert status == 200
+    # Without its TYPE line, the parser leaves a counter's name as it is on the wire.
+    lines = "".join(line for line in text.splitlines(True) if not line.startswith("#"))
+    families = text_string_to_metric_families(lines)
+    return [sample[:3] for family in families for sample in family.samples]
 
 
 def sum_of(samples, name, labels):
