@@ -27,4 +27,5 @@ jobs:
           cache-dependency-path: constraints.txt
       - name: Let the dashboard's tests use the runner's Chrome
         run: command -v chromium || sudo ln -s "$(command -v google-chrome)" /usr/local/bin/chromium
+      - run: sudo apt-get -qq update && sudo apt-get -qq install pgbouncer
       - run: .ci/run

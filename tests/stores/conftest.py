@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from perdure_sidecar.stores.opening import open_store
-from tests.support.servers import Postgres, Redis
+from tests.support.servers import PgBouncer, Postgres, Redis
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -19,6 +19,12 @@ def pytest_collection_modifyitems(items):
 def postgres(tmp_path_factory):
     """Shared, so a test that harms its server starts one of its own."""
     with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(tmp_path_factory, postgres):
+    with PgBouncer(tmp_path_factory.mktemp("pgbouncer"), postgres) as server:
         yield server
 
 
@@ -55,8 +61,8 @@ def component(request, tmp_path):
             return "state.in-memory", {}
         case "sqlite":
             return "state.sqlite", {"connectionstring": str(tmp_path / "state.db")}
-        case "postgres":
-            server = request.getfixturevalue("postgres")
+        case "postgres" | "pgbouncer":
+            server = request.getfixturevalue(request.param)
             return "state.postgresql", {"connectionstring": server.connection_string}
         case "redis":
             return "state.redis", {"redishost": request.getfixturevalue("redis").address}

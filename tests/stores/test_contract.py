@@ -15,9 +15,9 @@ from tests.support.store_records import EVERYTHING, create, deleting, following,
 HISTORY, INBOX = Section.HISTORY, Section.INBOX
 
 stores = partial(pytest.mark.parametrize, "component", indirect=True)
-every_store = stores(["memory", "sqlite", "postgres", "redis"])
-durable_stores = stores(["sqlite", "postgres", "redis"])
-shared_stores = stores(["postgres", "redis"])
+every_store = stores(["memory", "sqlite", "postgres", "pgbouncer", "redis"])
+durable_stores = stores(["sqlite", "postgres", "pgbouncer", "redis"])
+shared_stores = stores(["postgres", "pgbouncer", "redis"])
 
 HOSTILE_IDS = [
     *("a", "A", "a ", "a\0", "a\0b", "\0", "a\n", "007", "7", "7.0", "%", "_", "*", "[a]", "\\"),

@@ -6,7 +6,7 @@ import pytest
 
 from perdure.placement import ALL_SHARDS
 from perdure_sidecar.core.records import Section
-from perdure_sidecar.stores.protocol import Query, StoreUnavailable
+from perdure_sidecar.stores.protocol import Query, StoreUnavailable, StoreUnreachable
 from tests.support.proxy import Proxy
 from tests.support.servers import HOST, Postgres, Redis, free_port
 from tests.support.store_records import create, following
@@ -64,7 +64,7 @@ async def test_every_call_ends_when_the_server_goes_silent_and_work_resumes(serv
             through(server, proxy.address, "700ms"),
             return_exceptions=True,
         )
-        assert {type(result) for result in results} == {StoreUnavailable}
+        assert list(map(type, results)) == [StoreUnreachable] * 9 + [StoreUnavailable]
         assert all("did not answer" in str(result) for result in results)
         proxy.heal()
         assert await retrying(lambda: store.load("other", ())) is None
@@ -97,6 +97,8 @@ async def test_what_was_acknowledged_survives_a_kill_of_the_server(kind, through
         server.kill()
         with pytest.raises(StoreUnavailable):
             await store.commit(following(first))
+        with pytest.raises(StoreUnreachable):
+            await store.claims("order")
         server.start()
         await store.commit(second := following(first))
         assert await store.load("order", [HISTORY]) == (second.summary, {HISTORY: {0: b"kept"}})

@@ -5,10 +5,16 @@ import pytest
 from redis import Redis as Client
 from redis.exceptions import ResponseError
 
-from perdure_sidecar.core.records import Section
+from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.stores.metadata import Metadata
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, StoreUnavailable, StoreUnusable
-from perdure_sidecar.stores.redis import driver, settings
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    StoreFull,
+    StoreUnavailable,
+    StoreUnusable,
+)
+from perdure_sidecar.stores.redis import driver, scripts, settings
 from tests.support.servers import HOST, Redis, free_port
 from tests.support.store_records import create, deleting, following
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
@@ -50,6 +56,7 @@ async def test_the_file_that_dapr_init_writes_works_beside_daprs_keys(opened, re
         ({"redisType": "cluster"}, "Cluster is not supported"),
         ({"failover": "true"}, "sentinelMasterName"),
         ({"useEntraID": "true"}, "useEntraID"),
+        ({"useAzureAD": "true"}, "useAzureAD is not supported"),
         ({"useOIDC": "true"}, "useOIDC"),
         ({"enableTLS": "ture"}, "enableTLS"),
         ({"clientCert": "secret"}, "Set enableTLS"),
@@ -96,6 +103,11 @@ async def test_logins_and_permissions(opened, tmp_path, caplog):
         login = {"redisHost": server.address, "redisUsername": "app", "redisPassword": "p"}
         await (await opened(KIND, **login)).commit(create(put=[(HISTORY, 0, b"")]))
         assert "does not say whether it syncs" in caplog.text
+
+        with pytest.raises(StoreUnusable, match=r"\+select"):
+            await opened(KIND, **login, redisDB=1)
+        raw.execute_command("ACL", "SETUSER", "app", "+select")
+        await (await opened(KIND, **login, redisDB=1)).commit(create())
 
         raw.execute_command("ACL", "SETUSER", "app", "-zadd")
         with pytest.raises(StoreUnusable, match="denies a command"):
@@ -152,6 +164,38 @@ async def test_full_memory_refuses_a_whole_write_and_still_allows_reads_and_purg
         await store.commit(first)
 
 
+async def test_a_full_server_takes_only_the_purges_of_a_batch(opened, tmp_path):
+    with Redis(tmp_path) as server, client(server) as raw:
+        store = await opened(KIND, redisHost=server.address)
+        live, parent, leaf = writes = [create(name) for name in ("live", "parent", "leaf")]
+        await asyncio.gather(*map(store.commit, writes))
+        raw.config_set("maxmemory", 1)
+        connections = raw.info()["total_connections_received"]
+        tombstone = following(parent, status=Status.PURGED, put=[(Section.OUTBOX, 0, b"purge")])
+        writes = [following(live), tombstone, create("new", status=Status.PURGED), deleting(leaf)]
+        results = await asyncio.gather(*map(store.commit, writes), return_exceptions=True)
+        assert [result and type(result) for result in results] == [StoreFull, None, StoreFull, None]
+        assert (await store.load("parent", ())).summary == tombstone.summary
+        assert (await store.load("live", ())).summary == live.summary
+        assert raw.info()["total_connections_received"] == connections
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "ERR Error running script (call to 5c4d): @user_script:2: script tried accessing "
+        "undeclared key, key: k",
+        "ERR Lua scripts without any input keys are not supported",
+    ],
+    ids=["Dragonfly", "ElastiCache Serverless"],
+)
+async def test_a_server_that_wants_keys_declared_is_recognised(opened, redis, monkeypatch, refusal):
+    script = scripts.Script(f"return redis.error_reply({refusal!r})")
+    monkeypatch.setattr(scripts, "REGISTER", script)
+    with pytest.raises(StoreUnusable, match=r"declare their keys.*allow-undeclared-keys"):
+        await opened(KIND, redisHost=redis.address)
+
+
 async def test_a_server_that_restarts_empty_gets_its_identity_back(opened, tmp_path):
     with Redis(tmp_path, appendonly="no") as server:
         store = await opened(KIND, redisHost=server.address)
@@ -188,7 +232,8 @@ async def test_sentinels_lead_to_the_master_before_and_after_a_fail_over(opened,
             metadata = {"redisHost": sentinel.address, "failover": "true", "sentinelPassword": "s"}
             with pytest.raises(StoreUnusable, match="knows no master"):
                 await opened(KIND, **metadata, sentinelMasterName="other")
-            store = await opened(KIND, **metadata | {"redisHost": hosts}, sentinelMasterName="main")
+            metadata |= {"redisHost": hosts, "redisType": "cluster"}
+            store = await opened(KIND, **metadata, sentinelMasterName="main")
             assert "fail-over can lose" in caplog.text
             await store.commit(first := create())
             raw.set("marker", 1)

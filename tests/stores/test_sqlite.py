@@ -96,7 +96,7 @@ async def test_a_second_process_is_refused_until_the_first_is_killed(opened, tmp
     with child(body, tmp_path / "data") as first:
         try:
             assert first.stdout.readline() == "0\n"
-            with pytest.raises(StoreUnusable, match=r"in use by another.*--data-dir"):
+            with pytest.raises(StoreUnusable, match=r"in use by another.*--data-dir.*cannot lock"):
                 await opened(None, app_id="another")
         finally:
             first.kill()
@@ -109,7 +109,7 @@ async def test_a_second_process_is_refused_until_the_first_is_killed(opened, tmp
 async def test_a_components_file_takes_one_sidecar_of_each_app_by_any_path(opened, tmp_path):
     await opened("state.sqlite", connectionString=tmp_path / "a.db")
     (tmp_path / "link.db").symlink_to(tmp_path / "a.db")
-    with pytest.raises(StoreUnusable, match="in use by another sidecar"):
+    with pytest.raises(StoreUnusable, match=r"in use by another sidecar.*cannot lock"):
         await opened("state.sqlite", connectionString=tmp_path / "link.db")
     await opened("state.sqlite", connectionString=tmp_path / "a.db", app_id="another")
 

@@ -42,6 +42,11 @@ class Proxy:
         self._requests.set()
         self._replies.set()
 
+    def redirect(self, target_port):
+        """Closes the open connections, and relays new ones to another port."""
+        self._target = (HOST, target_port)
+        self.cut()
+
     def cut(self):
         """Closes the open connections, and loses what was held back."""
         for link in list(self._sockets):

@@ -4,11 +4,12 @@ import asyncio
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 VERSIONS = Path(__file__).with_name("server-versions.txt")
@@ -48,6 +49,33 @@ def program(package, name):
                 subprocess.run(command, check=True, timeout=900, umask=0o022)
                 complete.touch()
     return prefix / "bin" / name
+
+
+@cache
+def pgbouncer():
+    """Its path and environment. conda-forge has none, so Debian's package is unpacked in the cache.
+
+    Installing that package would also start it as a service.
+    """
+    if installed := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin"):
+        return installed, {}
+    if not shutil.which("apt-get"):
+        raise RuntimeError("These tests need `pgbouncer` on PATH. Install it.")
+    prefix = cache_directory() / "pgbouncer"
+    prefix.mkdir(parents=True, exist_ok=True)
+    with locked(cache_directory() / "apt.lock"):
+        if not (prefix / ".complete").exists():
+            run = partial(subprocess.run, check=True, cwd=prefix, timeout=300, umask=0o022)
+            if os.geteuid() == 0:
+                run(["apt-get", "-qq", "update"])
+            needs = run(["apt-cache", "depends", "pgbouncer"], stdout=subprocess.PIPE, text=True)
+            libraries = re.findall(r"Depends: (lib(?:c-?ares|event)\S+)", needs.stdout)
+            run(["apt-get", "-qq", "download", "pgbouncer", *libraries])
+            for package in prefix.glob("*.deb"):
+                run(["dpkg-deb", "--extract", package, prefix])
+            (prefix / ".complete").touch()
+    libraries = ":".join(map(str, prefix.glob("usr/lib/*-linux-*")))
+    return prefix / "usr/sbin/pgbouncer", {"LD_LIBRARY_PATH": libraries}
 
 
 async def _install(spec, prefix, packages):

@@ -1,4 +1,4 @@
-"""Real etcd, PostgreSQL and Redis on loopback, as context managers.
+"""Real etcd, PostgreSQL, PgBouncer and Redis on loopback, as context managers.
 
 Each has `pid`, `kill()` (SIGKILL), `start()` (same port and data; returns once it serves),
 `freeze()` and `thaw()`. `tls=True` makes certificates and leaves their paths in `.tls`.
@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import pwd
+import re
 import shutil
 import signal
 import socket
@@ -21,7 +22,7 @@ from pathlib import Path
 import psutil
 
 from tests.support.server_certificates import Certificates
-from tests.support.server_install import locked, program
+from tests.support.server_install import locked, pgbouncer, program
 
 HOST = "127.0.0.1"
 PORTS = range(20000, 32000)
@@ -185,9 +186,9 @@ class Postgres(_Server):
     def connection_string_for(self, database):
         return f"postgresql://{self.user}:{self.password}@{self.address}/{database}"
 
-    def new_database(self):
+    def new_database(self, name=None):
         """Returns its connection string."""
-        name = f"test_{next(self._databases)}"
+        name = name or f"test_{next(self._databases)}"
         self.sql(f"CREATE DATABASE {name}")
         return self.connection_string_for(name)
 
@@ -196,6 +197,14 @@ class Postgres(_Server):
         psql = program("postgresql", "psql")
         target = connection_string or self.connection_string
         return _run([psql, "-XAtq", "-v", "ON_ERROR_STOP=1", "-c", statement, target])
+
+    def dump(self, *options):
+        """Returns what pg_dump prints. The last option is a connection string."""
+        return _run([program("postgresql", "pg_dump"), "--restrict-key=test", *options])
+
+    def restore(self, dump, connection_string):
+        psql = program("postgresql", "psql")
+        _run([psql, "-Xq", "-v", "ON_ERROR_STOP=1", connection_string], input=dump)
 
     def close(self):
         super().close()
@@ -256,6 +265,49 @@ class Postgres(_Server):
     def _serving(self):
         lines = (self._home / "data" / "postmaster.pid").read_text().splitlines()
         return lines[:1] == [str(self.pid)] and lines[-1].strip() == "ready"
+
+
+class PgBouncer(_Server):
+    """In front of a `Postgres`, in transaction mode, and not tracking prepared statements.
+
+    It takes its sessions in turn, so a client that relies on keeping one soon fails.
+    """
+
+    def __init__(self, directory, postgres):
+        super().__init__(directory)
+        self._postgres = postgres
+        self.connection_string = self.through(postgres.connection_string)
+
+    def through(self, connection_string):
+        return connection_string.replace(self._postgres.address, self.address)
+
+    def _command(self):
+        path, environment = pgbouncer()
+        self._run_as = {"env": environment}
+        version = re.search(r"(\d+)\.(\d+)", _run([path, "--version"], env=environment))
+        users, config = self.directory / "users.txt", self.directory / "pgbouncer.ini"
+        users.write_text(f'"{Postgres.user}" "{Postgres.password}"\n')
+        settings = {
+            "listen_addr": HOST,
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "scram-sha-256",
+            "auth_file": users,
+            "pool_mode": "transaction",
+            "default_pool_size": 4,
+            "server_round_robin": 1,
+        }
+        if tuple(map(int, version.groups())) >= (1, 21):
+            settings["max_prepared_statements"] = 0
+        if os.geteuid() == 0:
+            settings["user"] = "nobody"
+        lines = "".join(f"{name} = {value}\n" for name, value in settings.items())
+        target = f"* = host={HOST} port={self._postgres.port}"
+        config.write_text(f"[databases]\n{target}\n[pgbouncer]\n{lines}")
+        return [path, config]
+
+    def _serving(self):
+        return socket.create_connection((HOST, self.port), timeout=2).close() is None
 
 
 class Redis(_Server):

@@ -118,3 +118,9 @@ class Write:
     remove: tuple[tuple[Section, int], ...] = ()
     put: tuple[tuple[Section, int, bytes], ...] = ()
     """Overwrites an entry that has the same section and number."""
+
+    @property
+    def is_purge(self) -> bool:
+        """Whether it purges an instance or carries a purge on. A full store tries to take these."""
+        row = self.summary
+        return row is None or (row.status == Status.PURGED and self.expected is not None)

@@ -115,15 +115,16 @@ class GroupCommit(Generic[T]):
         except (Exception, asyncio.CancelledError) as error:
             # The batch may have been committed, which only `StoreUnavailable` tells its callers.
             cancelled = (task := asyncio.current_task()) and task.cancelling()
+            kind = StoreUnavailable
             if isinstance(error, StoreUnavailable):
-                message = str(error)
+                kind, message = type(error), str(error)
             elif cancelled:
                 message = CLOSED
             else:
                 log.exception("a write to the state store failed unexpectedly")
                 message = "A write to the state store failed unexpectedly. See the sidecar's log."
             for waiting in batch:
-                _settle(waiting.outcome, StoreUnavailable(message))
+                _settle(waiting.outcome, kind(message))
             if cancelled:
                 raise
 

@@ -23,6 +23,14 @@ class StoreUnavailable(Exception):
     """
 
 
+class StoreUnreachable(StoreUnavailable):
+    """The server gave no connection or no answer, so any other call would most likely fail too."""
+
+
+class StoreFull(StoreUnavailable):
+    """The store has no room for this write. It may still serve reads and purges."""
+
+
 class StoreUnusable(Exception):
     """A store or an offload target cannot be opened until somebody acts.
 

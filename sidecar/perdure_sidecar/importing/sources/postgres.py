@@ -17,7 +17,7 @@ _VALUES = {"bytea": "value, false", "jsonb": "convert_to(value::text, 'UTF8'), i
 
 
 class _Driver(PostgresDriver):
-    session = "primary"
+    suitable = "NOT pg_is_in_recovery()"
 
     def explain(self, error: Exception) -> StoreUnavailable | StoreUnusable | None:
         if isinstance(error, asyncpg.SyntaxOrAccessError):

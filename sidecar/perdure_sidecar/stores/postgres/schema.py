@@ -18,6 +18,7 @@ from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.rows import check_format, text
 
 FORMAT = 1
+"""It rises only if an older release cannot use the tables. Other changes are `migrations`."""
 OLDEST_SERVER = 12
 SUMMARY = ", ".join(Summary._fields)
 LISTED = "status >= 0"
@@ -53,6 +54,7 @@ CREATE TABLE {instances} (
     header bytea NOT NULL,
     PRIMARY KEY (app, instance_id)
 ) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02);
+CREATE UNIQUE INDEX {numbers_index} ON {instances} (instance);
 CREATE INDEX ON {instances} (app, due_at, instance_id) WHERE due_at IS NOT NULL;
 CREATE INDEX ON {instances} (app, created_at, instance_id) WHERE needs_worker;
 CREATE INDEX ON {instances} (app, status, name, created_at, instance_id) WHERE {listed};
@@ -92,8 +94,9 @@ _PREAMBLE = """
 
 # No two calls can deadlock. Each locks its instances in order of id, an instance's row guards its
 # entries, and the app's row, which guards all of its claims, is always the last lock taken.
-_PROCEDURES = """
-CREATE PROCEDURE {commit}(
+# Older releases call these procedures too, so their parameters must stay as they are.
+COMMIT_PROCEDURE = """
+CREATE OR REPLACE PROCEDURE {commit}(
     our_app integer, patience integer,
     ids bytea[], expected_executions bytea[], expected_versions bigint[], cleared integer[],
     shards smallint[], executions bytea[], versions bigint[], names bytea[], statuses smallint[],
@@ -103,14 +106,17 @@ CREATE PROCEDURE {commit}(
     put_writes integer[], put_sections smallint[], put_numbers bigint[], put_data bytea[],
     INOUT applied boolean[]
 ) LANGUAGE plpgsql AS $$
+-- revision 2
 DECLARE
     w record;
     touched bigint;
+    spares integer := 0;
     written bigint[] := array_fill(NULL::bigint, ARRAY[cardinality(ids)]);
     deleted bytea[] := ARRAY[]::bytea[];
 BEGIN
     {preamble}
     applied := array_fill(false, ARRAY[cardinality(ids)]);
+    <<writes>>
     FOR w IN SELECT * FROM unnest(
         ids, expected_executions, expected_versions, cleared, shards, executions, versions, names,
         statuses, parents, stall_reasons, created, updated, need_workers, dues, headers
@@ -135,12 +141,21 @@ BEGIN
             END IF;
             touched := NULL;
         ELSIF w.expected_version IS NULL THEN
-            INSERT INTO {instances} VALUES (
-                DEFAULT, our_app, w.shard, w.id, w.execution_id, w.version, w.name, w.status,
-                w.parent_id, w.stall_reason, w.created_at, w.updated_at, w.needs_worker, w.due_at,
-                w.header
-            ) ON CONFLICT DO NOTHING RETURNING instance INTO touched;
-            CONTINUE WHEN NOT FOUND;
+            INSERT INTO {instances} VALUES (DEFAULT, {new_row})
+                ON CONFLICT DO NOTHING RETURNING instance INTO touched;
+            -- Logical replication copies rows but not sequences, so that number may be in use.
+            -- A spare one comes from the transaction's ID, which takes no lock and no privilege,
+            -- and is negative, so that the sequence never reaches it.
+            WHILE touched IS NULL OR EXISTS (SELECT FROM {entries} WHERE instance = touched) LOOP
+                DELETE FROM {instances}
+                    WHERE app = our_app AND instance_id = w.id AND instance = touched;
+                PERFORM FROM {instances} WHERE app = our_app AND instance_id = w.id;
+                CONTINUE writes WHEN FOUND;
+                spares := spares + 1;
+                INSERT INTO {instances} OVERRIDING SYSTEM VALUE
+                    VALUES (-(txid_current() * 65536 + spares), {new_row})
+                    ON CONFLICT DO NOTHING RETURNING instance INTO touched;
+            END LOOP;
         ELSE
             UPDATE {instances} SET execution_id = w.execution_id, version = w.version,
                 name = w.name, status = w.status, parent_id = w.parent_id,
@@ -176,7 +191,13 @@ BEGIN
     END IF;
     COMMIT;
 END $$;
+"""
+_NEW_ROW = (
+    "our_app, w.shard, w.id, w.execution_id, w.version, w.name, w.status, w.parent_id, "
+    "w.stall_reason, w.created_at, w.updated_at, w.needs_worker, w.due_at, w.header"
+)
 
+_CLAIMS_PROCEDURE = """
 CREATE PROCEDURE {write_claims}(
     our_app integer, patience integer,
     ids bytea[], executions bytea[], tasks bigint[], hosts bytea[],
@@ -208,8 +229,21 @@ END $$;
 def names(settings: Settings) -> dict[str, str]:
     """Our objects' quoted names. `settings` has made sure that no part holds a quote."""
     schema = f'"{settings.schema}".' if settings.schema else ""
-    objects = ("format", "apps", "instances", "entries", "claims", "commit", "write_claims")
+    tables = ("format", "apps", "instances", "entries", "claims")
+    objects = (*tables, "commit", "write_claims", "numbers")
     return {name: f'{schema}"{settings.prefix}perdure_{name}"' for name in objects}
+
+
+def filled_in(template: str, settings: Settings) -> str:
+    return template.format(
+        **names(settings),
+        numbers_index=f'"{settings.prefix}perdure_numbers"',  # CREATE INDEX takes no schema.
+        version=FORMAT,
+        preamble=_PREAMBLE,
+        new_row=_NEW_ROW,
+        listed=LISTED,
+        period=PERIOD,
+    )
 
 
 def decoded(row: Sequence[Any]) -> tuple[Any, ...]:
@@ -233,9 +267,8 @@ async def register(
             "SELECT to_regnamespace($1) IS NULL", schema
         ):
             await _create(connection, f"CREATE SCHEMA {schema}")
-        definitions = _TABLES + _PROCEDURES
-        parts = {"version": FORMAT, "preamble": _PREAMBLE, "listed": LISTED, "period": PERIOD}
-        await _create(connection, definitions.format(**named, **parts))
+        definitions = _TABLES + COMMIT_PROCEDURE + _CLAIMS_PROCEDURE
+        await _create(connection, filled_in(definitions, settings))
     version = await connection.fetchval(f"SELECT max(version) FROM {named['format']}")
     check_format(version, FORMAT, where)
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, unquote
 
 from perdure_sidecar.stores.metadata import DEFAULT_TIMEOUT, Metadata
+from perdure_sidecar.stores.pool import DEFAULT_MAX_IDLE
 
 DEFAULT_PORT = "5432"
 DEFAULT_POOL_SIZE = 8
@@ -36,7 +37,14 @@ _TUNING = (
     "sslsni",
     "sslcompression",
 )
-"""Prefixes of options that tune another client, and mean nothing to this one or to the server."""
+"""Prefixes of options that tune the client, and mean nothing to asyncpg or to the server."""
+_KEEPALIVE = {
+    "keepalives_idle": ("TCP_KEEPIDLE", 30),
+    "keepalives_interval": ("TCP_KEEPINTVL", 10),
+    "keepalives_count": ("TCP_KEEPCNT", 3),
+    "tcp_user_timeout": ("TCP_USER_TIMEOUT", 0),
+}
+"""libpq's options, each with its socket option and our default. Zero leaves the system's."""
 _UNENFORCEABLE = {
     "channel_binding": ("disable", "prefer"),
     "gssencmode": ("disable", "prefer"),
@@ -66,6 +74,10 @@ class Settings:
     timeout: float
     connect_timeout: float
     named_statements: bool
+    max_idle: float
+    keepalive: bool
+    tcp_options: Mapping[str, int]
+    """By the names that the `socket` module gives them."""
 
 
 def read(metadata: Metadata, version: str) -> Settings:
@@ -105,6 +117,14 @@ def read(metadata: Metadata, version: str) -> Settings:
             tuning.seconds("connect_timeout", default=DEFAULT_CONNECT_TIMEOUT), timeout / len(hosts)
         ),
         named_statements=mode in ("", "cache_statement"),
+        max_idle=metadata.seconds("connectionMaxIdleTime", default=0)
+        or tuning.seconds("pool_max_conn_idle_time", default=DEFAULT_MAX_IDLE),
+        keepalive=tuning.whole_number("keepalives", 1) != 0,
+        tcp_options={
+            option: value
+            for key, (option, default) in _KEEPALIVE.items()
+            if (value := tuning.whole_number(key, default))
+        },
     )
 
 

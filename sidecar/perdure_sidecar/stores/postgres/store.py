@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from perdure.instants import Instant
 from perdure.placement import shard_of
+from perdure.tasks import Tasks
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
 from perdure_sidecar.stores import listing, rows
 from perdure_sidecar.stores.group_commit import GroupCommit, Outcomes
@@ -13,6 +14,7 @@ from perdure_sidecar.stores.pool import Pool
 from perdure_sidecar.stores.postgres import schema
 from perdure_sidecar.stores.postgres.driver import PostgresDriver, Rejected
 from perdure_sidecar.stores.postgres.lister import Lister
+from perdure_sidecar.stores.postgres.migrations import AS_THE_OWNER, SKIP_USED_NUMBERS, Migrator
 from perdure_sidecar.stores.postgres.settings import Settings
 from perdure_sidecar.stores.protocol import (
     Claim,
@@ -27,6 +29,11 @@ from perdure_sidecar.stores.protocol import (
 log = logging.getLogger(__name__)
 
 CONCURRENT_BATCHES = 2
+_SEQUENCE_BEHIND = (
+    "No workflow can be started, because it would overwrite an old one: the sequence that numbers "
+    "them is behind, as it is after a move by logical replication, and this user may not apply the "
+    f"migration that makes that safe. {AS_THE_OWNER}"
+)
 _NO_SUMMARY = (None,) * (len(Summary._fields) - 1)
 
 
@@ -38,24 +45,34 @@ class _Encoded(NamedTuple):
 class PostgresStore:
     """The `Store` for `state.postgresql`, which any number of replicas may share.
 
-    `open_store` opens it, and it creates its tables if they are missing. A batch of writes is one
+    `open_store` opens it, and it creates or migrates its tables. A batch of writes is one
     procedure call that commits on the server, so a client that freezes holds no lock.
     """
 
     @classmethod
     async def open(cls, settings: Settings, namespace: str, app_id: str) -> Self:
         driver = PostgresDriver(settings)
-        pool = Pool(driver, settings.pool_size, settings.timeout)
+        pool = Pool(driver, settings.pool_size, settings.timeout, settings.max_idle)
+        migrator = Migrator(settings, driver)
 
         async def prepare(connection: Any) -> tuple[int, str]:
             await _warn_unless_durable(connection, driver.where)
-            return await schema.register(connection, settings, driver.where, namespace, app_id)
+            app = await schema.register(connection, settings, driver.where, namespace, app_id)
+            await migrator.begin(connection)
+            return app
 
         app, identity = await pool.run(prepare)
         pool.opening = False
-        return cls(settings, pool, app, identity)
+        store = cls(settings, pool, migrator, app, identity)
+        if migrator.pending:
+            store._tasks.spawn(migrator.finish(), "migrations")
+        return store
 
-    def __init__(self, settings: Settings, pool: Pool[Any], app: int, identity: str) -> None:
+    def __init__(
+        self, settings: Settings, pool: Pool[Any], migrator: Migrator, app: int, identity: str
+    ) -> None:
+        self._migrator = migrator
+        self._tasks = Tasks()
         self.identity = identity
         self._pool = pool
         self._app = app
@@ -146,8 +163,21 @@ class PostgresStore:
             await self._commits.close()
         finally:
             await self._pool.close()
+            await self._tasks.close()
 
     async def _apply(self, batch: Sequence[_Encoded]) -> Outcomes:
+        if SKIP_USED_NUMBERS not in self._migrator.pending:
+            return await self._write(batch)
+        changes = [encoded for encoded in batch if encoded.write.expected]
+        if len(changes) == len(batch) or not await self._pool.run(self._migrator.would_overwrite):
+            return await self._write(batch)
+        outcomes = iter(await self._write(changes) if changes else ())
+        return [
+            next(outcomes) if write.expected else StoreUnavailable(_SEQUENCE_BEHIND)
+            for write, _ in batch
+        ]
+
+    async def _write(self, batch: Sequence[_Encoded]) -> Outcomes:
         removals: list[tuple[int, int, int]] = []
         puts: dict[tuple[int, int, int], bytes] = {}
         for place, (write, _) in enumerate(batch, 1):
@@ -167,7 +197,7 @@ class PostgresStore:
         except Rejected as error:
             if len(batch) == 1:
                 return [StoreUnavailable(*error.args)]
-            return [(await self._apply([encoded]))[0] for encoded in batch]
+            return [(await self._write([encoded]))[0] for encoded in batch]
         return [
             None if done else Conflict(write.instance_id)
             for done, (write, _) in zip(applied, batch, strict=True)

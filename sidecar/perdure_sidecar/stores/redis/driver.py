@@ -13,7 +13,7 @@ from urllib.parse import quote
 from redis import exceptions
 from redis.asyncio.connection import Connection, SSLConnection
 
-from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.protocol import StoreFull, StoreUnavailable, StoreUnusable
 from perdure_sidecar.stores.redis import scripts
 from perdure_sidecar.stores.redis.settings import NO_CLUSTER, Login, Settings
 from perdure_sidecar.stores.rows import check_format
@@ -25,6 +25,7 @@ Argument: TypeAlias = bytes | str | int
 SENTINEL_POLL_INTERVAL = 0.5
 
 _RETRY = "Check that it is running and can be reached; work goes on when it is back."
+_NO_PROXY = "and that no proxy in front of it refuses scripts that declare no keys"
 _AT_RISK = "so a crash can lose workflow steps that were acknowledged"
 
 
@@ -111,11 +112,20 @@ class RedisDriver:
         if isinstance(error, exceptions.NoPermissionError) or "ACL" in cause or "NOPERM" in cause:
             return StoreUnusable(
                 f"{where} denies a command ({cause}). Allow this user scripts, reads and writes "
-                "on the keys perdure:*."
+                "on the keys perdure:*, and +select if redisDB is above 0."
+            )
+        if "undeclared key" in str(error) or "without any input keys" in str(error):
+            return StoreUnusable(
+                f"{where} runs only scripts that declare their keys, and Perdure's cannot. Use a "
+                "plain Redis or Valkey, start Dragonfly with "
+                "--default_lua_flags=allow-undeclared-keys, or use state.postgresql."
             )
         if isinstance(error, exceptions.OutOfMemoryError) or "OOM " in cause:
-            remedy = "It is out of memory: raise maxmemory, or purge finished workflows."
-        elif isinstance(error, exceptions.ReadOnlyError) or "READONLY" in cause:
+            return StoreFull(
+                f"{where} failed ({cause}). It is out of memory: raise maxmemory, or purge "
+                "finished workflows."
+            )
+        if isinstance(error, exceptions.ReadOnlyError) or "READONLY" in cause:
             remedy = "It is a replica: point redisHost at the master."
         elif "MISCONF" in cause:
             remedy = "It cannot write to its disk, which may be full: free some space."
@@ -127,7 +137,7 @@ class RedisDriver:
                 "runs scripts. For a sentinel, set failover and sentinelMasterName."
             )
         elif isinstance(error, exceptions.ConnectionError | exceptions.InvalidResponse):
-            remedy = f"{_RETRY} If it never answers, check enableTLS and clientCert."
+            remedy = f"{_RETRY} If it never answers, check enableTLS and clientCert, {_NO_PROXY}."
         else:
             remedy = _RETRY
         return StoreUnavailable(f"{where} failed ({cause}). {remedy}")

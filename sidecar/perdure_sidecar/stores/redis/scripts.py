@@ -48,7 +48,7 @@ redis.call('HSET', meta, 'format', '{FORMAT}', 'identity', identity)
 return {{'{FORMAT}', identity}}
 """)
 
-COMMIT = Script(f"""
+_COMMIT = f"""
 local prefix, sections = ARGV[1], {max(Section)}
 local indexes = {{{_INDEXES}}}
 for _, index in ipairs(indexes) do redis.call('ZRANGEBYLEX', prefix .. index, '-', '-') end
@@ -104,7 +104,10 @@ while at <= #ARGV do
   at = finish
 end
 return outcomes
-""")
+"""
+COMMIT = Script(_COMMIT)
+# A full Redis allows a deletion, and then whatever else the same script writes.
+COMMIT_DESPITE_LIMIT = Script("redis.call('DEL', ARGV[1] .. 'probe')" + _COMMIT)
 
 # `read` gives an instance's row, or nil if it has none. Any field but the id may be missing, since
 # another program may have changed the key. `holds` is a rough test of the filters on text, which

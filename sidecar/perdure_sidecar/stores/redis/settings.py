@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from perdure_sidecar.stores.metadata import DEFAULT_TIMEOUT, Metadata
+from perdure_sidecar.stores.pool import DEFAULT_MAX_IDLE
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,18 @@ class Settings:
     pool_size: int
     timeout: float
     connect_timeout: float
+    max_idle: float
 
 
 def read(metadata: Metadata) -> Settings:
-    metadata.refuse_flags("useEntraID", "useOIDC", remedy="Use redisUsername and redisPassword.")
+    metadata.refuse_flags(
+        "useEntraID", "useAzureAD", "useOIDC", remedy="Use redisUsername and redisPassword."
+    )
     kind = metadata.text("redisType").lower()
-    if kind == "cluster":
+    # With failover, Dapr takes "cluster" to mean a master and its replicas behind sentinels.
+    if kind == "cluster" and not metadata.flag("failover"):
         raise metadata.refusal(NO_CLUSTER)
-    if kind not in ("", "node"):
+    if kind not in ("", "node", "cluster"):
         raise metadata.refusal("its redisType is unknown. Set it to node, or leave it out.")
     hosts = _hosts(metadata)
     master_name = None
@@ -80,6 +85,7 @@ def read(metadata: Metadata) -> Settings:
         pool_size=metadata.whole_number("poolSize", 0) or DEFAULT_POOL_SIZE,
         timeout=timeout,
         connect_timeout=min(dial, timeout / len(hosts)),
+        max_idle=metadata.seconds("idleTimeout", default=DEFAULT_MAX_IDLE, bare_unit="ms"),
     )
 
 

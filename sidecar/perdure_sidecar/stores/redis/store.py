@@ -6,6 +6,7 @@ from heapq import nlargest
 from typing import Any, NamedTuple, Self
 
 from redis.asyncio.connection import Connection
+from redis.exceptions import ResponseError
 
 from perdure.instants import Instant
 from perdure.placement import shard_of
@@ -21,6 +22,7 @@ from perdure_sidecar.stores.protocol import (
     Counts,
     Position,
     Query,
+    StoreFull,
     StoreUnavailable,
 )
 from perdure_sidecar.stores.redis import members, scripts
@@ -35,6 +37,7 @@ MAX_MEMBERS_PER_READ = 1000
 class _Encoded(NamedTuple):
     instance_id: str
     arguments: list[Argument]
+    is_purge: bool
 
 
 class RedisStore:
@@ -57,7 +60,9 @@ class RedisStore:
     def __init__(self, settings: Settings, driver: RedisDriver) -> None:
         self._driver = driver
         self._tasks = Tasks()
-        self._pool: Pool[Connection] = Pool(driver, settings.pool_size, settings.timeout)
+        self._pool: Pool[Connection] = Pool(
+            driver, settings.pool_size, settings.timeout, settings.max_idle
+        )
         self._commits = GroupCommit(
             _encode, self._apply, timeout=settings.timeout, concurrency=CONCURRENT_BATCHES
         )
@@ -146,7 +151,26 @@ class RedisStore:
             await self._tasks.close()
 
     async def _apply(self, batch: Sequence[_Encoded]) -> Outcomes:
-        codes = await self._run(scripts.COMMIT, *(a for write in batch for a in write.arguments))
+        return await self._pool.run(lambda link: self._apply_on(link, batch))
+
+    async def _apply_on(self, link: Connection, batch: Sequence[_Encoded]) -> Outcomes:
+        try:
+            return await self._write(link, scripts.COMMIT, batch)
+        except ResponseError as error:
+            if not isinstance(full := self._driver.explain(error), StoreFull):
+                raise
+        # Nothing was written. A purge may have to store the messages that carry it to children.
+        purges = [write for write in batch if write.is_purge]
+        purged = iter(
+            await self._write(link, scripts.COMMIT_DESPITE_LIMIT, purges) if purges else ()
+        )
+        return [next(purged) if write.is_purge else StoreFull(*full.args) for write in batch]
+
+    async def _write(
+        self, link: Connection, script: scripts.Script, batch: Sequence[_Encoded]
+    ) -> Outcomes:
+        arguments = (argument for write in batch for argument in write.arguments)
+        codes = await self._driver.evaluate(link, script, *arguments)
         return [self._outcome(w.instance_id, code) for w, code in zip(batch, codes, strict=True)]
 
     def _outcome(self, instance_id: str, code: int) -> Exception | None:
@@ -217,7 +241,9 @@ def _encode(write: Write) -> _Encoded:
     instance_id, row = write.instance_id, write.summary
     arguments: list[Argument] = [instance_id.encode(), _fence(write.expected)]
     if row is None:
-        return _Encoded(instance_id, [*arguments, "", "", 0, 0, *[""] * scripts.ROW_ARGUMENTS])
+        return _Encoded(
+            instance_id, [*arguments, "", "", 0, 0, *[""] * scripts.ROW_ARGUMENTS], True
+        )
     arguments += (
         rows.listed(write.clear),
         rows.listed({entry[0] for entry in write.remove} | {entry[0] for entry in write.put}),
@@ -235,7 +261,7 @@ def _encode(write: Write) -> _Encoded:
         arguments += (int(section), number)
     for section, number, data in write.put:
         arguments += (int(section), number, data)
-    return _Encoded(instance_id, arguments)
+    return _Encoded(instance_id, arguments, write.is_purge)
 
 
 def _summary(row: Sequence[Any]) -> Summary:

@@ -4,7 +4,7 @@ import errno
 import sqlite3
 from pathlib import Path
 
-from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.protocol import StoreFull, StoreUnavailable, StoreUnusable
 
 
 def primary_code(error: Exception) -> int | None:
@@ -30,12 +30,12 @@ def explain(error: sqlite3.Error | OSError, path: Path) -> StoreUnavailable | St
         cause = str(error) if code else "a row cannot be read"
         full = code == sqlite3.SQLITE_FULL
     if full:
-        return StoreUnavailable(
+        return StoreFull(
             f"The disk that holds the state database {path} is full. Nothing committed is lost. "
             "Free some space, and work goes on without a restart."
         )
     if code == sqlite3.SQLITE_IOERR:
-        return StoreUnavailable(
+        return StoreFull(
             f"The state database {path} cannot be read or written ({cause}): its disk is full or "
             "failing, or a quota or file size limit has been reached. Free some space or repair "
             "the disk, and work goes on without a restart."

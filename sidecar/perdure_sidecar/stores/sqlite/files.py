@@ -20,6 +20,11 @@ EMBEDDED_FILE = "state.db"
 LOCK_WAIT = 0.5
 """Seconds. A process that has just been killed takes a moment to lose its locks."""
 SMALLEST_DATABASE_BYTES = 512
+_NO_LOCKS = (
+    "If there is no such process, the file system cannot lock files, as some network volumes "
+    "cannot: use a local disk."
+)
+"""SQLite reports both causes with the same error."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -115,13 +120,15 @@ def _take_locks(location: Location, namespace: str, app_id: str, held: ExitStack
     if location.embedded and not _lock(directory / "lock", held):
         raise StoreUnusable(
             f"The data directory {directory} is in use by another Perdure process. "
-            "Stop that one, or give this one a directory of its own with --data-dir."
+            "Stop that one, or give this one a directory of its own with --data-dir. "
+            f"{_NO_LOCKS}"
         )
     app = hashlib.sha256(json.dumps([namespace, app_id]).encode()).hexdigest()[:16]
     if not _lock(_beside(location.path, f"-{app}.lock"), held):
         raise StoreUnusable(
             f"The state database {location.path} is in use by another sidecar of app {app_id!r}. "
-            "Stop that one, or use state.postgresql or state.redis to run several replicas."
+            "Stop that one, or use state.postgresql or state.redis to run several replicas. "
+            f"{_NO_LOCKS}"
         )
 
 

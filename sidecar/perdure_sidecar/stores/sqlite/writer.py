@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeAlias
 from perdure.placement import shard_of
 from perdure_sidecar.core.records import Write
 from perdure_sidecar.stores.group_commit import Outcomes
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, StoreUnavailable
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, StoreFull, StoreUnavailable
 from perdure_sidecar.stores.rows import section_mask
 from perdure_sidecar.stores.sqlite.errors import explain, primary_code
 
@@ -125,6 +125,7 @@ class Encoded(NamedTuple):
 
     instance_id: str
     steps: list[Step]
+    is_purge: bool
 
 
 def encode(write: Write) -> Encoded:
@@ -132,7 +133,7 @@ def encode(write: Write) -> Encoded:
     expected = write.expected or (None, None)
     if write.summary is None:
         head: Step = (_DELETE, *expected, 0, 0, instance_id, *_NO_SUMMARY)
-        return Encoded(instance_id, [(*head, *_NO_REMOVAL, *_NO_PUT)])
+        return Encoded(instance_id, [(*head, *_NO_REMOVAL, *_NO_PUT)], True)
     cleared = section_mask(write.clear)
     # An enum or a bool takes ten times as long to bind as a plain int.
     row = write.summary
@@ -151,7 +152,7 @@ def encode(write: Write) -> Encoded:
         )
         for step, removal, entry in zip_longest((head,), removals, write.put)
     ]
-    return Encoded(instance_id, steps)
+    return Encoded(instance_id, steps, write.is_purge)
 
 
 @cache
@@ -181,17 +182,20 @@ class Writer:
 
     def apply(self, batch: Sequence[Encoded]) -> Outcomes:
         self._check_still_in_place()
-        self._conflicts.clear()
-        steps = [step for write in batch for step in write.steps]
         try:
-            if len(steps) <= self._chunk:
-                self._run(steps)
-            else:
-                with self._transaction():
-                    for start in range(0, len(steps), self._chunk):
-                        self._run(steps[start : start + self._chunk])
+            return self._write(batch)
         except (sqlite3.Error, ValueError, OverflowError) as error:
             return self._after_failure(batch, error)
+
+    def _write(self, batch: Sequence[Encoded]) -> Outcomes:
+        self._conflicts.clear()
+        steps = [step for write in batch for step in write.steps]
+        if len(steps) <= self._chunk:
+            self._run(steps)
+        else:
+            with self._transaction():
+                for start in range(0, len(steps), self._chunk):
+                    self._run(steps[start : start + self._chunk])
         conflicts = self._conflicts
         return [Conflict(w.instance_id) if w.instance_id in conflicts else None for w in batch]
 
@@ -245,4 +249,23 @@ class Writer:
             return [self.apply([write])[0] for write in batch]
         if not isinstance(error, sqlite3.Error):
             return [error]
-        return [StoreUnavailable(*explain(error, self._path).args) for _ in batch]
+        failure = explain(error, self._path)
+        if not isinstance(failure, StoreFull):
+            return [StoreUnavailable(*failure.args) for _ in batch]
+        return [
+            None if write.is_purge and self._purge_alone(write) else StoreFull(*failure.args)
+            for write in batch
+        ]
+
+    def _purge_alone(self, write: Encoded) -> bool:
+        """Tries again in as little space as it can, and returns whether that was committed."""
+        execute = self._connection.execute
+        # Some builds overwrite freed pages, which takes as much log as the instance is large.
+        [(secure,)] = execute("PRAGMA secure_delete").fetchall()
+        execute("PRAGMA secure_delete = OFF").fetchall()
+        try:
+            return self._write([write])[0] is None
+        except sqlite3.Error:
+            return False
+        finally:
+            execute(f"PRAGMA secure_delete = {('OFF', 'ON', 'FAST')[secure]}").fetchall()
