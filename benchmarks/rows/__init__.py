@@ -2,6 +2,7 @@
 
 from benchmarks.rows import (
     comparison,
+    exhaustion,
     growth,
     importing,
     overload,
@@ -9,6 +10,7 @@ from benchmarks.rows import (
     resting,
     scheduler,
     throughput,
+    waiting,
 )
 
 ROWS = {
@@ -18,6 +20,8 @@ ROWS = {
     "cluster": throughput.cluster,
     "peers": throughput.peers,
     "growth": growth.growth,
+    "waiting": waiting.waiting,
+    "exhaustion": exhaustion.exhaustion,
     "idle": resting.idle,
     "sleeping": resting.sleeping,
     "scheduler": scheduler.reminders,

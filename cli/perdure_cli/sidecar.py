@@ -77,6 +77,14 @@ def sidecar(
     dapr_http_max_request_size: Annotated[
         int, typer.Option(metavar="MIB", help="The older form of --max-body-size, which wins.")
     ] = _DEFAULT_BODY_MIB,
+    instance_cache_size: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE",
+            envvar="PERDURE_INSTANCE_CACHE_SIZE",
+            help="The memory for workflows that are kept loaded.",
+        ),
+    ] = "64Mi",
     dapr_graceful_shutdown_seconds: Annotated[
         int, typer.Option(metavar="SECONDS", help="The deadline of a stop. 0 allows a day.")
     ] = _DEFAULT_GRACE,
@@ -220,6 +228,7 @@ def sidecar(
         resource_paths=tuple(resources_path or ()),
         data_dir=Path(data_dir),
         max_body_size=body_size,
+        cache_size=checked("--instance-cache-size", _cache_size, instance_cache_size),
         shutdown_block=block,
         shutdown_grace=grace,
         cluster=cluster if schedulers else None,
@@ -305,6 +314,12 @@ def check_app_id(text: str) -> str:
     if "." in _name(text):
         raise ValueError(f"{text!r} has a dot, which Dapr forbids in an app ID. Use '-' or '_'.")
     return text
+
+
+def _cache_size(text: str) -> int:
+    if (size := parse_quantity(text)) < 1 << 20:
+        raise ValueError(f"{text!r} is less than 1Mi. Give a size with its unit, such as 256Mi.")
+    return size
 
 
 def _schedulers(text: str) -> tuple[str, ...]:

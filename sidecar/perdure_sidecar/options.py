@@ -92,6 +92,7 @@ class Options:
     """Seconds from the end of the block to the end of the process."""
     cluster: ClusterOptions | None
     """None for a sidecar that runs its own scheduler."""
+    cache_size: int = 64 << 20
     pod: PodOptions | None = None
     """None in standalone mode."""
     daprd: DaprdAddresses | None = None
@@ -111,6 +112,7 @@ def settings_for(
         policy=replace(policy, max_body_size=options.max_body_size),
         fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
+        cache_bytes=options.cache_size,
         latency_buckets=configuration.metrics.latency_buckets,
         execution_buckets=configuration.metrics.workflow_buckets,
     )

@@ -136,9 +136,10 @@ def meaning(instance, policy):
     return {
         "summary": instance.summary,
         "header": instance.header,
-        "history": instance.history,
+        "history": (instance.history.since(0), instance.history.length, instance.history.size),
         "damage": instance.damage,
-        "inbox": (list(instance.inbox.items()), instance.inbox_size),
+        "inbox": list(instance.inbox.items()),
+        "backlog": instance.backlog,
         "outbox": list(instance.outbox.items()),
         "details": dict(instance.details),
         "receipts": dict(instance.receipts),
@@ -146,7 +147,7 @@ def meaning(instance, policy):
             (key, task.outbox_number, tasks.activity_request(instance, key, policy))
             for key, task in ledger.activities.items()
         ],
-        "timers": (ledger.timers, list(ledger.event_waits.items())),
+        "timers": (ledger.timers, ledger.event_waits, ledger.first_timer()),
         "children": (ledger.children, ledger.open_children),
         "code": (ledger.patches, ledger.highest_action_id),
         "owed": (owes.turn, owes.alarm, owes.needs_worker),

@@ -4,7 +4,7 @@ import pytest
 
 from perdure.instants import after
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import commands
+from perdure_sidecar.core import room
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.records import Section, Status
@@ -113,7 +113,7 @@ def test_a_parents_terminate_spares_a_stranger_that_took_its_childs_id(core):
 
 
 def test_a_full_inbox_refuses_an_event_and_leaves_no_receipt(core, monkeypatch):
-    monkeypatch.setattr(commands, "MAX_INBOX_EVENTS", 1)
+    monkeypatch.setattr(room, "MAX_INBOX_EVENTS", 1)
     raised = core.with_receipt(do.event(), "e")
     with pytest.raises(Unavailable, match="unread events"):
         core.apply(raised)

@@ -149,7 +149,8 @@ def test_unread_events_keep_their_order_across_continue_as_new(before, during):
     for number, name in enumerate(during, len(before) + 1):
         core.apply(do.event(name, number))
     core.replay([restart_on_go], to=sent)
-    core.replay([restart_on_go])
+    while core["w"].inbox:
+        core.replay([restart_on_go])
     assert told(core) == list(range(1, len(before + during) + 1))
 
 

@@ -10,10 +10,11 @@ from perdure.manifests.source import documents, files
 from perdure.transport import protocol
 from perdure_sidecar.api import bodies, long_polls, metadata, workflows
 from perdure_sidecar.api.management import requests
-from perdure_sidecar.core import commands, intake, limits, order
+from perdure_sidecar.core import intake, limits, order, room
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.dispatch import admission
+from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.tracing import export
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
@@ -44,7 +45,10 @@ FIGURES = {
     "A detached workflow's tags": [limits.MAX_TAG_BYTES],
     "The actions, the patches": [limits.MAX_LIST_ITEMS],
     "The completion token": [limits.MAX_TOKEN_BYTES],
-    "Its unread events": [commands.MAX_INBOX_EVENTS, commands.MAX_INBOX_BYTES],
+    "Its unread events": [room.MAX_INBOX_EVENTS, room.MAX_INBOX_BYTES],
+    "Its unread outcomes": [room.MAX_OUTCOME_BYTES, room.SMALL_OUTCOME_BYTES],
+    "Its undelivered requests": [room.MAX_OUTBOX_BYTES],
+    "Workflows that are kept in memory": [Settings(Policy("app")).cache_bytes],
     "What one turn takes": [order.MAX_EVENTS_PER_TURN, order.MAX_BYTES_PER_TURN],
     "Turns that are waiting": [admission.MAX_WAITING_TURNS],
     "Workflows that are waiting": [admission.MAX_UNSTARTED, admission.LONGEST_WAIT],

@@ -5,7 +5,8 @@ after the commit that drops the last reference.
 """
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from google.protobuf.message import Message
@@ -17,8 +18,15 @@ from perdure_sidecar.core import envelopes
 from perdure_sidecar.core.envelopes import Ref, refs_in_raw
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.instance import Message as OutboxMessage
-from perdure_sidecar.core.ledger import Ledger
+from perdure_sidecar.core.ledger import Ledger, Task
 from perdure_sidecar.core.policy import Offload
+
+_DETAILS_WITH_PAYLOADS: tuple[tuple[int, type[Message]], ...] = (
+    (Detail.START, pb.HistoryEvent),
+    (Detail.END, pb.HistoryEvent),
+    (Detail.PROPAGATED, pb.PropagatedHistory),
+    (Detail.EARLY_OUTCOMES, st.Events),
+)
 
 
 class Upload(NamedTuple):
@@ -49,25 +57,33 @@ def displace(message: Message, offload: Offload, new_key: Callable[[], str]) -> 
     return uploads
 
 
-def outside_history(
-    ledger: Ledger,
-    inbox: Mapping[int, bytes],
-    outbox: Mapping[int, OutboxMessage],
-    details: Mapping[int, bytes],
+def outside_history_and_inbox(
+    ledger: Ledger, outbox: Mapping[int, OutboxMessage], details: Mapping[int, bytes]
 ) -> Iterator[Ref]:
-    stragglers = ledger.stragglers().values()
-    events = (*inbox.values(), details.get(Detail.START, b""), details.get(Detail.END, b""))
-    yield from refs_in_raw(pb.HistoryEvent, (*events, *(task.scheduled for task in stragglers)))
-    histories = (details.get(Detail.PROPAGATED), *(task.propagated for task in stragglers))
-    yield from refs_in_raw(pb.PropagatedHistory, filter(None, histories))
-    yield from refs_in_raw(st.Events, [details.get(Detail.EARLY_OUTCOMES, b"")])
+    yield from of_stragglers(ledger.stragglers().values())
+    yield from of_details(details)
     yield from refs_in_raw(st.OutboxEntry, (message.entry for message in outbox.values()))
+
+
+def of_stragglers(tasks: Collection[Task]) -> Iterator[Ref]:
+    yield from refs_in_raw(pb.HistoryEvent, (task.scheduled for task in tasks))
+    yield from refs_in_raw(pb.PropagatedHistory, (task.propagated or b"" for task in tasks))
+
+
+def of_details(details: Mapping[int, bytes]) -> Iterator[Ref]:
+    for detail, kind in _DETAILS_WITH_PAYLOADS:
+        if (raw := details.get(detail)) and envelopes.may_hold_one(raw):
+            yield from envelopes.refs_in(kind.FromString(raw))
 
 
 def of_instance(instance: Instance) -> dict[str, Ref]:
     """Every blob that the instance refers to, by key."""
-    outside = outside_history(instance.ledger, instance.inbox, instance.outbox, instance.details)
-    return {**instance.ledger.blobs, **{ref.key: ref for ref in outside}}
+    refs = chain(
+        instance.ledger.blobs.values(),
+        refs_in_raw(pb.HistoryEvent, instance.inbox.values()),
+        outside_history_and_inbox(instance.ledger, instance.outbox, instance.details),
+    )
+    return {ref.key: ref for ref in refs}
 
 
 def discard(refs: Iterable[Ref]) -> st.Command:

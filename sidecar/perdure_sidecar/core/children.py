@@ -32,7 +32,7 @@ def origin_of(draft: Draft, action_id: int) -> st.Origin:
 
 def started_apps(draft: Draft, action_ids: Iterable[int]) -> list[str]:
     """The apps in which any of these children of this execution are known to have started."""
-    own, unanswered = draft.policy.app_id, {message.receipt for message in draft.outbox.values()}
+    own, unanswered = draft.policy.app_id, draft.backlog.requests
     started = (i for i in action_ids if origin_key(own, draft.execution_id, i) not in unanswered)
     return sorted({draft.ledger.children[i].app_id or own for i in started})
 

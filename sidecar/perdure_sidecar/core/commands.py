@@ -12,6 +12,7 @@ from perdure_sidecar.core import (
     imported,
     receipts,
     restore,
+    room,
     stalls,
 )
 from perdure_sidecar.core.draft import Draft
@@ -26,11 +27,6 @@ from perdure_sidecar.core.instance import Detail, origin_key
 from perdure_sidecar.core.names import check_instance
 from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
-
-MAX_INBOX_EVENTS = 100_000
-MAX_INBOX_BYTES = 64 << 20
-"""An event is refused once the inbox reaches either limit. The limit in bytes is raised to twice
-the message size limit, if that is more."""
 
 _NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
 _WAIT_FOR_AN_IMPORT = ("start", "notice", "event", "terminate", "suspend", "resume")
@@ -175,15 +171,18 @@ def _start_again(draft: Draft, start: st.Start) -> None:
 
 
 def _raise_event(draft: Draft, raised: pb.EventRaisedEvent) -> None:
-    room = max(MAX_INBOX_BYTES, 2 * draft.policy.max_body_size)
-    if len(draft.inbox) >= MAX_INBOX_EVENTS or draft.inbox_size >= room:
-        raise Unavailable(
-            f"Instance {draft.id!r} has {len(draft.inbox)} unread events ({draft.inbox_size} "
-            "bytes). Check that it is not suspended or stalled and has a worker, then try again."
-        )
+    if not room.takes_event(len(draft.inbox), draft.backlog, draft.policy):
+        raise _inbox_full(draft)
     event = draft.event()
     event.eventRaised.CopyFrom(raised)
     draft.enqueue(event)
+
+
+def _inbox_full(draft: Draft) -> Unavailable:
+    return Unavailable(
+        f"Instance {draft.id!r} has {len(draft.inbox)} unread events ({draft.backlog.inbox_size} "
+        "bytes). Check that it is not suspended or stalled and has a worker, then try again."
+    )
 
 
 def _set_suspended(draft: Draft, command: st.Command) -> None:
@@ -290,14 +289,16 @@ def _notice(draft: Draft, notice: st.Notice) -> None:
         _check_readable(draft)
     # The work has ended, so the request for it was received, even if the reply was lost.
     started = origin_key(draft.policy.app_id, notice.execution_id, notice.action_id)
-    for number in [n for n, message in draft.outbox.items() if message.receipt == started]:
-        if draft.outbox[number].kind == "start":
-            children.note_started(draft, draft.outbox[number].command())
-        draft.drop_message(number)
     ledger = draft.ledger
     awaited = (
         notice.action_id in ledger.open_children or notice.action_id in ledger.remote_activities
     )
+    if awaited and not room.takes_outcome(draft.backlog, notice.event, draft.policy):
+        raise _inbox_full(draft)  # Its sender keeps it.
+    for number in draft.backlog.requests.get(started, ()):
+        if draft.outbox[number].kind == "start":
+            children.note_started(draft, draft.outbox[number].command())
+        draft.drop_message(number)
     is_ours = notice.execution_id == draft.execution_id or imported.is_from_child(draft, notice)
     if awaited and is_ours and notice.HasField("event"):
         draft.enqueue(copy(notice.event))

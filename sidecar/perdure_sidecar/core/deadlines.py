@@ -18,8 +18,8 @@ def catch_up(draft: Draft, not_before: Instant = 0) -> None:
     It comes before any other change, so a deadline does not depend on when its reminder fires.
     """
     now = draft.clock
-    due = [(timer, i) for i, timer in draft.ledger.timers.items() if timer.fire_at <= now]
-    for timer, timer_id in sorted(due):
+    while (first := draft.ledger.first_timer()) and first[0].fire_at <= now:
+        timer, timer_id = first
         event = new_event(max(timer.fire_at, not_before))
         event.timerFired.timerId = timer_id
         event.timerFired.fireAt.seconds = timer.seconds

@@ -1,16 +1,17 @@
 """The next state of an instance while decisions are made on it, and the write that stores it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from google.protobuf.message import Message as ProtobufMessage
 
 from perdure.instants import Instant, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import blob_keys, blobs, delivery_keys
+from perdure_sidecar.core import blob_keys, blobs, delivery_keys, room
+from perdure_sidecar.core.backlog import Backlog
 from perdure_sidecar.core.blobs import Upload
-from perdure_sidecar.core.envelopes import may_hold_one
-from perdure_sidecar.core.history import History
+from perdure_sidecar.core.envelopes import Ref, refs_in_raw
+from perdure_sidecar.core.history import History, chunk_of
 from perdure_sidecar.core.instance import (
     FORMAT,
     IMPORT_RECEIPT,
@@ -20,6 +21,7 @@ from perdure_sidecar.core.instance import (
     Receipt,
     status_of,
 )
+from perdure_sidecar.core.layered import copy_of, with_first
 from perdure_sidecar.core.ledger import Ledger, TaskKey
 from perdure_sidecar.core.messages import new_event, set_time
 from perdure_sidecar.core.owed import owed
@@ -64,11 +66,11 @@ class Draft:
         self.name = base.summary.name if base else ""
         self.created_at = base.summary.created_at if base else now
         self.ledger = base.ledger.copy() if base else Ledger()
-        self.inbox = dict(base.inbox) if base else {}
-        self.inbox_size = base.inbox_size if base else 0
-        self.outbox = dict(base.outbox) if base else {}
-        self.details = dict(base.details) if base else {}
-        self.receipts = dict(base.receipts) if base else {}
+        self.inbox = copy_of(base.inbox) if base else {}
+        self.outbox = copy_of(base.outbox) if base else {}
+        self.backlog = base.backlog.copy() if base else Backlog()
+        self.details = copy_of(base.details) if base else {}
+        self.receipts = copy_of(base.receipts) if base else {}
         self.damage = base.damage if base else None
         self._history = base.history if base else History()
         self._appended: list[bytes] = []
@@ -76,7 +78,8 @@ class Draft:
         self._entries: dict[tuple[Section, int], bytes | None] = {}
         self.uploads: list[Upload] = []
         """After `seal`, the blobs that must be stored before the write is committed."""
-        self._may_drop_blobs = False
+        self._released: list[Ref] = []
+        """The blobs that something which referred to them has gone from."""
 
     @property
     def exists(self) -> bool:
@@ -125,11 +128,12 @@ class Draft:
         )
         return message.SerializeToString()
 
-    def record(self, event: pb.HistoryEvent, raw: bytes | None = None) -> None:
-        """Appends to history."""
+    def record(self, event: pb.HistoryEvent, raw: bytes | None = None) -> int | None:
+        """Appends to history. Returns the id of the timeout that the event cancels, if any."""
         raw = self.stored(event, raw)
-        self.ledger.note(event, self.execution_id, self.event_count, raw)
+        cancelled = self.ledger.note(event, self.execution_id, self.event_count, raw)
         self._appended.append(raw)
+        return cancelled
 
     def enqueue(self, event: pb.HistoryEvent) -> None:
         """Adds to the inbox, in the order in which things happened.
@@ -147,9 +151,28 @@ class Draft:
         self.carry_over(event)
 
     def carry_over(self, event: pb.HistoryEvent) -> None:
-        """Appends to the inbox, unchanged, an event from an earlier generation or from Dapr."""
+        """Appends an event to the inbox, and leaves its time as it is."""
         self.ledger.resolve(event, self.execution_id)
-        self._put_in_inbox(self.stored(event))
+        self._put_in_inbox(self.stored(event), event)
+
+    def put_first(self, events: Sequence[pb.HistoryEvent]) -> None:
+        """Puts a new generation's start and its unread events before the rest of the inbox.
+
+        They take the numbers that the last generation has left free, so the rest is not rewritten.
+        """
+        first = next(iter(self.inbox), 0) - len(events)
+        if first < 0:
+            rest = list(self.inbox)
+            for event in events:
+                self.carry_over(event)
+            for number in rest:
+                self._move_to_end(number)
+            return
+        entries = dict(enumerate(map(self.stored, events), first))
+        self.inbox = with_first(entries, self.inbox)
+        for (number, raw), event in zip(entries.items(), events, strict=True):
+            self._entries[Section.INBOX, number] = raw
+            self.backlog.entered_inbox(number, raw, event)
 
     def sort_inbox(self) -> None:
         """Moves inbox entries behind those that were added after them and happened before them.
@@ -162,20 +185,21 @@ class Draft:
             return
         first, since = min(backdated), min(backdated.values())
         tail = []
-        for number, raw in reversed(self.inbox.items()):
-            event = pb.HistoryEvent.FromString(raw)
+        for number in reversed(self.inbox):
+            event = pb.HistoryEvent.FromString(self.inbox[number])
             at = from_timestamp(event.timestamp)
             if (number < first and at <= since) or event.HasField("executionStarted"):
                 break
             tail.append((at, number))
         highest = -1
         for _, number in sorted(tail):
-            highest = number if number > highest else self._put_in_inbox(self.dequeue(number))
+            highest = number if number > highest else self._move_to_end(number)
 
     def dequeue(self, number: int) -> bytes:
         raw = self.inbox.pop(number)
-        self.inbox_size -= len(raw)
-        self._may_drop_blobs |= may_hold_one(raw)
+        if self.backlog.blobs:
+            self._released += refs_in_raw(pb.HistoryEvent, [raw])
+        self.backlog.left_inbox(number, raw)
         self._entries[Section.INBOX, number] = None
         return raw
 
@@ -190,22 +214,29 @@ class Draft:
     def send(self, command: st.Command, *, in_place_of: int | None = None) -> None:
         number = self._next_number() if in_place_of is None else in_place_of
         entry = self.stored(st.OutboxEntry(command=command))
+        if replaced := self.outbox.get(number):
+            self.backlog.left_outbox(number, replaced.entry, replaced.receipt)
         self.outbox[number] = Message.of(command, entry)
+        self.backlog.entered_outbox(number, entry, command.receipt)
         self._entries[Section.OUTBOX, number] = entry
 
     def drop_message(self, number: int) -> None:
-        self._may_drop_blobs |= may_hold_one(self.outbox.pop(number).entry)
+        message = self.outbox.pop(number)
+        self.backlog.left_outbox(number, message.entry, message.receipt)
+        self._released += refs_in_raw(st.OutboxEntry, [message.entry])
         self._entries[Section.OUTBOX, number] = None
 
     def keep_straggler(self, straggler: st.Straggler) -> None:
         number, entry = self._next_number(), st.OutboxEntry(straggler=straggler)
         self._entries[Section.OUTBOX, number] = self.stored(entry)
-        self.ledger.note_straggler(entry.straggler, number)
+        self.backlog.outbox_size += self.ledger.note_straggler(entry.straggler, number).size
 
     def drop_activity(self, key: TaskKey) -> None:
-        if (number := self.ledger.activities.pop(key).outbox_number) is not None:
-            self._entries[Section.OUTBOX, number] = None
-            self._may_drop_blobs = True
+        task = self.ledger.activities.pop(key)
+        if task.outbox_number is not None:
+            self._entries[Section.OUTBOX, task.outbox_number] = None
+            self.backlog.outbox_size -= task.size
+            self._released += blobs.of_stragglers([task])
 
     def keep_receipt(self, key: str, reply: st.Reply, until: Instant | None) -> None:
         known = self.receipts.pop(key, None)
@@ -228,12 +259,20 @@ class Draft:
         for key in expired:
             self._entries[Section.RECEIPTS, self.receipts.pop(key).number] = None
 
-    def wipe(self) -> None:
-        """Deletes the execution's history, inbox and details.
+    def wipe(self, *, keep_events: bool = False) -> None:
+        """Deletes the execution's history, inbox and details. Raised events can be kept.
 
         The outbox and the receipts are kept, apart from what a damaged instance cannot read.
         """
-        sections: tuple[Section, ...] = (Section.HISTORY, Section.INBOX, Section.DETAILS)
+        sections: tuple[Section, ...] = (Section.HISTORY, Section.DETAILS)
+        self._released += (*self.ledger.blobs.values(), *blobs.of_details(self.details))
+        if keep_events:
+            for number in list(self.backlog.outcomes):
+                self.dequeue(number)
+        else:
+            self._released += refs_in_raw(pb.HistoryEvent, self.inbox.values())
+            self.inbox, self.backlog = {}, self.backlog.without_inbox()
+            sections += (Section.INBOX,)
         rewritten = self.outbox if self.damage else {}
         imported = self.receipts.get(IMPORT_RECEIPT) if self.damage else None
         details = {} if self.damage else self.details
@@ -252,17 +291,16 @@ class Draft:
         self.header = st.Header(phase=Status.PURGED, next_number=self.header.next_number)
         self.name = ""
         self.ledger = Ledger(activities=self.ledger.stragglers())
-        self.inbox, self.inbox_size, self.details = {}, 0, {}
+        self.details = {}
         for key, raw in kept.items():
             self.set_detail(key, raw)
         self._history, self._appended = History(), []
-        self._may_drop_blobs = True
 
     def seal(self) -> tuple[Instance | None, Write]:
         """Returns the new state, or None if the row is to be deleted, and the write to commit."""
         self.drop_expired_receipts()
         self.sort_inbox()
-        if self.uploads or self._may_drop_blobs:
+        if self.uploads or self._released:
             self._settle_blobs()
         expected = self.base.summary.fence if self.base else None
         if not (self.exists or self.outbox or self.receipts or self.ledger.activities):
@@ -270,8 +308,9 @@ class Draft:
 
         history = self._history
         if self._appended:
-            history = history.extended(self._appended)
-            self._entries[Section.HISTORY, self._history.length] = history.chunks[-1]
+            chunk = self._entries[Section.HISTORY, history.length] = chunk_of(self._appended)
+            history = history.extended(chunk, len(self._appended))
+        self.header.inbox_full = room.is_full_of_outcomes(self.backlog, self.policy)
         self.header.format = FORMAT
         self.header.event_count = history.length
         instance = Instance(
@@ -280,8 +319,8 @@ class Draft:
             history,
             self.ledger,
             self.inbox,
-            self.inbox_size,
             self.outbox,
+            self.backlog,
             self.details,
             self.receipts,
             self.damage,
@@ -309,20 +348,32 @@ class Draft:
             return TaskKey(self.execution_id, task_id) in self.ledger.activities
         return kind in ("timerFired", "executionStarted")
 
-    def _put_in_inbox(self, raw: bytes) -> int:
+    def _put_in_inbox(self, raw: bytes, event: pb.HistoryEvent) -> int:
         number = self._next_number()
         self.inbox[number] = self._entries[Section.INBOX, number] = raw
-        self.inbox_size += len(raw)
+        self.backlog.entered_inbox(number, raw, event)
         return number
 
+    def _move_to_end(self, number: int) -> int:
+        raw = self.dequeue(number)
+        return self._put_in_inbox(raw, pb.HistoryEvent.FromString(raw))
+
     def _settle_blobs(self) -> None:
-        base, outside = self.base, blobs.outside_history
-        kept = {ref.key for ref in outside(self.ledger, self.inbox, self.outbox, self.details)}
-        kept.update(self.ledger.blobs)
-        self.uploads = [upload for upload in self.uploads if upload.ref.key in kept]
-        if base is None or base.damage:  # Unreadable entries may refer to any blob, so delete none.
+        """Drops the uploads, and queues the deletion of the blobs, that nothing refers to now."""
+        uploaded = {upload.ref.key: upload.ref for upload in self.uploads}
+        unused = {
+            ref.key: ref
+            for ref in (*self._released, *uploaded.values())
+            if ref.key not in self.ledger.blobs and ref.key not in self.backlog.blobs
+        }
+        if not unused:
             return
-        if dropped := [ref for key, ref in blobs.of_instance(base).items() if key not in kept]:
+        for ref in blobs.outside_history_and_inbox(self.ledger, self.outbox, self.details):
+            unused.pop(ref.key, None)
+        self.uploads = [upload for upload in self.uploads if upload.ref.key not in unused]
+        if self.base and self.base.damage:  # Unreadable entries may refer to any blob.
+            return
+        if dropped := [ref for key, ref in unused.items() if key not in uploaded]:
             self.send(blobs.discard(dropped))
 
     def _summary(self, version: int) -> Summary:

@@ -21,7 +21,11 @@ MAX_QUOTED_CHARACTERS = 500
 
 
 def open_execution(
-    draft: Draft, started: pb.ExecutionStartedEvent, *, by_client: bool = False
+    draft: Draft,
+    started: pb.ExecutionStartedEvent,
+    *,
+    by_client: bool = False,
+    keep_events: bool = False,
 ) -> pb.HistoryEvent:
     """Replaces any earlier execution under the id, and returns the new start event.
 
@@ -29,7 +33,7 @@ def open_execution(
     """
     # Clients tell executions apart by this time, so it rises even if the hosts' clocks differ.
     created_at = max(draft.now, draft.created_at + 1) if draft.exists else draft.now
-    draft.wipe()
+    draft.wipe(keep_events=keep_events)
     draft.execution_id = started.workflowInstance.executionId.value or draft.new_id()
     draft.name, draft.created_at = started.name, created_at
     draft.header.phase = Status.PENDING
@@ -65,22 +69,21 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     copy_fields(start_event(draft), started, "parentInstance", "tags")
     if action.HasField("result"):
         started.input.CopyFrom(action.result)
-    # Events raised during the last turn go to the new execution. Late outcomes are dropped.
-    late = map(pb.HistoryEvent.FromString, draft.inbox.values())
     # Java returns carried-over events out of order. Python and JavaScript keep their order but drop
     # their timestamps, so a stable sort suits all three.
     carried = sorted(action.carryoverEvents, key=lambda event: from_timestamp(event.timestamp))
     events = [
         copy(event)
-        for event in (*carried, *late)
+        for event in carried
         if event.HasField("eventRaised") and event.eventRaised.name != SUGGESTION_EVENT
     ]
     children.remember_apps(draft, children.started_apps(draft, draft.ledger.children))
     old_header, old_details, earlier = draft.header, draft.details, generations.following(draft)
 
-    draft.enqueue(open_execution(draft, started))
-    for event in events:
-        draft.carry_over(event)
+    # Events that no turn has taken yet go to the new execution. Late outcomes are dropped.
+    start = open_execution(draft, started, keep_events=True)
+    draft.advance_clock(from_timestamp(start.timestamp))
+    draft.put_first([start, *events])
     draft.header.phase = Status.RUNNING
     draft.header.generations.CopyFrom(earlier)
     copy_fields(old_header, draft.header, "origin", "parent_first_execution_id")

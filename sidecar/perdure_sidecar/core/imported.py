@@ -77,7 +77,7 @@ def is_from_child(draft: Draft, notice: st.Notice) -> bool:
         return False
     # While its start is unanswered, the id may belong to an earlier execution's child.
     start = origin_key(draft.policy.app_id, draft.execution_id, notice.action_id)
-    return all(message.receipt != start for message in draft.outbox.values())
+    return start not in draft.backlog.requests
 
 
 def hold_early_outcomes(draft: Draft, outcomes: list[pb.HistoryEvent]) -> None:

@@ -7,7 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
+from perdure_sidecar.core.backlog import Backlog
 from perdure_sidecar.core.history import History
+from perdure_sidecar.core.layered import Table
 from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
 from perdure_sidecar.core.records import TERMINAL, Status, Summary
 
@@ -31,6 +33,9 @@ class Detail(IntEnum):
     PROPAGATED = 3
     EARLY_OUTCOMES = 4
     """Imported outcomes of actions that history does not have yet."""
+
+
+_DETAILS = tuple(map(int, Detail))
 
 
 class Message(NamedTuple):
@@ -85,7 +90,7 @@ class Owed(NamedTuple):
     """
 
     turn: bool
-    activities: dict[TaskKey, Task]
+    activities: Table[TaskKey, Task]
     messages: Mapping[int, Message]
     alarm: Alarm | None
 
@@ -117,11 +122,11 @@ class Instance:
     header: st.Header
     history: History
     ledger: Ledger
-    inbox: Mapping[int, bytes]
-    inbox_size: int
-    outbox: Mapping[int, Message]
-    details: Mapping[int, bytes]
-    receipts: Mapping[str, Receipt]
+    inbox: Table[int, bytes]
+    outbox: Table[int, Message]
+    backlog: Backlog
+    details: Table[int, bytes]
+    receipts: Table[str, Receipt]
     damage: str | None = None
     """Why some of what is stored could not be read."""
     owed: Owed = field(init=False)
@@ -144,18 +149,25 @@ class Instance:
         return self.summary.status == Status.STALLED
 
     @property
+    def waiting_items(self) -> int:
+        """How many things a single change may have to go through, as a terminate does."""
+        ledger = self.ledger
+        return len(self.inbox) + len(ledger.timers) + len(ledger.children) + len(ledger.activities)
+
+    @property
     def footprint(self) -> int:
         """Roughly the bytes of memory that it uses. The ledger holds scheduling events again."""
-        ledger = self.ledger
-        objects = len(self.history.chunks) + len(self.inbox) + len(self.receipts)
-        objects += len(ledger.activities) + len(ledger.timers) + len(ledger.children)
+        ledger, details = self.ledger, self.details
+        objects = self.history.commits + len(self.inbox) + len(self.outbox) + len(self.receipts)
+        objects += len(ledger.activities) + len(ledger.children) + len(details)
+        objects += 2 * (len(ledger.timers) + len(ledger.event_waits.open))
         return (
             3000
             + 250 * objects
             + self.history.size * (2 if ledger.activities else 1)
-            + self.inbox_size
-            + sum(map(len, self.details.values()))
-            + sum(250 + len(message.entry) for message in self.outbox.values())
+            + self.backlog.inbox_size
+            + self.backlog.outbox_size
+            + sum([len(details[key]) for key in _DETAILS if key in details])
         )
 
 

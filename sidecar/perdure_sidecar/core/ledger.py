@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from perdure.instants import Instant, from_timestamp
+from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
+from perdure_sidecar.core.event_waits import EventWaits
+from perdure_sidecar.core.layered import Table, copy_of
+from perdure_sidecar.core.timers import Timer, TimerHeap, pop, push
 
 NEVER_SECONDS = 253402300799
 """The last second of year 9999, which SDKs send as the timeout of a wait that has none."""
@@ -46,27 +49,9 @@ class Task(NamedTuple):
     caller: str = ""
     """The app that asked for it, if that is another app."""
 
-
-class Timer(NamedTuple):
-    """A timer in the ledger that has not fired. The earliest one sets the instance's alarm.
-
-    `seconds` and `nanos` are `fireAt` exactly as the SDK gave it, for the `timerFired` event.
-    """
-
-    fire_at: Instant
-    seconds: int
-    nanos: int
-
-
-class EventWait(NamedTuple):
-    """A workflow's wait for an external event, which the ledger infers from its timeout timer.
-
-    `name` is in lower case. If `cancellable` is false, the timer fires even after the event
-    arrives, because the ledger cannot tell which wait the SDK gave the event to.
-    """
-
-    name: str
-    cancellable: bool = True
+    @property
+    def size(self) -> int:
+        return len(self.scheduled) + len(self.propagated or b"")
 
 
 class Child(NamedTuple):
@@ -105,49 +90,64 @@ class Ledger:
     stored ones. `owed` reads it to find the work that is outstanding.
     """
 
-    activities: dict[TaskKey, Task] = field(default_factory=dict)
+    activities: Table[TaskKey, Task] = field(default_factory=dict)
     """Activities that have no outcome yet, in the order in which they were scheduled."""
-    remote_activities: dict[int, None] = field(default_factory=dict)
+    remote_activities: Table[int, None] = field(default_factory=dict)
     """The ids of activities that another app runs, and that have no outcome yet."""
-    timers: dict[int, Timer] = field(default_factory=dict)
-    event_waits: dict[int, EventWait] = field(default_factory=dict)
-    """Waits for external events, by the id of each one's timeout timer."""
-    children: dict[int, Child] = field(default_factory=dict)
-    open_children: dict[int, Child] = field(default_factory=dict)
+    timers: Table[int, Timer] = field(default_factory=dict)
+    event_waits: EventWaits = field(default_factory=EventWaits)
+    children: Table[int, Child] = field(default_factory=dict)
+    open_children: Table[int, Child] = field(default_factory=dict)
     patches: tuple[str, ...] = ()
     highest_action_id: int = -1
     suggested: bool = False
     """Whether history holds the suggestion to continue as new."""
-    blobs: Mapping[str, Ref] = field(default_factory=dict)
-    """The blobs that history refers to, by key. Copies share this mapping, so never edit it."""
+    blobs: Table[str, Ref] = field(default_factory=dict)
+    """The blobs that history refers to, by key."""
     offloaded_size: int = 0
     """The bytes that restoring those blobs would add to history."""
-    optional_kinds: frozenset[str] = frozenset()
-    """The kinds of event in history that some SDKs cannot replay, and so are not sent."""
+    optional_events: Mapping[str, int] = field(default_factory=dict)
+    """How many events history has of each kind that some SDKs cannot replay, and so are not sent.
+    Copies share this mapping, so never edit it."""
+    _by_time: TimerHeap = field(default=None, compare=False)
+    """It may still hold timers that have fired or been cancelled."""
 
     def copy(self) -> "Ledger":
         return Ledger(
-            self.activities.copy(),
-            self.remote_activities.copy(),
-            self.timers.copy(),
+            copy_of(self.activities),
+            copy_of(self.remote_activities),
+            copy_of(self.timers),
             self.event_waits.copy(),
-            self.children.copy(),
-            self.open_children.copy(),
+            copy_of(self.children),
+            copy_of(self.open_children),
             self.patches,
             self.highest_action_id,
             self.suggested,
-            self.blobs,
+            copy_of(self.blobs),
             self.offloaded_size,
-            self.optional_kinds,
+            self.optional_events,
+            self._by_time,
         )
+
+    def first_timer(self) -> tuple[Timer, int] | None:
+        """The earliest timer, with its id."""
+        while heap := self._by_time:
+            timer, timer_id = heap.first
+            if self.timers.get(timer_id) == timer:
+                return heap.first
+            self._by_time = pop(heap) if self.timers else None
+        return None
 
     def note(
         self, event: pb.HistoryEvent, execution_id: str, position: int, raw: bytes | None = None
-    ) -> None:
-        """Updates the ledger for an event that is added to history."""
-        raw = raw or event.SerializeToString()
+    ) -> int | None:
+        """Updates the ledger for an event that is added to history.
+
+        Returns the id of the timeout that it cancels, if any, even one that has fired since.
+        """
+        raw, cancelled = raw or event.SerializeToString(), None
         if may_hold_one(raw) and (refs := refs_in(event)):
-            self.blobs = {**self.blobs, **{ref.key: ref for ref in refs}}
+            self.blobs.update({ref.key: ref for ref in refs})
             self.offloaded_size += sum(ref.size for ref in refs)
         kind = event.WhichOneof("eventType")
         match kind:
@@ -166,16 +166,20 @@ class Ledger:
                 self.children[event.eventId] = self.open_children[event.eventId] = child
             case "eventRaised":
                 self.suggested |= event.eventRaised.name == SUGGESTION_EVENT
-                self._event_raised(event.eventRaised.name.lower())
+                cancelled = self.event_waits.event_raised(event.eventRaised.name)
+                if cancelled is not None:
+                    self.timers.pop(cancelled, None)
             case "eventSent" | "executionStalled":
-                self.optional_kinds |= {kind}
+                counts = self.optional_events
+                self.optional_events = {**counts, kind: counts.get(kind, 0) + 1}
             case "timerFired":
-                self._wait_timed_out(event.timerFired.timerId)
+                self.event_waits.timed_out(event.timerFired.timerId)
                 self.resolve(event, execution_id)
             case _:
                 self.resolve(event, execution_id)
         if kind != "executionCompleted":
             self.highest_action_id = max(self.highest_action_id, event.eventId)
+        return cancelled
 
     def resolve(self, event: pb.HistoryEvent, execution_id: str) -> None:
         """Closes the work that an outcome answers. That happens as soon as it is in the inbox."""
@@ -189,15 +193,13 @@ class Ledger:
             case "childWorkflowInstanceCompleted" | "childWorkflowInstanceFailed" as kind:
                 self.open_children.pop(getattr(event, kind).taskScheduledId, None)
             case "executionCompleted":
-                self.timers.clear()
-                self.event_waits.clear()
-                self.open_children.clear()
-                self.remote_activities.clear()
+                self.timers, self.open_children, self.remote_activities = {}, {}, {}
+                self.event_waits = EventWaits()
                 self.activities = self.stragglers()
 
-    def note_straggler(self, straggler: st.Straggler, outbox_number: int) -> None:
+    def note_straggler(self, straggler: st.Straggler, outbox_number: int) -> Task:
         event, has_history = straggler.scheduled, straggler.HasField("propagated")
-        self.activities[TaskKey(straggler.execution_id, event.eventId)] = Task(
+        task = self.activities[TaskKey(straggler.execution_id, event.eventId)] = Task(
             event.taskScheduled.name,
             event.SerializeToString(),
             position=0,
@@ -205,6 +207,7 @@ class Ledger:
             propagated=straggler.propagated.SerializeToString() if has_history else None,
             caller=straggler.caller,
         )
+        return task
 
     def stragglers(self) -> dict[TaskKey, Task]:
         return {k: task for k, task in self.activities.items() if task.outbox_number is not None}
@@ -213,33 +216,9 @@ class Ledger:
         at = timer.fireAt
         if at.seconds < NEVER_SECONDS:
             self.timers[timer_id] = Timer(max(0, from_timestamp(at)), at.seconds, at.nanos)
+            self._by_time = push(self._by_time, self.timers[timer_id], timer_id)
         origin = timer.WhichOneof("origin")
         if origin == "externalEvent":
-            self.event_waits[timer_id] = EventWait(timer.externalEvent.name.lower())
+            self.event_waits.add(timer_id, timer.externalEvent.name)
         elif origin is None and timer.HasField("name"):
-            self.event_waits[timer_id] = EventWait(timer.name.lower())
-
-    def _event_raised(self, name: str) -> None:
-        # There is no cancel action. SDKs give an event to the oldest wait of its name, so that
-        # wait's timeout is no longer needed.
-        for timer_id, wait in self.event_waits.items():
-            if wait.name == name:
-                del self.event_waits[timer_id]
-                if wait.cancellable:
-                    self.timers.pop(timer_id, None)
-                return
-            if wait.name.casefold() == name.casefold():
-                # Python matches "ß" with "ss" and JavaScript does not, so either wait may get it.
-                self._keep_timeouts(name)
-                return
-
-    def _wait_timed_out(self, timer_id: int) -> None:
-        # Java continues a long wait with a new timer, so the oldest timer for a name may no longer
-        # belong to the oldest wait. Keep them all: an extra timeout is harmless, a lost one is not.
-        if ended := self.event_waits.pop(timer_id, None):
-            self._keep_timeouts(ended.name)
-
-    def _keep_timeouts(self, name: str) -> None:
-        for timer_id, wait in self.event_waits.items():
-            if wait.name.casefold() == name.casefold():
-                self.event_waits[timer_id] = wait._replace(cancellable=False)
+            self.event_waits.add(timer_id, timer.name)

@@ -15,7 +15,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.ledger import TaskKey, Timer
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import set_time, time_of
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
@@ -27,8 +27,9 @@ MAX_BYTES_PER_TURN = 16 << 20
 SHARE_OF_ROOM = 1 / 4
 """A turn fills at most this share of the room that history has left, so that a workflow with a
 backlog gets its chances to continue as new. A turn always takes one event, whatever its size."""
-
-_FIRED = Timer(0, 0, 0)
+FIRST_RAISED_EVENTS = 8
+"""After a continue-as-new, a turn takes this many raised events, or as many as history has events.
+What a generation leaves unread is then in proportion to what it reads, whatever the backlog."""
 
 
 class _News(NamedTuple):
@@ -56,13 +57,17 @@ def earliest(
         return (source,), time_of(raw), sizes.with_event(past, raw, policy)
     taken: list[_News] = []
     raised: set[str] = set()
-    folds = 0
+    folds, events, most_events = 0, 0, MAX_EVENTS_PER_TURN
+    if instance.header.generations.earlier:
+        most_events = max(FIRST_RAISED_EVENTS, instance.history.length)
     for news in _merged(instance, folded):
         grown = sizes.with_event(size, news.raw, policy)
         folds += isinstance(news.source, TaskKey)
+        events += news.event.HasField("eventRaised")
         if taken and (
             len(taken) == MAX_EVENTS_PER_TURN
             or folds > MAX_FOLDED_PER_TURN
+            or events > most_events
             or _is_too_much(past, grown, policy, limit)
             or _may_be_cancelled(instance, news.event, raised)
         ):
@@ -80,15 +85,10 @@ def record(draft: Draft, news: Iterable[bytes]) -> None:
     Had the turn been on time, those would never have fired. The Go SDK would take one for the
     timeout of the next wait for the same name.
     """
-    timers, fired = draft.ledger.timers, _fired_timeouts(draft)
-    # The ledger knows which timers an event cancels, so it is shown these as still running.
-    for timer_id in fired:
-        timers[timer_id] = _FIRED
     for raw in news:
-        draft.record(pb.HistoryEvent.FromString(raw), raw)
-    for timer_id, number in fired.items():
-        if timers.pop(timer_id, None) is None:
-            draft.dequeue(number)
+        cancelled = draft.record(pb.HistoryEvent.FromString(raw), raw)
+        if cancelled is not None and cancelled in draft.backlog.fired:
+            draft.dequeue(draft.backlog.fired[cancelled])
 
 
 def date_carried_over(draft: Draft, carried: Sequence[pb.HistoryEvent]) -> None:
@@ -136,21 +136,8 @@ def _may_be_cancelled(instance: Instance, event: pb.HistoryEvent, raised: set[st
     """Whether it is the timeout of a wait that an event of this turn may end. See `record`."""
     if not (raised and event.HasField("timerFired")):
         return False
-    wait = instance.ledger.event_waits.get(event.timerFired.timerId)
-    return wait is not None and wait.cancellable and wait.name.casefold() in raised
-
-
-def _fired_timeouts(draft: Draft) -> dict[int, int]:
-    """The inbox numbers of the timeouts of open waits, by timer id."""
-    waits = draft.ledger.event_waits
-    if not (draft.inbox and waits):
-        return {}
-    events = ((number, pb.HistoryEvent.FromString(raw)) for number, raw in draft.inbox.items())
-    return {
-        event.timerFired.timerId: number
-        for number, event in events
-        if event.HasField("timerFired") and event.timerFired.timerId in waits
-    }
+    waits, timer_id = instance.ledger.event_waits, event.timerFired.timerId
+    return waits.is_cancellable(timer_id) and waits.open[timer_id].name.casefold() in raised
 
 
 def _by_name(events: Iterable[pb.HistoryEvent]) -> dict[str, list[pb.HistoryEvent]]:

@@ -19,7 +19,9 @@ def owed(instance: Instance) -> Owed:
     has_news = bool(instance.inbox) or not header.begun or instance.damage is not None
     has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
     turn = (has_news or header.needs_replay) and takes_turns(instance)
-    return Owed(turn, instance.ledger.activities, instance.outbox, _alarm(instance))
+    ledger = instance.ledger
+    activities = ledger.stragglers() if header.inbox_full else ledger.activities
+    return Owed(turn, activities, instance.outbox, _alarm(instance))
 
 
 def takes_turns(instance: Instance) -> bool:
@@ -47,8 +49,8 @@ def _alarm(instance: Instance) -> Alarm | None:
         at = max((expiry for expiry in expiries if expiry is not None), default=None)
     elif header.HasField("start_at"):
         at = header.start_at
-    elif instance.ledger.timers:
-        at = min(instance.ledger.timers.values()).fire_at
+    elif first := instance.ledger.first_timer():
+        at = first[0].fire_at
     if header.HasField("expires_at"):  # A stalled instance can have timers and an expiry.
         at = header.expires_at if at is None else min(at, header.expires_at)
     if header.deadlines:

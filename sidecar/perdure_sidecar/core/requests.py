@@ -22,13 +22,12 @@ def request_parts(instance: Instance, turn: Turn, cached: int, traits: Traits) -
     if Detail.PROPAGATED in instance.details:
         request.propagatedHistory = instance.details[Detail.PROPAGATED]
     past, ledger = instance.history.since(cached), instance.ledger
-    if hidden := ledger.optional_kinds & traits.not_sent:
+    if ledger.optional_events and (hidden := ledger.optional_events.keys() & traits.not_sent):
+        shown = _without(hidden, parse_chunks(past))
+        past = [pb.WorkflowRequest(pastEvents=shown).SerializeToString()]
         # The worker counts only the events that it was given.
-        if cached:
-            cached = len(_without(hidden, instance.history.events()[:cached]))
-        past = [
-            pb.WorkflowRequest(pastEvents=_without(hidden, parse_chunks(past))).SerializeToString()
-        ]
+        cached = instance.history.length - sum(map(ledger.optional_events.__getitem__, hidden))
+        cached -= len(shown)
     if cached:
         request.cachedHistory.eventCount = cached
     parts = [*past, request.SerializeToString()]

@@ -126,7 +126,7 @@ def _partition(
                 local = TaskKey("", event.eventId) in ledger.activities
                 return local or event.eventId in ledger.remote_activities
             case "timerCreated":
-                return event.eventId in ledger.timers or event.eventId in ledger.event_waits
+                return event.eventId in ledger.timers or event.eventId in ledger.event_waits.open
             case "childWorkflowInstanceCreated":
                 return event.eventId in ledger.open_children
         return False

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.backlog import Backlog
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
 from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
@@ -65,11 +66,12 @@ class _Gap(Exception):
 
 def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
     summary, entries = snapshot
-    ledger, outbox = Ledger(), {}
+    ledger, backlog, outbox = Ledger(), Backlog(), {}
     for number, raw in entries[Section.OUTBOX].items():
         entry = st.OutboxEntry.FromString(raw)
         if entry.HasField("command"):
             outbox[number] = Message.of(entry.command, raw)
+            backlog.entered_outbox(number, raw, entry.command.receipt)
         else:
             ledger.note_straggler(entry.straggler, number)
 
@@ -79,19 +81,21 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
     if history.length != header.event_count:
         raise _Gap(history.length)
     ledger.activities.update(stragglers)
+    backlog.outbox_size += sum(task.size for task in stragglers.values())
 
-    inbox = entries[Section.INBOX]
-    for raw in inbox.values():
-        ledger.resolve(pb.HistoryEvent.FromString(raw), summary.execution_id)
+    inbox = dict(entries[Section.INBOX])
+    for number, raw in inbox.items():
+        ledger.resolve(event := pb.HistoryEvent.FromString(raw), summary.execution_id)
+        backlog.entered_inbox(number, raw, event)
 
     receipts = dict(_receipt(*entry) for entry in entries[Section.RECEIPTS].items())
-    size, details = sum(map(len, inbox.values())), entries[Section.DETAILS]
+    details = dict(entries[Section.DETAILS])
     # Detect damage now. Later, a bad start event would fail a turn, and a bad propagated history
     # would break a worker's whole stream.
     pb.HistoryEvent.FromString(details.get(Detail.START, b""))
     pb.PropagatedHistory.FromString(details.get(Detail.PROPAGATED, b""))
     st.Events.FromString(details.get(Detail.EARLY_OUTCOMES, b""))
-    return Instance(summary, header, history, ledger, inbox, size, outbox, details, receipts)
+    return Instance(summary, header, history, ledger, inbox, outbox, backlog, details, receipts)
 
 
 def _receipt(number: int, raw: bytes) -> tuple[str, Receipt]:
@@ -105,10 +109,10 @@ def _replay(chunks: Mapping[int, bytes], ledger: Ledger, execution_id: str) -> H
     for start, chunk in chunks.items():
         if start != position:
             raise _Gap(position)
-        for event in parse_chunks([chunk]):
-            ledger.note(event, execution_id, position)
+        for raw in st.Chunk.FromString(chunk).events:
+            ledger.note(pb.HistoryEvent.FromString(raw), execution_id, position, raw)
             position += 1
-    return History(tuple(chunks.values()), tuple(chunks), position, sum(map(len, chunks.values())))
+    return History(chunks, position)
 
 
 def _guess_header(snapshot: Snapshot) -> st.Header:
@@ -145,7 +149,10 @@ def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
     (section, number), receipts = IMPORT_ENTRY, {}
     with suppress(DecodeError, KeyError):
         receipts = dict([_receipt(number, snapshot.entries[section][number])])
-    return Instance(snapshot.summary, header, history, ledger, {}, 0, notices, {}, receipts, why)
+    backlog = Backlog(outbox_size=sum(len(notice.entry) for notice in notices.values()))
+    return Instance(
+        snapshot.summary, header, history, ledger, {}, notices, backlog, {}, receipts, why
+    )
 
 
 def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:

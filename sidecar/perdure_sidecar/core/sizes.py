@@ -152,8 +152,13 @@ def attribution(
     found = contributors(instance, folded, full.bound.of_restored)
     listed = "; ".join(map(_described, found[:NAMED_CONTRIBUTORS]))
     advice = remedy(found[0], full, policy)
-    if len(instance.inbox) > _BACKLOG and instance.inbox_size > instance.history.size:
+    if len(instance.inbox) > _BACKLOG and instance.backlog.inbox_size > instance.history.size:
         advice += f" Most of it came at once, as {len(instance.inbox):,} unread events and results."
+    if instance.header.inbox_full:
+        advice += (
+            " Its inbox is full, so its activities are held. One whose large result came since"
+            " then will run again."
+        )
     return f"Largest contributors: {listed}.", advice
 
 

@@ -9,7 +9,7 @@ from perdure.instants import Instant, after
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries, Hold
-from perdure_sidecar.core import deliveries, delivery_keys, executions, intake, sdks, sizes
+from perdure_sidecar.core import deliveries, delivery_keys, executions, intake, room, sdks, sizes
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
@@ -111,7 +111,9 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
             f"The workflow's answer to a turn is past a limit. {refusal}",
             "Deploy code that keeps within it, and run `perdure workflow retry`.",
         )
-    return _oversize_answer(draft.id, turn, response, size, draft.policy)
+    return _oversize_answer(draft.id, turn, response, size, draft.policy) or _overfills_outbox(
+        draft, turn, response, size
+    )
 
 
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:
@@ -287,6 +289,34 @@ def _oversize_answer(
     )
     cause = f"The cause is one large payload, from this turn: {sizes.avoid_large_payloads(policy)}."
     return _oversize("Workflow payload size", full, cause)
+
+
+def _overfills_outbox(
+    draft: Draft, turn: Turn, response: pb.WorkflowResponse, size: int
+) -> st.Stall | None:
+    past, limit = turn.size.stored, room.for_outbox(draft.policy)
+    held = draft.backlog.outbox_size + room.OUTBOX_ENTRY_BYTES * len(draft.outbox)
+    most = len(response.actions) + len(draft.ledger.activities)
+    if held + most * (past + size + room.OUTBOX_ENTRY_BYTES) <= limit:
+        return None
+    added = room.needed_in_outbox(draft.ledger, past, response.actions, draft.policy)
+    if added > limit:
+        return new_stall(
+            pb.PAYLOAD_SIZE_EXCEEDED,
+            f"One turn would queue {added} bytes for child workflows and other apps, and the limit "
+            f"is {limit} bytes. Each call that propagates history takes its own copy of it.",
+            "Start them in smaller batches, propagate less history, or raise --max-body-size to "
+            f"{added // 2 + 1} and restart the sidecar.",
+        )
+    if added and held + added > limit:
+        return new_stall(
+            pb.PAYLOAD_SIZE_EXCEEDED,
+            f"It has {held} bytes of requests and activities that are still to be delivered or "
+            f"run, and no room for more within {limit} bytes.",
+            "It resumes by itself once they have been. Check that the apps it calls are running.",
+            retried=True,
+        )
+    return None
 
 
 def _oversize(what: str, full: Fullness, advice: str, contributors: str = "") -> st.Stall:

@@ -2,7 +2,7 @@
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import deliveries, delivery_keys, outcomes
+from perdure_sidecar.core import deliveries, delivery_keys, outcomes, room
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance, origin_key
 from perdure_sidecar.core.ledger import Task, TaskKey
@@ -42,7 +42,11 @@ def key_of(result: st.Result) -> TaskKey:
 
 
 def record_result(draft: Draft, result: st.Result, *, by_hand: bool = False) -> None:
-    """Records an activity's outcome, unless it already has one. A late one becomes a timeout."""
+    """Records an activity's outcome, unless it already has one. A late one becomes a timeout.
+
+    A large one that finds the inbox full is not kept, and its activity runs again once there is
+    room. The outcomes before it are already many times what a history can hold.
+    """
     key, response, at = key_of(result), result.response, result.accepted_at or draft.clock
     task = draft.ledger.activities.get(key)
     if task is None:
@@ -54,10 +58,10 @@ def record_result(draft: Draft, result: st.Result, *, by_hand: bool = False) -> 
     deliveries.forget(draft, entry)
     event = outcomes.outcome_event(task, response, at)
     event = _marked(event) if by_hand else event
-    if task.outbox_number is None:
-        draft.enqueue(event)
-    else:
+    if task.outbox_number is not None:
         outcomes.end_straggler(draft, key, event)
+    elif by_hand or room.takes_outcome(draft.backlog, event, draft.policy):
+        draft.enqueue(event)
 
 
 def record_for_other_app(
@@ -67,7 +71,7 @@ def record_for_other_app(
     task = Task(scheduled.taskScheduled.name, scheduled.SerializeToString(), position=0)
     deliveries.forget(draft, delivery_keys.of_task_id(response.taskId))
     request = origin_key(draft.policy.app_id, draft.execution_id, response.taskId)
-    for number in [n for n, message in draft.outbox.items() if message.receipt == request]:
+    for number in draft.backlog.requests.get(request, ()):
         draft.drop_message(number)
     draft.enqueue(_marked(outcomes.outcome_event(task, response, draft.clock)))
 

@@ -82,10 +82,9 @@ def prepare(
 ) -> Turn:
     """The next turn. Each of `folded` must be an outcome that `order.may_fold`."""
     news, reaches, size = order.earliest(instance, folded, policy, receive_limit)
-    inbox = tuple(instance.inbox)
-    if leaves_more := len(news) < len(inbox) + len(folded):
+    if leaves_more := len(news) < len(instance.inbox) + len(folded):
         folded = {source: folded[source] for source in news if isinstance(source, TaskKey)}
-        inbox = inbox[: len(news) - len(folded)]
+    inbox = tuple(islice(instance.inbox, len(news) - len(folded)))
     # The clock says when the turn is sent, however late. An earlier time would shorten the timers
     # that it creates, and they would beat work that is only scheduled now.
     now = max(now, instance.header.clock, reaches if folded else 0)

@@ -264,7 +264,7 @@ def _of_events_and_timers(
     ledger = instance.ledger
     raised = (pb.HistoryEvent.FromString(raw).eventRaised for raw in instance.inbox.values())
     unread = Counter(event.name.lower() for event in raised)
-    for timer_id, wait in ledger.event_waits.items():
+    for timer_id, wait in ledger.event_waits.open.items():
         if unread[wait.name]:  # Asking for an event that is already stored would double it.
             unread[wait.name] -= 1
             continue
@@ -279,7 +279,7 @@ def _of_events_and_timers(
             remedy=f"Raise the event {name!r}.",
         )
     for timer_id, timer in ledger.timers.items():
-        if timer_id not in ledger.event_waits:
+        if timer_id not in ledger.event_waits.open:
             retried = _retried(actions[timer_id].timerCreated, actions)
             yield Waiting(
                 kind="timer",

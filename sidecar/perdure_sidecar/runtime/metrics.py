@@ -53,6 +53,14 @@ class Metrics:
         self.commits = counter(
             "state_commit_count", "Durable writes of a workflow instance to the state store."
         )
+        self.cache_lookups = counter(
+            "instance_cache_lookup_count",
+            "Times that a workflow instance was needed, by whether it was in memory: hit or miss.",
+            "result",
+        )
+        self.cache_size = gauge(
+            "instance_cache_bytes", "Estimated bytes of the workflow instances that are in memory."
+        )
         self.wakes = counter(
             "local_wake_count",
             "Workflow turns run on the fast path, and turns that had to be recovered, by status.",

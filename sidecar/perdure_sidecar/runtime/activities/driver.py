@@ -219,7 +219,7 @@ class ActivityDriver:
     def _request_from(self, instance: Instance | None, run: Run) -> pb.ActivityRequest | None:
         if not self.is_current(run) or run.stage is Stage.DELIVERING:
             return None
-        if instance is None or run.key not in instance.ledger.activities:
+        if instance is None or run.key not in instance.owed.activities:
             self._end(run, resolved=True)
             return None
         self._hand_overs.refresh_past(run, instance)

@@ -112,18 +112,26 @@ class LocalHandler:
                 may_fold = context.settings.fast_path and context.owns(instance_id)
                 if not (may_fold and await self._turns.fold(instance_id, result)):
                     moved = may_fold and not context.owns(instance_id)
-                    await (self._router.send if moved else self._apply)(command)
+                    await (self._router.send if moved else self._store_result)(command)
         except PayloadUnavailable as error:
             step = self._stall_reporter.step_of(instance_id, tasks.key_of(result))
             await self._stall_reporter.report(step, unavailable(error))
             raise
         self._activities.resolved(instance_id, tasks.key_of(result))
 
+    async def _store_result(self, command: st.Command) -> None:
+        await self._apply(command)
+        stored = self._cache.peek(command.instance_id)
+        if stored and tasks.key_of(command.result) in stored.owed.activities:
+            # It found the inbox full, and a turn in the same commit has made room again.
+            self._reconciler.request_reconcile(command.instance_id)
+
     async def _apply(self, command: st.Command, below: Descendants | None = None) -> st.Reply:
         reply = await self._cache.change(
             command.instance_id,
             lambda draft: commands.apply(draft, command, below),
-            expects_absent=command.HasField("start"),
+            expects_absent=(is_start := command.HasField("start")),
+            items=len(command.start.history) if is_start else 0,
         )
         if reply is not None:
             return reply

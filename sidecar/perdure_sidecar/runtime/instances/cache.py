@@ -23,6 +23,10 @@ T = TypeVar("T")
 MAX_BATCH = 256
 MAX_CONFLICTS = 8
 MAX_CONCURRENT_LOADS = 16
+LARGE = 15_000
+"""With this many events, timers or children to deal with, one step can take half a second. It then
+runs in a thread, so that the loop keeps the lease and answers health checks."""
+_SMALLEST_EVENT_BYTES = 40
 
 
 class CommitObserver(Protocol):
@@ -48,6 +52,7 @@ class _Change(NamedTuple):
     operation: str
     queued_at: float
     expects_absent: bool
+    items: int
 
 
 class _Entry:
@@ -84,6 +89,7 @@ class InstanceCache:
         self._size = 0
         self._accepted = AcceptedOutcomes()
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
+        context.metrics.before_scrape(lambda: context.metrics.cache_size.set(self._size))
 
     def peek(self, instance_id: str) -> Instance | None:
         entry = self._entries.get(instance_id)
@@ -96,7 +102,7 @@ class InstanceCache:
 
     def verified(self, instance_id: str) -> asyncio.Future[Instance | None]:
         """A state that the store held at some moment during this call."""
-        return self._submit(instance_id, None, "method", False)
+        return self._submit(instance_id, None, "method", False, 0)
 
     def change(
         self,
@@ -105,12 +111,14 @@ class InstanceCache:
         operation: str = "method",
         *,
         expects_absent: bool = False,
+        items: int = 0,
     ) -> asyncio.Future[T]:
         """Resolves once what `decide` did is durable. It runs again after a conflict.
 
-        `expects_absent` saves a read when the id is probably new.
+        `expects_absent` saves a read when the id is probably new. `items` is how many actions or
+        events the change brings, if that may be many.
         """
-        return self._submit(instance_id, decide, operation, expects_absent)
+        return self._submit(instance_id, decide, operation, expects_absent, items)
 
     @contextmanager
     def accepting(self, instance_id: str, result: st.Result) -> Iterator[None]:
@@ -144,7 +152,12 @@ class InstanceCache:
         self._unload_oldest(lambda _: True)
 
     def _submit(
-        self, instance_id: str, decide: Callable[[Draft], Any] | None, operation: str, absent: bool
+        self,
+        instance_id: str,
+        decide: Callable[[Draft], Any] | None,
+        operation: str,
+        absent: bool,
+        items: int,
     ) -> asyncio.Future[Any]:
         entry = self._entries.get(instance_id)
         if entry is None:
@@ -154,7 +167,7 @@ class InstanceCache:
             entry.used_at = now
             self._entries.move_to_end(instance_id)
         done = asyncio.get_running_loop().create_future()
-        entry.queue.append(_Change(decide, done, operation, now, absent))
+        entry.queue.append(_Change(decide, done, operation, now, absent, items))
         if not entry.busy:
             entry.busy = True
             self._context.tasks.spawn(self._drain(instance_id, entry), "commit")
@@ -178,14 +191,19 @@ class InstanceCache:
             self._remove(instance_id, entry)
         budget = self._context.settings.cache_bytes
         if self._size > budget:
-            self._unload_oldest(lambda _: self._size > budget)
+            # One that is larger than the whole cache stays, or each of its steps would load it.
+            spared = entry if budget else None
+            self._unload_oldest(lambda other: self._size > budget and other is not spared)
 
     async def _apply(self, instance_id: str, entry: _Entry, batch: list[_Change]) -> int:
         """Returns how many of the batch it dealt with."""
-        context = self._context
+        context, items = self._context, 0
         for change in batch:
+            items += change.items
             context.metrics.lock_wait.observe(context.ms_since(change.queued_at), change.operation)
         guess = entry.instance is not None or batch[0].expects_absent
+        if not batch[0].expects_absent:
+            context.metrics.cache_lookups.add("hit" if guess else "miss")
         for _ in range(MAX_CONFLICTS):
             if not guess:
                 self._install(entry, await self._load(instance_id))
@@ -200,7 +218,10 @@ class InstanceCache:
                 new_id=context.new_id,
                 accepted=self._accepted.of(before),
             )
-            outcomes, offloading = _decide(draft, batch)
+            if items + (before.waiting_items if before else 0) < LARGE:
+                outcomes, offloading = _decide(draft, batch)
+            else:
+                outcomes, offloading = await asyncio.to_thread(_decide, draft, batch)
             if draft.changed:
                 try:
                     held = await self._commit(entry, draft)
@@ -253,7 +274,13 @@ class InstanceCache:
     async def _load(self, instance_id: str) -> Instance | None:
         async with self._loads:
             snapshot = await self._context.store.load(instance_id, tuple(Section))
-        return restore(snapshot) if snapshot else None
+            if snapshot is None:
+                return None
+            history = sum(map(len, snapshot.entries[Section.HISTORY].values()))
+            items = sum(map(len, snapshot.entries.values())) + history // _SMALLEST_EVENT_BYTES
+            if items < LARGE:
+                return restore(snapshot)
+            return await asyncio.to_thread(restore, snapshot)
 
     async def _is_current(self, instance_id: str, instance: Instance | None) -> bool:
         stored = await self._context.store.load(instance_id, ())

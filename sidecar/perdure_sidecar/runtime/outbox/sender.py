@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from math import inf
@@ -33,7 +34,11 @@ from perdure_sidecar.runtime.router import Router
 log = logging.getLogger(__name__)
 
 MAX_AT_ONCE = 128
+MAX_BYTES_AT_ONCE = 4 << 20
+"""Both are for one instance."""
 MAX_RESTORED_BYTES = 32 << 20
+LARGE_MESSAGE_BYTES = 64 << 10
+"""One that is refused is tried again ever more rarely, since each attempt may have to load it."""
 LONGEST_RETRY_DELAY = 1.0
 FRESH_SECONDS = 10
 """For this long after a commit, its outbox is sent without asking the store again."""
@@ -47,6 +52,8 @@ class _Delivery:
     """By app, as of the last round. Those that wait for a blob target are under no name."""
     blobs_failing_since: float = inf
     retry_blobs_at: float = 0
+    pause: float = 0
+    """Seconds to add to the wait before the next attempt."""
 
 
 @dataclass(eq=False, repr=False)
@@ -89,7 +96,7 @@ class OutboxSender:
             while (delivery.has_new or delivery.undelivered) and context.owns(instance_id):
                 try:
                     if not delivery.has_new:
-                        await asyncio.sleep(backoff.next())
+                        await asyncio.sleep(backoff.next() + delivery.pause)
                     # Waiting for an app that is away costs no read of the store.
                     if delivery.has_new or self._may_succeed_now(delivery):
                         delivery.has_new = False
@@ -108,10 +115,10 @@ class OutboxSender:
         )
 
     async def _round(self, instance_id: str) -> Counter[str]:
-        confirmed_at, heads = await self._heads(instance_id)
-        undelivered = Counter[str]()
-        for first in range(0, len(heads), MAX_AT_ONCE):
-            batch = [(n, message.command()) for n, message in heads[first : first + MAX_AT_ONCE]]
+        confirmed_at, heads, has_followers = await self._heads(instance_id)
+        undelivered, delivery = Counter[str](), self._deliveries[instance_id]
+        delivery.pause = 0
+        for batch in _batches(heads):
             replies = await asyncio.gather(
                 *(self._send(instance_id, sent, confirmed_at) for _, sent in batch)
             )
@@ -119,17 +126,24 @@ class OutboxSender:
             for (number, sent), reply in zip(batch, replies, strict=True):
                 if isinstance(reply, str):
                     undelivered[reply] += 1
+                    self._pause_if_large(delivery, reply, sent)
                 elif sent.HasField("activity") and not reply.error:
                     self._accepted.add(instance_id, sent, reply)
-                    self._deliveries[instance_id].has_new = True  # Its outcome may be here already.
+                    delivery.has_new = True  # Its outcome may be here already.
                 else:
                     answered.append((number, sent, reply))
             if answered:
                 await self._settle(instance_id, answered)
+                delivery.has_new |= has_followers
         return undelivered
 
-    async def _heads(self, instance_id: str) -> tuple[Instant, list[tuple[int, Message]]]:
-        """The messages that may go now, and a time at which they were all still unsent.
+    def _pause_if_large(self, delivery: _Delivery, app_id: str, sent: st.Command) -> None:
+        if app_id and not self._peers.is_absent(app_id) and sent.ByteSize() > LARGE_MESSAGE_BYTES:
+            delivery.pause = retry_delay(self._context.clock.monotonic() - delivery.failing_since)
+
+    async def _heads(self, instance_id: str) -> tuple[Instant, list[tuple[int, Message]], bool]:
+        """A time at which the messages that may go now were all still unsent, those messages, and
+        whether others wait behind them.
 
         A command's expiry counts from that time. Counted from now, a sidecar that was frozen
         could send a start long after its receipt has gone.
@@ -145,17 +159,19 @@ class OutboxSender:
             instance = await self._cache.verified(instance_id)
         heads: dict[object, tuple[int, Message]] = {}
         outbox = instance.outbox if instance else {}
-        self._accepted.keep_only(instance_id, {message.receipt for message in outbox.values()})
+        self._accepted.keep_only(instance_id, instance.backlog.requests if instance else ())
+        unsent = 0
         for number, message in outbox.items():
             if self._accepted.has(instance_id, message.app_id, message.receipt):
                 continue
+            unsent += 1
             if message.kind in ("start", "terminate", "purge"):
                 heads.setdefault(message[:2], (number, message))
             elif message.kind != "event":
                 heads[number] = number, message
             elif message[:2] not in heads:  # One that finds a full inbox holds up no terminate.
                 heads.setdefault(message[:3], (number, message))
-        return confirmed_at, list(heads.values())
+        return confirmed_at, list(heads.values()), unsent > len(heads)
 
     async def _send(
         self, instance_id: str, stored: st.Command, confirmed_at: Instant
@@ -246,3 +262,16 @@ class OutboxSender:
             else:
                 continue
             log.warning("%s: %s", what, reply.message, extra={"instance_id": instance_id})
+
+
+def _batches(heads: list[tuple[int, Message]]) -> Iterator[list[tuple[int, st.Command]]]:
+    batch: list[tuple[int, st.Command]] = []
+    size = 0
+    for number, message in heads:
+        batch.append((number, message.command()))
+        size += len(message.entry)
+        if len(batch) == MAX_AT_ONCE or size >= MAX_BYTES_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

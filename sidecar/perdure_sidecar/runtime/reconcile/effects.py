@@ -69,7 +69,7 @@ class Effects:
             self._reconciler.arm_alarm(after)
         for key in now.activities_since(was):
             self._activities.schedule(after, key)
-        if now.messages:
+        if now.messages and not _only_awaits_activities(before, after):
             self._outbox.deliver(instance_id)
         if now.turn and (not was.turn or before is None or _inbox_grew(before, after)):
             self._wake(after, first=not was.turn and _awaits_first_turn(after, now))
@@ -129,6 +129,13 @@ def _awaits_first_turn(instance: Instance | None, owes: Owed) -> bool:
     return owes.turn and instance is not None and instance.summary.status == Status.PENDING
 
 
+def _only_awaits_activities(before: Instance | None, after: Instance) -> bool:
+    """Requests for other apps' activities stay until their outcomes, and need no new attempt."""
+    last = next(reversed(after.outbox))
+    return before is not None and last in before.outbox and after.outbox[last].kind == "activity"
+
+
 def _inbox_grew(before: Instance, after: Instance) -> bool:
     """Whether the inbox gained an entry. Recording a stall does not, or it would never rest."""
-    return max(after.inbox, default=-1) >= before.header.next_number
+    grew = next(reversed(after.inbox), -1) >= before.header.next_number
+    return grew or after.execution_id != before.execution_id

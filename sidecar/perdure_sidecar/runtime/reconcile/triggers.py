@@ -103,9 +103,9 @@ class Triggers:
     async def _activity(self, trigger: Trigger) -> None:
         instance_id, key = trigger.job.key.instance_id, task_of(trigger.job)
         instance = self._cache.peek(instance_id)
-        if instance is None or key not in instance.ledger.activities:
+        if instance is None or key not in instance.owed.activities:
             instance = await self._cache.verified(instance_id)
-        if instance is None or key not in instance.ledger.activities:
+        if instance is None or key not in instance.owed.activities:
             trigger.answer(True)
         elif self._context.owns(instance_id):
             self._activities.ensure(instance, key, trigger)

@@ -116,7 +116,9 @@ class Conclusion:
             return verdict
 
         try:
-            return await self._cache.change(work.instance_id, decide, "reminder")
+            actions = len(outcome.actions) if isinstance(outcome, pb.WorkflowResponse) else 0
+            items = 3 * actions  # Each is an event, and may be a message with a copy of it.
+            return await self._cache.change(work.instance_id, decide, "reminder", items=items)
         except PayloadUnavailable as error:
             return stalls.unavailable(error)
 

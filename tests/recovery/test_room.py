@@ -1,0 +1,147 @@
+"""An instance's inbox and outbox are bounded, and a backlog within the bounds drains."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+from dapr.ext.workflow._durabletask import task
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import room
+from perdure_sidecar.core.records import Section, Status
+from perdure_sidecar.core.turn import Verdict
+from tests.core import driver as do
+from tests.recovery.lab import both_paths, simulated
+from tests.simulation.loop import until
+from tests.simulation.workflows import step
+
+OWN_HISTORY = pb.HISTORY_PROPAGATION_SCOPE_OWN_HISTORY
+BODY = {"max_body_size": 20_000}
+
+
+async def deploy(lab, workflow, **settings):
+    [sidecar] = await lab.deploy(**settings)
+    sidecar.worker.code = {"order": workflow}
+    return sidecar
+
+
+async def stored_bytes(lab, instance_id, section):
+    return sum(map(len, (await lab.snapshot(instance_id)).entries[section].values()))
+
+
+@pytest.mark.parametrize("each_generation", [1, 10])
+@both_paths
+@simulated()
+async def test_a_backlog_of_several_histories_drains_in_order(lab, fast_path, each_generation):
+    def reader(ctx, seen):
+        for _ in range(each_generation):
+            seen = [*seen, int((yield ctx.wait_for_external_event("item")))]
+        return seen if len(seen) == 100 else ctx.continue_as_new(seen, save_events=True)
+
+    sidecar = await deploy(lab, reader, fast_path=fast_path, policy=BODY)
+    await lab.begin("w", "order", [])
+    await lab.call("suspend", "w", None)
+    for number in range(100):
+        await lab.call("raise_event", "w", "item", f'"{number:0500}"')
+    await lab.call("resume", "w", None)
+
+    assert await lab.output("w", within=20) == list(range(100))
+    assert sidecar.worker.connected
+    assert lab.recoveries() == {}
+
+
+@both_paths
+@simulated()
+async def test_results_past_the_inbox_s_room_stall_one_workflow_until_the_limit_is_raised(
+    lab, fast_path, monkeypatch
+):
+    def gather(ctx, _):
+        steps = [step(ctx, f"{n:04000}", seconds=n / 10) for n in range(40)]
+        return [int(each) for each in (yield task.when_all(steps))]
+
+    monkeypatch.setattr(room, "MAX_OUTCOME_BYTES", 0)
+    policy = {"max_body_size": 200_000}
+    monkeypatch.setattr(room, "_raised", lambda limit, policy: policy.max_body_size // 4)
+    monkeypatch.setattr(room, "for_outbox", lambda policy: 1 << 30)
+    sidecar = await deploy(lab, gather, fast_path=fast_path, policy=policy)
+    await lab.begin("w", "order", None)
+    await lab.stall("w")
+    await asyncio.sleep(200)
+
+    assert await stored_bytes(lab, "w", Section.INBOX) < 60_000
+    assert lab.body_starts("w") == [1] * 40
+    assert "its activities are held" in (await lab.stall("w")).description
+    await lab.start("bystander", "chain", {"steps": 1})
+    assert await lab.output("bystander", within=2) == ["0"]
+
+    sidecar.reconfigure(policy=replace(lab.app.policy, max_body_size=2_000_000))
+    await lab.call("retry", "w")
+    assert await lab.output("w", within=10) == list(range(40))
+    assert sorted(set(lab.body_starts("w"))) == [1, 2]
+
+
+@simulated()
+async def test_a_child_keeps_a_result_that_its_parent_has_no_room_for(lab, monkeypatch):
+    def parent(ctx, _):
+        plan = {"steps": 1, "label": "x" * 3000, "seconds": 1}
+        calls = [ctx.call_sub_orchestrator("chain", input=plan) for _ in range(10)]
+        return len((yield task.when_all(calls)))
+
+    monkeypatch.setattr(room, "MAX_OUTCOME_BYTES", 0)
+    monkeypatch.setattr(room, "_raised", lambda limit, policy: limit or 10_000)
+    await deploy(lab, parent)
+    await lab.begin("w", "order", None)
+    await lab.call("suspend", "w", None)
+    await asyncio.sleep(30)
+    assert 10_000 < await stored_bytes(lab, "w", Section.INBOX) < 14_000
+
+    await lab.call("resume", "w", None)
+    assert await lab.output("w", within=10) == 10
+    assert set(lab.world.bodies.starts.values()) == {1}
+
+
+@pytest.mark.parametrize("kind", ["child", "remote activity", "unawaited activity"])
+def test_a_turn_that_would_copy_its_history_too_often_stalls_and_stores_nothing(kind):
+    def calls(count):
+        for number in range(count):
+            action = do.activity(number, "other" if kind == "remote activity" else "", OWN_HISTORY)
+            action.router.ClearField("targetAppNamespace")
+            if kind == "child":
+                action = do.child(number, f"c{number}")
+                action.createChildWorkflow.historyPropagationScope = OWN_HISTORY
+            yield action
+        if kind == "unawaited activity":
+            yield do.finish()
+
+    core = do.Core()
+    core.apply(do.start(plan="x" * 1_000_000))
+    assert "takes its own copy" in core.answer(*calls(1000)).description
+    assert (core.status(), core["w"].backlog.outbox_size) == (Status.STALLED, 0)
+    assert core.answer(*calls(5)) is Verdict.COMMITTED
+    assert core["w"].backlog.outbox_size == core.restored("w").backlog.outbox_size > 5_000_000
+
+
+@simulated(schedulers=1)
+async def test_generations_that_outrun_their_activities_wait_for_them(lab, monkeypatch):
+    def hasty(ctx, left):
+        step(ctx, "x" * 2000, seconds=60)
+        yield step(ctx, "quick")
+        return ctx.continue_as_new(left - 1) if left else "done"
+
+    monkeypatch.setattr(room, "_raised", lambda limit, policy: 10_000)
+    await deploy(lab, hasty)
+    await lab.start("w", "order", 7)
+
+    assert "It resumes by itself" in (await lab.stall("w")).description
+    assert await stored_bytes(lab, "w", Section.OUTBOX) < 10_000
+    await until(lambda: lab.status("w") == Status.COMPLETED, within=200)
+
+
+@simulated()
+async def test_an_instance_larger_than_the_cache_is_not_loaded_for_each_step(lab):
+    await lab.deploy(cache_bytes=1)
+    await lab.start("w", "chain", {"steps": 20})
+    await lab.output("w", within=5)
+
+    assert lab.app.metric("instance_cache_lookup_count", result="miss") == 0
+    assert lab.app.metric("instance_cache_lookup_count", result="hit") > 20
