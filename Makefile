@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-fast test-full pytest e2e e2e-dapr conformance traces bench simulate chaos lint format protos crds pins clean
+.PHONY: setup demo test test-fast test-full pytest e2e e2e-dapr conformance traces bench simulate chaos soak lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -68,6 +68,10 @@ bench: $(READY)
 SEED ?= 0
 chaos: $(READY)
 	$(BIN)/python -m tests.chaos --seed $(SEED)
+
+MINUTES ?= 30
+soak: $(READY)
+	$(BIN)/python -m tests.soak --minutes $(MINUTES)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,0 +1,20 @@
+"""The soak's rule tells growth from a warm-up and from a sawtooth."""
+
+import pytest
+
+from tests.soak.levels import Level
+
+
+@pytest.mark.parametrize(
+    ("samples", "holds"),
+    [
+        ([min(n, 25) for n in range(90)], True),
+        ([100 + 5 * (n % 20) for n in range(90)], True),
+        ([3] * 80 + [4] * 10, True),
+        (list(range(90)), False),
+        ([100 + n for n in range(90)], False),
+        ([100] * 89 + [120], False),
+    ],
+)
+def test_only_what_still_grows_in_the_last_third_fails(samples, holds):
+    assert Level.of(samples).holds(slack=1) == holds
