@@ -54,7 +54,8 @@ scheduler:
     requests: {cpu: 50m, memory: 128Mi}
 
 etcd:
-  # Version 3.4 to 3.6, with `etcd` on its PATH.
+  # Version 3.4 or later, with `etcd` on its PATH. Begin the tag with the version, as in v3.6.4,
+  # because the name of one flag depends on it.
   image:
     repository: quay.io/coreos/etcd
     tag: v3.5.21
@@ -73,8 +74,11 @@ etcd:
     # HOST:PORT of each member.
     endpoints: []
     # A Secret in the release's namespace with ca.crt, tls.crt and tls.key, for mutual TLS.
-    # Without it, anyone who can reach that etcd can read and change every app's reminders.
+    # Without it or a user, anyone who can reach that etcd can read and change every app's reminders.
     tlsSecret: ""
+    # A Secret in the release's namespace with `username` and `password`, for an etcd that asks for
+    # them. The user needs the role root, to compact and defragment.
+    userSecret: ""
 
 # podMonitor and prometheusRule need the Prometheus Operator's CRDs.
 monitoring:

@@ -45,6 +45,16 @@ def scheduler(
     etcd_cert: Annotated[Path | None, file_option("A client certificate for etcd.")] = None,
     etcd_key: Annotated[Path | None, file_option("Its private key.")] = None,
     etcd_ca: Annotated[Path | None, file_option("The CA that signs etcd's certificates.")] = None,
+    etcd_client_username: Annotated[
+        str, typer.Option(metavar="NAME", help="The user, for an etcd that asks for a password.")
+    ] = "",
+    etcd_client_password: Annotated[
+        str,
+        typer.Option(
+            envvar="PERDURE_ETCD_PASSWORD",
+            help="Its password. Prefer the variable: other users can read a command line.",
+        ),
+    ] = "",
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Listen beyond loopback without TLS.")
     ] = False,
@@ -56,13 +66,20 @@ def scheduler(
     from perdure.tasks import CriticalTaskFailed, supervise
     from perdure.transport import CannotListen
     from perdure.transport.tls import BadCertificate
+    from perdure_scheduler.kv.etcd import EtcdUser
     from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
     from perdure_scheduler.process import Options, serve
 
     replica_id = replica_id or f"{socket.gethostname()}:{port}"
     all_or_none({"--etcd-cert": etcd_cert, "--etcd-key": etcd_key})
     endpoints, wants_tls = _parse_endpoints(etcd_endpoints, bool(etcd_ca or etcd_cert))
-    if in_memory and (replica_count > 1 or wants_tls or etcd_endpoints != _DEFAULT_ETCD):
+    # A Secret that was made from a file ends in that file's line break.
+    user = EtcdUser(etcd_client_username.rstrip("\r\n"), etcd_client_password.rstrip("\r\n"))
+    if not in_memory and bool(user.name) != bool(user.password):
+        message = "it goes with a password, in PERDURE_ETCD_PASSWORD. Give both, or neither."
+        raise typer.BadParameter(message, param_hint="--etcd-client-username")
+    uses_etcd = wants_tls or user.name or etcd_endpoints != _DEFAULT_ETCD
+    if in_memory and (replica_count > 1 or uses_etcd):
         message = "it runs one replica, without etcd. Leave out --replica-count and --etcd-..."
         raise typer.BadParameter(message, param_hint="--in-memory")
     bare_host = listen_address.strip("[]")
@@ -71,6 +88,7 @@ def scheduler(
         replica_count=replica_count,
         etcd_endpoints=[] if in_memory else endpoints,
         etcd_tls=checked(None, EtcdTlsFiles, etcd_ca, etcd_cert, etcd_key) if wants_tls else None,
+        etcd_user=user if user.name else None,
         host=f"[{bare_host}]" if ":" in bare_host else bare_host,
         port=port,
         healthz_port=healthz_port,

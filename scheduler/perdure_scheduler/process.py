@@ -14,7 +14,7 @@ from perdure.status_ports import health_application, listen, metrics_application
 from perdure.transport import SCHEDULER
 from perdure.transport.addresses import where_to_listen
 from perdure.transport.grpc import GrpcTransport, TlsFiles
-from perdure_scheduler.kv.etcd import EtcdKeyValue
+from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdUser
 from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 from perdure_scheduler.kv.memory import MemoryKeyValue
 from perdure_scheduler.kv.protocol import KeyValue, Put, Transaction
@@ -39,6 +39,7 @@ class Options:
     metrics_port: int
     tls: TlsFiles | None
     insecure: bool
+    etcd_user: EtcdUser | None = None
     first_start: bool = False
     """No scheduler has had this address before, so no sidecar holds a lease from one."""
 
@@ -78,7 +79,7 @@ async def serve(options: Options) -> None:
 
 async def _open_storage(options: Options, opened: AsyncExitStack) -> KeyValue:
     if options.etcd_endpoints:
-        etcd = EtcdKeyValue(options.etcd_endpoints, options.etcd_tls)
+        etcd = EtcdKeyValue(options.etcd_endpoints, options.etcd_tls, user=options.etcd_user)
         opened.push_async_callback(etcd.close)
         return etcd
     memory = MemoryKeyValue()

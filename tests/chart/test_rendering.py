@@ -58,6 +58,7 @@ def test_the_chart_has_the_version_of_the_package():
             "In and NotIn need values",
         ),
         ("etcd.external.endpoints={etcd}", "/etcd/external/endpoints/0"),
+        ("etcd.external.userSecret=mine", "Set etcd.external.endpoints too"),
         ("etcd.external.tlsSecret=mine", "Set etcd.external.endpoints too"),
         ("etcd.external.tlsSecret=mine,etcd.external.endpoints={http://a:1}", "as HOST:PORT"),
     ],
@@ -121,6 +122,24 @@ def test_members_start_together_and_an_outage_restarts_none(workload):
     assert (spec["replicas"], spec["podManagementPolicy"]) == (3, "Parallel")
     assert objects[f"Service/{spec['serviceName']}"]["spec"]["publishNotReadyAddresses"]
     assert "livenessProbe" not in container_of(objects[workload])
+
+
+@pytest.mark.parametrize(
+    ("tag", "prefix"),
+    [("v3.5.21", "experimental-"), ("ours", "experimental-"), ("3.6.4-0", ""), ("v3.10.0", "")],
+)
+def test_etcds_renamed_flag_is_chosen_by_its_version(tag, prefix):
+    etcd = render(IMAGE, values={"etcd": {"image": {"tag": tag}}})[ETCD]
+    assert f"--{prefix}peer-skip-client-san-verification=true" in container_of(etcd)["args"]
+
+
+def test_an_outside_etcds_password_stays_off_the_command_line():
+    external = {"endpoints": ["a:2379"], "userSecret": "mine"}
+    scheduler = container_of(render(IMAGE, values={"etcd": {"external": external}})[SCHEDULER])
+    sources = {each["name"]: each["valueFrom"].get("secretKeyRef") for each in scheduler["env"]}
+    assert sources["PERDURE_ETCD_PASSWORD"] == {"name": "mine", "key": "password"}
+    assert sources["ETCD_USERNAME"] == {"name": "mine", "key": "username"}
+    assert "--etcd-client-username=$(ETCD_USERNAME)" in scheduler["args"]
 
 
 def test_a_new_image_leaves_etcd_running():

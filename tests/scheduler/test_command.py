@@ -156,6 +156,8 @@ def test_a_port_in_use_is_named_with_its_flag(launch, flag):
         ([f"--etcd-cert={__file__}", f"--etcd-key={__file__}"], "PEM"),
         ([f"--etcd-cert={__file__}"], "--etcd-key"),
         ([f"--tls-cert={__file__}"], "--tls-ca"),
+        (["--etcd-client-username=root"], "PERDURE_ETCD_PASSWORD"),
+        (["--etcd-client-password=s3cret"], "--etcd-client-username"),
         (["--replica-count=0"], "--replica-count"),
         (["--log-level=loud"], "debug"),
     ],

@@ -2,12 +2,13 @@
 
 import asyncio
 import re
+import subprocess
 from contextlib import aclosing, suppress
 
 import pytest
 
 from perdure.jobs import SchedulerUnavailable
-from perdure_scheduler.kv.etcd import EtcdKeyValue
+from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdUser
 from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
     HistoryLost,
@@ -21,6 +22,7 @@ from perdure_scheduler.settings import SchedulerSettings
 from tests.support.proxy import Proxy
 from tests.support.schedulers import Cluster, job, until
 from tests.support.server_certificates import Certificates
+from tests.support.server_install import program
 from tests.support.servers import Etcd
 
 MIB = 1024 * 1024
@@ -128,6 +130,34 @@ async def test_renewed_certificate_files_are_picked_up(tmp_path, connect, caplog
         key.write_bytes(etcd.tls.client_key.read_bytes())
         await retry(put, kv, b"renewed")
         assert (await get(kv, b"key")).value == b"renewed"
+
+
+def demand_a_password(etcd):
+    etcdctl = [program("etcd", "etcdctl"), f"--endpoints={etcd.endpoints[0]}"]
+    for command in ("user add root:s3cret", "user grant-role root root", "auth enable"):
+        subprocess.run([*etcdctl, *command.split()], check=True, capture_output=True)
+
+
+async def test_a_user_signs_in_when_etcd_begins_to_ask_and_after_it_restarts(tmp_path, connect):
+    with Etcd(tmp_path, bcrypt_cost=4) as etcd:
+        kv = connect(*etcd.endpoints, user=EtcdUser("root", "s3cret"), deadline=30)
+        await put(kv, b"open to all")
+        demand_a_password(etcd)
+        await kv.commit(Transaction([], [Put(b"key", b"at the first attempt")]))
+        for user, remedy in ((None, "--etcd-client-username"), (EtcdUser("root", "x"), "Correct")):
+            with pytest.raises(Unavailable, match=remedy):
+                await get(connect(*etcd.endpoints, user=user, deadline=30), b"key")
+
+        etcd.kill()
+        await asyncio.to_thread(etcd.start)
+        async with Cluster(1, kvs=[kv]) as cluster:
+            client = await cluster.connect()
+            await retry(client.put, job("a"))
+            await until(lambda: client.ids)
+        await kv.compact(await put(kv, b"last"))
+        assert await kv.defragment()
+        assert await kv.delete_all(b"key") == 1
+        assert (await kv.space()).in_use > 0
 
 
 async def test_a_replica_that_etcd_compacted_past_reloads_and_fires_its_timers(tmp_path, connect):

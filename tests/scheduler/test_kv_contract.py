@@ -157,3 +157,9 @@ async def test_lost_history_is_reported(kv, p):
     assert (await kv.range(p, revision=kept)).entries == [Entry(p, b"1", kept)]
     async with aclosing(kv.watch(p, kept)) as watch:
         assert await anext(watch) == [Change(p, b"2", last)]
+
+
+async def test_deleting_a_prefix_spares_its_neighbours(kv, p):
+    await apply(kv, *(Put(p + name, b"") for name in (b"a/1", b"a/2", b"a0", b"b/1")))
+    assert [await kv.delete_all(p + b"a/") for _ in range(2)] == [2, 0]
+    assert [entry.key for entry in (await kv.range(p)).entries] == [p + b"a0", p + b"b/1"]

@@ -343,7 +343,7 @@ async def test_history_is_compacted_with_a_margin():
 
 
 @virtual
-async def test_a_full_etcd_is_named_and_stored_jobs_still_fire():
+async def test_a_full_etcd_is_named_and_its_sidecars_are_told_to_write_their_jobs_again():
     async with Cluster() as cluster:
         client = await cluster.connect()
         await client.put(*timers(20))
@@ -351,10 +351,10 @@ async def test_a_full_etcd_is_named_and_stored_jobs_still_fire():
         with pytest.raises(SchedulerUnavailable, match="--quota-backend-bytes"):
             await client.put(job("refused"))
         assert "quota" in cluster.replicas[0].scheduler.trouble
-        await asyncio.sleep(20)
-        assert (sorted(client.ids), await cluster.stored()) == (sorted(IDS), {})
-        cluster.kv.full = False
-        await cluster.settled()
+        assert await cluster.stored() == {}
+        assert cluster.replicas[0].metric("perdure_scheduler_etcd_full_total") > 0
+        before, cluster.kv.full = client.reconnections, False
+        await until(lambda: client.reconnections > before)
         await client.put(job("taken"))
 
 

@@ -4,6 +4,9 @@
 {{- range until 3 -}}
 {{- $members = append $members (printf "perdure-etcd-%d=https://perdure-etcd-%d.%s:2380" . . $domain) -}}
 {{- end -}}
+{{- /* 3.6 renamed a flag, and 3.7 dropped the old name. A tag that is no version gets the old one. */ -}}
+{{- $version := regexFind "^v?[0-9]+\\.[0-9]+" .Values.etcd.image.tag | default "3.5" -}}
+{{- $prefix := ternary "" "experimental-" (semverCompare ">=3.6" $version) -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -45,6 +48,8 @@ spec:
             # A member that comes back does not force a leader election.
             - --pre-vote=true
             - --enable-grpc-gateway=false
+            # A member keeps this many writes in memory. Before 3.6 the default is ten times more.
+            - --snapshot-count=10000
             # This CA signs nothing but the members' certificate and the scheduler's.
             - --client-cert-auth=true
             - --trusted-ca-file=/var/run/perdure/tls/ca.crt
@@ -57,7 +62,7 @@ spec:
             # A peer is known by its certificate's name. etcd would otherwise look up the address
             # it calls from, and refuse a new pod until DNS caught up.
             - --peer-cert-allowed-cn=perdure-etcd
-            - --experimental-peer-skip-client-san-verification=true
+            - --{{ $prefix }}peer-skip-client-san-verification=true
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

@@ -5,6 +5,9 @@
 {{- if and $external.tlsSecret (contains "http://" (join "," $external.endpoints)) -}}
 {{- fail "etcd.external.tlsSecret cannot be used with http:// endpoints. Write them as HOST:PORT." -}}
 {{- end -}}
+{{- if and $external.userSecret (not $external.endpoints) -}}
+{{- fail "etcd.external.userSecret is for an etcd that you run. Set etcd.external.endpoints too, or remove it." -}}
+{{- end -}}
 {{- $etcdSecret := ternary "perdure-scheduler-etcd-tls" $external.tlsSecret (empty $external.endpoints) -}}
 {{- $endpoints := join "," $external.endpoints | default (include "perdure.addresses" (list $ "etcd" 2379)) -}}
 apiVersion: apps/v1
@@ -45,10 +48,19 @@ spec:
             - --etcd-key=/var/run/perdure/etcd-tls/tls.key
             - --etcd-ca=/var/run/perdure/etcd-tls/ca.crt
             {{- end }}
+            {{- if $external.userSecret }}
+            - --etcd-client-username=$(ETCD_USERNAME)
+            {{- end }}
             {{- include "perdure.logArgs" . | nindent 12 }}
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            {{- with $external.userSecret }}
+            - name: ETCD_USERNAME
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: username}}
+            - name: PERDURE_ETCD_PASSWORD
+              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: password}}
+            {{- end }}
           ports:
             - {name: grpc, containerPort: 50006}
             - {name: healthz, containerPort: 8080}

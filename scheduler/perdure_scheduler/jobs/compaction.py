@@ -5,10 +5,14 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 
 from perdure.clock import Clock
+from perdure_scheduler.jobs import layout
+from perdure_scheduler.jobs.metrics import JobMetrics
+from perdure_scheduler.jobs.partitions import PARTITION_COUNT
 from perdure_scheduler.kv.incarnation import INCARNATION_KEY
-from perdure_scheduler.kv.protocol import HistoryLost, KeyValue, Unavailable
+from perdure_scheduler.kv.protocol import KeyValue, KeyValueError, Unavailable
 from perdure_scheduler.settings import SchedulerSettings
 
 log = logging.getLogger(__name__)
@@ -33,14 +37,60 @@ async def compact_periodically(
         await asyncio.sleep(settings.compact_interval)
 
 
-async def reclaim_space(kv: KeyValue) -> bool:
-    """For an etcd that is over its quota: discards all history. Returns whether that sufficed."""
-    with suppress(Unavailable, HistoryLost):
-        await kv.compact(await _current_revision(kv))
-        if await kv.defragment():
-            log.warning("etcd was over its quota, and has been compacted and defragmented")
-            return True
-    return False
+async def measure_periodically(kv: KeyValue, metrics: JobMetrics, interval: float) -> None:
+    while True:
+        with suppress(KeyValueError):  # The health check reports an outage.
+            space = await kv.space()
+            metrics.etcd_size.set(space.size)
+            metrics.etcd_in_use.set(space.in_use)
+        await asyncio.sleep(interval)
+
+
+class SpaceReclaimer:
+    """Brings an etcd that is over its quota back under it. A `Session` calls it.
+
+    It discards history first. If that is not enough it discards every job, because a full etcd
+    refuses the conditional deletes that would remove only the needless ones. No workflow is lost:
+    once this replica is ready again, its sidecars write the jobs that they still need.
+    """
+
+    def __init__(
+        self, kv: KeyValue, clock: Clock, metrics: JobMetrics, settings: SchedulerSettings
+    ) -> None:
+        self._kv = kv
+        self._clock = clock
+        self._metrics = metrics
+        self._settings = settings
+        self._cured_at = -inf
+
+    async def reclaim(self) -> bool:
+        """Returns whether etcd takes writes again."""
+        self._metrics.etcd_full.add()
+        # If it has filled again this soon, it was left with next to no room.
+        relapsed = self._clock.monotonic() - self._cured_at < self._settings.history_kept
+        try:
+            if relapsed or not await self._discard_history():
+                await self._discard_jobs()
+                if not await self._discard_history():
+                    return False
+        except KeyValueError as error:
+            log.warning("could not free space in etcd", extra={"reason": str(error)})
+            return False
+        log.warning("etcd was over its quota, and has been compacted and defragmented")
+        self._cured_at = self._clock.monotonic()
+        return True
+
+    async def _discard_history(self) -> bool:
+        await self._kv.compact(await _current_revision(self._kv))
+        return await self._kv.defragment()
+
+    async def _discard_jobs(self) -> None:
+        prefixes = map(layout.partition_prefix, range(PARTITION_COUNT))
+        if count := sum([await self._kv.delete_all(prefix) for prefix in prefixes]):
+            log.warning(
+                "etcd is full, so its jobs were deleted. Sidecars will write those still needed",
+                extra={"jobs": count},
+            )
 
 
 async def _current_revision(kv: KeyValue) -> int:

@@ -48,3 +48,16 @@ class JobMetrics:
             "Job partitions, of 32, that this scheduler replica owns.",
         )
         self.partitions.set(0)
+        self.etcd_size = registry.gauge(
+            "perdure_scheduler_etcd_size_bytes",
+            "Bytes in the database file of an etcd member, which etcd's quota limits.",
+        )
+        self.etcd_in_use = registry.gauge(
+            "perdure_scheduler_etcd_in_use_bytes",
+            "Bytes of an etcd member's database file that defragmenting would not free.",
+        )
+        self.etcd_full = registry.counter(
+            "perdure_scheduler_etcd_full_total",
+            "Times that this scheduler replica found etcd over its quota, and tried to free space.",
+        )
+        self.etcd_full.add(amount=0)

@@ -20,6 +20,7 @@ from perdure.metrics import Registry
 from perdure.together import until_one_ends
 from perdure.transport import Handlers, Identity, Refused, Stream, Unreachable
 from perdure.wire import jobs_pb2 as wire
+from perdure_scheduler.jobs.compaction import SpaceReclaimer, measure_periodically
 from perdure_scheduler.jobs.health import Health
 from perdure_scheduler.jobs.listing import list_jobs
 from perdure_scheduler.jobs.metrics import JobMetrics
@@ -36,8 +37,8 @@ log = logging.getLogger(__name__)
 class JobService:
     """Stores sidecars' jobs in etcd, and fires those in the partitions that this replica owns.
 
-    A job whose write was acknowledged fires at least once, unless it is deleted or etcd is wiped.
-    `Scheduler` mounts its handlers and runs it.
+    A job whose write was acknowledged fires at least once, unless it is deleted, or etcd is wiped
+    or fills up. `Scheduler` mounts its handlers and runs it.
     """
 
     def __init__(
@@ -58,7 +59,8 @@ class JobService:
         self._replica = ReplicaContext(
             clock, rng, settings, metrics, self.health, jobs, self._store
         )
-        self._new_session = partial(Session, replica_id, replica_count, kv, self._replica)
+        space = SpaceReclaimer(kv, clock, metrics, settings)
+        self._new_session = partial(Session, replica_id, replica_count, kv, self._replica, space)
         self._session = self._new_session()
         self._streams: list[SidecarStream] = []
 
@@ -68,8 +70,13 @@ class JobService:
 
     async def run(self) -> None:
         """Runs until it is cancelled. It recovers from etcd's errors, and raises any other."""
+        replica = self._replica
         try:
-            await until_one_ends(self._replica.jobs.engine.run(), self._run_sessions())
+            await until_one_ends(
+                replica.jobs.engine.run(),
+                self._run_sessions(),
+                measure_periodically(self._kv, replica.metrics, replica.settings.compact_interval),
+            )
         finally:
             self.health.fail("The scheduler is stopping.", logging.INFO)
 

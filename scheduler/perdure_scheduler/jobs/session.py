@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from perdure.together import until_one_ends
 from perdure_scheduler.jobs import layout
-from perdure_scheduler.jobs.compaction import compact_periodically, reclaim_space
+from perdure_scheduler.jobs.compaction import SpaceReclaimer, compact_periodically
 from perdure_scheduler.jobs.store import JobStore
 from perdure_scheduler.jobs.streams import ReplicaContext
 from perdure_scheduler.jobs.watcher import JobWatcher
@@ -30,13 +30,19 @@ class Session:
     """
 
     def __init__(
-        self, replica_id: str, replica_count: int, kv: KeyValue, replica: ReplicaContext
+        self,
+        replica_id: str,
+        replica_count: int,
+        kv: KeyValue,
+        replica: ReplicaContext,
+        space: SpaceReclaimer,
     ) -> None:
         self._replica_id = replica_id
         self._replica_count = replica_count
         self._kv = kv
         self._replica = replica
         self._settings = replica.settings
+        self._space = space
         self._lease = 0
         self.store: JobStore | None = None
 
@@ -123,7 +129,7 @@ class Session:
 
     async def _recover_space(self, error: StorageFull) -> None:
         self._replica.health.fail(str(error))
-        cured = await reclaim_space(self._kv)
+        cured = await self._space.reclaim()
         await asyncio.sleep(
             self._settings.retry_delay if cured else self._settings.compact_interval
         )

@@ -8,12 +8,13 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
 from aetcd import rpc
 
-from perdure_scheduler.kv.etcd_messages import changes_in, translate, txn_request
+from perdure_scheduler.kv.etcd_messages import SignInNeeded, changes_in, translate, txn_request
 from perdure_scheduler.kv.etcd_tls import EtcdTls, EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
     Change,
@@ -24,6 +25,7 @@ from perdure_scheduler.kv.protocol import (
     Page,
     Put,
     RevisionIs,
+    Space,
     StorageFull,
     Transaction,
     Unavailable,
@@ -51,11 +53,27 @@ _CHANNEL_OPTIONS = (
 )
 
 
+@dataclass(frozen=True, slots=True)
+class EtcdUser:
+    """Whom the scheduler signs in as, where etcd has authentication turned on."""
+
+    name: str
+    password: str = field(repr=False)
+
+
 class _Member:
     def __init__(self, endpoint: str, tls: EtcdTls | None) -> None:
         self.endpoint = endpoint
         self._retired: grpc.aio.Channel | None = None
+        self.token: tuple[tuple[str, str], ...] = ()
+        """The metadata that says who is calling."""
+        self.signed_in = False
+        self.signing_in = asyncio.Lock()
         self._open(tls)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return _REQUIRE_LEADER + self.token
 
     async def renew(self, tls: EtcdTls) -> None:
         """Certificates count only in a handshake, so a connection that works is left alone."""
@@ -78,6 +96,7 @@ class _Member:
             self.channel = grpc.aio.secure_channel(endpoint, credentials, _CHANNEL_OPTIONS)
         else:
             self.channel = grpc.aio.insecure_channel(endpoint, _CHANNEL_OPTIONS)
+        self.auth = rpc.AuthStub(self.channel)
         self.keys = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
         self.watches = rpc.WatchStub(self.channel)
@@ -97,10 +116,16 @@ class EtcdKeyValue:
     """
 
     def __init__(
-        self, endpoints: Sequence[str], tls: EtcdTlsFiles | None = None, *, deadline: float = 2.0
+        self,
+        endpoints: Sequence[str],
+        tls: EtcdTlsFiles | None = None,
+        *,
+        user: EtcdUser | None = None,
+        deadline: float = 2.0,
     ) -> None:
         """`endpoints` are `host:port`. `deadline` bounds each attempt, and a watch's silence."""
         self._tls = tls
+        self._user = user
         self._members = [
             _Member(endpoint, tls.current() if tls else None) for endpoint in endpoints
         ]
@@ -119,28 +144,29 @@ class EtcdKeyValue:
             limit=limit,
             revision=revision,
         )
-        response = await self._on_any(lambda m: m.keys.Range(request, metadata=_REQUIRE_LEADER))
+        response = await self._on_any(lambda m: m.keys.Range(request, metadata=m.metadata))
         entries = [Entry(entry.key, entry.value, entry.mod_revision) for entry in response.kvs]
         return Page(entries, revision or response.header.revision, response.more)
 
     async def commit(self, transaction: Transaction) -> Outcome:
         # Tried once: only the caller knows whether it is safe to repeat.
         request = txn_request(transaction)
-        member = self._current()
-        response = await self._on(member, member.keys.Txn(request, metadata=_REQUIRE_LEADER))
+        response = await self._ask(
+            self._current(), lambda m: m.keys.Txn(request, metadata=m.metadata)
+        )
         return Outcome(response.succeeded, response.header.revision)
 
     async def grant(self, ttl: int) -> int:
         request = rpc.LeaseGrantRequest(TTL=ttl)
         granted = await self._on_any(
-            lambda member: member.leases.LeaseGrant(request, metadata=_REQUIRE_LEADER)
+            lambda member: member.leases.LeaseGrant(request, metadata=member.metadata)
         )
         return int(granted.ID)
 
     async def keep_alive(self, lease: int) -> None:
         async def renew(member: _Member) -> int:
             request = rpc.LeaseKeepAliveRequest(ID=lease)
-            call = member.leases.LeaseKeepAlive(iter([request]), metadata=_REQUIRE_LEADER)
+            call = member.leases.LeaseKeepAlive(iter([request]), metadata=member.metadata)
             try:
                 async for response in call:
                     return int(response.TTL)
@@ -154,7 +180,7 @@ class EtcdKeyValue:
     async def revoke(self, lease: int) -> None:
         request = rpc.LeaseRevokeRequest(ID=lease)
         with suppress(LeaseExpired):
-            await self._on_any(lambda m: m.leases.LeaseRevoke(request, metadata=_REQUIRE_LEADER))
+            await self._on_any(lambda m: m.leases.LeaseRevoke(request, metadata=m.metadata))
 
     async def watch(self, prefix: bytes, after: int) -> AsyncGenerator[Sequence[Change], None]:
         failures = 0
@@ -173,21 +199,45 @@ class EtcdKeyValue:
 
     async def compact(self, revision: int) -> None:
         request = rpc.CompactionRequest(revision=revision, physical=True)
-        member = self._current()
         try:
-            await self._on(member, member.keys.Compact(request), _MAINTENANCE_DEADLINE)
+            await self._ask(
+                self._current(),
+                lambda m: m.keys.Compact(request, metadata=m.token),
+                _MAINTENANCE_DEADLINE,
+            )
         except HistoryLost as error:
             if "has been compacted" not in str(error):
                 raise
 
+    async def delete_all(self, prefix: bytes) -> int:
+        request = rpc.DeleteRangeRequest(key=prefix, range_end=prefix_end(prefix))
+        response = await self._ask(
+            self._current(),
+            lambda m: m.keys.DeleteRange(request, metadata=m.metadata),
+            _MAINTENANCE_DEADLINE,
+        )
+        return int(response.deleted)
+
+    async def space(self) -> Space:
+        return await self._space_of(self._current())
+
+    async def _space_of(self, member: _Member) -> Space:
+        request = rpc.StatusRequest()
+        status = await self._ask(member, lambda m: m.maintenance.Status(request, metadata=m.token))
+        return Space(status.dbSize, status.dbSizeInUse)
+
     async def defragment(self) -> bool:
+        request = rpc.DefragmentRequest()
         for member in self._members:
             with suppress(Unavailable):
-                status = await self._on(member, member.maintenance.Status(rpc.StatusRequest()))
+                space = await self._space_of(member)
                 # Defragmenting stops a member for a while, so there has to be something to gain.
-                if status.dbSizeInUse < 0.9 * status.dbSize:
-                    call = member.maintenance.Defragment(rpc.DefragmentRequest())
-                    await self._on(member, call, _MAINTENANCE_DEADLINE)
+                if space.in_use < 0.9 * space.size:
+                    await self._ask(
+                        member,
+                        lambda m: m.maintenance.Defragment(request, metadata=m.token),
+                        _MAINTENANCE_DEADLINE,
+                    )
         for alarm in (await self._alarm(action=rpc.AlarmRequest.GET)).alarms:
             if alarm.alarm == rpc.NOSPACE:
                 await self._alarm(
@@ -201,15 +251,17 @@ class EtcdKeyValue:
         return True
 
     async def _alarm(self, **fields: int) -> Any:
-        return await self._on_any(lambda m: m.maintenance.Alarm(rpc.AlarmRequest(**fields)))
+        request = rpc.AlarmRequest(**fields)
+        return await self._on_any(lambda m: m.maintenance.Alarm(request, metadata=m.token))
 
     async def _watch_on(
         self, member: _Member, prefix: bytes, after: int
     ) -> AsyncGenerator[list[Change], None]:
         """Yields an empty list for each response that holds no change."""
         # A watch on a revision that a wiped cluster has yet to reach would wait in silence.
-        probe = member.keys.Range(rpc.RangeRequest(key=_PROBE_KEY), metadata=_REQUIRE_LEADER)
-        if (await self._on(member, probe)).header.revision < after:
+        probe = rpc.RangeRequest(key=_PROBE_KEY)
+        probed = await self._ask(member, lambda m: m.keys.Range(probe, metadata=m.metadata))
+        if probed.header.revision < after:
             raise HistoryLost("etcd's revision went backwards: it was wiped or restored.")
 
         async def requests() -> AsyncGenerator[Any, None]:
@@ -222,7 +274,7 @@ class EtcdKeyValue:
                 await asyncio.sleep(self._deadline / 3)
                 yield rpc.WatchRequest(progress_request=rpc.WatchProgressRequest())
 
-        call = member.watches.Watch(requests(), metadata=_REQUIRE_LEADER)
+        call = member.watches.Watch(requests(), metadata=member.metadata)
         try:
             while True:
                 response = await self._on(member, call.read())
@@ -248,13 +300,48 @@ class EtcdKeyValue:
         """For calls that are safe to repeat."""
         attempts = len(self._members)
         while True:
-            member = self._current()
             try:
-                return await self._on(member, call(member))
+                return await self._ask(self._current(), call)
             except Unavailable as error:
                 attempts -= 1
                 if not attempts or isinstance(error, StorageFull):
                     raise
+
+    async def _ask(
+        self,
+        member: _Member,
+        call: Callable[[_Member], Awaitable[T]],
+        deadline: float | None = None,
+    ) -> T:
+        """Signs in when that is needed. A token expires, and ends with its member's process."""
+        if self._user:
+            await self._sign_in(member, self._user)
+            used = member.token
+            with suppress(SignInNeeded):
+                return await self._on(member, call(member), deadline)
+            if member.token == used:
+                member.signed_in = False
+            await self._sign_in(member, self._user)
+        return await self._on(member, call(member), deadline)
+
+    async def _sign_in(self, member: _Member, user: EtcdUser) -> None:
+        async def authenticate() -> tuple[tuple[str, str], ...]:
+            request = rpc.AuthenticateRequest(name=user.name, password=user.password)
+            try:
+                return (("token", (await member.auth.Authenticate(request)).token),)
+            except grpc.aio.AioRpcError as error:
+                # So that the schedulers can be given the user before etcd begins to ask for one.
+                if "authentication is not enabled" in (error.details() or ""):
+                    return ()
+                raise
+
+        async def sign_in_once() -> None:
+            async with member.signing_in:
+                if not member.signed_in:
+                    member.token, member.signed_in = await authenticate(), True
+
+        if not member.signed_in:
+            await self._on(member, sign_in_once())
 
     async def _on(self, member: _Member, call: Awaitable[T], deadline: float | None = None) -> T:
         try:

@@ -20,6 +20,13 @@ from perdure_scheduler.kv.protocol import (
 )
 
 
+class SignInNeeded(Unavailable):
+    """etcd turned a call away for want of a valid token, and so applied none of it."""
+
+
+_SIGN_IN_NEEDED = ("user name is empty", "invalid auth token", "revision of auth store is old")
+
+
 def txn_request(transaction: Transaction) -> Any:
     request = rpc.TxnRequest()
     _fill(request, transaction)
@@ -62,6 +69,17 @@ def translate(error: grpc.aio.AioRpcError, endpoint: str) -> KeyValueError:
     code, details = error.code(), error.details() or ""
     if "database space exceeded" in details:
         return StorageFull()
+    if any(words in details for words in _SIGN_IN_NEEDED):
+        return SignInNeeded(
+            f"etcd at {endpoint} asks for a user and a password. Give the scheduler "
+            "--etcd-client-username and PERDURE_ETCD_PASSWORD."
+        )
+    if "invalid user ID or password" in details:
+        return Unavailable(f"etcd at {endpoint} refused the user or the password. Correct them.")
+    if code == grpc.StatusCode.PERMISSION_DENIED:
+        return Unavailable(
+            f"etcd at {endpoint} denied a permission. Give the scheduler's user the role root."
+        )
     if code == grpc.StatusCode.OUT_OF_RANGE:
         return HistoryLost(details)
     if "lease not found" in details:

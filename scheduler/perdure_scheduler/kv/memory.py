@@ -20,6 +20,7 @@ from perdure_scheduler.kv.protocol import (
     Put,
     Refused,
     RevisionIs,
+    Space,
     StorageFull,
     Transaction,
     prefix_end,
@@ -155,6 +156,15 @@ class MemoryKeyValue:
             if len(versions) == 1 and versions[0].value is None:
                 del self._versions[key]
         self._keys = sorted(self._versions)
+
+    async def delete_all(self, prefix: bytes) -> int:
+        await asyncio.sleep(0)
+        keys = [k for k in self._keys if k.startswith(prefix) and self._read(k, self.revision)]
+        self._apply([Delete(key) for key in keys])
+        return len(keys)
+
+    async def space(self) -> Space:
+        return Space(0, 0)  # It has no file.
 
     async def defragment(self) -> bool:
         return not self.full

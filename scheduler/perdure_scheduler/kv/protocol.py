@@ -28,8 +28,8 @@ class StorageFull(Unavailable):
 
     def __str__(self) -> str:
         return (
-            "etcd is over its storage quota. If compacting and defragmenting do not cure that, "
-            "raise its --quota-backend-bytes."
+            "etcd is over its storage quota. The scheduler frees the space that it can. If this "
+            "lasts or comes back, raise etcd's --quota-backend-bytes."
         )
 
 
@@ -134,6 +134,13 @@ class Change(NamedTuple):
     revision: int
 
 
+class Space(NamedTuple):
+    """The bytes in a member's database file, which etcd's quota limits, and how many are in use."""
+
+    size: int
+    in_use: int
+
+
 class KeyValue(Protocol):
     """The scheduler's only access to etcd, shared by the job service and placement.
 
@@ -169,6 +176,12 @@ class KeyValue(Protocol):
 
     async def compact(self, revision: int) -> None:
         """Discards the history before `revision`, unless that has been done."""
+
+    async def delete_all(self, prefix: bytes) -> int:
+        """Returns how many keys it deleted. Unlike a transaction, it works on a full etcd."""
+
+    async def space(self) -> Space:
+        """Of one member."""
 
     async def defragment(self) -> bool:
         """After `StorageFull`: reclaims compacted space. Returns whether puts are taken again."""
