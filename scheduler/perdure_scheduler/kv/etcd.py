@@ -99,6 +99,12 @@ class _Member:
         self.auth = rpc.AuthStub(self.channel)
         self.keys = rpc.KVStub(self.channel)
         self.leases = rpc.LeaseStub(self.channel)
+        # Called as a stream, each renewal would hold memory until the next garbage collection.
+        self.renew_lease: Callable[..., Awaitable[Any]] = self.channel.unary_unary(
+            "/etcdserverpb.Lease/LeaseKeepAlive",
+            rpc.LeaseKeepAliveRequest.SerializeToString,
+            rpc.LeaseKeepAliveResponse.FromString,
+        )
         self.watches = rpc.WatchStub(self.channel)
         self.maintenance = rpc.MaintenanceStub(self.channel)
 
@@ -164,17 +170,8 @@ class EtcdKeyValue:
         return int(granted.ID)
 
     async def keep_alive(self, lease: int) -> None:
-        async def renew(member: _Member) -> int:
-            request = rpc.LeaseKeepAliveRequest(ID=lease)
-            call = member.leases.LeaseKeepAlive(iter([request]), metadata=member.metadata)
-            try:
-                async for response in call:
-                    return int(response.TTL)
-                raise Unavailable(f"etcd at {member.endpoint} did not renew a lease.")
-            finally:
-                call.cancel()
-
-        if await self._on_any(renew) <= 0:
+        request = rpc.LeaseKeepAliveRequest(ID=lease)
+        if (await self._on_any(lambda m: m.renew_lease(request, metadata=m.metadata))).TTL <= 0:
             raise LeaseExpired(f"Lease {lease} has ended.")
 
     async def revoke(self, lease: int) -> None:
