@@ -8,6 +8,7 @@ from benchmarks.rows import (
     overload,
     relay,
     resting,
+    retained,
     scheduler,
     throughput,
     waiting,
@@ -24,13 +25,14 @@ ROWS = {
     "exhaustion": exhaustion.exhaustion,
     "idle": resting.idle,
     "sleeping": resting.sleeping,
+    "retained": retained.retained,
     "scheduler": scheduler.reminders,
     "stored": scheduler.stored,
     "overload": overload.overload,
     "relay": relay.relay,
     "import": importing.importing,
 }
-UNPROFILED = ("idle", "sleeping", "scheduler", "stored", "import")
+UNPROFILED = ("idle", "sleeping", "retained", "scheduler", "stored", "import")
 """These put no sidecar under load."""
 
 

@@ -93,23 +93,31 @@ async def _fill(sidecar, count):
     return writes[-1].instance_id
 
 
-def _asleep(policy, now, seconds):
-    """The write that stores a workflow whose first turn made one timer."""
-    draft = Draft(str(uuid.uuid4()), None, now=now, policy=policy, new_id=lambda: str(uuid.uuid4()))
+def take_first_turn(draft, action):
+    """Starts a workflow, and records a first turn with this one action."""
     commands.apply(draft, st.Command(start={"event": {"name": "sleeper"}}))
     first = turn.Turn(
         draft.execution_id,
         0,
-        now,
+        draft.now,
         tuple(draft.inbox),
         {},
         Size(0, 0),
         sdks.UNKNOWN.receive_limit,
         None,
         None,
+        news=tuple(draft.inbox),
+        reaches=draft.now,
+        leaves_more=False,
     )
+    turn.finish(draft, first, pb.WorkflowResponse(actions=[action]))
+
+
+def _asleep(policy, now, seconds):
+    """The write that stores a workflow whose first turn made one timer."""
+    draft = Draft(str(uuid.uuid4()), None, now=now, policy=policy, new_id=lambda: str(uuid.uuid4()))
     timer = {"id": 1, "createTimer": {"fireAt": to_timestamp(after(now, seconds))}}
-    turn.finish(draft, first, pb.WorkflowResponse(actions=[timer]))
+    take_first_turn(draft, timer)
     _, write = draft.seal()
     if write.summary.needs_worker or write.summary.due_at is None:
         raise RuntimeError("The workflow that was made for the store is not asleep.")
