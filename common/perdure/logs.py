@@ -8,6 +8,10 @@ import sys
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
+from perdure.shortening import shortened
+
+MAX_FIELD_CHARACTERS = 8192
+
 LEVELS: Mapping[str, int] = {
     "debug": logging.DEBUG,
     "info": logging.INFO,
@@ -50,7 +54,7 @@ def printable(text: str) -> str:
 class Formatter(logging.Formatter):
     """Formats a log record as exactly one line, with its `extra` fields and any traceback.
 
-    `configure` installs it for the whole process.
+    A field that is too long is cut. `configure` installs it for the whole process.
     """
 
     def __init__(self, as_json: bool, constant_fields: Mapping[str, object]) -> None:
@@ -71,6 +75,9 @@ class Formatter(logging.Formatter):
             fields[f"fields.{key}" if key in fields else key] = value
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)
+        for key, value in fields.items():
+            if len(text := str(value)) > MAX_FIELD_CHARACTERS:
+                fields[key] = shortened(text, MAX_FIELD_CHARACTERS)
         if self._as_json:
             return json.dumps(fields, default=str)
         return " ".join(f"{key}={_quoted(value)}" for key, value in fields.items())

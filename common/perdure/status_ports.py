@@ -1,9 +1,11 @@
 """The health and metrics ports of a process."""
 
+import asyncio
 import os
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from itertools import chain
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -11,17 +13,40 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from perdure.metrics import CONTENT_TYPE, Registry
 from perdure.transport import CannotListen
 
+MAX_SCRAPES = 4
+SCRAPE_TIMEOUT_SECONDS = 30.0
 _CLOSING_GRACE = 0.2
 
 
 def metrics_application(registry: Registry) -> web.Application:
-    """It answers on every path."""
+    """It answers on every path, and a large answer lets the event loop run between its slices."""
     process = CollectorRegistry()
     ProcessCollector(registry=process)
+    scrapes = asyncio.Semaphore(MAX_SCRAPES)
 
-    async def scrape(_: web.Request) -> web.Response:
-        body = registry.render() + generate_latest(process)
-        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE})
+    async def send(request: web.Request, response: web.StreamResponse) -> None:
+        slices = registry.render()
+        first = next(slices)  # While an error can still be answered with status 500.
+        await response.prepare(request)
+        if request.method == "HEAD":
+            return
+        for text in chain([first], slices):
+            await response.write(text)
+            await asyncio.sleep(0)
+        await response.write_eof(generate_latest(process))
+
+    async def scrape(request: web.Request) -> web.StreamResponse:
+        if scrapes.locked():
+            text = f"{MAX_SCRAPES} scrapes are in progress. Try again when one has ended.\n"
+            return web.Response(status=503, text=text, headers={"Retry-After": "1"})
+        response = web.StreamResponse(headers={"Content-Type": CONTENT_TYPE})
+        try:
+            async with scrapes, asyncio.timeout(SCRAPE_TIMEOUT_SECONDS):
+                await send(request, response)
+        except (TimeoutError, ConnectionError):
+            if request.transport:
+                request.transport.abort()  # So that a part cannot pass for the whole.
+        return response
 
     app = web.Application()
     app.router.add_get("/{path:.*}", scrape)

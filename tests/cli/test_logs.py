@@ -7,7 +7,7 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.logs import Formatter
+from perdure.logs import MAX_FIELD_CHARACTERS, Formatter
 
 PAIR = re.compile(r'(\S+?)=("(?:\\.|[^"\\])*"|\S+)(?: |$)')
 
@@ -27,6 +27,15 @@ def test_the_text_form():
         'time=1970-01-01T00:00:00.500000Z level=info msg="all well" scope=perdure.x '
         "app_id=orders count=2 fast=true fields.level=x"
     )
+
+
+def test_a_long_field_keeps_its_ends_and_says_that_it_was_cut():
+    text = "first" + "x" * 1_000_000 + "last"
+    for as_json, parse in ((False, pairs), (True, json.loads)):
+        fields = parse(line(text, as_json, names=[text], exc_info=(OSError, OSError(text), None)))
+        for key in ("msg", "names", "traceback"):
+            assert len(fields[key]) <= MAX_FIELD_CHARACTERS
+            assert re.search(r"firstx+\.\.\.\(cut\)\.\.\.x+last", fields[key])
 
 
 @settings(derandomize=True, deadline=None)

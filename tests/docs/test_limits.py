@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from perdure import metrics
+from perdure import logs, metrics, status_ports
 from perdure.manifests.source import documents, files
 from perdure.transport import protocol
 from perdure_sidecar.api import bodies, long_polls, metadata, workflows
@@ -15,7 +15,7 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.dispatch import admission
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.tracing import export
+from perdure_sidecar.tracing import execution, export
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
 UNITS = {"": 1, " KiB": 1 << 10, " MiB": 1 << 20}
@@ -55,7 +55,15 @@ FIGURES = {
     "Calls that are waiting": [long_polls.MAX_OPEN],
     "One message to another sidecar": [protocol.MAX_MESSAGE_BYTES],
     "The series of one metric": [metrics.MAX_SERIES],
+    "Further series": [metrics.MAX_OVERFLOW_SERIES],
+    "A label's value": [metrics.MAX_LABEL_CHARACTERS],
+    "Scrapes of one process": [status_ports.MAX_SCRAPES],
+    "The time for one scrape": [status_ports.SCRAPE_TIMEOUT_SECONDS],
+    "A name, an ID or an error's type": [execution.MAX_TEXT],
+    "The events listed in one span": [execution.MAX_NOTES],
     "Spans that are waiting": [export.MAX_QUEUED],
+    "The events listed in all": [export.MAX_QUEUED_NOTES],
+    "One field of a log line": [logs.MAX_FIELD_CHARACTERS],
     "A file of manifests": [
         *(files.MAX_FILE_BYTES, documents.MAX_DOCUMENTS),
         *(documents.MAX_VALUES, documents.MAX_DEPTH),

@@ -8,7 +8,8 @@ from dapr.ext.workflow._durabletask.internal import protos as pb
 
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.core.spans import SpanRef
-from perdure_sidecar.tracing.execution import Span
+from perdure_sidecar.tracing import export as exporting
+from perdure_sidecar.tracing.execution import Note, Span
 from perdure_sidecar.tracing.export import Export
 from perdure_sidecar.tracing.settings import Tracing
 from tests.support import traced_order
@@ -110,3 +111,19 @@ def test_an_outage_is_logged_once_and_without_the_address(caplog):
     [record] = eventually(lambda: [r for r in caplog.records if "cannot be" in r.message])
     assert (record.exporter, record.error) == ("zipkin", "ConnectionError")
     assert "hush" not in caplog.text
+
+
+def test_queued_spans_hold_a_limited_number_of_events_and_sent_ones_make_room(monkeypatch, capsys):
+    monkeypatch.setattr(exporting, "MAX_QUEUED_NOTES", 64)
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "3600000")
+    export = Export(Tracing(1, None, "", True), app_id="orders", namespace="shop")
+    ref, notes = SpanRef(CALLER_TRACE, CALLER_SPAN, True), [Note("event", 1, {})] * 32
+    span = Span(ref, None, "order", "SERVER", 1, 2, {}, notes=notes)
+    for _ in range(3):
+        export.add(span)
+    export._queues[0].force_flush()
+    export.add(span)
+    asyncio.run(export.close())
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [len(each["events"]) for each in printed] == [32, 32, 0, 32]
+    assert printed[2]["attributes"] == {"perdure.dropped_events": 32}

@@ -88,6 +88,8 @@ class Delivery:
         self._clock = clock
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
         self._streams: dict[str, dict[str, list[_Stream]]] = {}
+        self._by_configuration: dict[str, dict[str, list[RunningSidecar]]] = {}
+        """By namespace, until a sidecar changes. A scrape asks about every Configuration."""
         """By namespace and pod, oldest first."""
         self._changed = asyncio.Event()
         self.listening = asyncio.Event()
@@ -129,19 +131,20 @@ class Delivery:
 
     def sidecars(self, namespace: str, configuration_name: str) -> list[RunningSidecar]:
         """The sidecars on this replica that use the Configuration, sorted by pod."""
-        pods = self._streams.get(namespace, {})
-        return [
-            RunningSidecar(pod, stream.gates)
-            for pod in sorted(pods)
-            if (stream := pods[pod][-1]).caller.configuration == configuration_name
-            and stream.gates is not None
-        ]
+        if namespace not in self._by_configuration:
+            found = self._by_configuration[namespace] = {}
+            for pod, (*_, stream) in sorted(self._streams.get(namespace, {}).items()):
+                if stream.gates is not None:
+                    running = RunningSidecar(pod, stream.gates)
+                    found.setdefault(stream.caller.configuration, []).append(running)
+        return list(self._by_configuration[namespace].get(configuration_name, ()))
 
     def changed(self) -> Coroutine[Any, Any, object]:
         """Waits for a sidecar to connect or leave after this call, even if it is awaited later."""
         return self._changed.wait()
 
     def _notify(self) -> None:
+        self._by_configuration.clear()
         self._changed.set()
         self._changed = asyncio.Event()
 

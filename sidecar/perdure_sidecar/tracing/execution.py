@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from perdure.instants import Instant, from_timestamp
+from perdure.shortening import shortened
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.ledger import NEVER_SECONDS, other_app
 from perdure_sidecar.core.spans import SpanRef, caller_of, creation_of
@@ -69,9 +70,9 @@ class TracedExecution:
         self._ref = ref
         self._caller_id = caller.span_id if caller and caller != ref else None
         self._creation = creation_of(started)
-        self._name = started.name[:MAX_TEXT]
-        self._instance_id = started.workflowInstance.instanceId[:MAX_TEXT]
-        self._execution_id = started.workflowInstance.executionId.value[:MAX_TEXT]
+        self._name = _short(started.name)
+        self._instance_id = _short(started.workflowInstance.instanceId)
+        self._execution_id = _short(started.workflowInstance.executionId.value)
         self._began = from_timestamp(start.timestamp)
         self._open: dict[int, _Action] = {}
         self._notes: list[Note] = []
@@ -97,17 +98,17 @@ class TracedExecution:
         """Takes the next event of history, and returns the span that it ends."""
         kind, at = event.WhichOneof("eventType"), from_timestamp(event.timestamp)
         if kind == "taskScheduled":
-            name = event.taskScheduled.name[:MAX_TEXT]
-            self._open[event.eventId] = _Action("activity", name, at, other_app(event)[:MAX_TEXT])
+            name = _short(event.taskScheduled.name)
+            self._open[event.eventId] = _Action("activity", name, at, _short(other_app(event)))
         elif kind == "childWorkflowInstanceCreated":
             child = event.childWorkflowInstanceCreated
-            name, app_id = child.name[:MAX_TEXT], other_app(event)[:MAX_TEXT]
-            child_id = child.instanceId[:MAX_TEXT]
+            name, app_id = _short(child.name), _short(other_app(event))
+            child_id = _short(child.instanceId)
             self._open[event.eventId] = _Action("create_orchestration", name, at, app_id, child_id)
         elif kind == "timerCreated" and event.timerCreated.fireAt.seconds < NEVER_SECONDS:
             self._open[event.eventId] = _Action("timer", "", at)
         elif kind in _NOTED and len(self._notes) < MAX_NOTES:
-            name = event.eventRaised.name[:MAX_TEXT]
+            name = _short(event.eventRaised.name)
             self._notes.append(Note(_NOTED[kind], at, {"name": name} if name else {}))
         return self.settle(event)
 
@@ -185,4 +186,8 @@ class TracedExecution:
 
 
 def error_of(failure: pb.TaskFailureDetails) -> str:
-    return failure.errorType[:MAX_TEXT] or "failed"
+    return _short(failure.errorType) or "failed"
+
+
+def _short(text: str) -> str:
+    return shortened(text, MAX_TEXT)

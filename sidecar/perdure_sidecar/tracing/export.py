@@ -6,6 +6,8 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from weakref import WeakSet
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import Event, ReadableSpan
@@ -27,6 +29,8 @@ log = logging.getLogger(__name__)
 
 MAX_QUEUED = 16_384
 """Spans for each exporter. Past it, the oldest are dropped."""
+MAX_QUEUED_NOTES = 32_768
+"""In all the queued spans together. Past it, a span is queued without its notes."""
 FLUSH_TIME = 1.0
 """Seconds that a stop waits for the last exports."""
 
@@ -44,6 +48,8 @@ class Export:
             logging.getLogger(library).setLevel(logging.ERROR)
         self._resource = Resource.create({"service.name": app_id, "service.namespace": namespace})
         self._scope = InstrumentationScope("durabletask")
+        # The library does not say when a span leaves its queue, but it then lets go of the events.
+        self._queued_notes: WeakSet[Event] = WeakSet()
         self._queues = [
             BatchSpanProcessor(_Reported(name, exporter), max_queue_size=MAX_QUEUED)
             for name, exporter in _exporters(settings)
@@ -51,13 +57,19 @@ class Export:
 
     def add(self, span: Span) -> None:
         parent = span.ref._replace(span_id=span.parent_id) if span.parent_id else None
+        attributes, events = span.attributes, []
+        if len(self._queued_notes) + len(span.notes) > MAX_QUEUED_NOTES:
+            attributes = {**attributes, "perdure.dropped_events": len(span.notes)}
+        elif span.notes:
+            events = [Event(note.name, note.attributes, note.at * 1000) for note in span.notes]
+            self._queued_notes.update(events)
         readable = ReadableSpan(
             span.name,
             context=_context(span.ref),
             parent=_context(parent) if parent else None,
             resource=self._resource,
-            attributes=span.attributes,
-            events=[Event(note.name, note.attributes, note.at * 1000) for note in span.notes],
+            attributes=attributes,
+            events=events,
             links=[Link(_context(ref), {}) for ref in span.links],
             kind=SpanKind[span.kind],
             status=Status(StatusCode.ERROR, span.error) if span.error else Status(),
@@ -141,5 +153,11 @@ def _context(ref: SpanRef) -> SpanContext:
         int(ref.span_id, 16),
         is_remote=False,
         trace_flags=TraceFlags(ref.sampled),
-        trace_state=TraceState.from_header([ref.state]) if ref.state else None,
+        trace_state=_trace_state(ref.state) if ref.state else None,
     )
+
+
+@lru_cache(maxsize=256)
+def _trace_state(header: str) -> TraceState:
+    """A trace's queued spans share one, since it takes several KiB once it is parsed."""
+    return TraceState.from_header([header])
