@@ -241,6 +241,36 @@ def test_the_address_follows_from_the_component(kind, changes, endpoint):
     assert store.client_options["allow_invalid_certificates"] == "false"
 
 
+@pytest.mark.parametrize("key", ["azureEnvironment", "azureCloud"])
+@pytest.mark.parametrize("ending", ["", "Cloud"])
+@pytest.mark.parametrize(
+    ("cloud", "storage", "sign_in"),
+    [
+        ("AzurePublic", "windows.net", "microsoftonline.com"),
+        ("AzureChina", "chinacloudapi.cn", "chinacloudapi.cn"),
+        ("AZUREUSGOVERNMENT", "usgovcloudapi.net", "microsoftonline.us"),
+    ],
+)
+def test_each_name_of_an_azure_cloud_moves_storage_and_sign_in(
+    key, ending, cloud, storage, sign_in
+):
+    principal = {"tenantId": "t", "clientId": "c", "clientSecret": SECRET, key: cloud + ending}
+    config = opened(AZURE, VALID[AZURE], endpoint="", accountKey="", **principal).store.config
+    assert config["endpoint"] == f"https://acme.blob.core.{storage}"
+    assert config["authority_host"] == f"https://login.{sign_in}"
+
+
+@pytest.mark.parametrize("kind", ["external_account", "impersonated_service_account"])
+def test_a_federated_google_identity_is_refused_by_name(kind, tmp_path, monkeypatch):
+    file = tmp_path / "credentials.json"
+    file.write_text(json.dumps({"type": kind, "token_url": LOCAL, "audience": SECRET}))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(file))
+    with pytest.raises(StoreUnusable, match="external_account file is not supported") as refusal:
+        opened(GCS, {"bucket": "pay", "endpoint": LOCAL})
+    assert "private_key" not in str(refusal.value)
+    assert SECRET not in shown(refusal.value)
+
+
 def test_azure_takes_a_service_principal():
     principal = {"azureTenantId": "t", "spnClientId": "c", "azureClientSecret": SECRET}
     config = opened(AZURE, VALID[AZURE], accountKey="", **principal).store.config

@@ -15,10 +15,11 @@ _ACCOUNT = ("accountName", "storageAccount", "storageAccountName")
 _KEY = ("accountKey", "storageAccessKey", "accessKey", "storageAccountKey")
 _CONTAINER = ("containerName", "container", "storageAccountContainer")
 _ENDPOINT = ("endpoint", "storageEndpoint", "storageAccountEndpoint")
+_CLOUD = ("azureEnvironment", "azureCloud")
 _CLOUDS = {
-    "azurepubliccloud": ("core.windows.net", "login.microsoftonline.com"),
-    "azurechinacloud": ("core.chinacloudapi.cn", "login.chinacloudapi.cn"),
-    "azureusgovernmentcloud": ("core.usgovcloudapi.net", "login.microsoftonline.us"),
+    "azurepublic": ("core.windows.net", "login.microsoftonline.com"),
+    "azurechina": ("core.chinacloudapi.cn", "login.chinacloudapi.cn"),
+    "azureusgovernment": ("core.usgovcloudapi.net", "login.microsoftonline.us"),
 }
 _UNSUPPORTED = (
     "azureCertificate",
@@ -37,10 +38,10 @@ def open_azure(settings: Metadata) -> bucket.BucketTarget:
             "publicAccessLevel would let anybody read the payloads. "
             "Use a private container, and set it to none."
         )
-    cloud = settings.text("azureEnvironment").lower() or "azurepubliccloud"
+    cloud = (settings.text(*_CLOUD) or "AzurePublic").lower().removesuffix("cloud")
     if cloud not in _CLOUDS:
         raise settings.refusal(
-            "azureEnvironment is unknown. "
+            "azureEnvironment, or azureCloud, is unknown. "
             "Use AzurePublicCloud, AzureChinaCloud or AzureUSGovernmentCloud."
         )
     suffix, authority = _CLOUDS[cloud]
@@ -112,7 +113,7 @@ def _identity(settings: Metadata, authority: str) -> "AzureConfig":
     if secret and not (tenant and client):
         raise settings.refusal("azureClientSecret needs azureTenantId and azureClientId. Set both.")
     config: AzureConfig = {}
-    if settings.text("azureEnvironment"):
+    if settings.text(*_CLOUD):
         config["authority_host"] = f"https://{authority}"
     if tenant:
         config["tenant_id"] = tenant

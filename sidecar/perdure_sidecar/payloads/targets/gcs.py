@@ -11,6 +11,18 @@ from perdure_sidecar.stores.metadata import Metadata
 if TYPE_CHECKING:
     from obstore.store import GCSConfig
 
+_NO_FEDERATION = (
+    "Workload identity federation by an external_account file is not supported, and neither is "
+    "impersonation. Use the identity of the GKE pod or the instance, or a service account's key."
+)
+_BAD_KEY = (
+    "its credentials cannot be read. Copy private_key whole from the service account's key file."
+)
+_BAD_DEFAULTS = (
+    "the credentials that a GOOGLE_ variable or gcloud provides cannot be read. Their file must be "
+    f"of the type service_account or authorized_user. {_NO_FEDERATION}"
+)
+
 
 def open_gcs(settings: Metadata) -> bucket.BucketTarget:
     name = bucket.read_name(settings, "bucket")
@@ -18,11 +30,7 @@ def open_gcs(settings: Metadata) -> bucket.BucketTarget:
     config: GCSConfig = {"base_url": url.geturl(), "skip_signature": False}
     if account := _service_account(settings):
         config["service_account_key"] = account
-    problem = (
-        "its credentials cannot be read. Copy private_key whole from the service account's key "
-        "file, and set either that or a GOOGLE_ variable that names such a file."
-    )
-    with bucket.refusing(settings, problem):
+    with bucket.refusing(settings, _BAD_KEY if account else _BAD_DEFAULTS):
         store = GCSStore(
             name,
             config=config,
@@ -35,10 +43,7 @@ def open_gcs(settings: Metadata) -> bucket.BucketTarget:
 def _service_account(settings: Metadata) -> str | None:
     """None leaves it to Application Default Credentials."""
     if settings.text("type") not in ("", "service_account"):
-        raise settings.refusal(
-            "type is not service_account. Use a service account's key, "
-            "or leave the credentials out to use the identity of the pod or the instance."
-        )
+        raise settings.refusal(f"type is not service_account. {_NO_FEDERATION}")
     account = {
         # A key that was pasted from its JSON file still has that file's escapes.
         "private_key": settings.text("private_key", "privateKey").replace("\\n", "\n"),
