@@ -14,6 +14,7 @@ from perdure_cli.operator import operator
 from perdure_cli.run import RunCommand, run
 from perdure_cli.scheduler import scheduler
 from perdure_cli.sidecar import sidecar
+from perdure_cli.terminal import note
 from perdure_cli.validate import validate
 
 _LOADED_ON_USE = {
@@ -21,6 +22,8 @@ _LOADED_ON_USE = {
     "reminders": "perdure_cli.reminders",
     "import": "perdure_cli.importing:commands",
 }
+_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "reminders")
+"""The others need uvloop, file locks or signals that Windows lacks."""
 
 
 class _Commands(TyperGroup):
@@ -64,6 +67,7 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _perdure(
+    context: typer.Context,
     _version: Annotated[
         bool,
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
@@ -74,6 +78,9 @@ def _perdure(
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    if sys.platform == "win32" and (command := context.invoked_subcommand) not in _WORK_ON_WINDOWS:
+        note(f"perdure {command} needs Linux or macOS. On Windows, run it in WSL or a container.")
+        raise typer.Exit(1)
 
 
 def main() -> None:

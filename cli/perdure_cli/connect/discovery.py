@@ -3,15 +3,18 @@
 The lock is released however the process ends, so a leftover file is recognised as stale.
 """
 
-import fcntl
 import json
 import os
 import stat
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+if sys.platform != "win32":
+    import fcntl
 
 _SUFFIX = ".v1.json"
 """A later format must use another suffix, so that releases ignore each other's files."""
@@ -57,6 +60,8 @@ def announced(sidecar: LocalSidecar) -> Iterator[None]:
 
 
 def running() -> list[LocalSidecar]:
+    if sys.platform == "win32":  # No sidecar runs there, but one in WSL may be called.
+        return []
     try:
         paths = list(_directory().glob("*" + _SUFFIX))
     except OSError:
