@@ -7,6 +7,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.deployment import CLUSTERED, EMBEDDED, SERVERS, Pool  # noqa: E402
+from tests.support.kubernetes import ApiServer  # noqa: E402
 from tests.support.scale import FULL  # noqa: E402
 
 
@@ -64,6 +65,13 @@ def pytest_runtest_teardown(item, nextitem):
 def pool(tmp_path_factory):
     with closing(SERVERS), Pool(tmp_path_factory) as pool:
         yield pool
+
+
+@pytest.fixture(scope="session")
+def api_server(tmp_path_factory):
+    """Shared: mark tests `xdist_group("kubernetes")`, and give each `api_server.namespace()`."""
+    with ApiServer(tmp_path_factory.mktemp("kubernetes")) as server:
+        yield server
 
 
 @pytest.fixture(params=EMBEDDED)

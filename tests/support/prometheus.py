@@ -10,14 +10,16 @@ from tests.support.servers import _Server
 
 
 class Prometheus(_Server):
-    def __init__(self, directory, target, rule_groups):
+    def __init__(self, directory, target=None, rule_groups=(), *, jobs=None):
+        """`jobs` are scrape configurations, which replace `target`."""
         super().__init__(directory)
         rules, self._config = self.directory / "rules.yaml", self.directory / "prometheus.yaml"
-        rules.write_text(yaml.safe_dump({"groups": rule_groups}))
+        rules.write_text(yaml.safe_dump({"groups": list(rule_groups)}))
         config = {
             "global": {"scrape_interval": "250ms", "evaluation_interval": "250ms"},
             "rule_files": [str(rules)],
-            "scrape_configs": [{"job_name": "sidecar", "static_configs": [{"targets": [target]}]}],
+            "scrape_configs": jobs
+            or [{"job_name": "sidecar", "static_configs": [{"targets": [target]}]}],
         }
         self._config.write_text(yaml.safe_dump(config))
 
