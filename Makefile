@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-fast test-full pytest e2e e2e-dapr conformance traces bench simulate chaos soak lint format protos crds pins clean
+.PHONY: setup demo test test-fast test-full test-lowest pytest e2e e2e-dapr conformance traces bench simulate chaos soak lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -33,6 +33,12 @@ test-fast: $(READY)
 # Every combination of layout, path and client, and every load at full size.
 test-full: export PERDURE_TEST_FULL := 1
 test-full: test
+
+# The suites that lean on libraries, on the lowest version of each that pyproject.toml allows.
+LOWEST := api cli manifests monitoring operator payloads scheduler stores tracing transport
+test-lowest: $(READY)
+	$(BIN)/python -m tests.support.lowest .venv-lowest
+	PYTHONDONTWRITEBYTECODE= .venv-lowest/bin/pytest -n 3 --dist loadgroup $(or $(ARGS),$(addprefix tests/,$(LOWEST)))
 
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE each would compile Perdure.
 pytest: $(READY)
@@ -95,4 +101,4 @@ pins: $(READY)
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
 clean:
-	rm -rf $(VENV) .perdure .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache dist
+	rm -rf $(VENV) .venv-lowest .perdure .mypy_cache .ruff_cache .pytest_cache .hypothesis .import_linter_cache dist

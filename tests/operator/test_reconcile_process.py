@@ -17,6 +17,7 @@ from perdure_operator.settings import OperatorSettings
 from tests.support.crds import install_crds
 from tests.support.http import call
 from tests.support.servers import HOST, free_port
+from tests.support.sidecar import PERDURE
 from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -30,9 +31,9 @@ def home(api_server):
 
 
 @contextmanager
-def operator(kubeconfig, namespace, directory, *flags):
+def operator(kubeconfig, namespace, directory, *flags, program=PERDURE):
     ports = {name: free_port() for name in ("webhook", "delivery", "healthz", "metrics")}
-    command = [sys.executable, "-m", "perdure_cli", "operator", "--sidecar-image=perdure"]
+    command = [*program, "operator", "--sidecar-image=perdure"]
     command += [f"--{name}-port={port}" for name, port in ports.items()]
     command += [f"--kubeconfig={kubeconfig}", f"--work-dir={directory}"]
     command += [f"--scheduler-host-address={HOST}:{free_port()}", *flags]
