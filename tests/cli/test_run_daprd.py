@@ -63,7 +63,8 @@ def install(tmp_path):
 def test_daprd_starts_first_comes_back_from_a_kill_and_stops_last(tmp_path, install):
     port = free_port()
     flags = ["-a", "shop", "-p", port, "-d", "resources", "--app-max-concurrency", 2]
-    env = install() | {"DAPR_API_TOKEN": "sesame"}
+    # The relay refuses calls until it has connected to the new daprd, so the app tries again.
+    env = install() | {"DAPR_API_TOKEN": "sesame", "DAPR_API_MAX_RETRIES": "5"}
     with Run(tmp_path, *flags, "--", sys.executable, "-c", APP, env=env) as run:
         run.says(f"ready on {port}")
         given = json.loads(run.errors.partition("started with ")[2].partition("\n")[0])

@@ -64,6 +64,8 @@ def run_a_workflow(worker, status="COMPLETED"):
     turn.answer(task(1))
     worker.activity().answer(failureDetails=pb.TaskFailureDetails(errorType="Declined"))
     worker.turn().answer(finish(status=status))
+    if status == "FAILED":
+        worker.turn().answer()  # The replay that checks the code before a failure is committed.
     worker.finished(turn.instance_id)
 
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.support import app
@@ -27,7 +29,9 @@ def test_a_history_stalls_past_95_percent_of_the_limit_and_not_before(client, hu
     instance_id = client.start("gather_text", [int(LIMIT * 0.48)] * 2)
     message = assert_stalled_by_size(client, instance_id)
     [stalled] = only(hub.history(instance_id), "executionStalled")
-    assert (stalled.reason, stalled.description) == (pb.PAYLOAD_SIZE_EXCEEDED, message)
+    # The status has the present size, which has grown by this event if the turn was tried again.
+    assert stalled.reason == pb.PAYLOAD_SIZE_EXCEEDED
+    assert re.sub(r"\d+", "N", stalled.description) == re.sub(r"\d+", "N", message)
     client.terminate_workflow(instance_id)
     client.purge_workflow(instance_id)
     assert client.status(instance_id) is None
