@@ -43,6 +43,14 @@ def sidecar(
     dapr_grpc_port: Annotated[int, port_option("Where workflow SDKs connect.")] = 50001,
     dapr_http_port: Annotated[int, port_option("The HTTP API.")] = 3500,
     dapr_listen_addresses: Annotated[str, _addresses("For the gRPC and HTTP ports.")] = "",
+    grpc_server: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            envvar="PERDURE_GRPC_SERVER",
+            help="What serves the gRPC port: native or grpcio.  [default: native, if installed]",
+        ),
+    ] = "",
     dapr_public_port: Annotated[
         int | None, port_option("A port for health and metadata alone.")
     ] = None,
@@ -179,6 +187,7 @@ def sidecar(
     # Ahead of the slow imports, so that an early signal ends the process as cleanly as a late one.
     stop = watch_for_stop(block + grace)
 
+    from perdure_sidecar.api.grpc.servers import choose_server
     from perdure_sidecar.api.listeners import Endpoint
     from perdure_sidecar.api.relay.daprd import DaprdAddresses
     from perdure_sidecar.options import ClusterOptions, Options, PodOptions
@@ -234,6 +243,7 @@ def sidecar(
         cluster=cluster if schedulers else None,
         pod=pod,
         daprd=DaprdAddresses(daprd_grpc_address, daprd_http_address) if relays else None,
+        grpc_server=checked("--grpc-server", choose_server, grpc_server),
     )
     _serve(options, stop, ready_fd, log_as_json, termination_log)
 

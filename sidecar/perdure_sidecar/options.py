@@ -97,6 +97,8 @@ class Options:
     """None in standalone mode."""
     daprd: DaprdAddresses | None = None
     """None for a sidecar that refuses calls to Dapr's other building blocks."""
+    grpc_server: str = "native"
+    """Which server takes the apps' gRPC calls: native or grpcio."""
 
 
 def settings_for(

@@ -23,7 +23,9 @@ from perdure_sidecar import tracing
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.dapr_grpc import dapr_handlers
-from perdure_sidecar.api.grpc_server import create_server
+from perdure_sidecar.api.grpc.limits import MessageLimits
+from perdure_sidecar.api.grpc.router import Router
+from perdure_sidecar.api.grpc.servers import create_server
 from perdure_sidecar.api.http import HttpApi
 from perdure_sidecar.api.listeners import CannotListen, Listeners
 from perdure_sidecar.api.long_polls import LongPolls
@@ -266,10 +268,11 @@ class Sidecar:
             **TaskHub(backend, self._polls, daprd).handlers(),
             **dapr_handlers(workflows, metadata, access, shutdown, daprd),
         }
-        largest = self._settings.policy.max_request_size
-        grpc_server = create_server(
-            handlers, access, largest, daprd.grpc.handler if daprd else None
-        )
+        policy = self._settings.policy
+        largest = policy.max_request_size
+        setting = "payloadOffload.maxDispatchSize" if policy.offload else "--max-body-size"
+        router = Router(handlers, access, daprd.grpc.handler if daprd else None)
+        grpc_server = create_server(options.grpc_server, router, MessageLimits(largest, setting))
         http = HttpApi(
             backend, workflows, metadata, access, largest, shutdown, daprd.http if daprd else None
         )

@@ -5,14 +5,11 @@ from concurrent.futures import Future
 from random import Random
 
 import aiohttp
-import grpc
 import pytest
-from google.protobuf.empty_pb2 import Empty
 
 from perdure.manifests import ApiSpec
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
-from perdure_sidecar.api.grpc_server import create_server, receive_limit, unary
 from perdure_sidecar.api.http import HttpApi
 from perdure_sidecar.api.listeners import Endpoint, Listeners
 from perdure_sidecar.api.long_polls import LongPolls
@@ -31,20 +28,6 @@ async def listeners():
     await listeners.close()
 
 
-async def test_a_bug_behind_grpc_is_logged_and_not_shown(listeners, caplog):
-    async def broken(_request, _context):
-        raise KeyError("detail")
-
-    server = create_server({"/Test/Broken": unary(Empty, broken)}, OPEN, 0)
-    port = await listeners.serve_grpc(server, ANY_PORT)
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
-        with pytest.raises(grpc.RpcError) as caught:
-            await channel.unary_unary("/Test/Broken")(b"")
-    assert caught.value.code().name == "INTERNAL"
-    assert "KeyError" not in caught.value.details()
-    assert "KeyError: 'detail'" in caplog.text
-
-
 async def test_a_bug_behind_http_is_logged_and_not_shown(listeners, caplog):
     broken = Future()
     broken.set_result(object())
@@ -57,14 +40,6 @@ async def test_a_bug_behind_http_is_logged_and_not_shown(listeners, caplog):
     assert (reply.status, body["errorCode"]) == (500, "ERR_INTERNAL")
     assert "attribute" not in body["message"]
     assert "AttributeError" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("max_body_size", "limit"),
-    [(4 << 20, 128 << 20), (200 << 20, 201 << 20), (1 << 40, 2**31 - 1), (0, -1), (-5, -1)],
-)
-def test_the_receive_limit(max_body_size, limit):
-    assert receive_limit(max_body_size) == limit
 
 
 async def test_the_oldest_poll_makes_room_and_closing_ends_the_rest(monkeypatch):

@@ -99,4 +99,4 @@ def test_every_task_hub_method_is_served():
     (service,) = orchestrator_service_pb2.DESCRIPTOR.services_by_name.values()
     theirs = {f"/{service.full_name}/{m.name}": m.server_streaming for m in service.methods}
     handlers = TaskHub(Backend(Future()), LongPolls(), None).handlers()
-    assert {path: handler.response_streaming for path, handler in handlers.items()} == theirs
+    assert {path: handler.streams_replies for path, handler in handlers.items()} == theirs

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.daprd import STAND_IN, Daprd, EchoApp
+from tests.support.grpc_servers import SERVERS
 from tests.support.http import call
 from tests.support.hub import Hub
 from tests.support.sidecar import Sidecar
@@ -54,29 +55,31 @@ def with_echo_app(tmp_path_factory):
     """A daprd calls its app over one protocol. The stand-in answers both by itself."""
     pairs = {}
 
-    def start(protocol):
+    def start(protocol, server):
         directory, flags = tmp_path_factory.mktemp("relay"), []
         if PROGRAM != STAND_IN:
             app = stack.enter_context(EchoApp(directory / "app"))
             flags = [f"--app-protocol={protocol}", f"--app-port={app.ports[protocol]}"]
         flags += ["--max-body-size=16Mi", "--read-buffer-size=64Ki"]
-        started = stack.enter_context(beside(directory, daprd_flags=flags))
+        started = stack.enter_context(
+            beside(directory, daprd_flags=flags, flags=["--grpc-server", server])
+        )
         eventually(lambda: started.http("GET", "/v1.0/healthz").status == 204)
         return started
 
-    def get(protocol):
-        key = PROGRAM != STAND_IN and protocol
+    def get(protocol, server="native"):
+        key = PROGRAM != STAND_IN and protocol, server
         if key not in pairs:
-            pairs[key] = start(protocol)
+            pairs[key] = start(protocol, server)
         return pairs[key]
 
     with ExitStack() as stack:
         yield get
 
 
-@pytest.fixture
-def over_grpc(with_echo_app):
-    return with_echo_app("grpc")
+@pytest.fixture(params=SERVERS)
+def over_grpc(request, with_echo_app):
+    return with_echo_app("grpc", request.param)
 
 
 @pytest.fixture

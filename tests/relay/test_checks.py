@@ -16,7 +16,6 @@ from perdure.metrics import Registry
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api import http as http_api
 from perdure_sidecar.api.dapr_grpc import dapr_handlers
-from perdure_sidecar.api.grpc_server import create_server
 from perdure_sidecar.api.listeners import Listeners
 from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.relay.daprd import Daprd, DaprdAddresses
@@ -24,6 +23,7 @@ from perdure_sidecar.api.relay.grpc_calls import SERVICE
 from perdure_sidecar.api.shutdown import ShutdownApi
 from perdure_sidecar.api.workflows import WorkflowApi
 from tests.relay.test_faults import ANY_PORT, OPEN, until
+from tests.support.grpc_servers import PlainServer, app_server
 from tests.support.servers import HOST
 from tests.support.upstream import AnyMethod
 
@@ -52,7 +52,7 @@ async def both(caplog):
     async with AsyncExitStack() as stack:
         stack.push_async_callback(listeners.close)
         ports = (
-            await listeners.serve_grpc(grpc.aio.server(handlers=[AnyMethod(over_grpc)]), ANY_PORT),
+            await listeners.serve_grpc(PlainServer(AnyMethod(over_grpc)), ANY_PORT),
             await listeners.serve_http(upstream, ANY_PORT, relaying=True),
         )
         daprd = Daprd(DaprdAddresses(*(f"{HOST}:{p}" for p in ports)), "orders", "", Registry())
@@ -60,7 +60,7 @@ async def both(caplog):
         backend = SimpleNamespace(ready=True, has_begun=True, connected_workers=2)
         shutdown = ShutdownApi(SimpleNamespace(api_called=Future(), request=lambda: None), daprd)
         apis = WorkflowApi(backend, Random(0)), MetadataApi(backend, "orders", [], []), OPEN
-        server = create_server(dapr_handlers(*apis, shutdown.request, daprd), OPEN, 0)
+        server = app_server("native", dapr_handlers(*apis, shutdown.request, daprd))
         port = await listeners.serve_grpc(server, ANY_PORT)
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(f"{HOST}:{port}"))
         application = http_api.HttpApi(backend, *apis, 0, shutdown.request, daprd.http)

@@ -16,7 +16,6 @@ from perdure.manifests import ApiSpec
 from perdure.metrics import Registry
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
-from perdure_sidecar.api.grpc_server import create_server
 from perdure_sidecar.api.http import HttpApi
 from perdure_sidecar.api.listeners import Endpoint, Listeners
 from perdure_sidecar.api.metadata import MetadataApi
@@ -26,6 +25,7 @@ from perdure_sidecar.api.relay.grpc_calls import SERVICE, GrpcRelay
 from perdure_sidecar.api.relay.http_calls import HttpRelay
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.workflows import WorkflowApi
+from tests.support.grpc_servers import SERVERS, PlainServer, app_server
 from tests.support.servers import HOST, free_port
 from tests.support.upstream import AnyMethod
 
@@ -34,8 +34,8 @@ OPEN = Access(ApiSpec(), "")
 NO_READ_AHEAD = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
-@pytest.fixture
-async def relay(caplog):
+@pytest.fixture(params=SERVERS)
+async def relay(request, caplog):
     """The test plays daprd: it takes each gRPC call from `calls`, and each socket from `links`."""
     calls, links, outcomes = asyncio.Queue(), asyncio.Queue(), Counter()
     capacity, listeners, backend = limits.Capacity(), Listeners(), Backend(Future())
@@ -49,7 +49,7 @@ async def relay(caplog):
 
     async with AsyncExitStack() as stack:
         stack.push_async_callback(listeners.close)
-        daprd = grpc.aio.server(handlers=[AnyMethod(take)], options=NO_READ_AHEAD)
+        daprd = PlainServer(AnyMethod(take), NO_READ_AHEAD)
         port = await listeners.serve_grpc(daprd, ANY_PORT)
         over_grpc = GrpcRelay(f"{HOST}:{port}", capacity, count)
         server = await asyncio.start_server(lambda *link: links.put_nowait(link), HOST, 0)
@@ -58,7 +58,9 @@ async def relay(caplog):
         stack.push_async_callback(over_grpc.close)
         stack.push_async_callback(over_http.close)
 
-        port = await listeners.serve_grpc(create_server({}, OPEN, 0, over_grpc.handler), ANY_PORT)
+        port = await listeners.serve_grpc(
+            app_server(request.param, {}, over_grpc.handler), ANY_PORT
+        )
         channel = await stack.enter_async_context(grpc.aio.insecure_channel(f"{HOST}:{port}"))
         metadata, workflows = MetadataApi(backend, "a", [], []), WorkflowApi(backend, Random(0))
         application = HttpApi(backend, workflows, metadata, OPEN, 0, None, over_http).application()
@@ -188,7 +190,7 @@ def test_half_of_the_open_files_are_left_for_workflows(monkeypatch, soft, hard, 
 async def test_in_a_pod_a_worker_gets_no_work_before_daprd_listens(caplog):
     addresses = DaprdAddresses(f"{HOST}:{(port := free_port())}", "")
     daprd, listeners = Daprd(addresses, "orders", "", Registry()), Listeners()
-    server = create_server(TaskHub(Backend(Future()), None, daprd).handlers(), OPEN, 0)
+    server = app_server("native", TaskHub(Backend(Future()), None, daprd).handlers())
     sidecar_port = await listeners.serve_grpc(server, ANY_PORT)
     watching = asyncio.create_task(daprd.watch(in_pod=True))
 
@@ -201,7 +203,7 @@ async def test_in_a_pod_a_worker_gets_no_work_before_daprd_listens(caplog):
         for _ in range(10):
             await channel.unary_unary("/TaskHubSidecarService/Hello")(b"").code()
         assert not worker.done()
-        upstream = grpc.aio.server(handlers=[AnyMethod(as_another_app)])
+        upstream = PlainServer(AnyMethod(as_another_app))
         await listeners.serve_grpc(upstream, Endpoint(port, (HOST,), "", ""))
         assert await worker.code() is grpc.StatusCode.UNAVAILABLE
     await until(lambda: "serves the app 'payments'" in caplog.text)

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from functools import partial
 
 from google.protobuf.empty_pb2 import Empty
-from grpc import StatusCode
 
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar.api.access import NOT_ALLOWED, Access
-from perdure_sidecar.api.grpc_server import Context, Handler, refusing, unary
+from perdure_sidecar.api.grpc.calls import Call
+from perdure_sidecar.api.grpc.methods import Method, refusing, unary
+from perdure_sidecar.api.grpc_codes import Code
 from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.relay.daprd import Daprd
 from perdure_sidecar.api.relay.grpc_calls import SERVICE
@@ -23,20 +24,20 @@ def dapr_handlers(
     access: Access,
     shut_down: ShutDown,
     daprd: Daprd | None,
-) -> Mapping[str, Handler]:
-    async def get(request: api.GetWorkflowRequest, _: Context) -> api.GetWorkflowResponse:
+) -> Mapping[str, Method]:
+    async def get(request: api.GetWorkflowRequest, _: Call) -> api.GetWorkflowResponse:
         # Unlike HTTP, this answers an unknown ID with success.
         found = await workflows.get(request)
         return found or api.GetWorkflowResponse(instance_id=request.instance_id)
 
-    async def get_metadata(_request: api.GetMetadataRequest, _: Context) -> api.GetMetadataResponse:
+    async def get_metadata(_request: api.GetMetadataRequest, _: Call) -> api.GetMetadataResponse:
         return metadata.get()
 
-    async def set_metadata(request: api.SetMetadataRequest, _: Context) -> None:
+    async def set_metadata(request: api.SetMetadataRequest, _: Call) -> None:
         metadata.set(request.key, request.value)
 
-    async def shutdown(_request: Empty, context: Context) -> None:
-        await shut_down("grpc", dict(context.invocation_metadata() or ()))
+    async def shutdown(_request: Empty, call: Call) -> None:
+        await shut_down("grpc", dict(call.metadata()))
 
     if daprd:
         merge = partial(daprd.with_workflows, metadata.workflows)
@@ -64,7 +65,7 @@ def dapr_handlers(
             for stage in ("Alpha1", "Beta1")
         ),
     ]
-    not_allowed = refusing(StatusCode.UNIMPLEMENTED, NOT_ALLOWED)
+    not_allowed = refusing(Code.UNIMPLEMENTED, NOT_ALLOWED)
     return {
         SERVICE + method: (handler if access.rules.allows(block, version, "grpc") else not_allowed)
         for method, version, block, handler in methods

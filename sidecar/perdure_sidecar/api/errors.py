@@ -3,38 +3,37 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from grpc import StatusCode
-
+from perdure_sidecar.api.grpc_codes import Code
 from perdure_sidecar.core import errors
 
 
 class Codes(NamedTuple):
     """The gRPC code and the HTTP status with which the servers report one kind of error."""
 
-    task_hub: StatusCode
+    task_hub: Code
     http: int
     """For the Dapr API. Its gRPC methods answer with the code that corresponds to this."""
 
 
 _CODES: Mapping[type[errors.WorkflowError], Codes] = {
-    errors.InvalidRequest: Codes(StatusCode.INVALID_ARGUMENT, 400),
-    errors.TooLarge: Codes(StatusCode.RESOURCE_EXHAUSTED, 413),
-    errors.Unsupported: Codes(StatusCode.UNIMPLEMENTED, 501),
-    errors.NoSuchInstance: Codes(StatusCode.UNKNOWN, 500),
-    errors.NotFound: Codes(StatusCode.NOT_FOUND, 404),
-    errors.AlreadyExists: Codes(StatusCode.ALREADY_EXISTS, 500),
-    errors.NotFinished: Codes(StatusCode.UNKNOWN, 500),
-    errors.Unavailable: Codes(StatusCode.UNAVAILABLE, 503),
-    errors.WorkflowError: Codes(StatusCode.UNKNOWN, 500),
+    errors.InvalidRequest: Codes(Code.INVALID_ARGUMENT, 400),
+    errors.TooLarge: Codes(Code.RESOURCE_EXHAUSTED, 413),
+    errors.Unsupported: Codes(Code.UNIMPLEMENTED, 501),
+    errors.NoSuchInstance: Codes(Code.UNKNOWN, 500),
+    errors.NotFound: Codes(Code.NOT_FOUND, 404),
+    errors.AlreadyExists: Codes(Code.ALREADY_EXISTS, 500),
+    errors.NotFinished: Codes(Code.UNKNOWN, 500),
+    errors.Unavailable: Codes(Code.UNAVAILABLE, 503),
+    errors.WorkflowError: Codes(Code.UNKNOWN, 500),
 }
 
-_GRPC_FOR_HTTP: Mapping[int, StatusCode] = {
-    400: StatusCode.INVALID_ARGUMENT,
-    404: StatusCode.NOT_FOUND,
-    413: StatusCode.RESOURCE_EXHAUSTED,
-    429: StatusCode.RESOURCE_EXHAUSTED,
-    501: StatusCode.UNIMPLEMENTED,
-    503: StatusCode.UNAVAILABLE,
+_GRPC_FOR_HTTP: Mapping[int, Code] = {
+    400: Code.INVALID_ARGUMENT,
+    404: Code.NOT_FOUND,
+    413: Code.RESOURCE_EXHAUSTED,
+    429: Code.RESOURCE_EXHAUSTED,
+    501: Code.UNIMPLEMENTED,
+    503: Code.UNAVAILABLE,
 }
 
 INTERNAL_ERROR = "The sidecar met an unexpected error. Its log has the details."
@@ -63,8 +62,8 @@ class ApiError(Exception):
         self.code = code
 
     @property
-    def grpc_code(self) -> StatusCode:
-        return _GRPC_FOR_HTTP.get(self.status, StatusCode.INTERNAL)
+    def grpc_code(self) -> Code:
+        return _GRPC_FOR_HTTP.get(self.status, Code.INTERNAL)
 
 
 def daprd_away(address: str) -> ApiError:

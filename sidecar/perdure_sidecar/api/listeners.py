@@ -10,14 +10,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
 from aiohttp import web
 from aiohttp.http import HttpProcessingError, RawRequestMessage
+
+from perdure_sidecar.api.grpc.servers import GrpcServer
 
 log = logging.getLogger(__name__)
 
 MAX_HEADER_BYTES = 64 << 10
-"""Beside a daprd, for one line of an HTTP head and for a call's gRPC metadata."""
+"""Beside a daprd, for one line of an HTTP head."""
 
 _RELAYING: dict[str, Any] = {
     "auto_decompress": False,
@@ -61,24 +62,19 @@ class Listeners:
     """
 
     def __init__(self) -> None:
-        self._grpc: list[grpc.aio.Server] = []
+        self._grpc: list[GrpcServer] = []
         self._http: list[web.AppRunner] = []
 
-    async def serve_grpc(self, server: grpc.aio.Server, endpoint: Endpoint) -> int:
+    async def serve_grpc(self, server: GrpcServer, endpoint: Endpoint) -> int:
         """Returns the port."""
-        # gRPC takes no sockets and does not say why a bind failed, so try each address first.
-        addresses = []
-        for probe in _bind(endpoint):
-            with probe:
-                addresses.append(probe.getsockname()[:2])
-        for host, port in addresses:
-            try:
-                server.add_insecure_port(host_and_port(host, port))
-            except RuntimeError:
-                raise _refusal(endpoint, host, port, errno.EADDRINUSE) from None
+        sockets = _bind(endpoint)
+        host, port = sockets[0].getsockname()[:2]
+        try:
+            await server.start(sockets)
+        except OSError as error:
+            raise _refusal(endpoint, host, port, error.errno or errno.EINVAL) from None
         self._grpc.append(server)
-        await server.start()
-        return int(addresses[0][1])
+        return int(port)
 
     async def serve_http(
         self, app: web.Application, endpoint: Endpoint, *, relaying: bool = False

@@ -1,14 +1,15 @@
 """`TaskHubSidecarService`: what the workflow SDKs' workers and clients call."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
-import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.api.backend import NOT_READY, Backend
-from perdure_sidecar.api.grpc_server import TASK_HUB, Context, Handler, streaming, unary
+from perdure_sidecar.api.grpc.calls import Call
+from perdure_sidecar.api.grpc.methods import Method, answer, streaming, unary
+from perdure_sidecar.api.grpc.router import TASK_HUB
 from perdure_sidecar.api.long_polls import LongPolls
 from perdure_sidecar.api.relay.daprd import Daprd
 from perdure_sidecar.api.trace_headers import trace_of_call
@@ -39,14 +40,14 @@ class TaskHub:
         self._backend = backend
         self._polls = polls
 
-    def handlers(self) -> Mapping[str, Handler]:
-        complete_turn = unary(pb.WorkflowResponse, self._complete_turn)
+    def handlers(self) -> Mapping[str, Method]:
+        complete_turn = answer(pb.WorkflowResponse, self._complete)
         methods = {
             "Hello": unary(Empty, self._hello),
             "GetWorkItems": streaming(pb.GetWorkItemsRequest, self._work_items),
             "CompleteWorkflowTask": complete_turn,
             "CompleteOrchestratorTask": complete_turn,
-            "CompleteActivityTask": unary(pb.ActivityResponse, self._complete_activity),
+            "CompleteActivityTask": answer(pb.ActivityResponse, self._complete),
             "StartInstance": unary(pb.CreateInstanceRequest, self._start),
             "GetInstance": unary(pb.GetInstanceRequest, self._get),
             "WaitForInstanceStart": unary(pb.GetInstanceRequest, self._wait_for_start),
@@ -64,15 +65,15 @@ class TaskHub:
 
     # Workers
 
-    async def _hello(self, _request: Empty, _context: Context) -> None:
+    async def _hello(self, _request: Empty, _call: Call) -> None:
         # A Python worker that is greeted and then refused a stream reconnects in a tight loop.
         if not self._backend.ready:
             raise Unavailable(NOT_READY)
 
-    async def _work_items(self, request: pb.GetWorkItemsRequest, context: Context) -> None:
+    async def _work_items(self, request: pb.GetWorkItemsRequest, call: Call) -> None:
         capabilities = frozenset(request.capabilities)
-        profile = WorkerProfile(context.peer(), _user_agent(context), capabilities)
-        await _send_headers(context)
+        profile = WorkerProfile(call.peer(), call.header("user-agent"), capabilities)
+        await call.send_headers()  # .NET 1.16 gives up on a call whose headers take 100 s.
         if self._daprd:
             await self._daprd.started.wait()
         worker = self._backend.engine.connect_worker(profile)
@@ -80,25 +81,24 @@ class TaskHub:
             async with watchdog(SEND_TIMEOUT) as sending:
                 while (item := await worker.next_item()) is not None:
                     with sending:
-                        await context.write(item)
+                        await call.write(item)
                     del item  # It may be large, and the next may be long in coming.
         except TimeoutError:
             log.warning("dropping a worker that stopped reading", extra={"peer": profile.peer})
             raise Unavailable(
                 f"The worker read nothing from its stream for {SEND_TIMEOUT:g} s. Connect again."
             ) from None
-        except grpc.aio.BaseError:
-            raise Unavailable("The worker's stream is closed.") from None
         finally:
             worker.close()
         if not worker.traits.quits_if_first_stream_fails:
             raise Unavailable("The sidecar has ended the worker's stream. Connect again.")
 
-    async def _complete_turn(self, response: pb.WorkflowResponse, context: Context) -> None:
-        await self._backend.engine.turn_answered(response, _peer_if_needed(response, context))
-
-    async def _complete_activity(self, response: pb.ActivityResponse, context: Context) -> None:
-        await self._backend.engine.activity_answered(response, _peer_if_needed(response, context))
+    def _complete(
+        self, response: pb.WorkflowResponse | pb.ActivityResponse, call: Call
+    ) -> Awaitable[None] | None:
+        # Only an answer without a token is matched by its connection, and asking is not free.
+        peer = "" if response.completionToken else call.peer()
+        return self._backend.engine.take_answer(response, peer)
 
     # Clients
 
@@ -106,58 +106,56 @@ class TaskHub:
         return self._backend.engine.workflows(router.targetAppID, router.targetAppNamespace)
 
     async def _start(
-        self, request: pb.CreateInstanceRequest, context: Context
+        self, request: pb.CreateInstanceRequest, call: Call
     ) -> pb.CreateInstanceResponse:
-        if not request.parentTraceContext.traceParent and (trace := trace_of_call(context)):
+        if not request.parentTraceContext.traceParent and (trace := trace_of_call(call)):
             request.parentTraceContext.CopyFrom(trace)
-        instance_id = await self._workflows(request.router).start(request, _start_wait(context))
+        instance_id = await self._workflows(request.router).start(request, _start_wait(call))
         return pb.CreateInstanceResponse(instanceId=instance_id)
 
-    async def _get(self, request: pb.GetInstanceRequest, _: Context) -> pb.GetInstanceResponse:
+    async def _get(self, request: pb.GetInstanceRequest, _: Call) -> pb.GetInstanceResponse:
         workflows = self._workflows(request.router)
         state = await workflows.get(request.instanceId, request.getInputsAndOutputs)
         return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
     async def _wait_for_start(
-        self, request: pb.GetInstanceRequest, context: Context
+        self, request: pb.GetInstanceRequest, call: Call
     ) -> pb.GetInstanceResponse:
         workflows = self._workflows(request.router)
-        await _send_headers(context)
+        await call.send_headers()
         async with self._polls.open():
             state = await workflows.wait_for_start(request.instanceId, request.getInputsAndOutputs)
         return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
     async def _wait_for_completion(
-        self, request: pb.GetInstanceRequest, context: Context
+        self, request: pb.GetInstanceRequest, call: Call
     ) -> pb.GetInstanceResponse:
         workflows = self._workflows(request.router)
-        await _send_headers(context)
+        await call.send_headers()
         async with self._polls.open():
             state = await workflows.wait_for_completion(
                 request.instanceId, request.getInputsAndOutputs
             )
         return pb.GetInstanceResponse(exists=state is not None, workflowState=state)
 
-    async def _raise_event(self, request: pb.RaiseEventRequest, _: Context) -> None:
+    async def _raise_event(self, request: pb.RaiseEventRequest, _: Call) -> None:
         payload = request.input.value if request.HasField("input") else None
         await self._workflows(request.router).raise_event(request.instanceId, request.name, payload)
 
-    async def _terminate(self, request: pb.TerminateRequest, _: Context) -> None:
+    async def _terminate(self, request: pb.TerminateRequest, _: Call) -> None:
         output = request.output.value if request.HasField("output") else None
         workflows = self._workflows(request.router)
         await workflows.terminate(request.instanceId, output, request.recursive)
 
-    async def _suspend(self, request: pb.SuspendRequest, _: Context) -> None:
+    async def _suspend(self, request: pb.SuspendRequest, _: Call) -> None:
         reason = request.reason.value or None
         await self._workflows(request.router).suspend(request.instanceId, reason)
 
-    async def _resume(self, request: pb.ResumeRequest, _: Context) -> None:
+    async def _resume(self, request: pb.ResumeRequest, _: Call) -> None:
         reason = request.reason.value or None
         await self._workflows(request.router).resume(request.instanceId, reason)
 
-    async def _purge(
-        self, request: pb.PurgeInstancesRequest, _: Context
-    ) -> pb.PurgeInstancesResponse:
+    async def _purge(self, request: pb.PurgeInstancesRequest, _: Call) -> pb.PurgeInstancesResponse:
         workflows = self._workflows(request.router)
         if request.HasField("purgeInstanceFilter"):
             count = await workflows.purge_matching(
@@ -170,19 +168,19 @@ class TaskHub:
         return pb.PurgeInstancesResponse(deletedInstanceCount=count)
 
     async def _rerun(
-        self, request: pb.RerunWorkflowFromEventRequest, _: Context
+        self, request: pb.RerunWorkflowFromEventRequest, _: Call
     ) -> pb.RerunWorkflowFromEventResponse:
         instance_id = await self._workflows(request.router).rerun(request)
         return pb.RerunWorkflowFromEventResponse(newInstanceID=instance_id)
 
     async def _history(
-        self, request: pb.GetInstanceHistoryRequest, context: Context
+        self, request: pb.GetInstanceHistoryRequest, call: Call
     ) -> pb.GetInstanceHistoryResponse:
         history = await self._backend.engine.workflows().history(request.instanceId)
-        return history_for(traits_of(_user_agent(context)), history)
+        return history_for(traits_of(call.header("user-agent")), history)
 
     async def _list(
-        self, request: pb.ListInstanceIDsRequest, _: Context
+        self, request: pb.ListInstanceIDsRequest, _: Call
     ) -> pb.ListInstanceIDsResponse:
         page_size = request.pageSize if request.HasField("pageSize") else None
         workflows = self._backend.engine.workflows()
@@ -192,24 +190,7 @@ class TaskHub:
         return pb.ListInstanceIDsResponse(instanceIds=ids, continuationToken=token)
 
 
-def _user_agent(context: Context) -> str:
-    return str(dict(context.invocation_metadata() or ()).get("user-agent", ""))
-
-
-async def _send_headers(context: Context) -> None:
-    """.NET 1.16's HTTP client gives up on a call whose headers take 100 s."""
-    try:
-        await context.send_initial_metadata(())
-    except grpc.aio.BaseError:
-        raise Unavailable("The caller has closed the call.") from None
-
-
-def _peer_if_needed(answer: pb.WorkflowResponse | pb.ActivityResponse, context: Context) -> str:
-    """Only an answer without a token is matched by its connection, and asking gRPC is not free."""
-    return "" if answer.completionToken else context.peer()
-
-
-def _start_wait(context: Context) -> float:
+def _start_wait(call: Call) -> float:
     """Leaves time to reply: a caller whose deadline passes cannot tell that its start is stored."""
-    remaining: float | None = context.time_remaining()
+    remaining = call.time_remaining()
     return MAX_START_WAIT if remaining is None else min(MAX_START_WAIT, 0.8 * remaining)

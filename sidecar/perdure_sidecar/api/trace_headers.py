@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.api.grpc_server import Context
+from perdure_sidecar.api.grpc.calls import Call
 from perdure_sidecar.core import spans
 
 
@@ -12,5 +12,7 @@ def trace_in(headers: Mapping[str, str] | Mapping[str, str | bytes]) -> pb.Trace
     return caller.on_wire() if caller else None
 
 
-def trace_of_call(context: Context) -> pb.TraceContext | None:
-    return trace_in(dict(context.invocation_metadata() or ()))
+def trace_of_call(call: Call) -> pb.TraceContext | None:
+    if not (parent := call.header("traceparent")):
+        return None
+    return trace_in({"traceparent": parent, "tracestate": call.header("tracestate")})

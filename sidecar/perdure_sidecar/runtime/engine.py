@@ -1,7 +1,7 @@
 """The runtime, put together. It does no I/O except through what it is given."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
@@ -251,11 +251,21 @@ class Engine:
         intake.apply(intake.CAPABILITIES, profile.capabilities)
         return self._dispatcher.connect(profile)
 
+    def take_answer(
+        self, response: pb.WorkflowResponse | pb.ActivityResponse, peer: str
+    ) -> Awaitable[None] | None:
+        """Takes an answer for open work at once. For any other, it returns what to await."""
+        if isinstance(response, pb.WorkflowResponse):
+            return self._completions.turn_answered(response, peer)
+        return self._completions.activity_answered(response, peer)
+
     async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
-        await self._completions.turn_answered(response, peer)
+        if rest := self._completions.turn_answered(response, peer):
+            await rest
 
     async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
-        await self._completions.activity_answered(response, peer)
+        if rest := self._completions.activity_answered(response, peer):
+            await rest
 
     # ---- For `cluster/`
 

@@ -12,6 +12,9 @@ Options: TypeAlias = list[tuple[str, int | str]]
 PATH_PREFIX = "/perdure.internal.v1/"
 REFUSED = grpc.StatusCode.FAILED_PRECONDITION
 
+NO_SHEDDING_BY_AGE = ("grpc.server_max_unrequested_time_in_server", 24 * 3600)
+"""In seconds. By default, a server cancels a call that its event loop has not taken within 30."""
+
 # What a server sends on a stream starts with one of these. The end is a message and not a status,
 # because grpc.aio discards a status, and any unread messages, if it arrives during a write.
 MESSAGE, END_REFUSED, END = b"m", b"r", b"e"
@@ -51,6 +54,7 @@ class GrpcSettings:
             # By default, a burst of over 1,000 calls that the loop has yet to accept is shed.
             ("grpc.server.max_pending_requests", 20_000),
             ("grpc.server.max_pending_requests_hard_limit", 30_000),
+            NO_SHEDDING_BY_AGE,
         ]
 
     def _shared_options(self) -> Options:

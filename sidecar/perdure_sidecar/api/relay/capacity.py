@@ -57,7 +57,7 @@ class Capacity:
     async def start_grpc_call(self) -> None:
         """A step that sometimes pauses until the server has accepted the calls that are queued.
 
-        The gRPC server accepts calls in order, so a flood that queued there would hold up the
+        grpcio accepts calls in order, so a flood that queued there would hold up the
         workers' calls. The pause makes it queue here instead.
         """
         self._arrived += 1

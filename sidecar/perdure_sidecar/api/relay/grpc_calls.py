@@ -1,16 +1,18 @@
 """Relays gRPC calls as bytes. A method whose shape is not known is taken for two streams."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import grpc
-from grpc import StatusCode
 
 from perdure_sidecar.api.errors import ApiError, daprd_away
-from perdure_sidecar.api.grpc_server import RELAY_OPTIONS, Context, Handler
+from perdure_sidecar.api.grpc.calls import Call, CallClosed, CallFailed
+from perdure_sidecar.api.grpc.grpcio_server import RECEIVING_OPTIONS
+from perdure_sidecar.api.grpc.methods import Method, Traffic
+from perdure_sidecar.api.grpc_codes import Code
 from perdure_sidecar.api.relay.capacity import Capacity
 
 SERVICE = "/dapr.proto.runtime.v1.Dapr/"
@@ -26,13 +28,13 @@ _UNARY = frozenset(
 )
 """The calls that apps make most. Relaying one as a unary call takes about half of the CPU."""
 _SMALL_REQUEST_BYTES = 16 << 10
-_ENDED = (grpc.RpcError, grpc.aio.BaseError)
+_ENDED = (grpc.RpcError, grpc.aio.BaseError, CallClosed)
 """These say that one side has ended a call. Its status then says why."""
 _READY = grpc.ChannelConnectivity.READY
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": -1,
     "grpc.max_send_message_length": -1,
-    **RELAY_OPTIONS,
+    **RECEIVING_OPTIONS,
     # daprd is beside the sidecar, and the app should be served as soon as it is back.
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 250,
@@ -59,13 +61,12 @@ class GrpcRelay:
             f"dns:///{address}", list(_CHANNEL_OPTIONS.items())
         )
 
-    def handler(self, method: str, amend: Callable[[bytes], bytes] | None = None) -> Handler:
+    def handler(self, method: str, amend: Callable[[bytes], bytes] | None = None) -> Method:
         """`amend` may change the reply of a unary method."""
         if method in _UNARY:
-            unary = partial(self._relay_unary, method, amend)
-            return grpc.stream_unary_rpc_method_handler(partial(self._serve, unary))
+            return Method(partial(self._relay_unary, method, amend), Traffic.RELAYED)
         streams = partial(self._relay_streams, method)
-        return grpc.stream_stream_rpc_method_handler(partial(self._serve, streams))
+        return Method(streams, Traffic.RELAYED, streams_requests=True, streams_replies=True)
 
     async def ask(self, method: str, metadata: dict[str, str], timeout: float) -> bytes:
         """Makes a call of the sidecar's own, with an empty request. Raises `grpc.RpcError`."""
@@ -79,95 +80,92 @@ class GrpcRelay:
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _serve(
-        self, relay: Callable[[Context], Awaitable[bytes | None]], _: object, context: Context
-    ) -> bytes | None:
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
         outcome = "relayed"
         try:
             with self._capacity.call():
-                await self._capacity.start_grpc_call()
-                return await relay(context)
+                yield
         except ApiError as error:
-            outcome = "unavailable" if error.grpc_code is StatusCode.UNAVAILABLE else "refused"
-            context.set_code(error.grpc_code)
-            context.set_details(str(error))
-            return None
+            outcome = "unavailable" if error.grpc_code is Code.UNAVAILABLE else "refused"
+            raise
         finally:
             self._count(outcome)
 
     async def _relay_unary(
-        self, method: str, amend: Callable[[bytes], bytes] | None, context: Context
+        self, method: str, amend: Callable[[bytes], bytes] | None, request: bytes, app: Call
     ) -> bytes | None:
-        request, reply = await context.read(), None
-        if not isinstance(request, bytes):
-            raise ApiError(400, "ERR_MALFORMED_REQUEST", "The call has no request. Send one.")
-        if len(request) > _SMALL_REQUEST_BYTES:
+        with self._counted():
+            if len(request) > _SMALL_REQUEST_BYTES:
+                self._capacity.check_room()
+            invoke: Any = self._channel.unary_unary(method)
+            reply = None
+            with self._capacity.holding(request):
+                await self._capacity.start_grpc_call()
+                daprd = invoke(request, **_settings_of(app))
+                with suppress(grpc.RpcError):
+                    reply = await daprd
+            await _pass_headers(daprd, app)
+            await self._pass_status(daprd, app)
+            return amend(reply) if amend and reply is not None else reply
+
+    async def _relay_streams(self, method: str, _: bytes, app: Call) -> None:
+        with self._counted():
+            await self._capacity.start_grpc_call()
             self._capacity.check_room()
-        invoke: Any = self._channel.unary_unary(method)
-        with self._capacity.holding(request):
-            call = invoke(request, **_settings_of(context))
-            with suppress(grpc.RpcError):
-                reply = await call
-        with suppress(grpc.aio.BaseError):
-            await _pass_headers(call, context)
-        await self._pass_status(call, context)
-        return amend(reply) if amend and reply is not None else reply
+            daprd: Any = self._channel.stream_stream(method)(**_settings_of(app))
+            try:
+                async with asyncio.TaskGroup() as group:
+                    requests = group.create_task(self._pass_requests(app, daprd))
+                    await self._pass_replies(daprd, app)
+                    await self._pass_status(daprd, app)
+                    requests.cancel()
+            except ExceptionGroup as failure:
+                raise failure.exceptions[0] from None
+            finally:
+                daprd.cancel()
 
-    async def _relay_streams(self, method: str, context: Context) -> None:
-        self._capacity.check_room()
-        call: Any = self._channel.stream_stream(method)(**_settings_of(context))
-        try:
-            async with asyncio.TaskGroup() as group:
-                requests = group.create_task(self._pass_requests(context, call))
-                await self._pass_replies(call, context)
-                await self._pass_status(call, context)
-                requests.cancel()
-        except ExceptionGroup as failure:
-            raise failure.exceptions[0] from None
-        finally:
-            call.cancel()
-
-    async def _pass_requests(self, context: Context, call: Any) -> None:
+    async def _pass_requests(self, app: Call, daprd: Any) -> None:
         with suppress(*_ENDED):
-            await call.wait_for_connection()
+            await daprd.wait_for_connection()
             first = True
-            while isinstance(message := await context.read(), bytes):
+            while (message := await app.read()) is not None:
                 # Many calls may start before any of their requests has arrived.
                 if first and len(message) > _SMALL_REQUEST_BYTES:
                     self._capacity.check_room()
                 with self._capacity.holding(message):
-                    # If daprd has just ended the call, `call.write` replaces its status.
-                    await call._cython_call.send_serialized_message(message)  # noqa: SLF001
+                    # If daprd has just ended the call, the public `write` replaces its status.
+                    await daprd._cython_call.send_serialized_message(message)  # noqa: SLF001
                 del message  # It may be large, and the next may be long in coming.
                 if not first:
                     await self._capacity.step()
                 first = False
-            await call.done_writing()
+            await daprd.done_writing()
 
-    async def _pass_replies(self, call: Any, context: Context) -> None:
-        with suppress(*_ENDED):
-            await _pass_headers(call, context)
+    async def _pass_replies(self, daprd: Any, app: Call) -> None:
+        with suppress(grpc.RpcError, grpc.aio.BaseError):
+            await _pass_headers(daprd, app)
             first = True
-            while isinstance(message := await call.read(), bytes):
-                await context.write(message)
+            while isinstance(message := await daprd.read(), bytes):
+                await app.write(message)
                 del message
                 if not first:
                     await self._capacity.step()
                 first = False
 
-    async def _pass_status(self, call: Any, context: Context) -> None:
-        code = await call.code()
-        if code is StatusCode.UNAVAILABLE and self._channel.get_state() is not _READY:
+    async def _pass_status(self, daprd: Any, app: Call) -> None:
+        code = Code[(await daprd.code()).name]
+        if code is Code.UNAVAILABLE and self._channel.get_state() is not _READY:
             raise daprd_away(self._address)
-        context.set_trailing_metadata(tuple(await call.trailing_metadata()))
-        context.set_code(code)
-        context.set_details(await call.details())
+        app.trailers = tuple(await daprd.trailing_metadata())
+        if code is not Code.OK:
+            raise CallFailed(code, await daprd.details())
 
 
-def _settings_of(context: Context) -> dict[str, Any]:
-    return {"metadata": context.invocation_metadata(), "timeout": context.time_remaining()}
+def _settings_of(app: Call) -> dict[str, Any]:
+    return {"metadata": app.metadata(), "timeout": app.time_remaining()}
 
 
-async def _pass_headers(call: Any, context: Context) -> None:
-    if headers := tuple(await call.initial_metadata()):
-        await context.send_initial_metadata(headers)
+async def _pass_headers(daprd: Any, app: Call) -> None:
+    if headers := tuple(await daprd.initial_metadata()):
+        await app.send_headers(headers)

@@ -1,6 +1,6 @@
 """Takes workers' answers, and passes each to the turn or the activity that it is for."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +33,8 @@ class Completions:
     _activities: ActivityDriver
     _peers: Peers
 
-    async def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> None:
+    def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> Awaitable[None] | None:
+        """What it returns has to be awaited. That is rare: the answer is not for open work."""
         intake.trim_answer(response)
         work = self._dispatcher.answered(
             response.completionToken, peer, (response.instanceId, None)
@@ -45,10 +46,11 @@ class Completions:
         elif isinstance(work, TurnWork):
             self._batcher.turn_took(self._context.clock.monotonic() - work.queued_at)
             self._batcher.add(partial(self._guarded, work, partial(work.answered, response)))
-        elif not await self._relay("workflow", response):
-            self._turns.answered_late(response, peer)
+        else:
+            return self._other_turn(response, peer)
+        return None
 
-    async def activity_answered(self, response: pb.ActivityResponse, peer: str) -> None:
+    def activity_answered(self, response: pb.ActivityResponse, peer: str) -> Awaitable[None] | None:
         if response.HasField("failureDetails"):
             limits.cut_failure(response.failureDetails)
         key = response.instanceId, response.taskId
@@ -58,7 +60,14 @@ class Completions:
             self._batcher.add(
                 partial(self._guarded, work, partial(self._take_outcome, work, response))
             )
-            return
+            return None
+        return self._other_activity(response)
+
+    async def _other_turn(self, response: pb.WorkflowResponse, peer: str) -> None:
+        if not await self._relay("workflow", response):
+            self._turns.answered_late(response, peer)
+
+    async def _other_activity(self, response: pb.ActivityResponse) -> None:
         intake.admit(response)  # Nothing here has asked for it, so its names may be anything.
         if not await self._relay("activity", response):
             token = Token.parse(response.completionToken)
