@@ -226,17 +226,205 @@ spec:
                           x-kubernetes-validations:
                           - rule: self.lowerAscii() in ['', 'stall', 'fail']
                             message: is not a known choice. Write stall or fail.
+                        rateLimit:
+                          description: How often the matching activities, together, may be handed to workers.
+                          type: object
+                          properties:
+                            count:
+                              description: How many hand-overs each period allows.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: 'type(self) == int ? self > 0 && self < 2147483648 : (self == ''''
+                                  || int(self) > 0 && int(self) < 2147483648)'
+                                message: must be a whole number above zero and under 2147483648. Write
+                                  plain digits, as in 10.
+                            per:
+                              description: 'The length of the period. Default: 1s.'
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                                message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
+                                  There is no unit for days: a day is 24h and a week 168h.'
+                          required:
+                          - count
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: 'size(dyn(self)) == (has(dyn(self).count) ? 1 : 0) + (has(dyn(self).per)
+                              ? 1 : 0)'
+                            message: has a key that is not known. Use only count, per.
+                        priority:
+                          description: 'From 1, which goes first, to 5. Default: that of the activity''s
+                            workflow.'
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: 'type(self) == int ? self >= 1 && self <= 5 : (self == '''' || int(self)
+                              >= 1 && int(self) <= 5)'
+                            message: is not a priority. Write 1, which goes first, to 5.
                       required:
                       - name
                       x-kubernetes-preserve-unknown-fields: true
                       x-kubernetes-validations:
                       - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).timeout)
                           ? 1 : 0) + (has(dyn(self).maxDeliveries) ? 1 : 0) + (has(dyn(self).onMissing)
-                          ? 1 : 0)'
-                        message: has a key that is not known. Use only name, timeout, maxDeliveries, onMissing.
+                          ? 1 : 0) + (has(dyn(self).rateLimit) ? 1 : 0) + (has(dyn(self).priority) ? 1
+                          : 0)'
+                        message: has a key that is not known. Use only name, timeout, maxDeliveries, onMissing,
+                          rateLimit, priority.
+                  workflowPolicies:
+                    description: Limits and more, by workflow name. For each field, the first match that
+                      sets it counts.
+                    type: array
+                    maxItems: 1000
+                    items:
+                      type: object
+                      properties:
+                        name:
+                          description: A case-sensitive glob for the workflow's name, such as order* or
+                            *.
+                          type: string
+                          minLength: 1
+                        priority:
+                          description: 'From 1, which goes first, to 5. Default: that of the workflow''s
+                            parent, or else 3.'
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: 'type(self) == int ? self >= 1 && self <= 5 : (self == '''' || int(self)
+                              >= 1 && int(self) <= 5)'
+                            message: is not a priority. Write 1, which goes first, to 5.
+                        rateLimit:
+                          description: How often the matching workflows, together, may have their first
+                            turn.
+                          type: object
+                          properties:
+                            count:
+                              description: How many hand-overs each period allows.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: 'type(self) == int ? self > 0 && self < 2147483648 : (self == ''''
+                                  || int(self) > 0 && int(self) < 2147483648)'
+                                message: must be a whole number above zero and under 2147483648. Write
+                                  plain digits, as in 10.
+                            per:
+                              description: 'The length of the period. Default: 1s.'
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                                message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
+                                  There is no unit for days: a day is 24h and a week 168h.'
+                          required:
+                          - count
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: 'size(dyn(self)) == (has(dyn(self).count) ? 1 : 0) + (has(dyn(self).per)
+                              ? 1 : 0)'
+                            message: has a key that is not known. Use only count, per.
+                        maxRunning:
+                          description: How many of the matching workflows may be started and unfinished.
+                            The rest stay PENDING.
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: 'type(self) == int ? self > 0 && self < 2147483648 : (self == '''' ||
+                              int(self) > 0 && int(self) < 2147483648)'
+                            message: must be a whole number above zero and under 2147483648. Write plain
+                              digits, as in 10.
+                        idReuse:
+                          description: 'Whether a start may reuse the ID of a finished instance: allow,
+                            the default, or reject.'
+                          type: string
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: self.lowerAscii() in ['', 'allow', 'reject']
+                            message: is not a known choice. Write allow or reject.
+                        timeout:
+                          description: How long after its first start the workflow is terminated. There
+                            is no limit by default.
+                          x-kubernetes-int-or-string: true
+                          maxLength: 64
+                          x-kubernetes-validations:
+                          - rule: "type(self) == int ? false : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                              \u03BCm]?s|m|h))+)$') && duration(self) > duration('0s'))"
+                            message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
+                              There is no unit for days: a day is 24h and a week 168h.'
+                        retention:
+                          description: When these instances are purged. A status that it leaves out follows
+                            stateRetentionPolicy.
+                          type: object
+                          properties:
+                            anyTerminal:
+                              description: For a completed, failed or terminated instance that has no
+                                value of its own.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                                message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
+                                  2h45m. There is no unit for days: a day is 24h and a week 168h.'
+                            completed:
+                              description: For a completed instance.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                                message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
+                                  2h45m. There is no unit for days: a day is 24h and a week 168h.'
+                            failed:
+                              description: For a failed instance.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                                message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
+                                  2h45m. There is no unit for days: a day is 24h and a week 168h.'
+                            terminated:
+                              description: For a terminated instance.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                                message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
+                                  2h45m. There is no unit for days: a day is 24h and a week 168h.'
+                            stalled:
+                              description: For a stalled instance, which anyTerminal does not cover.
+                              x-kubernetes-int-or-string: true
+                              maxLength: 64
+                              x-kubernetes-validations:
+                              - rule: "type(self) == int ? self == 0 : (self == '' || self.matches('^[+-]?(0|([0-9.]+([nu\xB5\
+                                  \u03BCm]?s|m|h))+)$') && duration(self) >= duration('0s'))"
+                                message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
+                                  2h45m. There is no unit for days: a day is 24h and a week 168h.'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: 'size(dyn(self)) == (has(dyn(self).anyTerminal) ? 1 : 0) + (has(dyn(self).completed)
+                              ? 1 : 0) + (has(dyn(self).failed) ? 1 : 0) + (has(dyn(self).terminated)
+                              ? 1 : 0) + (has(dyn(self).stalled) ? 1 : 0)'
+                            message: has a key that is not known. Use only anyTerminal, completed, failed,
+                              terminated, stalled.
+                      required:
+                      - name
+                      x-kubernetes-preserve-unknown-fields: true
+                      x-kubernetes-validations:
+                      - rule: 'size(dyn(self)) == (has(dyn(self).name) ? 1 : 0) + (has(dyn(self).priority)
+                          ? 1 : 0) + (has(dyn(self).rateLimit) ? 1 : 0) + (has(dyn(self).maxRunning) ?
+                          1 : 0) + (has(dyn(self).idReuse) ? 1 : 0) + (has(dyn(self).timeout) ? 1 : 0)
+                          + (has(dyn(self).retention) ? 1 : 0)'
+                        message: has a key that is not known. Use only name, priority, rateLimit, maxRunning,
+                          idReuse, timeout, retention.
                   activitiesPerWorker:
-                    description: 'How many activities a worker is sent at once while any has a timeout.
-                      Default: by its SDK.'
+                    description: 'Activities sent to a worker at once under a timeout or a priority. Default:
+                      by its SDK.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -438,24 +626,36 @@ spec:
                   onMissing:
                     description: 'Refused here: it belongs in an entry of activityPolicies.'
                     x-kubernetes-preserve-unknown-fields: true
+                  maxRunning:
+                    description: 'Refused here: it belongs in an entry of workflowPolicies.'
+                    x-kubernetes-preserve-unknown-fields: true
+                  idReuse:
+                    description: 'Refused here: it belongs in an entry of workflowPolicies.'
+                    x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
                 - rule: '!has(dyn(self).features)'
                   message: features is in the wrong place. Put it directly under spec.
                 - rule: '!has(dyn(self).onMissing)'
                   message: onMissing is in the wrong place. Put it in an entry of activityPolicies.
+                - rule: '!has(dyn(self).maxRunning)'
+                  message: maxRunning is in the wrong place. Put it in an entry of workflowPolicies.
+                - rule: '!has(dyn(self).idReuse)'
+                  message: idReuse is in the wrong place. Put it in an entry of workflowPolicies.
                 - rule: 'size(dyn(self)) == (has(dyn(self).maxConcurrentWorkflowInvocations) ? 1 : 0)
                     + (has(dyn(self).maxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).globalMaxConcurrentWorkflowInvocations)
                     ? 1 : 0) + (has(dyn(self).globalMaxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).workflowConcurrencyLimits)
                     ? 1 : 0) + (has(dyn(self).activityConcurrencyLimits) ? 1 : 0) + (has(dyn(self).onReplayError)
-                    ? 1 : 0) + (has(dyn(self).activityPolicies) ? 1 : 0) + (has(dyn(self).activitiesPerWorker)
-                    ? 1 : 0) + (has(dyn(self).stateRetentionPolicy) ? 1 : 0) + (has(dyn(self).historySize)
-                    ? 1 : 0) + (has(dyn(self).payloadOffload) ? 1 : 0) + (has(dyn(self).activityDispatchMode)
-                    ? 1 : 0) + (has(dyn(self).features) ? 1 : 0) + (has(dyn(self).onMissing) ? 1 : 0)'
+                    ? 1 : 0) + (has(dyn(self).activityPolicies) ? 1 : 0) + (has(dyn(self).workflowPolicies)
+                    ? 1 : 0) + (has(dyn(self).activitiesPerWorker) ? 1 : 0) + (has(dyn(self).stateRetentionPolicy)
+                    ? 1 : 0) + (has(dyn(self).historySize) ? 1 : 0) + (has(dyn(self).payloadOffload) ?
+                    1 : 0) + (has(dyn(self).activityDispatchMode) ? 1 : 0) + (has(dyn(self).features)
+                    ? 1 : 0) + (has(dyn(self).onMissing) ? 1 : 0) + (has(dyn(self).maxRunning) ? 1 : 0)
+                    + (has(dyn(self).idReuse) ? 1 : 0)'
                   message: has a key that is not known. Use only maxConcurrentWorkflowInvocations, maxConcurrentActivityInvocations,
                     globalMaxConcurrentWorkflowInvocations, globalMaxConcurrentActivityInvocations, workflowConcurrencyLimits,
-                    activityConcurrencyLimits, onReplayError, activityPolicies, activitiesPerWorker, stateRetentionPolicy,
-                    historySize, payloadOffload.
+                    activityConcurrencyLimits, onReplayError, activityPolicies, workflowPolicies, activitiesPerWorker,
+                    stateRetentionPolicy, historySize, payloadOffload.
               metrics:
                 description: What the metrics port publishes.
                 type: object
@@ -948,6 +1148,9 @@ spec:
               activityPolicies:
                 description: 'Refused here: it belongs under spec.workflow.'
                 x-kubernetes-preserve-unknown-fields: true
+              workflowPolicies:
+                description: 'Refused here: it belongs under spec.workflow.'
+                x-kubernetes-preserve-unknown-fields: true
               activitiesPerWorker:
                 description: 'Refused here: it belongs under spec.workflow.'
                 x-kubernetes-preserve-unknown-fields: true
@@ -990,6 +1193,8 @@ spec:
               message: onReplayError is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).activityPolicies)'
               message: activityPolicies is in the wrong place. Put it under spec.workflow.
+            - rule: '!has(dyn(self).workflowPolicies)'
+              message: workflowPolicies is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).activitiesPerWorker)'
               message: activitiesPerWorker is in the wrong place. Put it under spec.workflow.
             - rule: '!has(dyn(self).stateRetentionPolicy)'
@@ -1087,6 +1292,21 @@ spec:
                     effective:
                       description: How many can execute at once, after the limit is divided.
                       type: integer
+              policies:
+                description: The policies by name, in the order of matching.
+                type: array
+                items:
+                  type: object
+                  properties:
+                    kind:
+                      description: workflow or activity.
+                      type: string
+                    name:
+                      description: The entry's glob.
+                      type: string
+                    settings:
+                      description: What the entry sets.
+                      type: string
               retention:
                 description: How long a finished instance is kept.
                 type: object

@@ -97,12 +97,14 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
 
 
 def _policy_lines(written: "WorkflowSpec") -> Iterator[str]:
+    from perdure.manifests.schema.workflow import settings_in_words
+
     if "on_replay_error" in written.model_fields_set:
         yield f"on a replay error: {written.on_replay_error}"
     for policy in written.activity_policies:
-        fields = policy.model_dump(exclude={"name"}, exclude_none=True)
-        settings = ", ".join(f"{key} {value}" for key, value in fields.items())
-        yield f"activities named {policy.name}: {settings or 'nothing is set'}"
+        yield f"activities named {policy.name}: {settings_in_words(policy)}"
+    for entry in written.workflow_policies:
+        yield f"workflows named {entry.name}: {settings_in_words(entry)}"
     if written.activities_per_worker:
         yield f"activities per worker: {written.activities_per_worker}"
 

@@ -24,6 +24,7 @@ from perdure.manifests.schema.workflow import (
     ActivityPolicySpec,
     HistorySize,
     PayloadOffload,
+    WorkflowPolicySpec,
 )
 
 Schema = dict[str, Any]
@@ -74,6 +75,14 @@ _SCALARS: list[tuple[Any, Schema]] = [
         ),
     ),
     (
+        fields.Priority,
+        _number_or_text(
+            f"self >= 1 && self <= {fields.LOWEST_PRIORITY}",
+            f"int(self) >= 1 && int(self) <= {fields.LOWEST_PRIORITY}",
+            f"is not a priority. Write 1, which goes first, to {fields.LOWEST_PRIORITY}.",
+        ),
+    ),
+    (
         fields.Duration,
         _number_or_text(
             "self == 0",
@@ -107,6 +116,7 @@ _SCALARS: list[tuple[Any, Schema]] = [
 
 _NARROWER: dict[tuple[type[Model], str], Schema] = {
     (ActivityPolicySpec, "name"): {"minLength": 1},
+    (WorkflowPolicySpec, "name"): {"minLength": 1},
     (PayloadOffload, "threshold"): _number_or_text(
         f"self >= {SMALLEST_THRESHOLD}",
         f"{_SIZE} && !quantity(self).isLessThan(quantity('{SMALLEST_THRESHOLD}'))",

@@ -34,6 +34,11 @@ _LIMIT = _record(
     share=_of("integer", "How many permits each of those schedulers grants."),
     effective=_of("integer", "How many can execute at once, after the limit is divided."),
 )
+_POLICY = _record(
+    kind=_of("string", "workflow or activity."),
+    name=_of("string", "The entry's glob."),
+    settings=_of("string", "What the entry sets."),
+)
 _GROUP = _record(
     gates=_texts("The feature gates that these sidecars started with."),
     pods=_texts("The names of their pods."),
@@ -54,6 +59,7 @@ STATUS = _record(
         message=_of("string"),
     ),
     limits=_of("array", "The concurrency limits in effect.", items=_LIMIT),
+    policies=_of("array", "The policies by name, in the order of matching.", items=_POLICY),
     retention=_of(
         "object", "How long a finished instance is kept.", additionalProperties=_of("string")
     ),

@@ -8,11 +8,19 @@ from typing import TYPE_CHECKING
 
 from perdure.manifests import Configuration
 from perdure.manifests.schema.configuration import FAST_PATH
+from perdure.manifests.schema.workflow import ActivityPolicySpec, WorkflowPolicySpec
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
 from perdure_sidecar.api.relay.daprd import DaprdAddresses
-from perdure_sidecar.core.policy import ActivityPolicy, Offload, Policy
+from perdure_sidecar.core.policy import (
+    ActivityPolicy,
+    MaxRunning,
+    Offload,
+    Policy,
+    Rate,
+    WorkflowPolicy,
+)
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.runtime.settings import Limit, Periods, Settings
 
@@ -127,7 +135,8 @@ def policy_for(
     return Policy(
         app_id,
         namespace,
-        retention=_retention(configuration),
+        retention=_retention(configuration.workflow.retention),
+        workflow_policies=_workflow_policies(configuration),
         trace_sampling=tracing.sampling(configuration, environ),
         offload=_offload(configuration),
     )
@@ -142,11 +151,12 @@ def with_workflow_settings(settings: Settings, configuration: Configuration) -> 
         settings,
         policy=replace(
             settings.policy,
-            retention=_retention(configuration),
+            retention=_retention(flow.retention),
             suggest_ratio=flow.suggest_ratio,
             warn_ratio=flow.warn_ratio,
             on_replay_error=written.on_replay_error,
             activity_policies=_activity_policies(configuration),
+            workflow_policies=_workflow_policies(configuration),
             activities_per_worker=written.activities_per_worker,
         ),
         fast_path=configuration.fast_path,
@@ -167,8 +177,7 @@ def api_token(environ: Mapping[str, str]) -> str:
     return token
 
 
-def _retention(configuration: Configuration) -> dict[Status, float]:
-    kept = configuration.workflow.retention
+def _retention(kept: Mapping[str, float]) -> dict[Status, float]:
     return {Status[name.upper()]: seconds for name, seconds in kept.items()}
 
 
@@ -179,9 +188,31 @@ def _activity_policies(configuration: Configuration) -> tuple[ActivityPolicy, ..
             timeout=parse_duration(entry.timeout) if entry.timeout else None,
             max_deliveries=entry.max_deliveries,
             on_missing=entry.on_missing,
+            rate_limit=_rate(entry),
+            priority=entry.priority,
         )
         for entry in configuration.spec.workflow.activity_policies
     )
+
+
+def _workflow_policies(configuration: Configuration) -> tuple[WorkflowPolicy, ...]:
+    return tuple(
+        WorkflowPolicy(
+            entry.name,
+            priority=entry.priority,
+            rate_limit=_rate(entry),
+            max_running=MaxRunning(entry.name, entry.max_running) if entry.max_running else None,
+            id_reuse=entry.id_reuse,
+            timeout=parse_duration(entry.timeout) if entry.timeout else None,
+            retention=_retention(entry.retention.seconds()) if entry.retention else None,
+        )
+        for entry in configuration.spec.workflow.workflow_policies
+    )
+
+
+def _rate(entry: ActivityPolicySpec | WorkflowPolicySpec) -> Rate | None:
+    rate = entry.rate_limit
+    return Rate(entry.name, rate.count, parse_duration(rate.per)) if rate else None
 
 
 def _offload(configuration: Configuration) -> Offload | None:

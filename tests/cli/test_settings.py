@@ -10,7 +10,9 @@ from perdure_sidecar.core.records import Status
 from perdure_sidecar.options import BadOption, api_token, settings_for, with_workflow_settings
 from perdure_sidecar.runtime.settings import Limit, Periods
 
-OPTIONS = SimpleNamespace(app_id="orders", namespace="shop", max_body_size=1000, cluster=None)
+OPTIONS = SimpleNamespace(
+    app_id="orders", namespace="shop", max_body_size=1000, cache_size=1 << 20, cluster=None
+)
 DISABLED = (
     "WorkflowsFastPath is enabled but scheduler-enforced workflow concurrency limits are "
     "configured; disabling the fast path so the limits are enforced"
@@ -88,6 +90,21 @@ def test_policies_are_taken_and_an_edit_replaces_them():
     )
     assert found.policy.for_activity("Charge").timeout == 300
     assert with_workflow_settings(found, Configuration()).policy == Policy("orders", "shop", 1000)
+
+
+def test_a_workflow_takes_each_field_from_its_first_match_and_shares_that_entrys_limits():
+    policies = [
+        {"name": "pay*", "maxRunning": "2", "idReuse": "Reject", "retention": {"failed": "1h"}},
+        {"name": "*", "maxRunning": 9, "rateLimit": {"count": 5, "per": "1m"}, "timeout": "2s"},
+        {"name": "p*", "priority": 1, "retention": {"anyTerminal": "0s"}},
+    ]
+    flow = {"workflowPolicies": policies, "stateRetentionPolicy": {"stalled": "5s"}}
+    policy = settings(workflow=flow).policy
+    assert policy.for_workflow("payout")[1:6] == (1, ("*", 5, 60), ("pay*", 2), "reject", 2)
+    assert policy.for_workflow("order").max_running == ("*", 9)
+    statuses = (Status.FAILED, Status.COMPLETED, Status.STALLED)
+    assert [policy.retention_of("payout", status) for status in statuses] == [3600, 0, 5]
+    assert [policy.retention_of("order", status) for status in statuses] == [None, None, 5]
 
 
 @pytest.mark.parametrize("name", Periods.names())

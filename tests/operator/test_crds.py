@@ -59,7 +59,10 @@ spec:
     activitiesPerWorker: 8
     activityPolicies:
       - {name: "charge*", timeout: 5m, maxDeliveries: "3"}
-      - {name: "*", onMissing: stall}
+      - {name: "*", onMissing: stall, priority: "1", rateLimit: {count: 100, per: 1m}}
+    workflowPolicies:
+      - {name: order, priority: 5, rateLimit: {count: "50"}, maxRunning: 1000}
+      - {name: "pay*", idReuse: reject, timeout: 72h, retention: {completed: 1h}}
 ---
 spec:
   features: [{name: WorkflowPayloadOffload, enabled: true}]
@@ -175,7 +178,15 @@ def workflow(path, value):
         ("activityPolicies", [{"name": "a", "timeout": "0s"}], "above zero"),
         ("activityPolicies", [{"name": "a", "maxDeliveries": "0"}], "above zero"),
         ("activityPolicies", [{"name": "a", "onMissing": "skip"}], "Write stall or fail"),
-        ("activityPolicies", [{"name": "a", "priority": 1}], "Use only name, timeout"),
+        ("activityPolicies", [{"name": "a", "maxRunning": 1}], "Use only name, timeout"),
+        ("activityPolicies", [{"name": "a", "priority": 6}], "Write 1, which goes first"),
+        ("activityPolicies", [{"name": "a", "rateLimit": {"per": "1s"}}], "count: Required"),
+        ("workflowPolicies", [{"name": ""}], "at least 1 char"),
+        ("workflowPolicies", [{"name": "a", "priority": "0"}], "Write 1, which goes first"),
+        ("workflowPolicies", [{"name": "a", "maxRunning": 0}], "above zero"),
+        ("workflowPolicies", [{"name": "a", "idReuse": "never"}], "Write allow or reject"),
+        ("workflowPolicies", [{"name": "a", "timeout": "3d"}], "no unit for days"),
+        ("workflowPolicies", [{"name": "a", "retention": {"done": "1h"}}], "Use only anyTerminal"),
         ("historySize.warnRatio", 80, "at most 1"),
         ("historySize.suggestRatio", 0, "above 0"),
         ("historySize", {"suggestRatio": 0.9}, "Lower the first"),

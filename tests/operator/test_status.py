@@ -61,6 +61,17 @@ def test_shares_add_up_to_the_effective_limit(limit, schedulers):
     assert said["share"] >= 1
 
 
+def test_policies_are_shown_in_the_order_in_which_they_match():
+    policies = {
+        "workflowPolicies": [{"name": "order", "maxRunning": 9, "retention": {"failed": "1h"}}],
+        "activityPolicies": [{"name": "charge*", "rateLimit": {"count": 5}, "priority": 1}],
+    }
+    assert status(configuration(workflow=policies))["policies"] == [
+        {"kind": "workflow", "name": "order", "settings": "maxRunning 9, retention (failed 1h)"},
+        {"kind": "activity", "name": "charge*", "settings": "rateLimit 5 per 1s, priority 1"},
+    ]
+
+
 def test_retention_falls_back_to_any_terminal_and_then_to_forever():
     def retention(**policy):
         return status(configuration(workflow={"stateRetentionPolicy": policy}))["retention"]

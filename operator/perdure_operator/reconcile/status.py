@@ -9,6 +9,7 @@ from perdure.logs import printable
 from perdure.manifests import Configuration, delivered
 from perdure.manifests.problems import quoted
 from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
+from perdure.manifests.schema.workflow import settings_in_words
 from perdure.manifests.source import annotation
 from perdure_operator.events import Notice
 from perdure_operator.kube import Object
@@ -158,6 +159,7 @@ def _in_effect(
     return {
         "fastPath": _fast_path(configuration, running),
         "limits": limits,
+        "policies": list(_policies(configuration)),
         "retention": {ending: period or "forever" for ending, period in periods.items()},
         "sidecars": {
             "running": sum(count for _, count in running),
@@ -222,6 +224,13 @@ def _limits(configuration: Configuration, scheduler_replicas: int) -> Iterator[O
     ):
         if limit:
             yield {"kind": kind, "scope": "sidecar", "configured": limit, "effective": limit}
+
+
+def _policies(configuration: Configuration) -> Iterator[Object]:
+    flow = configuration.spec.workflow
+    for kind, entries in ((WORKFLOW, flow.workflow_policies), (ACTIVITY, flow.activity_policies)):
+        for entry in entries:
+            yield {"kind": kind, "name": entry.name, "settings": settings_in_words(entry)}
 
 
 def _limit_label(limit: Object) -> str:

@@ -1,16 +1,40 @@
 """The settings that the core's decisions depend on."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from perdure_sidecar.core.records import Status
 
 DEFAULT_MAX_DISPATCH_SIZE = 128 << 20
 DEFAULT_MAX_DELIVERIES = 10
+DEFAULT_PRIORITY = 3
+MAX_REMEMBERED_NAMES = 4096
+"""For each kind of policy. Past it, the lookups are forgotten and worked out again."""
 
 Reaction: TypeAlias = Literal["fail", "stall"]
+
+
+class Rate(NamedTuple):
+    """A `rateLimit`: `count` hand-overs in `per` seconds.
+
+    Every name that takes it from the entry `glob` shares it.
+    """
+
+    glob: str
+    count: int  # type: ignore[assignment]  # It hides `tuple.count`, which nothing here needs.
+    per: float
+
+
+class MaxRunning(NamedTuple):
+    """A `maxRunning`: how many workflows may be started and unfinished.
+
+    Every name that takes it from the entry `glob` shares it.
+    """
+
+    glob: str
+    limit: int
 
 
 class ActivityPolicy(NamedTuple):
@@ -24,6 +48,28 @@ class ActivityPolicy(NamedTuple):
     """Seconds from the hand-over to a worker."""
     max_deliveries: int | None = None
     on_missing: Reaction | None = None
+    rate_limit: Rate | None = None
+    priority: int | None = None
+
+
+class WorkflowPolicy(NamedTuple):
+    """One entry of the Configuration's `workflowPolicies`. None means that it does not say.
+
+    `Policy.for_workflow` combines the entries whose glob, `name`, matches a workflow.
+    """
+
+    name: str
+    priority: int | None = None
+    rate_limit: Rate | None = None
+    max_running: MaxRunning | None = None
+    id_reuse: Literal["allow", "reject"] | None = None
+    timeout: float | None = None
+    """Seconds from the first start."""
+    retention: Mapping[Status, float] | None = None
+    """Read it through `Policy.retention_of`, which looks up each status by itself."""
+
+
+_Entry = TypeVar("_Entry", ActivityPolicy, WorkflowPolicy)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +113,13 @@ class Policy:
     activity_policies: tuple[ActivityPolicy, ...] = ()
     activities_per_worker: int | None = None
     """How many a worker is sent at once while any has a timeout. None leaves it to its SDK."""
+    workflow_policies: tuple[WorkflowPolicy, ...] = ()
+    _activities: dict[str, ActivityPolicy] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+    _workflows: dict[str, WorkflowPolicy] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
 
     @property
     def has_timeouts(self) -> bool:
@@ -74,12 +127,20 @@ class Policy:
 
     def for_activity(self, name: str) -> ActivityPolicy:
         """Each field comes from the first matching entry that sets it."""
-        found = ActivityPolicy(name)
-        for entry in self.activity_policies:
-            if fnmatchcase(name, entry.name):
-                merged = (b if a is None else a for a, b in zip(found, entry, strict=True))
-                found = ActivityPolicy._make(merged)
-        return found
+        known = self._activities
+        return known.get(name) or _combine(ActivityPolicy(name), self.activity_policies, known)
+
+    def for_workflow(self, name: str) -> WorkflowPolicy:
+        """Each field comes from the first matching entry that sets it."""
+        known = self._workflows
+        return known.get(name) or _combine(WorkflowPolicy(name), self.workflow_policies, known)
+
+    def retention_of(self, name: str, status: Status) -> float | None:
+        """Seconds to keep an instance of this workflow in this status. None is for ever."""
+        for entry in self.workflow_policies:
+            if entry.retention and status in entry.retention and fnmatchcase(name, entry.name):
+                return entry.retention[status]
+        return self.retention.get(status)
 
     @property
     def max_request_size(self) -> int:
@@ -87,3 +148,16 @@ class Policy:
         if self.offload is None or self.max_body_size <= 0:
             return self.max_body_size
         return max(self.max_body_size, self.offload.max_dispatch_size or DEFAULT_MAX_DISPATCH_SIZE)
+
+
+def _combine(found: _Entry, entries: tuple[_Entry, ...], known: dict[str, _Entry]) -> _Entry:
+    for entry in entries:
+        if fnmatchcase(found.name, entry.name):
+            merged: Iterator[Any] = (
+                a if a is not None else b for a, b in zip(found, entry, strict=True)
+            )
+            found = type(found)(*merged)
+    if len(known) >= MAX_REMEMBERED_NAMES:
+        known.clear()
+    known[found.name] = found
+    return found

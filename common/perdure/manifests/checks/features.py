@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import reduce
 
+from pydantic.alias_generators import to_camel
+
 from perdure.manifests.checks.models import check
 from perdure.manifests.problems import Findings, dotted, shortened
 from perdure.manifests.schema.configuration import (
@@ -12,6 +14,7 @@ from perdure.manifests.schema.configuration import (
     WORKFLOW_GATES,
     Configuration,
 )
+from perdure.manifests.schema.workflow import ActivityPolicySpec, WorkflowPolicySpec
 from perdure.manifests.source import annotation, kinds
 from perdure.manifests.source.documents import Document
 from perdure.units import parse_bool
@@ -136,7 +139,9 @@ def _check_offload(configuration: Configuration, document: Document, findings: F
             f"Name a state or binding Component in {dotted(_OFFLOAD)}.component.",
         )
         return False
-    elif not configuration.workflow.retention.keys() - {"stalled"}:
+    elif not configuration.workflow.retention.keys() - {"stalled"} and not any(
+        entry.retention for entry in configuration.spec.workflow.workflow_policies
+    ):
         findings.warn(
             document.at(*_OFFLOAD),
             "offloaded payloads are deleted with their instance, and no stateRetentionPolicy "
@@ -157,13 +162,32 @@ def _check_limits(document: Document, findings: Findings) -> None:
 
 def _check_policies(configuration: Configuration, document: Document, findings: Findings) -> None:
     flow = configuration.spec.workflow
-    for index, policy in enumerate(flow.activity_policies):
-        if policy.model_fields_set == {"name"}:
-            item = ("spec", "workflow", "activityPolicies", index)
-            findings.warn(document.at(*item), f"{dotted(item)} sets nothing: it has only a name")
-    if flow.activities_per_worker and not any(each.timeout for each in flow.activity_policies):
+    lists: dict[str, Sequence[ActivityPolicySpec | WorkflowPolicySpec]] = {
+        "activityPolicies": flow.activity_policies,
+        "workflowPolicies": flow.workflow_policies,
+    }
+    for key, entries in lists.items():
+        set_for_all: set[str] = set()
+        for index, entry in enumerate(entries):
+            item, fields = ("spec", "workflow", key, index), entry.model_fields_set - {"name"}
+            if not fields:
+                warning = f"{dotted(item)} sets nothing: it has only a name"
+                findings.warn(document.at(*item), warning)
+            # Each status of a retention is looked up by itself.
+            for hidden in sorted(fields & set_for_all - {"retention"}):
+                findings.warn(
+                    document.at(*item),
+                    f"{dotted(item)}.{to_camel(hidden)} has no effect, since an earlier entry "
+                    'sets it for "*" and the first match counts. Put that entry last',
+                )
+            if entry.name == "*":
+                set_for_all |= fields
+    has_window = any(each.timeout or each.priority for each in flow.activity_policies)
+    has_window = has_window or any(each.priority for each in flow.workflow_policies)
+    if flow.activities_per_worker and not has_window:
         findings.warn(
             document.at("spec", "workflow", "activitiesPerWorker"),
-            "activitiesPerWorker has no effect until an entry of activityPolicies has a timeout. "
-            "To limit activities anyway, set maxConcurrentActivityInvocations",
+            "activitiesPerWorker has no effect until an entry of activityPolicies has a timeout, "
+            "or any policy has a priority. To limit activities anyway, set "
+            "maxConcurrentActivityInvocations",
         )

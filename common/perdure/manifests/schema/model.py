@@ -15,6 +15,8 @@ from pydantic.alias_generators import to_camel
 from perdure.manifests.problems import quoted
 from perdure.units import parse_bool, parse_duration, parse_quantity
 
+LOWEST_PRIORITY = 5
+
 
 class Model(BaseModel):
     """The base of every manifest model: immutable, with camelCase keys.
@@ -113,6 +115,12 @@ def _count(number: int) -> int:
     return number
 
 
+def _priority(number: int) -> int:
+    if not 1 <= number <= LOWEST_PRIORITY:
+        raise ValueError(f"{number} is not a priority. Write 1, which goes first, to 5.")
+    return number
+
+
 def _signed_duration(text: str) -> str:
     parse_duration(text)
     return text
@@ -130,6 +138,7 @@ Text = Annotated[str, BeforeValidator(_trimmed)]
 Flag = Annotated[bool, BeforeValidator(_flag)]
 Int32 = Annotated[int, BeforeValidator(_int32)]
 Count = Annotated[Int32, AfterValidator(_count)]
+Priority = Annotated[Int32, AfterValidator(_priority)]
 Number = Annotated[float, BeforeValidator(lambda value: float(_number(value)))]
 Duration = Annotated[Text, AfterValidator(_duration)]
 PositiveDuration = Annotated[Text, AfterValidator(_positive_duration)]

@@ -17,6 +17,7 @@ from perdure.manifests.schema.model import (
     Int32,
     Number,
     PositiveDuration,
+    Priority,
     Size,
     Text,
 )
@@ -44,6 +45,18 @@ class NamedLimit(ClosedModel):
     """How many may execute at once. Zero or less means no limit."""
 
 
+class RateLimit(ClosedModel):
+    """How often work may be handed to workers, across all of the app's replicas.
+
+    Every name that takes its rate from one entry shares that rate.
+    """
+
+    count: Count
+    """How many hand-overs each period allows."""
+    per: PositiveDuration = "1s"
+    """The length of the period. Default: 1s."""
+
+
 class ActivityPolicySpec(ClosedModel):
     """One entry of `activityPolicies`, for the activities whose names match its glob.
 
@@ -59,6 +72,10 @@ class ActivityPolicySpec(ClosedModel):
     """How many workers may be lost while they hold it before its workflow stalls. Default: 10."""
     on_missing: Reaction | None = None
     """When no worker has the activity: fail it, which is the default, or stall its workflow."""
+    rate_limit: RateLimit | None = None
+    """How often the matching activities, together, may be handed to workers."""
+    priority: Priority | None = None
+    """From 1, which goes first, to 5. Default: that of the activity's workflow."""
 
 
 class RetentionPolicy(ClosedModel):
@@ -83,6 +100,33 @@ class RetentionPolicy(ClosedModel):
         endings = ("completed", "failed", "terminated")
         periods = {ending: getattr(self, ending) or self.any_terminal for ending in endings}
         return periods | ({"stalled": self.stalled} if self.stalled else {})
+
+    def seconds(self) -> dict[str, float]:
+        """The same in seconds, without the statuses that are kept for ever."""
+        return {status: parse_duration(kept) for status, kept in self.periods().items() if kept}
+
+
+class WorkflowPolicySpec(ClosedModel):
+    """One entry of `workflowPolicies`, for the workflows whose names match its glob.
+
+    A field that is unset is left to the later entries, and then to its default. The sidecar turns
+    each entry into the core's `WorkflowPolicy`.
+    """
+
+    name: Text
+    """A case-sensitive glob for the workflow's name, such as order* or *."""
+    priority: Priority | None = None
+    """From 1, which goes first, to 5. Default: that of the workflow's parent, or else 3."""
+    rate_limit: RateLimit | None = None
+    """How often the matching workflows, together, may have their first turn."""
+    max_running: Count | None = None
+    """How many of the matching workflows may be started and unfinished. The rest stay PENDING."""
+    id_reuse: Annotated[Literal["allow", "reject"], AnyCase] | None = None
+    """Whether a start may reuse the ID of a finished instance: allow, the default, or reject."""
+    timeout: PositiveDuration | None = None
+    """How long after its first start the workflow is terminated. There is no limit by default."""
+    retention: RetentionPolicy | None = None
+    """When these instances are purged. A status that it leaves out follows stateRetentionPolicy."""
 
 
 class HistorySize(ClosedModel):
@@ -266,6 +310,8 @@ class WorkflowSpec(ClosedModel):
     misplaced: ClassVar = {
         "features": "directly under spec",
         "onMissing": "in an entry of activityPolicies",
+        "maxRunning": "in an entry of workflowPolicies",
+        "idReuse": "in an entry of workflowPolicies",
     }
 
     max_concurrent_workflow_invocations: Int32 | None = None
@@ -284,8 +330,10 @@ class WorkflowSpec(ClosedModel):
     """When a running workflow's code no longer matches its history: stall, the default, or fail."""
     activity_policies: list[ActivityPolicySpec] = Field(default_factory=list)
     """Timeouts and more, by activity name. For each field, the first match that sets it counts."""
+    workflow_policies: list[WorkflowPolicySpec] = Field(default_factory=list)
+    """Limits and more, by workflow name. For each field, the first match that sets it counts."""
     activities_per_worker: Count | None = None
-    """How many activities a worker is sent at once while any has a timeout. Default: by its SDK."""
+    """Activities sent to a worker at once under a timeout or a priority. Default: by its SDK."""
     state_retention_policy: RetentionPolicy = Field(default_factory=RetentionPolicy)
     """When instances that have ended are purged."""
     history_size: HistorySize = Field(default_factory=HistorySize)
@@ -294,7 +342,6 @@ class WorkflowSpec(ClosedModel):
     """Where large payloads go while WorkflowPayloadOffload is enabled."""
 
     def settings(self) -> WorkflowSettings:
-        periods = self.state_retention_policy.periods()
         return WorkflowSettings(
             _limit(self.max_concurrent_workflow_invocations),
             _limit(self.max_concurrent_activity_invocations),
@@ -302,10 +349,21 @@ class WorkflowSpec(ClosedModel):
             _limit(self.global_max_concurrent_activity_invocations),
             _by_name(self.workflow_concurrency_limits),
             _by_name(self.activity_concurrency_limits),
-            {status: parse_duration(period) for status, period in periods.items() if period},
+            self.state_retention_policy.seconds(),
             self.history_size.suggest_ratio,
             self.history_size.warn_ratio,
         )
+
+
+def settings_in_words(entry: ActivityPolicySpec | WorkflowPolicySpec) -> str:
+    """What an entry sets, as `perdure validate` and the Configuration's status show it."""
+    fields = entry.model_dump(exclude={"name"}, exclude_none=True)
+    if rate := entry.rate_limit:
+        fields["rateLimit"] = f"{rate.count} per {rate.per}"
+    if "retention" in fields:
+        kept = " and ".join(f"{status} {period}" for status, period in fields["retention"].items())
+        fields["retention"] = f"({kept})"
+    return ", ".join(f"{key} {value}" for key, value in fields.items()) or "nothing is set"
 
 
 def is_key_name(name: str) -> bool:
