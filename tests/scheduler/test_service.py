@@ -359,6 +359,24 @@ async def test_a_full_etcd_is_named_and_its_sidecars_are_told_to_write_their_job
 
 
 @virtual
+async def test_jobs_are_kept_if_history_filled_etcd_unless_it_fills_again_at_once():
+    async with Cluster() as cluster:
+        client, kv = await cluster.connect(), cluster.kv
+
+        async def defragment():
+            kv.full = False
+            return True
+
+        kv.defragment = defragment
+        await client.put(job("w", 3600))
+        for pause, jobs_left in ((0, 1), (40, 1), (5, 0)):
+            await asyncio.sleep(pause)
+            kv.full = True
+            await until(lambda: not kv.full)
+            assert len(await cluster.stored()) == jobs_left
+
+
+@virtual
 async def test_fences_do_not_pile_up():
     async with Cluster() as cluster:
         client = await cluster.connect()

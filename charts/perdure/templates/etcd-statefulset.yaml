@@ -48,8 +48,10 @@ spec:
             # A member that comes back does not force a leader election.
             - --pre-vote=true
             - --enable-grpc-gateway=false
-            # A member keeps this many writes in memory. Before 3.6 the default is ten times more.
+            {{- if $prefix }}
+            # A member keeps this many writes in memory. It is the default only from 3.6.
             - --snapshot-count=10000
+            {{- end }}
             # This CA signs nothing but the members' certificate and the scheduler's.
             - --client-cert-auth=true
             - --trusted-ca-file=/var/run/perdure/tls/ca.crt
