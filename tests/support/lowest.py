@@ -46,7 +46,9 @@ def install(directory, *, for_tests=False):
     if for_tests:
         _write(bounds := directory / "bounds.txt", {name: lowest[name] for name in direct})
         _write(pins, others)
-        _uv(*compile_pins, "--extra", "dev", "--constraints", bounds)
+        # Each release of the protobuf compiler demands the grpcio that came with it.
+        (left_out := directory / "left-out.txt").write_text("grpcio-tools\n")
+        _uv(*compile_pins, "--extra", "dev", "--constraints", bounds, "--excludes", left_out)
     _uv("pip", "sync", *wheels, pins)
     _uv("pip", "install", "--python", python, "--no-deps", "--editable", ROOT)
     return python
