@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-fast test-full test-lowest pytest e2e e2e-dapr conformance traces bench simulate chaos soak lint format protos crds pins clean
+.PHONY: setup demo test test-fast test-full test-lowest pytest e2e e2e-dapr conformance traces bench simulate fuzz chaos soak lint format protos crds pins clean
 
 setup: $(READY)
 
@@ -67,6 +67,9 @@ traces: $(READY)
 SEEDS ?= 1000
 simulate: $(READY)
 	$(BIN)/python -m tests.simulation 0 $(SEEDS)
+
+fuzz: $(READY)
+	$(BIN)/python -m tests.fuzz 0 100 $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,4 +1,5 @@
 import json
+import re
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -51,6 +52,19 @@ def test_exhausted_retries_fail_the_workflow(client):
 
 def test_a_workflow_can_catch_a_failed_activity(client):
     assert client.run("compensate") == ["ValueError", "attempt 1 failed"]
+
+
+def test_long_errors_are_cut_and_the_workflow_still_handles_them(sync_client, hub):
+    instance_id = sync_client.start("outlast_long_errors", 1_400_000)
+    failure = sync_client.finished(instance_id).failure_details
+    assert failure.message.startswith("gave up: ")
+    assert "Perdure cut" in failure.message
+    assert "raise ValueError" in failure.stack_trace
+    attempts = [each.failureDetails for each in only(hub.history(instance_id), "taskFailed")]
+    assert len(attempts) == 5
+    for attempt in attempts:
+        assert re.fullmatch(r"declinedx+\n\[... Perdure cut .*\nx+end", attempt.errorMessage)
+        assert attempt.ByteSize() < 70_000
 
 
 def test_a_failed_workflow_reports_its_exception(client):

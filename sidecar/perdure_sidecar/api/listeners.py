@@ -89,9 +89,11 @@ class Listeners:
             **(_RELAYING if relaying else {}),
         )
         await runner.setup()
-        if relaying and (server := runner.server):
+        if server := runner.server:
             make = server.request_factory
-            server.request_factory = lambda head, *rest: make(_tidied(head), *rest)
+            server.request_factory = lambda head, *rest: make(
+                _with_plain_expect(_tidied(head) if relaying else head), *rest
+            )
         self._http.append(runner)
         for listening in sockets:
             await web.SockSite(runner, listening, backlog=socket.SOMAXCONN).start()
@@ -118,6 +120,15 @@ def _tidied(head: RawRequestMessage) -> RawRequestMessage:
     if path == url.raw_path:
         return head
     return head._replace(url=url.with_path(path, encoded=True, keep_query=True))
+
+
+def _with_plain_expect(head: RawRequestMessage) -> RawRequestMessage:
+    """aiohttp quotes an Expect header that it refuses, and fails if that is not UTF-8."""
+    if head.headers.get("Expect", "").isascii():
+        return head
+    headers = head.headers.copy()
+    headers["Expect"] = "unknown"
+    return head._replace(headers=type(head.headers)(headers))
 
 
 class _ServerLog(logging.LoggerAdapter[logging.Logger]):

@@ -39,9 +39,9 @@ def check_target(policy: Policy, app_id: str, namespace: str) -> None:
             "Run both apps in one namespace."
         )
     if app_id and app_id != policy.app_id and not is_plain(app_id, MAX_APP_ID_BYTES):
+        check_length("app ID", app_id, MAX_APP_ID_BYTES)
         raise InvalidRequest(
-            f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_', and "
-            f"at most {MAX_APP_ID_BYTES} bytes."
+            f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_'."
         )
 
 
