@@ -9,7 +9,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import intake, limits, sizes, turn
 from perdure_sidecar.core.errors import InvalidRequest
-from perdure_sidecar.core.records import MAX_NAME_BYTES, Status
+from perdure_sidecar.core.records import MAX_NAME_BYTES, UNREADABLE, Status
 from tests.core import driver as do
 from tests.core.driver import Core
 from tests.support.fields import holding, past_limits
@@ -97,6 +97,29 @@ def test_a_version_and_a_patch_that_were_stored_past_the_limit_go_on_working():
     core.apply(do.event())
 
     assert core.answer(do.finish(), version=version) is turn.Verdict.COMMITTED
+
+
+@pytest.mark.parametrize(("app_id", "child_id"), [("a/b", "c"), ("", "c" * 2000)], ids=len)
+@pytest.mark.parametrize("ending", [[], [do.finish()]], ids=["running", "finished"])
+def test_a_child_that_was_refused_is_left_out_of_its_parents_tree(app_id, child_id, ending):
+    core, action = Core(), do.child(0, child_id)
+    action.router.targetAppID = app_id
+    core.apply(do.start())
+    core.answer(action, *ending)
+    core.instances["w"] = core.restored("w")
+
+    core.apply(do.terminate())
+    assert not core["w"].outbox
+    core.apply(st.Command(purge=st.Purge(recursive=True)))
+    assert core["w"] is None
+
+
+def test_an_execution_cannot_pass_for_a_damaged_one():
+    core, start = Core(), do.start()
+    start.start.event.workflowInstance.executionId.value = UNREADABLE
+    core.apply(start)
+
+    assert core["w"].execution_id != UNREADABLE
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

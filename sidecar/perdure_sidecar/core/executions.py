@@ -14,7 +14,7 @@ from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.ledger import NEVER_SECONDS
 from perdure_sidecar.core.messages import copy_fields, failure
 from perdure_sidecar.core.propagation import propagated_history
-from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.records import UNREADABLE, Status
 from perdure_sidecar.core.spans import join_trace
 
 MAX_QUOTED_CHARACTERS = 500
@@ -34,7 +34,8 @@ def open_execution(
     # Clients tell executions apart by this time, so it rises even if the hosts' clocks differ.
     created_at = max(draft.now, draft.created_at + 1) if draft.exists else draft.now
     draft.wipe(keep_events=keep_events)
-    draft.execution_id = started.workflowInstance.executionId.value or draft.new_id()
+    chosen = started.workflowInstance.executionId.value  # Only a detached workflow's start has one.
+    draft.execution_id = draft.new_id() if chosen in ("", UNREADABLE) else chosen
     draft.name, draft.created_at = started.name, created_at
     draft.header.phase = Status.PENDING
     event = draft.event()

@@ -11,6 +11,7 @@ from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
 from perdure_sidecar.core.event_waits import EventWaits
 from perdure_sidecar.core.layered import Table, copy_of
+from perdure_sidecar.core.names import can_exist
 from perdure_sidecar.core.timers import Timer, TimerHeap, pop, push
 
 NEVER_SECONDS = 253402300799
@@ -163,7 +164,9 @@ class Ledger:
             case "childWorkflowInstanceCreated":
                 child_id = event.childWorkflowInstanceCreated.instanceId
                 child = Child(other_app(event), child_id)
-                self.children[event.eventId] = self.open_children[event.eventId] = child
+                self.open_children[event.eventId] = child
+                if can_exist(*child):  # Or a terminate or a purge would wait for it for ever.
+                    self.children[event.eventId] = child
             case "eventRaised":
                 self.suggested |= event.eventRaised.name == SUGGESTION_EVENT
                 cancelled = self.event_waits.event_raised(event.eventRaised.name)

@@ -4,6 +4,7 @@ from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.errors import InvalidRequest, Unsupported
 from perdure_sidecar.core.limits import MAX_APP_ID_BYTES, check_length
 from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.records import MAX_NAME_BYTES
 
 DAPRD_PREFIX = "dapr.internal."
 
@@ -39,10 +40,15 @@ def check_target(policy: Policy, app_id: str, namespace: str) -> None:
             "Run both apps in one namespace."
         )
     if app_id and app_id != policy.app_id and not is_plain(app_id, MAX_APP_ID_BYTES):
-        check_length("app ID", app_id, MAX_APP_ID_BYTES)
+        check_length("app ID", app_id)
         raise InvalidRequest(
-            f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_'."
+            f"No app can have the ID {app_id[:80]!r}. Use only letters, digits, '-' and '_', and "
+            f"at most {MAX_APP_ID_BYTES} bytes."
         )
+
+
+def can_exist(app_id: str, instance_id: str) -> bool:
+    return len(instance_id.encode()) <= MAX_NAME_BYTES and is_plain(app_id, MAX_APP_ID_BYTES)
 
 
 def is_plain(name: str, most_bytes: int) -> bool:

@@ -10,6 +10,9 @@ from perdure.instants import Instant
 MAX_NAME_BYTES = 1024
 """The limit on an instance id or a name, in UTF-8. They may hold any character, and are indexed."""
 
+UNREADABLE = "(unreadable)"
+"""Stands in for the execution id or the name of a row in which that is damaged."""
+
 ENCRYPTED = b"\xff"
 """The first byte of an encrypted entry. No unencrypted entry can begin with it."""
 

@@ -12,11 +12,11 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import stalls
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.instance import FORMAT, OVER
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
+from perdure_sidecar.core.records import UNREADABLE, Section, Snapshot, Status, Summary, Write
 from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.stores.forwarding import ForwardingStore
 from perdure_sidecar.stores.protocol import Position, Query, Store, StoreUnavailable
-from perdure_sidecar.stores.rows import UNREADABLE, DamagedSummary
+from perdure_sidecar.stores.rows import DamagedSummary
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.core.records import UNREADABLE, Section, Snapshot, Status, Summary
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Counts, Position, Query, StoreUnusable
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,6 @@ LATEST = (1 << 63) - 1
 """Instants, versions and entry numbers are signed 64-bit integers."""
 BEYOND_TEXT = b"\xff"
 """No UTF-8 holds this byte, so it follows all text."""
-UNREADABLE = "(unreadable)"
 
 _TYPES = (str, str, int, str, int, str | None, int | None, int, int, int, int | None, bytes)
 _PLACEHOLDERS = Summary(

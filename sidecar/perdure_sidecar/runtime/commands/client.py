@@ -27,7 +27,7 @@ from perdure_sidecar.core.errors import (
 from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.messages import copy_fields, text
 from perdure_sidecar.core.receipts import raise_refusal
-from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
+from perdure_sidecar.core.records import TERMINAL, UNREADABLE, Section, Status, Summary
 from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted
 from perdure_sidecar.core.stalls import unreadable
 from perdure_sidecar.runtime.context import Context
@@ -37,7 +37,6 @@ from perdure_sidecar.runtime.instances.long_polls import satisfies
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.stores.protocol import Query
-from perdure_sidecar.stores.rows import UNREADABLE
 
 PAGE = 1000
 PURGES_AT_ONCE = 64
