@@ -5,6 +5,7 @@ from benchmarks.rows import (
     exhaustion,
     growth,
     importing,
+    outage,
     overload,
     relay,
     resting,
@@ -29,10 +30,11 @@ ROWS = {
     "scheduler": scheduler.reminders,
     "stored": scheduler.stored,
     "overload": overload.overload,
+    "outage": outage.outage,
     "relay": relay.relay,
     "import": importing.importing,
 }
-UNPROFILED = ("idle", "sleeping", "retained", "scheduler", "stored", "import")
+UNPROFILED = ("idle", "sleeping", "retained", "scheduler", "stored", "outage", "import")
 """These put no sidecar under load."""
 
 

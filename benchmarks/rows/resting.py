@@ -86,7 +86,7 @@ async def _fill(sidecar, count):
     try:
         for first in range(0, count, WRITES_AT_ONCE):
             numbers = range(first, min(count, first + WRITES_AT_ONCE))
-            writes = [_asleep(policy, now, DAY + 30 * DAY * n / count) for n in numbers]
+            writes = [asleep(policy, now, DAY + 30 * DAY * n / count) for n in numbers]
             await asyncio.gather(*map(store.commit, writes))
     finally:
         await store.close()
@@ -113,7 +113,7 @@ def take_first_turn(draft, action):
     turn.finish(draft, first, pb.WorkflowResponse(actions=[action]))
 
 
-def _asleep(policy, now, seconds):
+def asleep(policy, now, seconds):
     """The write that stores a workflow whose first turn made one timer."""
     draft = Draft(str(uuid.uuid4()), None, now=now, policy=policy, new_id=lambda: str(uuid.uuid4()))
     timer = {"id": 1, "createTimer": {"fireAt": to_timestamp(after(now, seconds))}}

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import aclosing
 
 from perdure_scheduler.kv.protocol import Unavailable
-from perdure_sidecar.stores.protocol import StoreUnavailable
+from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnreachable
 from tests.simulation.loop import outside
 
 
@@ -12,6 +12,7 @@ class Link:
     """A request that has been sent takes effect even if its sender dies or gives up."""
 
     failure: type
+    outage: type
 
     def __init__(self, server, rng):
         self._server = server
@@ -38,7 +39,9 @@ class Link:
                 fault = rng.choice(("request lost", "reply lost", "late"))
             if self.down or fault == "request lost" or self.refuses(method, *args):
                 await asyncio.sleep(rng.uniform(0.001, 0.2))
-                raise self.failure("simulated: the request was lost")
+                raise (self.outage if self.down else self.failure)(
+                    "simulated: the request was lost"
+                )
             request = outside(arrive(rng.uniform(0.5, 3) if fault == "late" else self._latency()))
             request.add_done_callback(_retrieve)
             if self.on_request:
@@ -63,10 +66,11 @@ def _retrieve(task):
 
 class StoreLink(Link):
     failure = StoreUnavailable
+    outage = StoreUnreachable
 
 
 class EtcdLink(Link):
-    failure = Unavailable
+    failure = outage = Unavailable
 
     async def watch(self, prefix, after):
         async with aclosing(self._server.watch(prefix, after)) as changes:

@@ -231,6 +231,27 @@ async def test_a_file_that_cannot_grow_loses_nothing_and_needs_no_restart(opened
     assert sql(tmp_path / "data" / "state.db", "PRAGMA integrity_check") == [("ok",)]
 
 
+def test_a_purge_that_needs_little_room_succeeds_beside_a_write_that_finds_none(tmp_path):
+    body = """
+    from tests.support.store_records import deleting
+    store = await opening()
+    await store.commit(large := create("large", [(Section.HISTORY, 0, bytes(2_000_000))]))
+    await store.close()
+    store = await opening()
+    def pragma(text):
+        return store._writing.run(lambda: store._writer._connection.execute(text).fetchone())
+    await pragma("PRAGMA secure_delete = ON")
+    limit_files_to(200_000)
+    writes = [create("new", large.put), deleting(large)]
+    results = await asyncio.gather(*map(store.commit, writes), return_exceptions=True)
+    print(*(type(result).__name__ for result in results), await store.load("large", ()))
+    print(*await pragma("PRAGMA secure_delete"))
+    os._exit(0)
+    """
+    printed = child(body, tmp_path / "data").communicate()[0]
+    assert printed.split() == ["StoreFull", "NoneType", "None", "1"]
+
+
 async def test_a_full_database_rolls_back_the_whole_of_a_large_write(opened):
     store = await opened(None)
 

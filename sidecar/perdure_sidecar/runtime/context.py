@@ -1,5 +1,6 @@
 """What every part of the runtime is given."""
 
+import asyncio
 from dataclasses import dataclass, field
 from random import Random
 
@@ -12,7 +13,7 @@ from perdure_sidecar.payloads.pipeline import Pipeline
 from perdure_sidecar.runtime.metrics import Metrics
 from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.stores.protocol import Store
+from perdure_sidecar.stores.breaker import CircuitBreaker
 
 
 @dataclass(slots=True)
@@ -25,7 +26,7 @@ class Context:
     """
 
     settings: Settings
-    store: Store
+    store: CircuitBreaker
     clock: Clock
     rng: Random
     metrics: Metrics
@@ -51,6 +52,11 @@ class Context:
 
     def backoff(self, longest: float = 2.0) -> Backoff:
         return Backoff(self.rng, longest=longest)
+
+    async def before_retry(self, delay: float) -> None:
+        """Sleeps, and then waits for as long as the state store would refuse the work again."""
+        await asyncio.sleep(delay)
+        await self.store.may_retry()
 
     def ms_since(self, monotonic: float) -> float:
         return (self.clock.monotonic() - monotonic) * 1000

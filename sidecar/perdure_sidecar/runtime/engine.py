@@ -59,6 +59,7 @@ from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
+from perdure_sidecar.stores.breaker import CircuitBreaker
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
 SAVING_SHARE = 0.25
@@ -98,7 +99,7 @@ class Engine:
     ) -> None:
         self._context = context = Context(
             _on_store(settings, store),
-            store,
+            CircuitBreaker(store, clock),
             clock,
             rng,
             Metrics(registry, settings),
@@ -106,6 +107,7 @@ class Engine:
             ThrottledLog(clock),
             member_id=new_id(rng),
         )
+        context.metrics.before_scrape(self._measure_store)
         self._jobs = jobs
         self._peers = peers = cluster or Alone(settings.policy.app_id)
         self._serving = False
@@ -194,6 +196,8 @@ class Engine:
         tasks.spawn_critical(_every(periods.reaper_scan_interval, self._tidy), "reaper")
         tasks.spawn_critical(_every(periods.health_ping_interval, self._ping), "health pings")
         tasks.spawn_critical(self._count_stored(), "gauges")
+        tasks.spawn_critical(self._context.store.probe_forever(), "store probes")
+        tasks.spawn_critical(self._context.store.try_writes_forever(), "retries on a full store")
         offload = self._context.settings.policy.offload
         if offload and offload.sweep_interval:
             collector = BlobCollector(self._context, offload)
@@ -288,6 +292,7 @@ class Engine:
         before, self._context.shards = self._context.shards, shards
         self._jobs.serve(shards)
         if before - shards:
+            self._context.store.release_retries()  # Their new owner may be able to do them.
             self._turns.abandon_unowned()
             self._activities.drop_unowned()
             self._janitors.forget_unowned()
@@ -366,6 +371,11 @@ class Engine:
                     0 if self._activities.can_run else await self._sweep.count_needing_worker()
                 )
                 self._permits.unloaded_backlog = unloaded
+
+    def _measure_store(self) -> None:
+        store, metrics = self._context.store, self._context.metrics
+        metrics.store_reachable.set(int(store.reachable))
+        metrics.store_full.set(int(store.full))
 
     def _tidy(self) -> None:
         self._cache.unload_idle()

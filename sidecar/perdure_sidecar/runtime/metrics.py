@@ -61,6 +61,13 @@ class Metrics:
         self.cache_size = gauge(
             "instance_cache_bytes", "Estimated bytes of the workflow instances that are in memory."
         )
+        self.store_reachable = gauge(
+            "state_store_reachable", "1 if this sidecar can reach the state store, and 0 if not."
+        )
+        self.store_full = gauge(
+            "state_store_full",
+            "1 from when the state store has no room for a write until one succeeds, and else 0.",
+        )
         self.wakes = counter(
             "local_wake_count",
             "Workflow turns run on the fast path, and turns that had to be recovered, by status.",

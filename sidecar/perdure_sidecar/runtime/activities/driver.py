@@ -369,7 +369,7 @@ class ActivityDriver:
         self._queue_if_waiting(run)
 
     async def _queue_after_backoff(self, run: Run) -> None:
-        await asyncio.sleep(self._context.backoff().next())
+        await self._context.before_retry(self._context.backoff().next())
         self._queue_if_waiting(run)
 
     def _delegate(self, run: Run, load: float) -> bool:

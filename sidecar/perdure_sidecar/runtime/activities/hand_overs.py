@@ -128,4 +128,4 @@ class HandOvers:
                     state = Deliveries(lost=run.past.lost, out=True, alone=work.alone)
                     await self.report(run, state, deadline=run.deadline, lasted=True)
                 return
-            await asyncio.sleep(backoff.next())
+            await self._context.before_retry(backoff.next())

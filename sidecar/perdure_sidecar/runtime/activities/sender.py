@@ -61,7 +61,7 @@ class OutcomeSender:
             while True:
                 try:
                     if delay:
-                        await asyncio.sleep(delay)
+                        await self._context.before_retry(delay)
                     await self._router.send(command)
                     break
                 except Exception as error:

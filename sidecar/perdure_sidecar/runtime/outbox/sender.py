@@ -96,7 +96,7 @@ class OutboxSender:
             while (delivery.has_new or delivery.undelivered) and context.owns(instance_id):
                 try:
                     if not delivery.has_new:
-                        await asyncio.sleep(backoff.next() + delivery.pause)
+                        await context.before_retry(backoff.next() + delivery.pause)
                     # Waiting for an app that is away costs no read of the store.
                     if delivery.has_new or self._may_succeed_now(delivery):
                         delivery.has_new = False

@@ -1,6 +1,5 @@
 """Compares what an instance owes with what is under way, and starts the difference."""
 
-import asyncio
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -197,7 +196,7 @@ class Reconciler:
         try:
             while self._requested[instance_id]:
                 try:
-                    await asyncio.sleep(backoff.next())
+                    await self._context.before_retry(backoff.next())
                     self._requested[instance_id] = False
                     await self._reload(instance_id)
                 except Exception as error:

@@ -75,7 +75,7 @@ class _Pass:
                 self._context.log.report("the sweep failed and will be repeated", str(error))
                 self._routine |= routine
                 self.ask(asked)
-                await asyncio.sleep(backoff.next())
+                await context.before_retry(backoff.next())
 
 
 @dataclass(eq=False, repr=False)

@@ -67,9 +67,17 @@ class Triggers:
             trigger.answer(False)
 
     def _handle(self, trigger: Trigger, handler: Callable[[Trigger], Awaitable[None]]) -> None:
-        async def run() -> None:
+        async def attempt() -> None:
             try:
                 await handler(trigger)
+            except Unavailable:
+                # The scheduler fires it again only once it is answered.
+                await self._context.store.may_retry()
+                raise
+
+        async def run() -> None:
+            try:
+                await attempt()
             except BaseException as error:
                 trigger.answer(False)
                 if not isinstance(error, Exception):

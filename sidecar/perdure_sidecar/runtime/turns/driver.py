@@ -5,7 +5,6 @@ number of wakes during one turn lead to one more. The fast path wakes an instanc
 default path through a reminder. From there on they are the same.
 """
 
-import asyncio
 from dataclasses import dataclass
 from functools import partial
 
@@ -198,7 +197,7 @@ class TurnDriver:
             failing_since = now if failing_since is None else failing_since
             if now - failing_since >= context.settings.periods.wake_retry_budget:
                 return False
-            await asyncio.sleep(backoff.next())
+            await context.before_retry(backoff.next())
 
     async def _attempt(self, drive: Drive) -> Attempt:
         instance = await self._instance_if_ready(drive.instance_id, drive.forced)
