@@ -30,15 +30,12 @@ def attempts(monkeypatch):
     return counts
 
 
-def count_calls(sidecar, attempts):
-    class Down:
-        """The link asks whether it is down once for each call."""
+def take_down(sidecar, attempts):
+    def refusal(message):
+        attempts["store"] += 1
+        return StoreUnreachable(message)
 
-        def __bool__(self):
-            attempts["store"] += 1
-            return True
-
-    sidecar.link.down = Down()
+    sidecar.link.down, sidecar.link.outage = True, refusal
 
 
 async def work_of_every_kind(lab):
@@ -78,7 +75,7 @@ async def test_only_probes_go_to_a_store_that_is_down(lab, fast_path, attempts):
     [sidecar] = await lab.deploy(fast_path=fast_path)
     ids = await work_of_every_kind(lab)
     assert sidecar.metric("state_store_reachable") == 1
-    count_calls(sidecar, attempts)
+    take_down(sidecar, attempts)
     await asyncio.sleep(30)
     attempts.clear()
     await asyncio.sleep(WATCHED)
@@ -104,7 +101,7 @@ async def test_turns_and_messages_that_were_under_way_wait_too(lab, fast_path, a
         method == "commit" and args[0].instance_id not in ids[::2]
     )
     await asyncio.sleep(1)
-    count_calls(sidecar, attempts)
+    take_down(sidecar, attempts)
     await asyncio.sleep(30)
     attempts.clear()
     await asyncio.sleep(WATCHED)
@@ -117,7 +114,7 @@ async def test_turns_and_messages_that_were_under_way_wait_too(lab, fast_path, a
 @simulated()
 async def test_calls_fail_at_once_during_an_outage_and_succeed_as_soon_as_it_ends(lab, attempts):
     [sidecar] = await lab.deploy()
-    count_calls(sidecar, attempts)
+    take_down(sidecar, attempts)
     await until(lambda: sidecar.metric("state_store_reachable") == 0, 6)
     attempts.clear()
     store = sidecar.engine.context.store
@@ -136,7 +133,7 @@ async def test_a_sidecar_that_alone_has_lost_the_store_lets_its_work_move(lab):
     [cut_off] = await lab.deploy()
     ids = [await lab.begin(f"timer {n}", "approval", 5) for n in range(EACH)]
     cut_off.link.down = True
-    await asyncio.sleep(15)
+    await asyncio.sleep(30)
     held = cut_off.engine.context.store._retries
     before = len(held)
     healthy = await lab.add_replica()

@@ -12,7 +12,8 @@ class Link:
     """A request that has been sent takes effect even if its sender dies or gives up."""
 
     failure: type
-    outage: type
+    outage: type | None = None
+    """What it raises in place of `failure` while it is down."""
 
     def __init__(self, server, rng):
         self._server = server
@@ -39,9 +40,8 @@ class Link:
                 fault = rng.choice(("request lost", "reply lost", "late"))
             if self.down or fault == "request lost" or self.refuses(method, *args):
                 await asyncio.sleep(rng.uniform(0.001, 0.2))
-                raise (self.outage if self.down else self.failure)(
-                    "simulated: the request was lost"
-                )
+                failure = self.outage if self.down and self.outage else self.failure
+                raise failure("simulated: the request was lost")
             request = outside(arrive(rng.uniform(0.5, 3) if fault == "late" else self._latency()))
             request.add_done_callback(_retrieve)
             if self.on_request:
@@ -70,7 +70,7 @@ class StoreLink(Link):
 
 
 class EtcdLink(Link):
-    failure = outage = Unavailable
+    failure = Unavailable
 
     async def watch(self, prefix, after):
         async with aclosing(self._server.watch(prefix, after)) as changes:
