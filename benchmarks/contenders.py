@@ -165,7 +165,7 @@ def daprd(bench, sdk, store, fast_path):
     servers += [dapr.scheduler, dapr.placement]
     contender = Contender(bench, [*sdk, sidecar.address], [sidecar, *servers])
     # A daprd that is too old for the fast path ignores the feature.
-    contender.measure("chain", 1, 0)
+    contender.measure("chain", 1, 0.25)
     _check_path(samples_at(sidecar.metrics_port), fast_path)
     return contender
 
