@@ -91,9 +91,11 @@ def test_sqlite_with_a_bucket_traces_and_the_commands(program, tmp_path):
                 (["workflow", "list", address], instance_id),
                 (["validate", sidecar.config, tmp_path / "resources"], "No problems found"),
                 (["run", "--help"], "--run-file"),
+                (["sidecar"], "Missing option '--app-id'"),
             ):
-                output = subprocess.check_output([*program, *arguments], env=clean_environment())
-                assert printed in output.decode()
+                command = [*program, *arguments]
+                done = subprocess.run(command, env=clean_environment(), capture_output=True)
+                assert printed in (done.stdout + done.stderr).decode()
             stop_quietly(sidecar)
 
 

@@ -22,7 +22,8 @@ def declared():
     lines = tomllib.loads(PROJECT.read_text())["project"]["dependencies"]
     return {
         canonicalize_name(each.name): next(
-            (Version(bound.version) for bound in each.specifier if bound.operator == ">="), None
+            (Version(bound.version) for bound in each.specifier if bound.operator in (">=", "==")),
+            None,
         )
         for each in map(Requirement, lines)
         if not each.marker or each.marker.evaluate()
