@@ -9,7 +9,7 @@ TITLE = "One sidecar, through the Go SDK"
 PANELS = (
     ("Chains a second", "more", "chain", RATE),
     ("Fan-outs a second", "more", "fan-out", RATE),
-    ("Sidecar CPU for a chain, ms", "less", "chain", SIDECAR_CPU),
+    ("Sidecar CPU a chain, ms", "less", "chain", SIDECAR_CPU),
     ("One chain alone, ms", "less", ALONE, LATENCY),
 )
 COLOURS, REVISION_COLOUR = {PERDURE: "#1f6feb", DAPRD: "#d97706"}, "#8c959f"
