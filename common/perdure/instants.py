@@ -18,8 +18,12 @@ def seconds_between(earlier: Instant, later: Instant) -> float:
 
 
 def to_timestamp(instant: Instant) -> Timestamp:
-    seconds, micros = divmod(instant, SECOND)
-    return Timestamp(seconds=seconds, nanos=micros * 1000)
+    set_timestamp(timestamp := Timestamp(), instant)
+    return timestamp
+
+
+def set_timestamp(timestamp: Timestamp, instant: Instant) -> None:
+    timestamp.seconds, timestamp.nanos = instant // SECOND, instant % SECOND * 1000
 
 
 def from_timestamp(timestamp: Timestamp) -> Instant:

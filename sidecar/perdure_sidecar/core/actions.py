@@ -43,7 +43,7 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
     """Records each action and queues its messages. All must be of a kind in `EVENT_OF_ACTION`."""
     if not actions:
         return
-    started = start_event(draft)
+    started = start_event(draft) if draft.ledger.traced else None
     for action in actions:
         kind = str(action.WhichOneof("workflowActionType"))
         if kind == "sendEvent":
@@ -55,7 +55,7 @@ def perform(draft: Draft, actions: list[pb.WorkflowAction]) -> None:
         event.router.sourceAppID = draft.policy.app_id
         if action.HasField("router"):
             copy_fields(action.router, event.router, "targetAppID", "targetAppNamespace")
-        if kind in ("scheduleTask", "createChildWorkflow"):
+        if started and kind in ("scheduleTask", "createChildWorkflow"):
             trace = context_of_action(started, action.id, draft.policy)
             if trace is not None:
                 body.parentTraceContext.CopyFrom(trace)
@@ -98,7 +98,10 @@ def _fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: st
 
 def _call_activity(draft: Draft, event: pb.HistoryEvent) -> None:
     """Sends the activity to its app, if that is another one, to run under this instance's id."""
-    check_target(draft.policy, event.router.targetAppID, event.router.targetAppNamespace)
+    router = event.router
+    if not (router.targetAppID or router.targetAppNamespace):
+        return
+    check_target(draft.policy, router.targetAppID, router.targetAppNamespace)
     if not other_app(event):
         return
     activity = st.Straggler(

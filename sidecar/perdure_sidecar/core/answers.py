@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from copy import copy
+from operator import attrgetter
 from typing import NamedTuple
 
 from perdure.wire import taskhub_pb2 as pb
@@ -12,6 +13,8 @@ from perdure_sidecar.core.errors import InvalidRequest
 from perdure_sidecar.core.ledger import Action
 from perdure_sidecar.core.messages import copy_fields, failure
 from perdure_sidecar.core.records import TERMINAL
+
+_ID = attrgetter("id")
 
 
 class Answer(NamedTuple):
@@ -30,13 +33,14 @@ def read(draft: Draft, actions: Sequence[pb.WorkflowAction]) -> Answer | None:
     """
     work, ending = [], None
     for action in actions:
-        if action.HasField("sendEvent"):
+        kind = action.WhichOneof("workflowActionType")
+        if kind == "sendEvent":
             try:
                 sent_events.check(draft.id, action.sendEvent)
             except InvalidRequest as refusal:
                 ending = _failing(action.id, f"The workflow cannot send an event. {refusal}")
                 break
-        if action.WhichOneof("workflowActionType") in EVENT_OF_ACTION:
+        if kind in EVENT_OF_ACTION:
             work.append(action)
         elif ending is None:
             ending = action
@@ -60,10 +64,10 @@ def outcome(action: pb.WorkflowAction) -> pb.ExecutionCompletedEvent:
 
 def _new_work(draft: Draft, work: list[pb.WorkflowAction]) -> list[pb.WorkflowAction] | None:
     """Two repeats are expected: an event that Java has sent, and an older Python SDK's retry."""
-    if len(set(map(_asked, work))) < len(work):
+    if len(work) > 1 and len(set(map(_asked, work))) < len(work):
         return None
     # New actions nearly always have higher ids than any so far, and then history need not be read.
-    if all(action.id > draft.ledger.highest_action_id for action in work):
+    if not work or min(map(_ID, work)) > draft.ledger.highest_action_id:
         return work
     history = list(map(pb.HistoryEvent.FromString, draft.raw_history()))
     recorded = {(str(event.WhichOneof("eventType")), event.eventId): event for event in history}

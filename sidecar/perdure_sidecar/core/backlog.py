@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in, refs_in_raw
-from perdure_sidecar.core.layered import Table, copy_of
+from perdure_sidecar.core.layered import Copier, Table
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Backlog:
     requests: Table[str, tuple[int, ...]] = field(default_factory=dict)
     """The outbox numbers of the messages that carry each receipt key."""
 
-    def copy(self) -> "Backlog":
+    def copy(self, copy_of: Copier) -> "Backlog":
         return Backlog(
             self.inbox_size,
             self.outcomes_size,

@@ -20,6 +20,17 @@ _QUOTED = 500
 """The most characters of a worker's words that a stall repeats."""
 
 
+def is_ordinary(draft: Draft, response: pb.WorkflowResponse) -> bool:
+    """Whether it only asks for new steps or completes, so that nothing in it suggests wrong code.
+
+    Nearly every answer is, and the other questions here then need not be asked.
+    """
+    for action in response.actions:
+        if _fails(action) or 0 <= action.id <= draft.ledger.highest_action_id:
+            return False
+    return True
+
+
 def lacks_workflow(response: pb.WorkflowResponse, name: str) -> bool:
     failure = _failure_in(response)
     return failure is not None and sdks.lacks_workflow(failure, name)
@@ -147,9 +158,14 @@ def _has_every_action(draft: Draft) -> bool:
 
 def _failure_in(response: pb.WorkflowResponse) -> pb.TaskFailureDetails | None:
     for action in response.actions:
-        if action.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_FAILED:
+        if _fails(action):
             return action.completeWorkflow.failureDetails
     return None
+
+
+def _fails(action: pb.WorkflowAction) -> bool:
+    ends = action.HasField("completeWorkflow")
+    return ends and action.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_FAILED
 
 
 def _is_step(action: pb.WorkflowAction) -> bool:

@@ -21,7 +21,7 @@ from perdure_sidecar.core.instance import (
     Receipt,
     status_of,
 )
-from perdure_sidecar.core.layered import copy_of, with_first
+from perdure_sidecar.core.layered import copier, with_first
 from perdure_sidecar.core.ledger import Ledger, TaskKey
 from perdure_sidecar.core.messages import new_event, set_time
 from perdure_sidecar.core.owed import owed
@@ -53,26 +53,29 @@ class Draft:
         self.now = now
         self.policy = policy
         self.new_id = new_id
-        self.header = st.Header(phase=Status.PURGED)
+        self.header = header = st.Header()
         if base:
-            self.header.CopyFrom(base.header)
+            header.CopyFrom(base.header)
+            copy_of = copier(header.next_number + base.event_count)
+            self.execution_id, self.name = base.execution_id, base.summary.name
+            self.created_at = base.summary.created_at
+            self.ledger, self.backlog = base.ledger.copy(copy_of), base.backlog.copy(copy_of)
+            self.inbox, self.outbox = copy_of(base.inbox), copy_of(base.outbox)
+            self.details, self.receipts = copy_of(base.details), copy_of(base.receipts)
+            self.damage, self._history = base.damage, base.history
+        else:
+            header.phase = Status.PURGED
+            self.execution_id, self.name, self.created_at = "", "", now
+            self.ledger, self.backlog = Ledger(), Backlog()
+            self.inbox, self.outbox, self.details, self.receipts = {}, {}, {}, {}
+            self.damage, self._history = None, History()
+        self.event_count = self._history.length
         self.accepted = accepted or {}
         """Activity outcomes that the owner has, and that may not be stored yet."""
-        self._latest = max(self.header.clock, self.header.last_raised_at)
+        self._latest = max(header.clock, header.last_raised_at)
         for result in self.accepted.values():
             self._latest = max(self._latest, result.accepted_at)
         self._backdated: dict[int, Instant] = {}
-        self.execution_id = base.execution_id if base else ""
-        self.name = base.summary.name if base else ""
-        self.created_at = base.summary.created_at if base else now
-        self.ledger = base.ledger.copy() if base else Ledger()
-        self.inbox = copy_of(base.inbox) if base else {}
-        self.outbox = copy_of(base.outbox) if base else {}
-        self.backlog = base.backlog.copy() if base else Backlog()
-        self.details = copy_of(base.details) if base else {}
-        self.receipts = copy_of(base.receipts) if base else {}
-        self.damage = base.damage if base else None
-        self._history = base.history if base else History()
         self._appended: list[bytes] = []
         self._cleared: tuple[Section, ...] = ()
         self._entries: dict[tuple[Section, int], bytes | None] = {}
@@ -99,10 +102,6 @@ class Draft:
         if self._entries or self._appended or self._cleared:
             return True
         return self.base is not None and self.header != self.base.header
-
-    @property
-    def event_count(self) -> int:
-        return self._history.length + len(self._appended)
 
     def raw_history(self) -> list[bytes]:
         return self._history.raw_events() + self._appended
@@ -132,8 +131,13 @@ class Draft:
         """Appends to history. Returns the id of the timeout that the event cancels, if any."""
         raw = self.stored(event, raw)
         cancelled = self.ledger.note(event, self.execution_id, self.event_count, raw)
-        self._appended.append(raw)
+        self.record_unindexed(raw)
         return cancelled
+
+    def record_unindexed(self, raw: bytes) -> None:
+        """Appends an event that holds no payload, and that the ledger takes no note of."""
+        self._appended.append(raw)
+        self.event_count += 1
 
     def enqueue(self, event: pb.HistoryEvent) -> None:
         """Adds to the inbox, in the order in which things happened.
@@ -294,12 +298,14 @@ class Draft:
         self.details = {}
         for key, raw in kept.items():
             self.set_detail(key, raw)
-        self._history, self._appended = History(), []
+        self._history, self._appended, self.event_count = History(), [], 0
 
     def seal(self) -> tuple[Instance | None, Write]:
         """Returns the new state, or None if the row is to be deleted, and the write to commit."""
-        self.drop_expired_receipts()
-        self.sort_inbox()
+        if self.receipts:
+            self.drop_expired_receipts()
+        if self._backdated:
+            self.sort_inbox()
         if self.uploads or self._released:
             self._settle_blobs()
         expected = self.base.summary.fence if self.base else None
@@ -328,18 +334,16 @@ class Draft:
         owes = instance.owed = owed(instance)
         due_at = self.now if owes.messages else owes.alarm.at if owes.alarm else None
         self.header.owes_turn = owes.turn
-        instance.summary = instance.summary._replace(
-            needs_worker=owes.needs_worker, due_at=due_at, header=self.header.SerializeToString()
+        instance.summary = summary = Summary._make(
+            (*instance.summary[:-3], owes.needs_worker, due_at, self.header.SerializeToString())
         )
-        entries = self._entries.items()
-        return instance, Write(
-            self.id,
-            expected,
-            instance.summary,
-            clear=self._cleared,
-            remove=tuple(key for key, raw in entries if raw is None),
-            put=tuple((*key, raw) for key, raw in entries if raw is not None),
-        )
+        remove, put = [], []
+        for key, raw in self._entries.items():
+            if raw is None:
+                remove.append(key)
+            else:
+                put.append((*key, raw))
+        return instance, Write(self.id, expected, summary, self._cleared, tuple(remove), tuple(put))
 
     def _carries_its_time(self, event: pb.HistoryEvent) -> bool:
         kind = event.WhichOneof("eventType")
@@ -377,7 +381,7 @@ class Draft:
             self.send(blobs.discard(dropped))
 
     def _summary(self, version: int) -> Summary:
-        """The summary row, without the fields that `seal` derives from what is owed."""
+        """The summary row, but for its last three fields, which follow from what is owed."""
         header = self.header
         is_child = header.HasField("origin") and not header.origin.detached
         return Summary(

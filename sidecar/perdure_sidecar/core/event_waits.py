@@ -7,7 +7,7 @@ wait's timeout is no longer needed.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perdure_sidecar.core.layered import Table, copy_of
+from perdure_sidecar.core.layered import Copier, Table
 
 
 class EventWait(NamedTuple):
@@ -38,7 +38,7 @@ class EventWaits:
     _timer_ids: Table[tuple[str, int], int] = field(default_factory=dict)
     _queues: Table[str, _Queue] = field(default_factory=dict)
 
-    def copy(self) -> "EventWaits":
+    def copy(self, copy_of: Copier) -> "EventWaits":
         return EventWaits(copy_of(self.open), copy_of(self._timer_ids), copy_of(self._queues))
 
     def add(self, timer_id: int, name: str) -> None:

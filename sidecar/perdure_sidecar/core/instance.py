@@ -17,6 +17,9 @@ FORMAT = 1
 
 OVER = TERMINAL | {Status.PURGED}
 
+_STATUSES = {int(status): status for status in Status}
+_STALLED = Status.STALLED
+
 IMPORT_RECEIPT = "dapr-import"
 
 
@@ -131,22 +134,18 @@ class Instance:
     """Why some of what is stored could not be read."""
     owed: Owed = field(init=False)
     """Worked out once, when the state is sealed or restored."""
+    # These repeat other fields, which every step would otherwise look into many times.
+    id: str = field(init=False)
+    execution_id: str = field(init=False)
+    live: bool = field(init=False)
+    stalled: bool = field(init=False)
+    event_count: int = field(init=False)
 
-    @property
-    def id(self) -> str:
-        return self.summary.instance_id
-
-    @property
-    def execution_id(self) -> str:
-        return self.summary.execution_id
-
-    @property
-    def live(self) -> bool:
-        return self.summary.status not in OVER
-
-    @property
-    def stalled(self) -> bool:
-        return self.summary.status == Status.STALLED
+    def __post_init__(self) -> None:
+        self.id, self.execution_id = self.summary[:2]
+        self.live = self.summary.status not in OVER
+        self.stalled = self.summary.status == _STALLED
+        self.event_count = self.history.length
 
     @property
     def waiting_items(self) -> int:
@@ -167,7 +166,7 @@ class Instance:
             + self.history.size * (2 if ledger.activities else 1)
             + self.backlog.inbox_size
             + self.backlog.outbox_size
-            + sum([len(details[key]) for key in _DETAILS if key in details])
+            + sum(map(len, filter(None, map(details.get, _DETAILS))))
         )
 
 
@@ -176,7 +175,7 @@ CommitWatcher: TypeAlias = Callable[[Instance | None, Instance | None], None]
 
 
 def status_of(header: st.Header) -> Status:
-    phase = Status(header.phase)
+    phase = _STATUSES[header.phase]
     if phase in OVER:
         return phase
     if header.HasField("stall"):

@@ -8,7 +8,8 @@ changes.
 from collections.abc import Iterator, Mapping, MutableMapping
 from itertools import chain, filterfalse
 from math import isqrt
-from typing import Generic, TypeAlias, TypeVar
+from operator import methodcaller
+from typing import Generic, Protocol, TypeAlias, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -99,9 +100,23 @@ class Layered(MutableMapping[K, V], Generic[K, V]):
 Table: TypeAlias = dict[K, V] | Layered[K, V]
 
 
+class Copier(Protocol):
+    """Copies a table. `Draft` picks one for all the tables of an instance."""
+
+    def __call__(self, table: Table[K, V], /) -> Table[K, V]: ...
+
+
+_plain_copy: Copier = methodcaller("copy")
+
+
 def copy_of(table: Table[K, V]) -> Table[K, V]:
     """The original must never be edited again."""
     return Layered(table) if type(table) is dict and len(table) > SMALL else table.copy()
+
+
+def copier(most: int) -> Copier:
+    """How to copy tables that have never had more than that many entries."""
+    return copy_of if most > SMALL else _plain_copy
 
 
 def with_first(entries: dict[K, V], table: Table[K, V]) -> Table[K, V]:

@@ -10,7 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
 from perdure_sidecar.core.envelopes import Ref, may_hold_one, refs_in
 from perdure_sidecar.core.event_waits import EventWaits
-from perdure_sidecar.core.layered import Table, copy_of
+from perdure_sidecar.core.layered import Copier, Table
 from perdure_sidecar.core.names import can_exist
 from perdure_sidecar.core.timers import Timer, TimerHeap, pop, push
 
@@ -65,8 +65,9 @@ class Child(NamedTuple):
 
 def other_app(event: pb.HistoryEvent) -> str:
     """The app that a scheduling event targets, or "" if that is the app that scheduled it."""
-    target = event.router.targetAppID
-    return "" if target == event.router.sourceAppID else target
+    router = event.router
+    target = router.targetAppID
+    return "" if not target or target == router.sourceAppID else target
 
 
 def action_of(event: pb.HistoryEvent) -> Action | None:
@@ -101,6 +102,8 @@ class Ledger:
     open_children: Table[int, Child] = field(default_factory=dict)
     patches: tuple[str, ...] = ()
     highest_action_id: int = -1
+    traced: bool = False
+    """Whether the start event has a trace context, to be passed on."""
     suggested: bool = False
     """Whether history holds the suggestion to continue as new."""
     blobs: Table[str, Ref] = field(default_factory=dict)
@@ -113,16 +116,17 @@ class Ledger:
     _by_time: TimerHeap = field(default=None, compare=False)
     """It may still hold timers that have fired or been cancelled."""
 
-    def copy(self) -> "Ledger":
+    def copy(self, copy_of: Copier) -> "Ledger":
         return Ledger(
             copy_of(self.activities),
             copy_of(self.remote_activities),
             copy_of(self.timers),
-            self.event_waits.copy(),
+            self.event_waits.copy(copy_of),
             copy_of(self.children),
             copy_of(self.open_children),
             self.patches,
             self.highest_action_id,
+            self.traced,
             self.suggested,
             copy_of(self.blobs),
             self.offloaded_size,
@@ -154,6 +158,8 @@ class Ledger:
         match kind:
             case "workflowStarted":
                 self.patches += tuple(event.workflowStarted.version.patches)
+            case "executionStarted":
+                self.traced = event.executionStarted.HasField("parentTraceContext")
             case "taskScheduled" if other_app(event):
                 self.remote_activities[event.eventId] = None
             case "taskScheduled":
@@ -180,8 +186,8 @@ class Ledger:
                 self.resolve(event, execution_id)
             case _:
                 self.resolve(event, execution_id)
-        if kind != "executionCompleted":
-            self.highest_action_id = max(self.highest_action_id, event.eventId)
+        if event.eventId > self.highest_action_id and kind != "executionCompleted":
+            self.highest_action_id = event.eventId
         return cancelled
 
     def resolve(self, event: pb.HistoryEvent, execution_id: str) -> None:

@@ -3,7 +3,7 @@
 from google.protobuf.message import Message
 from google.protobuf.wrappers_pb2 import StringValue
 
-from perdure.instants import SECOND, Instant, from_timestamp
+from perdure.instants import Instant, from_timestamp, set_timestamp
 from perdure.wire import taskhub_pb2 as pb
 
 
@@ -26,14 +26,12 @@ def new_event(at: Instant, event_id: int = -1) -> pb.HistoryEvent:
     """Builds an event field by field, which is several times cheaper than keyword arguments."""
     event = pb.HistoryEvent()
     event.eventId = event_id
-    set_time(event, at)
+    set_timestamp(event.timestamp, at)
     return event
 
 
 def set_time(event: pb.HistoryEvent, at: Instant) -> None:
-    stamp = event.timestamp
-    stamp.seconds, micros = divmod(at, SECOND)
-    stamp.nanos = micros * 1000
+    set_timestamp(event.timestamp, at)
 
 
 def time_of(raw_event: bytes) -> Instant:

@@ -105,7 +105,7 @@ class Snapshot(NamedTuple):
     """Every section that was asked for, each in ascending order of its numbers."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Write:
     """One change to one instance, which `Draft.seal` produces and a store commits.
 

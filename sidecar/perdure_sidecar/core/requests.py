@@ -1,6 +1,7 @@
 """A turn as it is sent to a worker."""
 
 from collections.abc import Sequence, Set
+from functools import lru_cache
 
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
@@ -9,6 +10,8 @@ from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.sdks import Traits
 from perdure_sidecar.core.turn import Turn, new_events
+
+_TURN = pb.WorkItem.WORKFLOWREQUEST_FIELD_NUMBER
 
 
 def request_parts(instance: Instance, turn: Turn, cached: int, traits: Traits) -> list[bytes]:
@@ -54,14 +57,24 @@ def _with_sdk_ids(parts: Sequence[bytes]) -> bytes:
     return request.SerializeToString()
 
 
-def work_item(parts: Sequence[bytes], token: str) -> bytes:
+def work_item(parts: Sequence[bytes], token: str, field: int = _TURN) -> bytes:
     """Wraps the parts in a `WorkItem` by hand, since protobuf would copy them three more times."""
-    head, length = (
-        bytearray([pb.WorkItem.WORKFLOWREQUEST_FIELD_NUMBER << 3 | 2]),
-        sum(map(len, parts)),
-    )
-    while length > 0x7F:
-        head.append(length & 0x7F | 0x80)
-        length >>= 7
-    head.append(length)
-    return b"".join((head, *parts, pb.WorkItem(completionToken=token).SerializeToString()))
+    raw_token = token.encode()
+    ending = _head(pb.WorkItem.COMPLETIONTOKEN_FIELD_NUMBER, len(raw_token))
+    return b"".join((_head(field, sum(map(len, parts))), *parts, ending, raw_token))
+
+
+def activity_item(request: bytes, token: str) -> bytes:
+    return work_item((request,), token, pb.WorkItem.ACTIVITYREQUEST_FIELD_NUMBER)
+
+
+@lru_cache(maxsize=1024)
+def _head(field: int, length: int) -> bytes:
+    """The tag and the length that go before a field of text or bytes."""
+    head = bytearray()
+    for number in (field << 3 | 2, length):
+        while number > 0x7F:
+            head.append(number & 0x7F | 0x80)
+            number >>= 7
+        head.append(number)
+    return bytes(head)

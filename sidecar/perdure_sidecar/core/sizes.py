@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from perdure.wire import taskhub_pb2 as pb
@@ -15,6 +16,7 @@ STALL_PERCENT = 95
 event."""
 NAMED_CONTRIBUTORS = 3
 _BACKLOG = 10
+_PROPAGATED = Detail.PROPAGATED
 _LARGE_SHARE = 1 / 16
 """A payload that fills this share of a limit is reported as large."""
 
@@ -83,7 +85,7 @@ def of_past(instance: Instance) -> Size:
     """The size of a turn that has no new event, from running totals."""
     stored = instance.history.size
     restored = stored + instance.ledger.offloaded_size
-    if propagated := instance.details.get(Detail.PROPAGATED):
+    if propagated := instance.details.get(_PROPAGATED):
         refs = envelopes.refs_in_raw(pb.PropagatedHistory, [propagated])
         stored += len(propagated)
         restored += len(propagated) + sum(ref.size for ref in refs)
@@ -103,10 +105,7 @@ def fullness(size: Size, policy: Policy, receive_limit: ReceiveLimit) -> Fullnes
     """Compares a size with whichever limit it is closer to. Returns None if there is no limit."""
     if policy.max_body_size <= 0:
         return None
-    remedy = "raise --max-body-size and restart the sidecar"
-    of_body = Fullness(
-        size.stored, Bound(policy.max_body_size, "max gRPC body size", remedy, False)
-    )
+    of_body = Fullness(size.stored, _body_bound(policy.max_body_size))
     if policy.offload is None and size.restored == size.stored:
         return of_body
     of_dispatch = Fullness(size.restored, _dispatch_bound(policy, receive_limit))
@@ -160,6 +159,11 @@ def attribution(
             " then will run again."
         )
     return f"Largest contributors: {listed}.", advice
+
+
+@cache
+def _body_bound(size: int) -> Bound:
+    return Bound(size, "max gRPC body size", "raise --max-body-size and restart the sidecar", False)
 
 
 def _dispatch_bound(policy: Policy, receive_limit: ReceiveLimit) -> Bound:

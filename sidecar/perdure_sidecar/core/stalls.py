@@ -264,6 +264,8 @@ def _oversize_answer(
     instance_id: str, turn: Turn, response: pb.WorkflowResponse, size: int, policy: Policy
 ) -> st.Stall | None:
     past = turn.size.restored
+    if policy.offload is None and (size + past) * 2 < policy.max_body_size:
+        return None
     together = sizes.fullness(Size(size + past, size + past), policy, turn.receive_limit)
     if together is None or not together.stalls:
         return None

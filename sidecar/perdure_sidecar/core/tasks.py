@@ -6,7 +6,6 @@ from perdure_sidecar.core import deliveries, delivery_keys, outcomes, room
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance, origin_key
 from perdure_sidecar.core.ledger import Task, TaskKey
-from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.propagation import propagated_history
 
@@ -15,10 +14,11 @@ def activity_request(instance: Instance, key: TaskKey, policy: Policy) -> pb.Act
     task = instance.ledger.activities[key]
     scheduled = pb.HistoryEvent.FromString(task.scheduled).taskScheduled
     request = pb.ActivityRequest()
-    request.taskId = key.task_id
-    copy_fields(
-        scheduled, request, "name", "version", "input", "parentTraceContext", "taskExecutionId"
-    )
+    request.taskId, request.name = key.task_id, scheduled.name
+    request.taskExecutionId = scheduled.taskExecutionId
+    for field in ("version", "input", "parentTraceContext"):
+        if scheduled.HasField(field):
+            getattr(request, field).CopyFrom(getattr(scheduled, field))
     owner = request.workflowInstance
     owner.instanceId, owner.executionId.value = instance.id, key.execution_id
     if task.propagated is not None:

@@ -58,6 +58,8 @@ class Turn(NamedTuple):
     """When the last of them happened."""
     leaves_more: bool
     """Whether it had no room for everything, so that another turn has to follow."""
+    started: bytes
+    """Its `workflowStarted` event."""
 
 
 class Verdict(Enum):
@@ -106,6 +108,7 @@ def prepare(
         news,
         reaches,
         leaves_more,
+        _started(now).SerializeToString(),
     )
 
 
@@ -115,10 +118,11 @@ def is_nearly_full(turn: Turn, policy: Policy) -> bool:
 
 def new_events(instance: Instance, turn: Turn) -> list[bytes]:
     """The serialized events that the turn adds to history, in order."""
-    news = [_started(turn).SerializeToString()]
+    news = [turn.started]
     if turn.suggestion:
         news.append(turn.suggestion)
-    news += (instance.inbox[n] if isinstance(n, int) else turn.folded[n] for n in turn.news)
+    for source in turn.news:
+        news.append(instance.inbox[source] if isinstance(source, int) else turn.folded[source])
     return news
 
 
@@ -129,13 +133,13 @@ def without_news(turn: Turn) -> Turn:
 
 def is_current(state: Instance | Draft, turn: Turn) -> bool:
     """Whether the turn can still be committed on top of this state."""
-    length = state.event_count if isinstance(state, Draft) else state.history.length
     return (
-        state.live
+        state.event_count == turn.past_length
+        and state.execution_id == turn.execution_id
+        and state.live
         and not state.header.suspended
-        and (state.execution_id, length) == (turn.execution_id, turn.past_length)
-        and all(number in state.inbox for number in turn.inbox)
-        and all(key in state.ledger.activities for key in turn.folded)
+        and (not turn.inbox or all(map(state.inbox.__contains__, turn.inbox)))
+        and (not turn.folded or all(map(state.ledger.activities.__contains__, turn.folded)))
     )
 
 
@@ -147,7 +151,10 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
         return Verdict.STALE
     work, ending = answer
 
-    draft.record(_started_with_version(draft, turn, response.version))
+    if response.HasField("version"):
+        draft.record(_started_with_version(draft, turn, response.version))
+    else:
+        draft.record_unindexed(turn.started)
     for key in turn.folded:  # Its hand-over may have been recorded since it was folded.
         if (entry := deliveries.entry_of(draft, key)) in draft.details:
             deliveries.forget(draft, entry)
@@ -155,11 +162,13 @@ def finish(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> Verdict:
     order.record(draft, [turn.suggestion, *news] if turn.suggestion else news)
     draft.advance_clock(turn.dispatched_at)
     header = draft.header
-    header.warned |= is_nearly_full(turn, draft.policy)
+    if is_nearly_full(turn, draft.policy):
+        header.warned = True
     if not header.begun:
         header.begun, header.first_turn_at = True, turn.dispatched_at
     header.phase, header.needs_replay = Status.RUNNING, False
-    executions.clear_stall(draft)
+    if header.HasField("stall"):
+        executions.clear_stall(draft)
     has_status = response.HasField("customStatus")
     draft.set_detail(
         Detail.CUSTOM_STATUS, response.customStatus.value.encode() if has_status else None
@@ -223,14 +232,14 @@ def _suggestion(ratio: float, now: Instant) -> bytes:
     return event.SerializeToString()
 
 
-def _started(turn: Turn) -> pb.HistoryEvent:
-    event = new_event(turn.dispatched_at)
+def _started(at: Instant) -> pb.HistoryEvent:
+    event = new_event(at)
     event.workflowStarted.SetInParent()
     return event
 
 
 def _started_with_version(draft: Draft, turn: Turn, version: pb.WorkflowVersion) -> pb.HistoryEvent:
-    event = _started(turn)
+    event = _started(turn.dispatched_at)
     if version.name:
         event.workflowStarted.version.name = version.name
         if not draft.header.begun:  # SDKs choose the code by the event before `executionStarted`.

@@ -6,7 +6,7 @@ from typing import cast
 
 from google.protobuf.message import DecodeError
 
-from perdure.instants import to_timestamp
+from perdure.instants import set_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import WorkflowError
@@ -25,20 +25,18 @@ def reason_name(reason: int) -> str:
 def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
     """The instance's state. It includes payloads if `details` is given."""
     header = read_header(summary) or st.Header()
-    state = pb.WorkflowState(
-        instanceId=summary.instance_id,
-        name=summary.name,
-        workflowStatus=cast("pb.OrchestrationStatus.ValueType", summary.status.value),
-        createdTimestamp=to_timestamp(summary.created_at),
-        lastUpdatedTimestamp=to_timestamp(header.ended_at or summary.updated_at),
-    )
+    state = pb.WorkflowState()
+    state.instanceId, state.name = summary.instance_id, summary.name
+    state.workflowStatus = cast("pb.OrchestrationStatus.ValueType", int(summary.status))
+    set_timestamp(state.createdTimestamp, summary.created_at)
+    set_timestamp(state.lastUpdatedTimestamp, header.ended_at or summary.updated_at)
     state.executionId.value = summary.execution_id
     if header.HasField("start_at"):
-        state.scheduledStartTimestamp.CopyFrom(to_timestamp(header.start_at))
+        set_timestamp(state.scheduledStartTimestamp, header.start_at)
     if header.HasField("first_turn_at"):
-        state.startedAt.CopyFrom(to_timestamp(header.first_turn_at))
+        set_timestamp(state.startedAt, header.first_turn_at)
     if header.HasField("ended_at"):
-        state.completedTimestamp.CopyFrom(to_timestamp(header.ended_at))
+        set_timestamp(state.completedTimestamp, header.ended_at)
     if header.HasField("version_name"):
         state.version.value = header.version_name
     if summary.parent_id is not None:
@@ -73,7 +71,8 @@ def view_for_client(summary: Summary, details: Mapping[int, bytes] | None) -> pb
 
 def _add_start(state: pb.WorkflowState, details: Mapping[int, bytes]) -> None:
     start = pb.HistoryEvent.FromString(details.get(Detail.START, b"")).executionStarted
-    state.tags.update(start.tags)
+    if start.tags:
+        state.tags.update(start.tags)
     copy_fields(start, state, "input")
 
 

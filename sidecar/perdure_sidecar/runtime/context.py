@@ -6,7 +6,7 @@ from random import Random
 
 from perdure.clock import Clock
 from perdure.instants import Instant
-from perdure.placement import shard_of
+from perdure.placement import SHARD_COUNT, shard_of
 from perdure.randomness import Backoff, new_id
 from perdure.tasks import Tasks
 from perdure_sidecar.payloads.pipeline import Pipeline
@@ -41,7 +41,7 @@ class Context:
     """When it last took each shard."""
 
     def owns(self, instance_id: str) -> bool:
-        return shard_of(instance_id) in self.shards
+        return len(self.shards) == SHARD_COUNT or shard_of(instance_id) in self.shards
 
     def predates_ownership(self, instance_id: str, at: Instant) -> bool:
         """Whether an earlier owner may have acted on what the instance has owed since `at`."""

@@ -39,20 +39,20 @@ class OutcomeSender:
     def send(self, run: Run, response: pb.ActivityResponse) -> None:
         command = st.Command()
         command.app_id, command.instance_id = self._context.settings.policy.app_id, run.instance_id
-        command.result.execution_id = run.key.execution_id
-        command.result.response.CopyFrom(response)
-        self._start(run, command, delay=0)
+        result = command.result
+        result.execution_id = run.key.execution_id
+        result.response.CopyFrom(response)
+        self._start(run, command, 1000 + response.ByteSize(), delay=0)
 
     async def emptied(self) -> None:
         while self._count:
             self._one_ended.clear()
             await self._one_ended.wait()
 
-    def _start(self, run: Run, command: st.Command, delay: float) -> None:
-        size = 1000 + len(command.result.response.result.value)
+    def _start(self, run: Run, command: st.Command, size: int, delay: float) -> None:
         self._count += 1
         self._add_size(size)
-        again = partial(self._start, run, command, delay=1)
+        again = partial(self._start, run, command, size, 1)
         self._context.tasks.spawn(self._deliver(run, command, size, delay), "outcome", again)
 
     async def _deliver(self, run: Run, command: st.Command, size: int, delay: float) -> None:

@@ -10,6 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import deliveries, stalls
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.requests import activity_item
 from perdure_sidecar.core.sizes import Size
 from perdure_sidecar.runtime.activities.state import Run, Stage
 from perdure_sidecar.runtime.context import Context
@@ -78,7 +79,7 @@ class ActivityWork(Work):
             return None
         if offloaded or run.past.lost:
             return Deferred(size, partial(self._prepared_item, worker, request, bool(offloaded)))
-        return self._item(worker, request)
+        return self._item(worker, request, raw)
 
     async def _prepared_item(
         self, worker: Worker, request: pb.ActivityRequest, is_offloaded: bool
@@ -96,22 +97,24 @@ class ActivityWork(Work):
         if self.run.work is not self:
             return None
         if cause is None:
-            return self._item(worker, request)
+            return self._item(worker, request, request.SerializeToString())
         self._hooks.blocked(self.run, cause)
         return None
 
-    def _item(self, worker: Worker, request: pb.ActivityRequest) -> bytes:
+    def _item(self, worker: Worker, request: pb.ActivityRequest, raw: bytes) -> bytes:
         run, context = self.run, self._hooks.context
         run.move_to(Stage.RUNNING)
         run.request = None
         self._hooks.sending(run, self)
-        self.task_id = request.taskId = worker.task_id_for(*run.key)
+        self.task_id = worker.task_id_for(*run.key)
+        if self.task_id != request.taskId:
+            request.taskId = self.task_id
+            raw = request.SerializeToString()
         context.metrics.handovers.add(self.name, "success")
-        context.metrics.handover_latency.observe(
-            context.ms_since(self._since), self.name, "success"
-        )
-        self._since = context.clock.monotonic()
-        return pb.WorkItem(activityRequest=request, completionToken=self.token).SerializeToString()
+        queued_at, self._since = self._since, context.clock.monotonic()
+        waited = (self._since - queued_at) * 1000
+        context.metrics.handover_latency.observe(waited, self.name, "success")
+        return activity_item(raw, self.token)
 
     def lost(self) -> None:
         self.count("recoverable")

@@ -54,6 +54,8 @@ class LocalHandler:
     async def perform(self, command: st.Command) -> st.Reply:
         instance_id = command.instance_id
         match command.WhichOneof("kind"):
+            case "result":
+                await self._take_result(command)
             case "wait":
                 return await self._restored(await self._waits.wait(instance_id, command.wait))
             case "read":
@@ -69,8 +71,6 @@ class LocalHandler:
                 return await self._apply(await as_start(self._context, self._router, command))
             case "reconcile":
                 self._reconciler.request_reconcile(instance_id)
-            case "result":
-                await self._take_result(command)
             case "hand_over":
                 return await self._note_hand_over(instance_id, command.hand_over)
             case "retry":
@@ -104,20 +104,23 @@ class LocalHandler:
 
     async def _take_result(self, command: st.Command) -> None:
         context, instance_id, result = self._context, command.instance_id, command.result
-        failed = result.response.HasField("failureDetails")
+        key, failed = tasks.key_of(result), result.response.HasField("failureDetails")
+        self._cache.accept(instance_id, key, result)
         try:
-            with self._cache.accepting(instance_id, result):
-                if failed and await self._missing.take(instance_id, result):
-                    return
-                may_fold = context.settings.fast_path and context.owns(instance_id)
-                if not (may_fold and await self._turns.fold(instance_id, result)):
-                    moved = may_fold and not context.owns(instance_id)
-                    await (self._router.send if moved else self._store_result)(command)
-        except PayloadUnavailable as error:
-            step = self._stall_reporter.step_of(instance_id, tasks.key_of(result))
-            await self._stall_reporter.report(step, unavailable(error))
+            is_missing = failed and await self._missing.take(instance_id, result)
+            may_fold = not is_missing and context.settings.fast_path and context.owns(instance_id)
+            if not (is_missing or (may_fold and await self._turns.fold(instance_id, key, result))):
+                moved = may_fold and not context.owns(instance_id)
+                await (self._router.send if moved else self._store_result)(command)
+        except BaseException as error:
+            self._cache.settled(instance_id, key, stored=False)
+            if isinstance(error, PayloadUnavailable):
+                step = self._stall_reporter.step_of(instance_id, key)
+                await self._stall_reporter.report(step, unavailable(error))
             raise
-        self._activities.resolved(instance_id, tasks.key_of(result))
+        self._cache.settled(instance_id, key, stored=True)
+        if not is_missing:
+            self._activities.resolved(instance_id, key)
 
     async def _store_result(self, command: st.Command) -> None:
         await self._apply(command)

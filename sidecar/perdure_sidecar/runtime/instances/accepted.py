@@ -8,7 +8,6 @@ from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.code import lacks_activity
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.tasks import key_of
 
 MAX_KEPT_BYTES = 64 << 20
 """The most that is kept of outcomes whose commit has failed."""
@@ -50,10 +49,15 @@ class AcceptedOutcomes:
         }
 
     def add(
-        self, instance_id: str, result: st.Result, instance: Instance | None, now: Instant
+        self,
+        instance_id: str,
+        key: TaskKey,
+        result: st.Result,
+        instance: Instance | None,
+        now: Instant,
     ) -> None:
         """Sets `accepted_at`, unless an earlier owner has. A repeat gets the first one's time."""
-        outcomes, key = self._outcomes.setdefault(instance_id, {}), key_of(result)
+        outcomes = self._outcomes.setdefault(instance_id, {})
         provisional = False
         if known := outcomes.get(key):
             self._kept_size -= known.size

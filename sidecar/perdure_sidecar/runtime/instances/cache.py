@@ -2,8 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure.wire import state_pb2 as st
@@ -11,9 +10,9 @@ from perdure_sidecar.core import deadlines
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
+from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.core.restore import restore
-from perdure_sidecar.core.tasks import key_of
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.accepted import AcceptedOutcomes
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
@@ -97,8 +96,8 @@ class InstanceCache:
 
     async def read(self, instance_id: str) -> Instance | None:
         """A state that was committed, and is the latest unless another sidecar has written."""
-        cached = self.peek(instance_id) if self.trusted else None
-        return cached or await self.verified(instance_id)
+        entry = self._entries.get(instance_id) if self.trusted else None
+        return (entry and entry.instance) or await self.verified(instance_id)
 
     def verified(self, instance_id: str) -> asyncio.Future[Instance | None]:
         """A state that the store held at some moment during this call."""
@@ -120,20 +119,17 @@ class InstanceCache:
         """
         return self._submit(instance_id, decide, operation, expects_absent, items)
 
-    @contextmanager
-    def accepting(self, instance_id: str, result: st.Result) -> Iterator[None]:
-        """Dates an activity's outcome, and keeps its place in the order while the caller stores it.
+    def accept(self, instance_id: str, key: TaskKey, result: st.Result) -> None:
+        """Dates an activity's outcome, and keeps its place in the order until `settled`."""
+        now = self._context.clock.now()
+        self._accepted.add(instance_id, key, result, self.peek(instance_id), now)
 
-        If that fails, the place is kept for the sender's next attempt.
-        """
-        clock, key = self._context.clock, key_of(result)
-        self._accepted.add(instance_id, result, self.peek(instance_id), clock.now())
-        try:
-            yield
-        except BaseException:
-            self._accepted.keep(instance_id, key, clock.monotonic())
-            raise
-        self._accepted.remove(instance_id, key)
+    def settled(self, instance_id: str, key: TaskKey, *, stored: bool) -> None:
+        """If the outcome could not be stored, its place is kept for the sender's next attempt."""
+        if stored:
+            self._accepted.remove(instance_id, key)
+        else:
+            self._accepted.keep(instance_id, key, self._context.clock.monotonic())
 
     def unload_idle(self) -> None:
         self._accepted.forget(self._context.clock.monotonic(), self._context.owns)

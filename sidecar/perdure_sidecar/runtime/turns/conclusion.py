@@ -98,7 +98,9 @@ class Conclusion:
         self, work: TurnWork, turn: Turn, outcome: Outcome, *, is_checked: bool
     ) -> _Decision:
         def decide(draft: Draft) -> _Decision:
-            hand_overs.turn_answered(draft)
+            was_lost = draft.header.HasField("turn_deliveries")
+            if was_lost:
+                hand_overs.turn_answered(draft)
             if isinstance(outcome, st.Stall):
                 return outcome
             if isinstance(outcome, PayloadCorrupt):
@@ -107,9 +109,9 @@ class Conclusion:
                 return Verdict.SUPERSEDED
             if doubt := self._doubt(draft, work, turn, outcome, is_checked):
                 return doubt
-            stalled_since = draft.header.stall.since
+            stalled_since = draft.header.stall.since if draft.header.HasField("stall") else 0
             verdict = finish(draft, turn, outcome)
-            if verdict is Verdict.COMMITTED:
+            if (was_lost or stalled_since) and verdict is Verdict.COMMITTED:
                 draft.header.ClearField("turn_deliveries")
                 if stalled_since:
                     stalls.show_holds(draft, stalled_since)
@@ -130,6 +132,9 @@ class Conclusion:
         response: pb.WorkflowResponse,
         is_checked: bool,
     ) -> st.Stall | _Doubt | None:
+        may_overlook = work.worker is not None and work.worker.may_overlook(turn.execution_id)
+        if not may_overlook and code.is_ordinary(draft, response):
+            return stalls.in_answer(draft, turn, response)
         if code.lacks_workflow(response, draft.name):
             if self._pool.may_have_workflow(draft.name):
                 return _Doubt.NEEDS_ANOTHER_WORKER
@@ -140,7 +145,6 @@ class Conclusion:
         stall = stalls.in_answer(draft, turn, response) or code.reported_divergence(draft, response)
         if stall or is_checked:
             return stall
-        may_overlook = work.worker is not None and work.worker.may_overlook(turn.execution_id)
         needs_check = code.needs_check(draft, response, may_overlook=may_overlook)
         return _Doubt.NEEDS_REPLAY if needs_check else None
 

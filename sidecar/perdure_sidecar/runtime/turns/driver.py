@@ -12,7 +12,7 @@ from perdure.jobs import Trigger
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
-from perdure_sidecar.core import deliveries, outcomes, tasks
+from perdure_sidecar.core import deliveries, outcomes
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
@@ -97,9 +97,9 @@ class TurnDriver:
         elif trigger:
             trigger.answer(True)
 
-    async def fold(self, instance_id: str, result: st.Result) -> bool:
+    async def fold(self, instance_id: str, key: TaskKey, result: st.Result) -> bool:
         """Returns whether a turn has committed this outcome. If not, it is still to be stored."""
-        instance, key = await self._cache.read(instance_id), tasks.key_of(result)
+        instance = await self._cache.read(instance_id)
         if instance is None or not is_awaited(instance, key):
             return False
         if not self._folds.holds(instance_id, key) and not self._can_fold(instance, key):
@@ -177,7 +177,7 @@ class TurnDriver:
         self.redelivery.take(instance_id)
 
     async def _turn_with_retries(self, drive: Drive) -> bool:
-        context, failing_since, backoff = self._context, None, self._context.backoff()
+        context, failing_since, backoff = self._context, None, None
         while True:
             began = context.clock.monotonic()
             try:
@@ -194,7 +194,8 @@ class TurnDriver:
             if attempt is not Attempt.FAILED:
                 return True
             now = context.clock.monotonic()
-            failing_since = now if failing_since is None else failing_since
+            if failing_since is None or backoff is None:
+                failing_since, backoff = now, context.backoff()
             if now - failing_since >= context.settings.periods.wake_retry_budget:
                 return False
             await context.before_retry(backoff.next())
@@ -260,6 +261,7 @@ class TurnDriver:
     def _past_of(self, instance: Instance) -> Deliveries:
         if instance.header.HasField("turn_deliveries"):
             return deliveries.before_next(instance.header.turn_deliveries)
-        inherited = self._context.predates_ownership(instance.id, instance.summary.updated_at)
         was_due = instance.owed.turn and not (instance.stalled or instance.damage)
-        return _ONE_LOST if inherited and was_due else _NONE_LOST
+        if was_due and self._context.predates_ownership(instance.id, instance.summary.updated_at):
+            return _ONE_LOST
+        return _NONE_LOST

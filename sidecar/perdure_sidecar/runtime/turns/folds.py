@@ -63,8 +63,10 @@ class Folds:
 
     def for_turn(self, instance: Instance) -> dict[TaskKey, bytes]:
         """The outcomes that a turn may take. Those that came after a deadline are released."""
-        held = self._held.get(instance.id, {})
-        if late := [key for key, e in held.items() if not may_fold(instance, e.event)]:
+        if (held := self._held.get(instance.id)) is None:
+            return {}
+        if instance.owed.alarm:
+            late = [key for key, e in held.items() if not may_fold(instance, e.event)]
             self._release(instance.id, late, False, None)
         return {key: e.event for key, e in held.items() if is_awaited(instance, key)}
 

@@ -141,8 +141,9 @@ class TurnWork(Work):
             self.outcome.set_result(outcome)
 
     def answered(self, response: pb.WorkflowResponse) -> None:
-        if self.worker and any(action.HasField("completeWorkflow") for action in response.actions):
-            self.worker.forget(self.instance_id)  # As the worker has.
+        for action in response.actions:
+            if action.HasField("completeWorkflow") and self.worker:
+                self.worker.forget(self.instance_id)  # As the worker has.
         self.settle(response)
 
     def lost(self) -> None:
@@ -172,7 +173,9 @@ class TurnWork(Work):
         cached = worker.take_cursor(instance.id, turn.execution_id, turn.past_length)
         parts = request_parts(instance, turn, cached, worker.traits)
         size = sum(map(len, parts))
-        offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
+        offloaded = 0
+        if policy.offload or turn.size.restored != turn.size.stored:
+            offloaded = sum(ref.size for ref in refs_in_raw(pb.WorkflowRequest, parts))
         if worker.would_break(size + offloaded):
             self.settle(stalls.unreceivable(size + offloaded, worker.receive_limit))
             return None
