@@ -41,6 +41,16 @@ def test_a_management_body_of_many_parts_is_refused_before_it_is_parsed(body):
     assert peak < MIB
 
 
+@pytest.mark.parametrize(
+    ("field", "text"),
+    [("status", "RUNNING," * 64 + "FAILED"), ("output", json.dumps([[]] * 100_001))],
+    ids=["status", "output"],
+)
+def test_a_list_inside_a_string_is_limited_if_it_is_parsed(field, text):
+    with pytest.raises(ApiError, match=f"'{field}' is not valid"):
+        requests.Resolve.read(json.dumps({"id": "w", "task": 0, field: text}).encode())
+
+
 def test_a_payload_in_a_management_body_may_have_any_number_of_parts():
     payload = json.dumps([{"a": ["\\", '"', ","]}] * 10_000)
 

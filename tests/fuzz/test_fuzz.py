@@ -1,6 +1,7 @@
 """A short run of the fuzzer. `make fuzz` is the long one."""
 
 from collections import Counter
+from itertools import product
 
 import pytest
 
@@ -8,14 +9,17 @@ from perdure.wire import dapr_api_pb2 as api
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import intake
 from tests.fuzz import client, run
-from tests.support.deployment import EMBEDDED, LAYOUTS
+from tests.support.deployment import LAYOUTS
 from tests.support.scale import sized
 
 
-@pytest.mark.parametrize("layout", sized(usual=EMBEDDED, full=LAYOUTS))
-def test_careless_clients_and_workers_hurt_only_their_own_workflows(pool, tmp_path, layout):
+@pytest.mark.parametrize(
+    ("layout", "server"),
+    sized(usual=[("fast", "native")], full=[("fast", "grpcio"), *product(LAYOUTS, ["native"])]),
+)
+def test_careless_input_hurts_only_its_own_workflows(pool, tmp_path, layout, server):
     first, counts = 100 * list(LAYOUTS).index(layout), Counter()
-    with run.deployed(tmp_path, layout) as deployment:
+    with run.deployed(tmp_path, layout, ["--grpc-server", server]) as deployment:
         for seed in range(first, first + sized(usual=2, full=10)):
             report = run.fuzz(deployment, seed)
             assert not report.findings, "\n".join([f"seed {seed}", *report.findings])

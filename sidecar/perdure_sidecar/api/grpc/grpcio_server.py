@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import logging
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -60,6 +61,7 @@ class GrpcioServer(grpc.GenericRpcHandler):
     def __init__(self, router: Router, limits: MessageLimits) -> None:
         self._router = router
         self._limits = limits
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_hang_up)
         self._reading = {traffic: asyncio.Lock() for traffic in Traffic}
         options = _OPTIONS | {"grpc.max_receive_message_length": limits.largest(Traffic.ANSWER)}
         self._server = grpc.aio.server(
@@ -132,6 +134,11 @@ class GrpcioServer(grpc.GenericRpcHandler):
             raise CallFailed(Code.INVALID_ARGUMENT, "The call has no request. Send one.")
         self._limits.check(method.traffic, len(request))
         return request
+
+
+def _is_not_a_hang_up(record: logging.LogRecord) -> bool:
+    """grpcio logs an error, with a traceback, if a caller leaves just as its reply is sent."""
+    return not str(record.msg).startswith("ExecuteBatchError raised in core")
 
 
 class _Call:

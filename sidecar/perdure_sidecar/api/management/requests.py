@@ -14,11 +14,14 @@ from pydantic_core import from_json
 from perdure.instants import Instant
 from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management.views import EPOCH, STALL_REASONS, STATUSES
+from perdure_sidecar.core.limits import MAX_CHOICES
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Status
 from perdure_sidecar.stores.protocol import Query
 
 MAX_JSON_TOKENS = 200
 """The strings, commas and opening brackets of a body, which is a flat object of a few fields."""
+MAX_OUTPUT_TOKENS = 200_000
+"""The same for the output that `resolve` gives an activity, which is parsed to check it."""
 _JSON_TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[\[{,]', re.DOTALL)
 
 
@@ -47,11 +50,17 @@ def _one_of(known: Mapping[str, int], text: object) -> int:
 
 def _statuses(text: object) -> frozenset[Status]:
     return frozenset(
-        Status(_one_of(STATUSES, name)) for name in dict.fromkeys(str(text).split(","))
+        Status(_one_of(STATUSES, name)) for name in str(text).split(",", MAX_CHOICES - 1)
     )
 
 
+def _has_more_tokens(json: bytes, most: int) -> bool:
+    return any(islice(_JSON_TOKEN.finditer(json), most, None))
+
+
 def _json_text(text: str) -> str:
+    if _has_more_tokens(text.encode(), MAX_OUTPUT_TOKENS):
+        raise ValueError("it holds too many values. Give a reference to the data")
     try:
         from_json(text, allow_inf_nan=False)
     except ValueError:
@@ -173,7 +182,7 @@ class Body(_Request):
     @classmethod
     def read(cls, body: bytes) -> Self:
         # Parsing would build an object for each value, and then an error for each unknown key.
-        if any(islice(_JSON_TOKEN.finditer(body), MAX_JSON_TOKENS, None)):
+        if _has_more_tokens(body, MAX_JSON_TOKENS):
             raise malformed(
                 "The body has too many keys or values, or is nested too deeply. Send a flat object "
                 f"with no keys but {cls._known()}, and any payload as a string."
