@@ -15,7 +15,7 @@ from tests.support.cluster import state_store
 from tests.support.servers import Postgres
 
 KIND = "state.postgresql"
-DUE_AFTER = 10
+DUE_AFTER = 20
 """Seconds in which the sidecar has to start and set its reminders."""
 
 

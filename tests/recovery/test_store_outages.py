@@ -128,6 +128,18 @@ async def test_calls_fail_at_once_during_an_outage_and_succeed_as_soon_as_it_end
     await lab.start("at once", "chain", {"steps": 0})
 
 
+@simulated()
+async def test_a_call_waits_for_no_probe_once_the_sidecar_has_stopped(lab, attempts):
+    [sidecar] = await lab.deploy()
+    take_down(sidecar, attempts)
+    await until(lambda: sidecar.metric("state_store_reachable") == 0, 6)
+    await sidecar.process.call(sidecar.engine.stop, 1)
+    await asyncio.sleep(1)
+    with pytest.raises(StoreUnreachable):
+        async with asyncio.timeout(1):
+            await sidecar.process.call(sidecar.engine.context.store.claims, "any")
+
+
 @simulated(schedulers=1)
 async def test_a_sidecar_that_alone_has_lost_the_store_lets_its_work_move(lab):
     [cut_off] = await lab.deploy()

@@ -9,7 +9,7 @@ import pytest
 
 from perdure_sidecar.core.records import Section
 from perdure_sidecar.stores.protocol import Query, StoreUnavailable, StoreUnusable
-from tests.support.servers import Postgres
+from tests.support.servers import PgBouncer, Postgres
 from tests.support.store_records import create, following
 
 KIND = "state.postgresql"
@@ -43,6 +43,14 @@ async def test_nothing_is_left_in_pgbouncers_sessions(opened, postgres, pgbounce
             await link.execute("BEGIN")
             assert await link.fetchval(STATEMENTS) == 0
             assert await link.fetch(CHANGED_SETTINGS) == []
+
+
+async def test_the_other_pool_modes(opened, postgres, tmp_path):
+    with PgBouncer(tmp_path / "session", postgres, "session") as pooler:
+        await (await opened(KIND, url=pooler.connection_string)).commit(first := create())
+    with PgBouncer(tmp_path / "statement", postgres, "statement") as pooler:
+        store = await opened(KIND, url=pooler.connection_string, queryExecMode="exec")
+        await store.commit(following(first))
 
 
 async def test_a_direct_connection_keeps_its_prepared_statements(opened, postgres):

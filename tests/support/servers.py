@@ -268,13 +268,14 @@ class Postgres(_Server):
 
 
 class PgBouncer(_Server):
-    """In front of a `Postgres`, in transaction mode, and not tracking prepared statements.
+    """In front of a `Postgres`, by default in transaction mode, and not tracking prepared statements.
 
     It takes its sessions in turn, so a client that relies on keeping one soon fails.
     """
 
-    def __init__(self, directory, postgres):
+    def __init__(self, directory, postgres, pool_mode="transaction"):
         super().__init__(directory)
+        self._pool_mode = pool_mode
         self._postgres = postgres
         self.connection_string = self.through(postgres.connection_string)
 
@@ -293,7 +294,7 @@ class PgBouncer(_Server):
             "unix_socket_dir": "",
             "auth_type": "scram-sha-256",
             "auth_file": users,
-            "pool_mode": "transaction",
+            "pool_mode": self._pool_mode,
             "default_pool_size": 4,
             "server_round_robin": 1,
         }

@@ -74,6 +74,13 @@ class CircuitBreaker(ForwardingStore):
             self._release_one()
 
     async def probe_forever(self) -> None:
+        try:
+            await self._keep_probing()
+        finally:  # The sidecar is stopping, and no call may wait for a probe that will not come.
+            self._outage = None
+            self._probed.set()
+
+    async def _keep_probing(self) -> None:
         while True:
             if self.reachable:
                 await self._probe_wanted.wait()

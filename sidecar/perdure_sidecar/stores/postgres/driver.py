@@ -156,6 +156,8 @@ class PostgresDriver:
         self._keep_alive(connection._transport.get_extra_info("socket"))  # noqa: SLF001
         if not await holds(connection, self.suitable):
             raise StoreUnavailable(f"{self.where} is read-only. {_STANDBY}")
+        if not self._settings.named_statements:
+            return True
         if not pooled:
             # A pooler makes up the process ID that it gives a client at the start.
             return await holds(connection, f"pg_backend_pid() = {connection.get_server_pid():d}")
