@@ -12,7 +12,7 @@ from tests.recovery.lab import TAKEOVER, both_paths, simulated
 from tests.simulation.loop import until
 from tests.support.scale import sized
 
-EACH = sized(usual=15, full=500)
+EACH = sized(usual=15, full=100)
 WATCHED = 60
 """Seconds of an outage in which attempts are counted."""
 

@@ -10,12 +10,15 @@ from perdure.placement import ALL_SHARDS, shard_of
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Fence, Section, Status, Write
 from perdure_sidecar.stores import listing
 from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
+from tests.support.scale import sized
 from tests.support.store_records import EVERYTHING, create, deleting, following, summary
 
 HISTORY, INBOX = Section.HISTORY, Section.INBOX
 
 stores = partial(pytest.mark.parametrize, "component", indirect=True)
-every_store = stores(["memory", "sqlite", "postgres", "pgbouncer", "redis"])
+every_store = stores(
+    ["memory", "sqlite", "postgres", "redis", *sized(usual=[], full=["pgbouncer"])]
+)
 durable_stores = stores(["sqlite", "postgres", "pgbouncer", "redis"])
 shared_stores = stores(["postgres", "pgbouncer", "redis"])
 

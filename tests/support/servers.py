@@ -268,7 +268,7 @@ class Postgres(_Server):
 
 
 class PgBouncer(_Server):
-    """In front of a `Postgres`, by default in transaction mode, and not tracking prepared statements.
+    """In front of a `Postgres`, by default in transaction mode. It tracks no prepared statements.
 
     It takes its sessions in turn, so a client that relies on keeping one soon fails.
     """
