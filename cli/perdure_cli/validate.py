@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from perdure.logs import printable
+from perdure.units import format_duration
 
 if TYPE_CHECKING:
     from perdure.manifests import Component, Configuration
@@ -67,7 +68,7 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
         flow.max_concurrent_activities, flow.global_max_concurrent_activities, flow.activity_limits
     )
     yield from _policy_lines(spec.workflow)
-    kept = [f"{status} {_period(seconds)}" for status, seconds in flow.retention.items()]
+    kept = [f"{status} {format_duration(seconds)}" for status, seconds in flow.retention.items()]
     yield f"retention: {', '.join(kept) or 'for ever'}"
     if "history_size" in spec.workflow.model_fields_set:
         yield f"history size: suggest at {flow.suggest_ratio:g}, warn at {flow.warn_ratio:g}"
@@ -78,7 +79,8 @@ def _configuration_lines(configuration: "Configuration") -> Iterator[str]:
         )
         if offload.crypto:
             yield "offload key: {1} of {0}".format(*offload.crypto)
-        sweeps = f"every {_period(offload.sweep_interval)}, after {_period(offload.grace_period)}"
+        every, grace = map(format_duration, (offload.sweep_interval, offload.grace_period))
+        sweeps = f"every {every}, after {grace}"
         yield f"sweeper: {sweeps if offload.sweeper_enabled else 'off'}"
     if not metrics.enabled:
         yield "metrics: off"
@@ -113,13 +115,6 @@ def _limits(per_sidecar: int | None, overall: int | None, by_name: Mapping[str, 
     limits = [(per_sidecar, "per sidecar"), (overall, "across replicas")]
     limits += [(limit, f"for {name}") for name, limit in sorted(by_name.items())]
     return ", ".join(f"{limit} {scope}" for limit, scope in limits if limit) or "none"
-
-
-def _period(seconds: float) -> str:
-    for unit, length in (("h", 3600), ("m", 60)):
-        if seconds and seconds % length == 0:
-            return f"{seconds / length:.0f}{unit}"
-    return f"{seconds:.12g}s"
 
 
 def _numbers(values: Sequence[float]) -> str:

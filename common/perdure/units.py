@@ -35,6 +35,14 @@ def parse_duration(text: str) -> float:
     return float((-total if written.startswith("-") else total) / 10**9)
 
 
+def format_duration(seconds: float) -> str:
+    """As a manifest would write it, in the largest unit that divides it."""
+    for unit, length in (("h", 3600), ("m", 60)):
+        if seconds and seconds % length == 0:
+            return f"{seconds / length:.0f}{unit}"
+    return f"{seconds:.12g}s"
+
+
 def _duration_advice(text: str) -> str:
     if days := re.fullmatch(rf"({_NUMBER}) ?(d|days?|w|weeks?)", text.lower()):
         hours = float(days[1]) * (24 if days[2].startswith("d") else 168)

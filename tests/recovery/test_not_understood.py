@@ -24,6 +24,7 @@ OPEN_TO_OTHER_APPS = {
     **dict.fromkeys(("activity", "notice", "stall_report"), True),
     **dict.fromkeys(("retry", "resolve"), True),
     **dict.fromkeys(("result", "reconcile", "discard", "hand_over"), False),
+    **dict.fromkeys(("event_or_start", "admit", "slots"), False),
 }
 
 

@@ -1,6 +1,7 @@
 """One seed: a deployment, a workload and faults, then healing, then the final checks."""
 
 import asyncio
+from dataclasses import replace
 from random import Random
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Limit, Periods
-from tests.simulation import bad_workers, blobs, faults, loop
+from tests.simulation import bad_workers, blobs, by_name, faults, loop
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET
 from tests.simulation.world import World
@@ -34,6 +35,8 @@ class Shape(NamedTuple):
     timeouts: bool
     sweep_interval: float = 60
     """At 1, the longer timers and retentions begin as distant alarms."""
+    max_running: int | None = None
+    """With it, a crowd of workflows waits for slots, and another workflow times out."""
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -53,6 +56,7 @@ class Shape(NamedTuple):
             offload_from=rng.choice((None, None, None, 1, 1, 20)),
             timeouts=rng.random() < 0.5,
             sweep_interval=rng.choice((60, 60, 1)),
+            max_running=Random(f"maxRunning {seed}").choice((None, None, None, 1, 3)),
         )
 
 
@@ -92,6 +96,10 @@ def _deploy(world, shape):
         offload = shape.offload_from and blobs.offload(shape.offload_from)
         policies = bad_workers.policies(shape.timeouts)
         app = world.app(app_id, retention, offload=offload, activity_policies=policies)
+        if shape.max_running:
+            entries = (*app.policy.workflow_policies, *by_name.policies(shape.max_running))
+            app.policy = replace(app.policy, workflow_policies=entries)
+            by_name.audit_max_running(app, shape.max_running)
         limits = _limits(world, app, shape) if shape.limit else {}
         for i in range(sidecars):
             fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]
@@ -133,6 +141,9 @@ async def _storm_and_heal(world, shape):
         async with asyncio.TaskGroup() as clients:
             for number in range(CLIENTS):
                 clients.create_task(client(number))
+            if shape.max_running:
+                for script in by_name.clients(world.apps["orders"], STORM_SECONDS * 0.75):
+                    clients.create_task(script)
             if shape.weather == "rollout":
                 await faults.Faults(world).cause(faults.ROUTINE, STORM_SECONDS, 1)
             elif shape.weather == "bad workers":

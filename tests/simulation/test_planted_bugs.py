@@ -25,6 +25,7 @@ from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
+from perdure_sidecar.runtime.slots.allocator import SlotAllocator
 from perdure_sidecar.stores.memory import MemoryStore
 from tests.simulation.scenario import Shape, simulate
 
@@ -147,9 +148,22 @@ def record_missing_activities(patch):
     return "was not registered"
 
 
+def forget_who_holds_slots(patch):
+    read = SlotAllocator._read
+
+    async def forgetful(self):
+        await read(self)
+        self.holders.clear()
+        return [], [], []
+
+    patch(SlotAllocator, "_read", forgetful)
+    return "over maxRunning"
+
+
 # Only to save time: each is also found with the faults left to the seed.
 ALONE = {"sidecars": 1, "schedulers": 0, "two_apps": False}
 WHERE = {
+    forget_who_holds_slots: ALONE | {"max_running": 1, "sweep_interval": 1},
     ignore_failed_loops: ALONE | {"kinds": ("raise_at_awaits",), "gate": "off"},
     acknowledge_unknown_commands: ALONE | {"kinds": ("send_unknown_command",)},
     acknowledge_before_commit: ALONE,
@@ -184,11 +198,13 @@ WHERE = {
         fold_behind_the_inbox,
         fire_timers_only_by_reminder,
         record_missing_activities,
+        forget_who_holds_slots,
     ],
 )
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
     conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm", "offload_from": None}
+    conditions["max_running"] = None
     conditions |= WHERE.get(plant, {})
     for seed in range(60):
         shape = Shape.of(seed)._replace(**conditions)

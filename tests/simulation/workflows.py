@@ -134,4 +134,31 @@ def spawner(ctx, plan):
     return ctx.continue_as_new(plan | {"rounds": left - 1})
 
 
-ALL = (spawner, chain, retired, fan, sleeper, approval, collector, family, tree, race, hurried)
+def limited(ctx, plan):
+    """It is under `maxRunning`, and keeps its slot through each round."""
+    yield step(ctx, "work", plan["seconds"])
+    if plan["rounds"]:
+        return ctx.continue_as_new(plan | {"rounds": plan["rounds"] - 1})
+    return "done"
+
+
+def overdue(ctx, plan):
+    """It has a timeout, and never finishes."""
+    yield from tree(ctx, plan)
+
+
+ALL = (
+    limited,
+    overdue,
+    spawner,
+    chain,
+    retired,
+    fan,
+    sleeper,
+    approval,
+    collector,
+    family,
+    tree,
+    race,
+    hurried,
+)

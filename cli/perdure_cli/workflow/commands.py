@@ -36,6 +36,7 @@ def run(
     start_time: Annotated[
         str | None, option("--start-time -s", "DELAY|TIME", "Start it later.", flags.future)
     ] = None,
+    id_reuse: flags.IdReuse = None,
     target: Target,
 ) -> None:
     """Start a workflow, and print its ID."""
@@ -43,7 +44,7 @@ def run(
     async def start(client: Client) -> None:
         workers = (await client.get("overview"))["workers"]
         started = await client.post(
-            "start", name=name, id=instance_id, input=payload, startAt=start_time
+            "start", name=name, id=instance_id, input=payload, startAt=start_time, idReuse=id_reuse
         )
         say(started["id"])
         if start_time:
@@ -96,15 +97,31 @@ def raise_event(
         str | None, typer.Argument(metavar="EVENT", help="The name on its own, if it has a slash.")
     ] = None,
     payload: flags.Input = None,
+    or_start: Annotated[
+        str | None,
+        option("--or-start", "NAME", "First start this workflow, unless the ID is live."),
+    ] = None,
+    start_input: flags.StartInput = None,
+    id_reuse: flags.IdReuse = None,
     target: Target,
 ) -> None:
     """Send an event to a workflow."""
+    if or_start is None and (start_input is not None or id_reuse):
+        hint = "--start-input and --id-reuse"
+        raise typer.BadParameter("they are for a start. Give --or-start too.", param_hint=hint)
     if event is None:
         instance_id, _, event = instance_id.rpartition("/")
     if not (instance_id and event):
         raise typer.BadParameter("give both, as in order-1/approved.", param_hint="ID/EVENT")
-    target.run(lambda client: client.post("raise-event", id=instance_id, name=event, input=payload))
-    say(f"Raised {event} for {instance_id}.")
+
+    async def send(client: Client) -> None:
+        start = {"orStart": or_start, "startInput": start_input, "idReuse": id_reuse}
+        reply = await client.post("raise-event", id=instance_id, name=event, input=payload, **start)
+        if reply.get("started"):
+            say(f"Started {or_start} as {instance_id}.")
+        say(f"Raised {event} for {instance_id}.")
+
+    target.run(send)
 
 
 @workflow.command()

@@ -17,7 +17,7 @@ from perdure_cli.terminal import Format, counted, duration, relative, seconds_si
 _WIDEST = 100
 _SHOWN_WAITS, _SHOWN_REMEDIES, _SHOWN_CONTRIBUTORS, _SHOWN_ERROR_LINES = 5, 3, 3, 4
 _LONGEST_ERROR_LINE = 300
-_KINDS = {"absent_app": "app", "blob": "payload", "suspended": "resume"}
+_KINDS = {"absent_app": "app", "blob": "payload", "suspended": "resume", "max_running": "slot"}
 
 
 async def show(client: Client, target: Target, instance_id: str, form: Format) -> None:

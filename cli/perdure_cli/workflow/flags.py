@@ -87,6 +87,12 @@ def _no_database(_: str) -> str:
     raise typer.BadParameter("Perdure asks the sidecar, never the database. Leave this flag out.")
 
 
+def _reject(text: str) -> str:
+    if text != "reject":
+        raise typer.BadParameter("write reject, or leave it out to follow the workflow's policy.")
+    return text
+
+
 def option(names: str, metavar: str, purpose: str, parser: Any = not_empty) -> Any:
     return typer.Option(*names.split(), metavar=metavar, parser=parser, help=purpose)
 
@@ -94,6 +100,12 @@ def option(names: str, metavar: str, purpose: str, parser: Any = not_empty) -> A
 Id = Annotated[str, typer.Argument(metavar="ID", help="The instance ID.")]
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID", help="In place of filters.")]
 Input = Annotated[str | None, option("--input -x", "JSON", "The payload.", json_text)]
+StartInput = Annotated[
+    str | None, option("--start-input", "JSON", "The workflow's input, if it starts.", json_text)
+]
+IdReuse = Annotated[
+    str | None, option("--id-reuse", "reject", "Refuse the ID of a finished workflow too.", _reject)
+]
 Reason = Annotated[str | None, option("--reason -r", "TEXT", "Why, for the history.", str)]
 All = Annotated[bool, typer.Option("--all", help="Every workflow that this can apply to.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="List the workflows, and change nothing.")]

@@ -76,6 +76,12 @@ class Header(_message.Message):
     GENERATIONS_FIELD_NUMBER: _builtins.int
     PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     LEFT_CHILDREN_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    OWES_ACTIVITIES_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    TIMEOUT_FIELD_NUMBER: _builtins.int
+    TIMES_OUT_AT_FIELD_NUMBER: _builtins.int
+    TIMED_OUT_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -110,6 +116,17 @@ class Header(_message.Message):
     """As its start gave it."""
     left_children: _builtins.bool
     """It has ended, and no recursive terminate has been passed on to the children that it had."""
+    queued: _builtins.bool
+    """It waits for a slot under `maxRunning`. Its row needs a worker, so that the sweep finds it."""
+    owes_activities: _builtins.bool
+    """Only while it is queued: it has activities all the same, from an earlier execution or app."""
+    started_at: _builtins.int
+    """When its first generation was allowed to start, if that was not at its creation."""
+    timeout: _builtins.float
+    """In seconds, and zero for none: the policy from which `times_out_at` was worked out."""
+    times_out_at: _builtins.int
+    timed_out: _builtins.bool
+    """That is why it was terminated."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -154,10 +171,16 @@ class Header(_message.Message):
         generations: Global___Generations | None = ...,
         parent_first_execution_id: _builtins.str = ...,
         left_children: _builtins.bool = ...,
+        queued: _builtins.bool = ...,
+        owes_activities: _builtins.bool = ...,
+        started_at: _builtins.int = ...,
+        timeout: _builtins.float = ...,
+        times_out_at: _builtins.int = ...,
+        timed_out: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "stall", b"stall", "start_at", b"start_at", "suspended", b"suspended", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -544,6 +567,9 @@ class Command(_message.Message):
     HAND_OVER_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
     RESOLVE_FIELD_NUMBER: _builtins.int
+    EVENT_OR_START_FIELD_NUMBER: _builtins.int
+    ADMIT_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     receipt: _builtins.str
@@ -594,6 +620,12 @@ class Command(_message.Message):
     def retry(self) -> Global___Retry: ...
     @_builtins.property
     def resolve(self) -> Global___Resolve: ...
+    @_builtins.property
+    def event_or_start(self) -> Global___EventOrStart: ...
+    @_builtins.property
+    def admit(self) -> Global___Admit: ...
+    @_builtins.property
+    def slots(self) -> Global___Slots: ...
     def __init__(
         self,
         *,
@@ -622,12 +654,15 @@ class Command(_message.Message):
         hand_over: _deliveries_pb2.HandOver | None = ...,
         retry: Global___Retry | None = ...,
         resolve: Global___Resolve | None = ...,
+        event_or_start: Global___EventOrStart | None = ...,
+        admit: Global___Admit | None = ...,
+        slots: Global___Slots | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "discard", b"discard", "event", b"event", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "app_id", b"app_id", "discard", b"discard", "event", b"event", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "app_id", b"app_id", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve", "event_or_start", "admit", "slots"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -690,6 +725,161 @@ class Start(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__children_since) -> _WhichOneofReturnType__children_since | None: ...
 
 Global___Start: _TypeAlias = Start  # noqa: Y015
+
+@_typing.final
+class EventOrStart(_message.Message):
+    """Raises an event, and first starts the workflow if none is live under the id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def event(self) -> _taskhub_pb2.EventRaisedEvent: ...
+    @_builtins.property
+    def start(self) -> Global___Start: ...
+    def __init__(
+        self,
+        *,
+        event: _taskhub_pb2.EventRaisedEvent | None = ...,
+        start: Global___Start | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EventOrStart: _TypeAlias = EventOrStart  # noqa: Y015
+
+@_typing.final
+class Admit(_message.Message):
+    """Tells the workflow that was created then that it has a slot under `maxRunning`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    created_at: _builtins.int
+    def __init__(
+        self,
+        *,
+        created_at: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Admit: _TypeAlias = Admit  # noqa: Y015
+
+@_typing.final
+class Slots(_message.Message):
+    """For the sidecar that gives out the slots of one `maxRunning`. It is addressed to their row."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Standing:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _StandingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Slots._Standing.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        NOT_READY: Slots._Standing.ValueType  # 0
+        """It is scheduled for later, or was suspended while it waited."""
+        WAITING: Slots._Standing.ValueType  # 1
+        RUNNING: Slots._Standing.ValueType  # 2
+        ENDED: Slots._Standing.ValueType  # 3
+
+    class Standing(_Standing, metaclass=_StandingEnumTypeWrapper): ...
+    NOT_READY: Slots.Standing.ValueType  # 0
+    """It is scheduled for later, or was suspended while it waited."""
+    WAITING: Slots.Standing.ValueType  # 1
+    RUNNING: Slots.Standing.ValueType  # 2
+    ENDED: Slots.Standing.ValueType  # 3
+
+    @_typing.final
+    class Report(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INSTANCE_ID_FIELD_NUMBER: _builtins.int
+        CREATED_AT_FIELD_NUMBER: _builtins.int
+        STANDING_FIELD_NUMBER: _builtins.int
+        instance_id: _builtins.str
+        created_at: _builtins.int
+        """Of its first generation."""
+        standing: Global___Slots.Standing.ValueType
+        def __init__(
+            self,
+            *,
+            instance_id: _builtins.str = ...,
+            created_at: _builtins.int = ...,
+            standing: Global___Slots.Standing.ValueType = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "instance_id", b"instance_id", "standing", b"standing"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REPORTS_FIELD_NUMBER: _builtins.int
+    READ_AGAIN_FIELD_NUMBER: _builtins.int
+    ASKS_FIELD_NUMBER: _builtins.int
+    read_again: _builtins.bool
+    """Reports may have been lost."""
+    @_builtins.property
+    def reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___Slots.Report]: ...
+    @_builtins.property
+    def asks(self) -> Global___Slots.Report:
+        """Asks for this workflow's place in the queue."""
+
+    def __init__(
+        self,
+        *,
+        reports: _abc.Iterable[Global___Slots.Report] | None = ...,
+        read_again: _builtins.bool = ...,
+        asks: Global___Slots.Report | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["asks", b"asks"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["asks", b"asks", "read_again", b"read_again", "reports", b"reports"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Slots: _TypeAlias = Slots  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
+    OR_MORE_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    HAS_SLOT_FIELD_NUMBER: _builtins.int
+    running: _builtins.int
+    ahead: _builtins.int
+    or_more: _builtins.bool
+    """`ahead` and `seconds` are lower bounds."""
+    seconds: _builtins.float
+    """An estimate of the wait. Zero if too few have ended to make one."""
+    has_slot: _builtins.bool
+    def __init__(
+        self,
+        *,
+        running: _builtins.int = ...,
+        ahead: _builtins.int = ...,
+        or_more: _builtins.bool = ...,
+        seconds: _builtins.float = ...,
+        has_slot: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "has_slot", b"has_slot", "or_more", b"or_more", "running", b"running", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015
 
 @_typing.final
 class Terminate(_message.Message):
@@ -1382,12 +1572,16 @@ class Reply(_message.Message):
     EXPLANATION_FIELD_NUMBER: _builtins.int
     IMPORTED_FIELD_NUMBER: _builtins.int
     STORE_ID_FIELD_NUMBER: _builtins.int
+    STARTED_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
     purged: _builtins.int
     store_id: _builtins.str
     """To an activity or a notice: the identity of the state store that the answering app has."""
+    started: _builtins.bool
+    """To an `event_or_start`: it started the workflow."""
     @_builtins.property
     def state(self) -> _taskhub_pb2.WorkflowState: ...
     @_builtins.property
@@ -1396,6 +1590,8 @@ class Reply(_message.Message):
     def explanation(self) -> Global___Explanation: ...
     @_builtins.property
     def imported(self) -> Global___Imported: ...
+    @_builtins.property
+    def place(self) -> Global___Place: ...
     def __init__(
         self,
         *,
@@ -1407,10 +1603,12 @@ class Reply(_message.Message):
         explanation: Global___Explanation | None = ...,
         imported: Global___Imported | None = ...,
         store_id: _builtins.str = ...,
+        started: _builtins.bool = ...,
+        place: Global___Place | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "imported", b"imported", "state", b"state"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "imported", b"imported", "place", b"place", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "purged", b"purged", "state", b"state", "store_id", b"store_id", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "place", b"place", "purged", b"purged", "started", b"started", "state", b"state", "store_id", b"store_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

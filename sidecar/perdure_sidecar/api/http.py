@@ -20,7 +20,7 @@ from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.relay.http_calls import HttpRelay, names_another_app, remove_added_headers
 from perdure_sidecar.api.shutdown import ShutDown
 from perdure_sidecar.api.trace_headers import trace_in
-from perdure_sidecar.api.workflows import WorkflowApi, not_found, text_of
+from perdure_sidecar.api.workflows import ID_REUSE, WorkflowApi, not_found, text_of
 
 log = logging.getLogger(__name__)
 
@@ -175,6 +175,8 @@ class HttpApi:
                 app_id=request.query.get("appID"),
                 input=body,
             )
+            if "idReuse" in request.query:
+                start.options[ID_REUSE] = request.query["idReuse"]
             started = await self._workflows.start(start, trace_in(request.headers))
         return _json(202, {"instanceID": started.instance_id})
 

@@ -17,6 +17,7 @@ from perdure_sidecar.runtime.commands.client import WorkflowClient
 MAX_ID_BYTES = 64
 """For a start through this API. The task hub takes longer ids, and every other call finds them."""
 _START_TIME = "dapr.workflow.start_time"
+ID_REUSE = "perdure.id_reuse"
 _PLAIN = "Use only letters, digits, '-' and '_'."
 
 
@@ -43,6 +44,11 @@ class WorkflowApi:
         )
         if request.input:
             create.input.value = text_of(request.input)
+        if ID_REUSE in request.options:
+            if request.options[ID_REUSE] != "reject":
+                message = "idReuse has one value for a start. Write reject, or leave it out."
+                raise ApiError(400, "ERR_MALFORMED_REQUEST", message)
+            create.enforceUniqueInstanceId = True
         if start_time := request.options.get(_START_TIME):
             try:
                 create.scheduledStartTimestamp.FromJsonString(start_time)

@@ -21,7 +21,9 @@ FORWARD = "sidecar.Forward"
 FORWARD_2 = "sidecar.Forward2"
 RELAY = "sidecar.Relay"
 
-METHODS = dict.fromkeys(("hand_over", "retry", "resolve"), FORWARD_2)
+METHODS = dict.fromkeys(
+    ("hand_over", "retry", "resolve", "event_or_start", "admit", "slots"), FORWARD_2
+)
 """The first release would acknowledge and drop these commands. A sidecar advertises that it knows
 them by serving their method, so an older one refuses the call."""
 

@@ -14,6 +14,7 @@ from perdure_sidecar.core import (
     restore,
     room,
     stalls,
+    starts,
 )
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import (
@@ -25,11 +26,15 @@ from perdure_sidecar.core.errors import (
 )
 from perdure_sidecar.core.instance import Detail, origin_key
 from perdure_sidecar.core.names import check_instance
+from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
 
 _NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
-_WAIT_FOR_AN_IMPORT = ("start", "notice", "event", "terminate", "suspend", "resume")
+_WAIT_FOR_AN_IMPORT = (
+    *("start", "notice", "event", "event_or_start"),
+    *("terminate", "suspend", "resume"),
+)
 
 
 class Descendants(NamedTuple):
@@ -92,6 +97,10 @@ def _decide(
             reply.purged = 1
         case "start":
             _start(draft, command.start, descendants)
+        case "event_or_start":
+            reply.started = _raise_or_start(draft, command.event_or_start, descendants)
+        case "admit":
+            starts.admit(draft, command.admit.created_at)
         case "result":
             record_result(draft, command.result)
         case "activity":
@@ -129,6 +138,7 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
         if draft.exists:
             raise AlreadyExists(f"workflow {draft.id!r} has already been created. Use another ID.")
         begin_rerun(draft, start.history)
+        starts.become_due(draft)
         return
     check_instance(draft.id, start.event.name)
     if draft.damage == restore.UNDECRYPTABLE and start.HasField("origin"):
@@ -146,6 +156,11 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
         raise AlreadyExists(
             f"a workflow with ID '{draft.id}' already exists. Purge it, or use another ID."
         )
+    if draft.exists and _rejects_reuse(draft.policy, draft.name, start.event.name):
+        raise AlreadyExists(
+            f"a workflow with ID '{draft.id}' already exists, and its policy is idReuse: reject. "
+            "Read its result, or use another ID."
+        )
     _check_owes_nothing_unseen(draft)
     if draft.exists and children.has_had_any(draft):
         if descendants is None or descendants.execution_id != draft.execution_id:
@@ -158,6 +173,20 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
     executions.begin(draft, start)
     if start.HasField("then_terminate"):
         _terminate(draft, st.Terminate(event=start.then_terminate))
+
+
+def _rejects_reuse(policy: Policy, *names: str) -> bool:
+    """The kept instance's name counts too, or another workflow could erase it and let it repeat."""
+    return any(policy.for_workflow(name).id_reuse == "reject" for name in names)
+
+
+def _raise_or_start(draft: Draft, asked: st.EventOrStart, descendants: Descendants | None) -> bool:
+    if is_new := not draft.live:
+        _start(draft, asked.start, descendants)
+    elif draft.damage == restore.UNDECRYPTABLE:
+        raise Unavailable(stalls.unreadable(draft.damage).description)
+    _raise_event(draft, asked.event)
+    return is_new
 
 
 def _start_again(draft: Draft, start: st.Start) -> None:
@@ -210,19 +239,23 @@ def _terminate(draft: Draft, terminate: st.Terminate) -> None:
     if recurse and (draft.live or draft.header.left_children):
         children.terminate(draft, terminate.event)
     if draft.live:
-        _end_terminated(draft, terminate)
+        end_terminated(draft, terminate.event)
     if recurse:
         draft.header.left_children = False
 
 
-def _end_terminated(draft: Draft, terminate: st.Terminate) -> None:
+def end_terminated(
+    draft: Draft, asked: pb.ExecutionTerminatedEvent, cause: pb.TaskFailureDetails | None = None
+) -> None:
     if not draft.header.begun and (start := draft.details.get(Detail.START)):
         draft.record(pb.HistoryEvent.FromString(start))
     event = draft.event()
-    event.executionTerminated.CopyFrom(terminate.event)
+    event.executionTerminated.CopyFrom(asked)
     draft.record(event)
-    outcome = pb.ExecutionCompletedEvent(workflowStatus=pb.ORCHESTRATION_STATUS_TERMINATED)
-    if terminate.event.HasField("input"):
+    outcome = pb.ExecutionCompletedEvent(
+        workflowStatus=pb.ORCHESTRATION_STATUS_TERMINATED, failureDetails=cause
+    )
+    if asked.HasField("input"):
         outcome.result.CopyFrom(event.executionTerminated.input)
     executions.drop_activities(draft)
     executions.end(draft, outcome)

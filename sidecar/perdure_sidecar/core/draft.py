@@ -334,8 +334,11 @@ class Draft:
         owes = instance.owed = owed(instance)
         due_at = self.now if owes.messages else owes.alarm.at if owes.alarm else None
         self.header.owes_turn = owes.turn
+        if queued := self.header.queued:
+            self.header.owes_activities = bool(owes.activities)
+        needs_worker = queued or owes.needs_worker
         instance.summary = summary = Summary._make(
-            (*instance.summary[:-3], owes.needs_worker, due_at, self.header.SerializeToString())
+            (*instance.summary[:-3], needs_worker, due_at, self.header.SerializeToString())
         )
         remove, put = [], []
         for key, raw in self._entries.items():

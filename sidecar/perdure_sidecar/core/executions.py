@@ -7,7 +7,7 @@ from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import children, deliveries, generations
+from perdure_sidecar.core import children, deliveries, generations, starts
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.instance import Detail
@@ -58,6 +58,8 @@ def begin(draft: Draft, start: st.Start) -> None:
     start_at = from_timestamp(start.event.scheduledStartTimestamp)
     if start_at > draft.now:
         draft.header.start_at = min(start_at, after(0, NEVER_SECONDS))
+    else:
+        starts.become_due(draft)
 
 
 def start_event(draft: Draft) -> pb.ExecutionStartedEvent:
@@ -88,6 +90,8 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     draft.header.phase = Status.RUNNING
     draft.header.generations.CopyFrom(earlier)
     copy_fields(old_header, draft.header, "origin", "parent_first_execution_id")
+    draft.header.started_at, draft.header.timeout = old_header.started_at, old_header.timeout
+    draft.header.times_out_at = old_header.times_out_at
     for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):
         draft.set_detail(detail, old_details.get(detail))
 
@@ -107,8 +111,9 @@ def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -
     header.left_children = children.has_had_any(draft)
     clear_stall(draft)
     header.ClearField("start_at")
-    if status in draft.policy.retention:
-        header.expires_at = after(draft.now, max(0, draft.policy.retention[status]))
+    header.queued, header.times_out_at = False, 0
+    if (kept := draft.policy.retention_of(draft.name, status)) is not None:
+        header.expires_at = after(draft.now, max(0, kept))
     if header.HasField("origin"):
         notify_origin(draft, header.origin, event.executionCompleted)
 

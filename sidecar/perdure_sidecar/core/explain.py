@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from itertools import islice
 
 from perdure.instants import from_timestamp
+from perdure.units import format_duration
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import sizes
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.core.waiting import Surroundings, Waiting, waits_of
+from perdure_sidecar.core.waiting import Surroundings, Waiting, timeout_of, waits_of
 
 MAX_WAITS = 100
 MAX_CONTRIBUTORS = 8
@@ -36,7 +37,7 @@ def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Expl
     waits = waits_of(instance, events, actions, around, policy)
     return st.Explanation(
         headline=_headline(instance, waits) + _rerun_hint(instance, events),
-        waits=islice(waits, MAX_WAITS),
+        waits=[*islice(waits, MAX_WAITS), *timeout_of(instance)],
         more_waits=max(0, len(waits) - MAX_WAITS),
         last_error=_last_error([*events, *news], actions),
         history=_history_size(instance, around, policy),
@@ -47,6 +48,8 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
     if not instance.live:
         status = instance.summary.status
         ended = _ENDINGS.get(status, f"It was {status.name.lower()}")
+        if instance.header.timed_out:
+            ended += f" by its timeout of {format_duration(instance.header.timeout)}"
         return f"{ended}, and still has work for app {waits[0].app_id!r}." if waits else f"{ended}."
     first, name = waits[0], waits[0].name
     headline = {
@@ -56,6 +59,7 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "absent_app": f"Waiting for app {first.app_id!r}, which is not running",
         "worker": "Waiting for a worker to connect",
         "limit": "Held back by a concurrency limit",
+        "max_running": "Waiting for a slot under maxRunning",
         "start": "Waiting for its scheduled start",
         "turn": "Waiting for a worker to run the workflow's code",
         "activity": f"Waiting for activity {name!r}",

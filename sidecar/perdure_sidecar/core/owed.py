@@ -5,6 +5,7 @@ The runtime starts nothing that does not follow from this, so it recovers from a
 """
 
 from perdure.instants import Instant
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.instance import OVER, Alarm, Instance, Owed
 from perdure_sidecar.core.records import Status
@@ -20,25 +21,27 @@ def owed(instance: Instance) -> Owed:
     has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
     turn = (has_news or header.needs_replay) and takes_turns(instance)
     ledger = instance.ledger
-    activities = ledger.stragglers() if header.inbox_full else ledger.activities
+    activities = ledger.stragglers() if header.inbox_full or header.queued else ledger.activities
     return Owed(turn, activities, instance.outbox, _alarm(instance))
 
 
 def takes_turns(instance: Instance) -> bool:
-    """Whether the instance may run a turn: it is not finished, suspended or scheduled for later.
+    """Whether the instance may run a turn: it is not finished, suspended or yet to start.
 
     A suspended instance's events wait in its inbox, because SDKs buffer them incorrectly.
     """
     header = instance.header
     if header.stall.reason == pb.WORKER_KEEPS_CRASHING and not header.stall.HasField("action_id"):
         return False  # Every crash brings a new worker, so only an operator can end this stall.
-    return header.phase not in OVER and not header.suspended and not header.HasField("start_at")
+    is_held = header.suspended or header.queued or header.HasField("start_at")
+    return header.phase not in OVER and not is_held
 
 
-def alarm_name(status: Status) -> str:
+def alarm_name(status: Status, header: st.Header | None) -> str:
+    """A timeout keeps clear of the `start` reminder, which may be about to run the first turn."""
     if status in OVER:
         return RETENTION
-    return START if status == Status.PENDING else TIMER
+    return START if status == Status.PENDING and not (header and header.times_out_at) else TIMER
 
 
 def _alarm(instance: Instance) -> Alarm | None:
@@ -56,4 +59,6 @@ def _alarm(instance: Instance) -> Alarm | None:
     if header.deadlines:
         deadline = min(header.deadlines.values())
         at = deadline if at is None else min(at, deadline)
-    return None if at is None else Alarm(alarm_name(instance.summary.status), at)
+    if header.times_out_at and not instance.damage:  # Its children may be unknown until a repair.
+        at = header.times_out_at if at is None else min(at, header.times_out_at)
+    return None if at is None else Alarm(alarm_name(instance.summary.status, header), at)

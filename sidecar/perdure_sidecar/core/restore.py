@@ -39,6 +39,14 @@ def read_header(summary: Summary) -> st.Header | None:
     return header if header.format else None
 
 
+def intact_header(summary: Summary) -> st.Header | None:
+    """Returns None for a header that is damaged or in a newer format."""
+    with suppress(Unsupported):
+        if (header := read_header(summary)) and not header.guessed:
+            return header
+    return None
+
+
 def restore(snapshot: Snapshot) -> Instance:
     instance = _read(snapshot)
     instance.owed = owed(instance)

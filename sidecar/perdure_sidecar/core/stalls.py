@@ -226,8 +226,8 @@ def _set(draft: Draft, stall: st.Stall) -> None:
     header = draft.header
     header.stall.CopyFrom(stall)
     header.stall.since = draft.now
-    if Status.STALLED in draft.policy.retention:
-        header.expires_at = after(draft.now, max(0, draft.policy.retention[Status.STALLED]))
+    if (kept := draft.policy.retention_of(draft.name, Status.STALLED)) is not None:
+        header.expires_at = after(draft.now, max(0, kept))
 
 
 def carry_over(draft: Draft, event: pb.ExecutionStalledEvent) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from perdure.instants import Instant, from_timestamp
+from perdure.instants import Instant, after, from_timestamp
+from perdure.units import format_duration
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
 from perdure.wire.peers_pb2 import SlotHolders
-from perdure_sidecar.core import deliveries, stalls
+from perdure_sidecar.core import deliveries, stalls, starts
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.policy import Policy
@@ -21,7 +22,7 @@ from perdure_sidecar.core.view import reason_name
 Waiting = st.Explanation.Waiting
 
 _MOST_PRESSING_FIRST = (
-    *("blob", "stall", "suspended", "absent_app", "worker", "limit"),
+    *("blob", "stall", "suspended", "max_running", "absent_app", "worker", "limit"),
     *("start", "turn", "activity", "child", "event", "timer"),
 )
 
@@ -45,6 +46,8 @@ class Surroundings(NamedTuple):
     """How many activities each worker may have, if that is what keeps more from starting."""
     slot_holders: Sequence[SlotHolders.Holder] = ()
     """The oldest activities under the limit that holds back the first of its own."""
+    place: st.Place | None = None
+    """In the queue of its `maxRunning`, if it waits there and that is known."""
 
 
 def waits_of(
@@ -60,6 +63,7 @@ def waits_of(
     if instance.live:
         waits += chain(
             _of_status(instance, events),
+            _of_slot(instance, around.place, policy),
             _of_turn(instance, around, policy),
             _of_activities(instance, actions, around, policy),
             _of_children(instance, actions, around),
@@ -100,6 +104,45 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
             since=summary.created_at,
             until=header.start_at,
             detail="It was created with a start time that has not come.",
+        )
+
+
+def _of_slot(instance: Instance, place: st.Place | None, policy: Policy) -> Iterator[Waiting]:
+    if not instance.header.queued:
+        return
+    limit = starts.limit_of(policy, instance.summary.name, instance.header)
+    wait = Waiting(kind="max_running", since=instance.summary.created_at)
+    if limit is None or (place and place.has_slot):
+        wait.detail = "It is about to start."
+    else:
+        wait.name = limit.glob
+        wait.detail = f"maxRunning is {limit.limit:,} for workflows named {limit.glob!r}."
+        wait.remedy = "Wait for its slot, or raise maxRunning: the change needs no restart."
+        if place:
+            bound = "at least " if place.or_more else ""
+            wait.detail += f" Running: {place.running:,}. Ahead of it: {bound}{place.ahead:,}."
+            if place.seconds:
+                about = f"{bound or 'about '}{format_duration(_rounded(place.seconds))}"
+                wait.detail += f" At the recent pace, it starts in {about}."
+    yield wait
+
+
+def _rounded(seconds: float) -> int:
+    unit = 3600 if seconds >= 7200 else 60 if seconds >= 120 else 1
+    return max(1, round(seconds / unit)) * unit
+
+
+def timeout_of(instance: Instance) -> Iterator[Waiting]:
+    """It ends the other waits, so it is listed after them and is never the headline."""
+    header = instance.header
+    if header.times_out_at:
+        yield Waiting(
+            kind="timeout",
+            name=format_duration(header.timeout),
+            since=after(header.times_out_at, -header.timeout),
+            until=header.times_out_at,
+            detail="The workflow and its children are terminated then, unless it has finished.",
+            remedy="To give it longer, raise its timeout: the change needs no restart.",
         )
 
 
@@ -182,7 +225,7 @@ def _of_activities(
     instance: Instance, actions: dict[int, pb.HistoryEvent], around: Surroundings, policy: Policy
 ) -> Iterator[Waiting]:
     for key, task in instance.ledger.activities.items():
-        if task.outbox_number is not None:
+        if task.outbox_number is not None or instance.header.queued:
             continue
         since = _at(actions[key.task_id])
         record = deliveries.of_activity(instance, key)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from perdure.instants import Instant, after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import actions, commands, executions, imported, stalls
+from perdure_sidecar.core import actions, commands, executions, imported, stalls, starts
 from perdure_sidecar.core.children import origin_of, terminate_open
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail
@@ -94,6 +94,7 @@ def convert(
         _finished(draft, stored, start, end)
     else:
         _unfinished(draft, stored, start, children, record.children_since)
+        starts.refresh(draft)
     # Lists then show when the workflow last moved, and not when it was imported.
     last = max(from_timestamp(e.timestamp) for e in (*stored.history[-1:], *stored.inbox[-1:]))
     draft.now = min(now, last)
@@ -129,8 +130,8 @@ def _finished(
     draft.set_detail(Detail.END, raw)
     header, status = draft.header, Status(end.executionCompleted.workflowStatus)
     header.phase, header.ended_at = status, from_timestamp(end.timestamp)
-    if status in draft.policy.retention:
-        header.expires_at = after(header.ended_at, max(0, draft.policy.retention[status]))
+    if (kept := draft.policy.retention_of(draft.name, status)) is not None:
+        header.expires_at = after(header.ended_at, max(0, kept))
 
 
 def _unfinished(

@@ -57,6 +57,7 @@ from perdure_sidecar.runtime.reminders.writer import ReminderWriter
 from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.slots.service import Slots
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
 from perdure_sidecar.stores.breaker import CircuitBreaker
@@ -135,6 +136,7 @@ class Engine:
             context, cache, pool, dispatcher, reminders, stalls, router, hosts
         )
         outbox = OutboxSender(context, cache, router, stalls, peers)
+        self._slots = slots = Slots(context, router)
 
         self._reconciler = reconciler = Reconciler(
             context,
@@ -151,8 +153,12 @@ class Engine:
             router,
         )
         self._effects = Effects(
-            *(context, dispatcher, turns, activities, outbox),
-            *(reminders, alarms, janitors, waits, reconciler),
+            *(context, dispatcher, turns, activities, outbox, reminders),
+            alarms,
+            janitors,
+            waits,
+            reconciler,
+            slots,
         )
         self._sweep = sweep = Sweep(
             context, cache, dispatcher, activities, reminders, alarms, reconciler
@@ -162,11 +168,13 @@ class Engine:
         self._repairs = repairs = Repairs(
             context, cache, dispatcher, activities, reconciler, router, peers
         )
-        explainer = Explainer(context, dispatcher, permits, turns, activities, peers, repairs)
+        explainer = Explainer(
+            context, dispatcher, permits, turns, activities, peers, repairs, slots
+        )
         missing = MissingActivities(context, cache, pool, activities, hosts, peers, stalls)
         self._handler = LocalHandler(
             *(context, cache, router, turns, activities, waits, stalls, reconciler),
-            *(explainer, missing, repairs),
+            *(explainer, missing, repairs, slots),
         )
         self._completions = Completions(
             context, dispatcher, self._batcher, turns, activities, peers
@@ -235,9 +243,13 @@ class Engine:
         await self._context.tasks.close()
 
     def reconfigure(self, settings: Settings) -> None:
-        """Limits, retention and the choice of path take effect at once."""
+        """Limits, policies, retention and the choice of path take effect at once."""
+        earlier = self._context.settings.policy.workflow_policies
         self._context.settings = _on_store(settings, self._context.store)
         self._dispatcher.reconfigure()
+        if settings.policy.workflow_policies != earlier:
+            self._slots.reconsider(read_again=True)
+            self._sweep.policies_changed()
 
     # ---- For clients and workers, through `api/`
 
@@ -291,6 +303,7 @@ class Engine:
         """Makes these the shards that this sidecar owns."""
         before, self._context.shards = self._context.shards, shards
         self._jobs.serve(shards)
+        self._slots.reconsider(read_again=bool(shards - before))
         if before - shards:
             self._context.store.release_retries()  # Their new owner may be able to do them.
             self._turns.abandon_unowned()

@@ -228,6 +228,21 @@ class Metrics:
             *(self.limit_configured, self.limit_effective, self.limit_permits),
             *(self.limit_in_flight, self.limit_waiting, self.limit_oldest),
         )
+        self.of_max_running = tuple(
+            gauge(f"max_running_{name}", f"{what} One replica of the app reports it.", "name")
+            for name, what in (
+                ("limit", "How many workflows this maxRunning allows."),
+                ("running", "Started and unfinished workflows under this maxRunning."),
+                ("waiting", "Workflows that are PENDING behind this maxRunning."),
+                ("oldest_wait_seconds", "Seconds since the next one to start was created."),
+            )
+        )
+        self.timeouts = counter(
+            "timeout_count", "Workflows that were terminated by their policy's timeout.", workflow
+        )
+        self.duplicate_starts = counter(
+            "duplicate_start_count", "Starts that were refused because their instance ID was taken."
+        )
         self.before_scrape = registry.before_scrape
 
         self.commits.add(amount=0)

@@ -17,7 +17,7 @@ LONGEST_RETRY_DELAY = 0.25
 _READS = ("read", "tree")
 _HARMLESS_TO_REPEAT = (
     *(*_READS, "wait", "explain", "reconcile"),
-    *("notice", "result", "stall_report", "hand_over"),
+    *("notice", "result", "stall_report", "hand_over", "admit", "slots"),
 )
 
 

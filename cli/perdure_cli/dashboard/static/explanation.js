@@ -7,7 +7,7 @@ import { failureView } from "./payload.js";
 import { childLink } from "./step-row.js";
 
 const SHOWN_WAITS = 3;
-const KINDS = { absent_app: "absent app" };
+const KINDS = { absent_app: "absent app", max_running: "maxRunning" };
 /** These do not end by themselves. */
 const TROUBLE = ["worker", "absent_app", "blob", "stall"];
 

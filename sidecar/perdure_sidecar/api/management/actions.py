@@ -21,6 +21,7 @@ async def start(engine: Engine, asked: requests.Start) -> Json:
     request = pb.CreateInstanceRequest(
         instanceId=asked.id or engine.workflows().new_id(), name=asked.name, input=text(asked.input)
     )
+    request.enforceUniqueInstanceId = asked.id_reuse == "reject"
     if asked.start_at is not None:
         request.scheduledStartTimestamp.CopyFrom(to_timestamp(asked.start_at))
     return {"id": await engine.workflows().start(request, _START_WAIT)}
@@ -43,9 +44,28 @@ async def rerun(engine: Engine, asked: requests.Rerun) -> Json:
 
 
 async def raise_event(engine: Engine, asked: requests.RaiseEvent) -> Json:
+    if asked.or_start is not None:
+        return await _raise_or_start(engine, asked, asked.or_start)
+    if asked.start_input is not None or asked.id_reuse:
+        raise requests.malformed("'startInput' and 'idReuse' are for a start. Give 'orStart' too.")
     await _check(engine, asked)
     await engine.workflows().raise_event(asked.id, asked.name, asked.input)
     return {}
+
+
+async def _raise_or_start(engine: Engine, asked: requests.RaiseEvent, workflow: str) -> Json:
+    if asked.created_at is not None or asked.status:
+        raise requests.malformed(
+            "'createdAt' and 'status' need an instance that exists. Drop them, or drop 'orStart'."
+        )
+    request = pb.CreateInstanceRequest(
+        instanceId=asked.id,
+        name=workflow,
+        input=text(asked.start_input),
+        enforceUniqueInstanceId=asked.id_reuse == "reject",
+    )
+    started = await engine.workflows().raise_event_or_start(request, asked.name, asked.input)
+    return {"started": started}
 
 
 async def suspend(engine: Engine, asked: requests.WithReason) -> Json:

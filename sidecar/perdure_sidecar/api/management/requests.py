@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from itertools import islice
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError
 from pydantic.alias_generators import to_camel
@@ -198,6 +198,7 @@ class Start(Body):
     id: str | None = None
     input: str | None = None
     start_at: Time | None = None
+    id_reuse: Literal["reject"] | None = None
 
 
 class Rerun(Body):
@@ -222,10 +223,16 @@ class Target(Body):
 
 
 class RaiseEvent(Target):
-    """The body of the `raise-event` route: the event's name and its optional payload."""
+    """The body of the `raise-event` route: the event's name and its optional payload.
+
+    With `orStart`, that workflow is first started if none is live under the ID.
+    """
 
     name: Name
     input: str | None = None
+    or_start: Name | None = None
+    start_input: str | None = None
+    id_reuse: Literal["reject"] | None = None
 
 
 class WithReason(Target):

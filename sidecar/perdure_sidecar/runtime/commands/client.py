@@ -130,6 +130,26 @@ class WorkflowClient:
         names.check_event(name)
         await self._add_event(instance_id, st.Command(event=event))
 
+    async def raise_event_or_start(
+        self, request: pb.CreateInstanceRequest, name: str, payload: str | None
+    ) -> bool:
+        """One commit starts the workflow, unless one is live, and raises the event.
+
+        Returns whether it started the workflow.
+        """
+        command = self._command(request.instanceId)
+        asked = command.event_or_start
+        with self._measured("add_event"):
+            names.check_instance(request.instanceId, request.name)
+            names.check_event(name)
+            intake.admit(request)
+            asked.event.CopyFrom(pb.EventRaisedEvent(name=name, input=text(payload)))
+            asked.start.unique = request.enforceUniqueInstanceId
+            copy_fields(request, asked.start.event, "name", "input")
+            self._check_size(command)
+            self._admission.check()
+            return (await self._send(command)).started
+
     async def terminate(
         self, instance_id: str, output: str | None, recursive: bool, execution_id: str = ""
     ) -> None:

@@ -18,6 +18,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.dispatch.permits import Permits
 from perdure_sidecar.runtime.instances.reads import read_instance
 from perdure_sidecar.runtime.peers import Peers
+from perdure_sidecar.runtime.slots.service import Slots
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 
@@ -36,11 +37,13 @@ class Explainer:
     _activities: ActivityDriver
     _peers: Peers
     _repairs: Repairs
+    _slots: Slots
 
     async def explain(self, instance_id: str) -> st.Explanation:
         instance = await read_instance(self._context.store, instance_id)
         if instance is None:
             raise NotFound(f"workflow instance {instance_id!r} not found")
+        place = await self._slots.place_of(instance)
         runs, policy = self._activities.runs_of(instance_id), self._context.settings.policy
 
         def is_running(key: TaskKey) -> bool:
@@ -73,5 +76,6 @@ class Explainer:
             is_running=is_running,
             full_window=min((w.most_activities for w in workers), default=0) if is_full else 0,
             slot_holders=holders,
+            place=place,
         )
         return explain(instance, around, policy)

@@ -10,7 +10,12 @@ from perdure.wire.deliveries_pb2 import HandOver
 from perdure_sidecar.core import commands, hand_overs, tasks
 from perdure_sidecar.core.commands import Descendants
 from perdure_sidecar.core.envelopes import may_hold_one
-from perdure_sidecar.core.errors import InvalidRequest, PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.errors import (
+    AlreadyExists,
+    InvalidRequest,
+    PayloadCorrupt,
+    PayloadUnavailable,
+)
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import copy_fields
 from perdure_sidecar.core.receipts import refusal_reply
@@ -28,6 +33,7 @@ from perdure_sidecar.runtime.instances.reads import read_state
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.router import Router
+from perdure_sidecar.runtime.slots.service import Slots
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 
@@ -50,6 +56,7 @@ class LocalHandler:
     _explainer: Explainer
     _missing: MissingActivities
     _repairs: Repairs
+    _slots: Slots
 
     async def perform(self, command: st.Command) -> st.Reply:
         instance_id = command.instance_id
@@ -73,6 +80,8 @@ class LocalHandler:
                 self._reconciler.request_reconcile(instance_id)
             case "hand_over":
                 return await self._note_hand_over(instance_id, command.hand_over)
+            case "slots":
+                return self._slots.take(instance_id, command.slots)
             case "retry":
                 return await self._repairs.retry(command)
             case "resolve":
@@ -137,6 +146,8 @@ class LocalHandler:
             items=len(command.start.history) if is_start else 0,
         )
         if reply is not None:
+            if reply.error == AlreadyExists.__name__:
+                self._context.metrics.duplicate_starts.add()
             return reply
         return await self._apply(command, await self._look_below(command.instance_id))
 

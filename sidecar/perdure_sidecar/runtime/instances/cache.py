@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import deadlines
+from perdure_sidecar.core import alarms, deadlines
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
@@ -322,6 +322,8 @@ def _decide(draft: Draft, batch: list[_Change]) -> tuple[list[Any], list[_Change
     outcomes: list[Any] = []
     offloading = []
     if deadlines.is_due(draft) and any(change.decide for change in batch):
+        if alarms.time_out(draft):
+            return [], []
         deadlines.catch_up(draft)
     for change in batch:
         was_live, uploads = draft.live, len(draft.uploads)

@@ -11,6 +11,7 @@ from perdure_sidecar.core.errors import NoSuchInstance
 from perdure_sidecar.core.generations import is_generation
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.records import TERMINAL, Section, Status, Summary
+from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.core.view import view, view_for_client
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
@@ -127,6 +128,9 @@ class Waits:
             waiter.answer.set_result(state)
         else:
             waiter.seen = waiter.seen or snapshot.summary
+            header = read_header(snapshot.summary)
+            if header and header.queued and wait.until == st.Wait.STARTED_IF_POSSIBLE:
+                waiter.release()
 
 
 def _show(waiter: _Waiter, instance: Instance) -> None:
@@ -139,3 +143,5 @@ def _show(waiter: _Waiter, instance: Instance) -> None:
         waiter.answer.set_result(view(row, instance.details if waiter.wait.payloads else None))
     elif row.status != Status.PURGED:
         waiter.seen = row
+        if instance.header.queued and waiter.wait.until == st.Wait.STARTED_IF_POSSIBLE:
+            waiter.release()

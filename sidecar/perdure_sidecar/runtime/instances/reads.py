@@ -1,14 +1,17 @@
 """Reads that go straight to the store. They need no owner, so any sidecar serves them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import Instance
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.core.records import TERMINAL, Section, Snapshot, Status, Summary
 from perdure_sidecar.core.restore import restore
 from perdure_sidecar.core.view import view_for_client
 from perdure_sidecar.stores.protocol import Position, Query, Store, StoreUnavailable
+
+PAGE = 500
+_LIVE = frozenset(Status) - TERMINAL - {Status.PURGED}
 
 
 async def read_snapshot(
@@ -35,6 +38,19 @@ async def read_newest(
         return await store.newest(query, after, limit)
     except StoreUnavailable as error:
         raise Unavailable(str(error)) from error
+
+
+async def live_rows(store: Store, glob: str) -> AsyncIterator[Sequence[Summary]]:
+    """Pages of unfinished instances, newest first, that hold all those whose names match.
+
+    The store can filter by a whole name only, so the caller applies a glob that has a wildcard.
+    """
+    query, last = Query(_LIVE, name=None if set(glob) & set("*?[") else glob), None
+    while page := await store.newest(query, last, PAGE):
+        yield page
+        if len(page) < PAGE:
+            return
+        last = page[-1].created_at, page[-1].instance_id
 
 
 async def read_state(store: Store, instance_id: str, payloads: bool) -> pb.WorkflowState | None:

@@ -17,6 +17,7 @@ from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import NEW_EVENT, ReminderWriter
+from perdure_sidecar.runtime.slots.service import Slots
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 
 log = logging.getLogger(__name__)
@@ -42,6 +43,7 @@ class Effects:
     _janitors: Janitors
     _waits: Waits
     _reconciler: Reconciler
+    _slots: Slots
 
     def committed(self, instance_id: str, before: Instance | None, after: Instance | None) -> None:
         if after:
@@ -50,6 +52,10 @@ class Effects:
             _log_new_stall(before, after)
         else:
             self._waits.deleted(instance_id)
+        if self._context.settings.policy.workflow_policies:
+            self._slots.committed(before, after)
+            if after and self._reconciler.is_outdated(after):  # It was decided before an edit.
+                self._reconciler.request_reconcile(instance_id)
         if not self._context.owns(instance_id):
             # The shard moved during the commit, so its new owner has to be told.
             self._reconciler.request_reconcile(instance_id)
@@ -116,6 +122,8 @@ class Effects:
             status = _ENDINGS.get(summary.status, "failed")
             took = seconds_between(header.first_turn_at or header.ended_at, header.ended_at)
             metrics.executions.add(summary.name, status)
+            if header.timed_out:
+                metrics.timeouts.add(summary.name)
             metrics.execution_latency.observe(max(0, took) * 1000, summary.name, status)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import starts
 from perdure_sidecar.core.alarms import elapse
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
@@ -122,7 +123,8 @@ class Reconciler:
     def keep_janitor(self, instance: Instance) -> None:
         """On the fast path, a live instance that is in memory has a janitor."""
         driven_here = self._context.settings.fast_path and self._dispatcher.has_worker
-        if driven_here and instance.live and not instance.header.HasField("start_at"):
+        header = instance.header
+        if driven_here and instance.live and not (header.queued or header.HasField("start_at")):
             self._janitors.keep(instance)
 
     def redrive_if_overdue(self, state: pb.WorkflowState) -> None:
@@ -134,6 +136,7 @@ class Reconciler:
             and context.owns(instance_id)
             and self._dispatcher.has_worker
             and not self.is_driven(instance_id)
+            and not context.settings.policy.for_workflow(state.name).max_running
         ):
             context.metrics.wakes.add("pending_start_redriven")
             self._reminders.arm_now(instance_id, START, state.executionId.value, due)
@@ -146,12 +149,18 @@ class Reconciler:
             metrics.drives.add("janitor_redispatched", amount=len(recovered.activities))
 
     async def check_alarm(self, instance: Instance, *, rearm: bool) -> None:
-        """Acts on its alarm if that is due, and otherwise sets the reminder again if `rearm`."""
+        """Acts on a due alarm or an edited policy, or else sets the reminder again if `rearm`."""
         owes = instance.owed
-        if owes.alarm and owes.alarm.at <= self._context.clock.now():
+        if (owes.alarm and owes.alarm.at <= self._context.clock.now()) or self.is_outdated(
+            instance
+        ):
             await self.elapse(instance.id)
         elif rearm:
             self.arm_alarm(self._cache.peek(instance.id) or instance)
+
+    def is_outdated(self, instance: Instance) -> bool:
+        policy, name = self._context.settings.policy, instance.summary.name
+        return not instance.damage and starts.is_outdated(policy, name, instance.header)
 
     async def elapse(self, instance_id: str) -> None:
         def decide(draft: Draft) -> bool:

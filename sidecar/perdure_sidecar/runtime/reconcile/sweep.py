@@ -13,13 +13,16 @@ from functools import partial
 from perdure.instants import Instant, after
 from perdure.jobs import SchedulerUnavailable
 from perdure.placement import shard_of
+from perdure_sidecar.core import starts
 from perdure_sidecar.core.instance import Alarm
 from perdure_sidecar.core.owed import RETENTION, START, TIMER, alarm_name
 from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.restore import intact_header
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
+from perdure_sidecar.runtime.instances.reads import live_rows
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reminders.alarms import NEXT_ALARM, AlarmReminders
 from perdure_sidecar.runtime.reminders.writer import MAX_BATCH, ReminderWriter
@@ -101,17 +104,24 @@ class Sweep:
         self._overdue = _Pass(self._context, self._sweep_overdue)
         self._leftovers = _Pass(self._context, self._sweep_leftovers)
         self._work = _Pass(self._context, self._sweep_work)
+        self._timeouts = _Pass(self._context, self._sweep_timeouts)
 
     def start(self) -> None:
         self._upcoming.start("sweep of upcoming alarms")
         self._overdue.start("sweep of overdue alarms")
         self._leftovers.start("sweep of leftover reminders")
         self._work.start("sweep of work")
+        self._timeouts.start("sweep of timeouts")
 
     def everything(self, shards: frozenset[int]) -> None:
         self.alarms(shards)
         self._work.ask(shards)
         self._leftovers.ask(shards)
+        self._timeouts.ask(shards)
+
+    def policies_changed(self) -> None:
+        self._work.ask(self._context.shards)
+        self._timeouts.ask(self._context.shards)
 
     def alarms(self, shards: frozenset[int]) -> None:
         self._upcoming.ask(shards)
@@ -138,7 +148,7 @@ class Sweep:
                 if row.due_at is None or not context.owns(row.instance_id):
                     continue
                 if row.due_at > now:
-                    alarm = Alarm(alarm_name(row.status), row.due_at)
+                    alarm = Alarm(alarm_name(row.status, intact_header(row)), row.due_at)
                     self._alarms.arm(row.instance_id, row.execution_id, alarm)
                 elif asked:
                     self._overdue.ask(shards)  # It may have come due since that pass began.
@@ -194,7 +204,25 @@ class Sweep:
                 await asyncio.sleep(1)
             if not self._activities.can_run:
                 return
-            await self._recover_all([r for r in page if asked or self._is_suspect(r)], asked)
+            rows = (row for row in page if not self._only_awaits_slot(row))
+            await self._recover_all([r for r in rows if asked or self._is_suspect(r)], asked)
+
+    async def _sweep_timeouts(self, shards: frozenset[int], asked: bool) -> None:
+        """Finds the instances that have yet to be given a new or edited timeout, even asleep."""
+        entries = self._context.settings.policy.workflow_policies if asked else ()
+        for glob in [entry.name for entry in entries if entry.timeout]:
+            async for page in live_rows(self._context.store, glob):
+                ours = (row for row in page if shard_of(row.instance_id) in shards)
+                await self._recover_all(list(filter(self._is_outdated, ours)), asked)
+
+    def _is_outdated(self, row: Summary) -> bool:
+        policy, header = self._context.settings.policy, intact_header(row)
+        return header is not None and starts.is_outdated(policy, row.name, header)
+
+    def _only_awaits_slot(self, row: Summary) -> bool:
+        header = intact_header(row)
+        is_queued = header is not None and header.queued and not header.owes_activities
+        return is_queued and not self._is_outdated(row)
 
     def _is_suspect(self, row: Summary) -> bool:
         if self._cache.peek(row.instance_id):

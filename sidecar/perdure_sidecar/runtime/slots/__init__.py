@@ -1,0 +1,1 @@
+"""Keeps the workflows that are started and unfinished within each `maxRunning`."""
