@@ -5,12 +5,20 @@ durability and of everything else that Perdure does. Usage: python -m benchmarks
 """
 
 import asyncio
+import os
+import socket
 import sys
 
-import grpc
 import uvloop
 from dapr.ext.workflow._durabletask.internal import protos as pb
 from google.protobuf.empty_pb2 import Empty
+
+from perdure.manifests import ApiSpec
+from perdure_sidecar.api.access import Access
+from perdure_sidecar.api.grpc.limits import MessageLimits
+from perdure_sidecar.api.grpc.methods import answer, streaming, unary
+from perdure_sidecar.api.grpc.router import TASK_HUB, Router
+from perdure_sidecar.api.grpc.servers import choose_server, create_server
 
 
 class Instance:
@@ -59,10 +67,10 @@ class Ceiling:
         self.work = asyncio.Queue()
         self.instances = {}
 
-    async def hello(self, request, context):
+    async def hello(self, request, call):
         return Empty()
 
-    async def start(self, request, context):
+    async def start(self, request, call):
         instance = self.instances[request.instanceId] = Instance(request.instanceId, self.work)
         event = pb.HistoryEvent(eventId=-1)
         event.executionStarted.name = request.name
@@ -72,7 +80,7 @@ class Ceiling:
         instance.wake()
         return pb.CreateInstanceResponse(instanceId=request.instanceId)
 
-    async def wait(self, request, context):
+    async def wait(self, request, call):
         outcome = await self.instances[request.instanceId].outcome
         del self.instances[request.instanceId]
         state = pb.WorkflowState(
@@ -82,60 +90,44 @@ class Ceiling:
         )
         return pb.GetInstanceResponse(exists=True, workflowState=state)
 
-    async def history(self, request, context):
+    async def history(self, request, call):
         return pb.GetInstanceHistoryResponse(events=self.instances[request.instanceId].history)
 
-    async def turn_done(self, response, context):
+    def turn_done(self, response, call):
         self.instances[response.instanceId].finish_turn(response.actions)
-        return pb.CompleteTaskResponse()
 
-    async def activity_done(self, response, context):
+    def activity_done(self, response, call):
         instance = self.instances[response.instanceId]
         event = pb.HistoryEvent(eventId=-1)
         event.taskCompleted.taskScheduledId = response.taskId
         event.taskCompleted.result.CopyFrom(response.result)
         instance.inbox.append(event)
         instance.wake()
-        return pb.CompleteTaskResponse()
 
-    async def stream(self, request, context):
+    async def stream(self, request, call):
         while True:
-            await context.write(await self.work.get())
+            await call.write((await self.work.get()).SerializeToString())
 
-    def handler(self):
-        turn_done = (self.turn_done, pb.WorkflowResponse, pb.CompleteTaskResponse)
-        unary = {
-            "Hello": (self.hello, Empty, Empty),
-            "StartInstance": (self.start, pb.CreateInstanceRequest, pb.CreateInstanceResponse),
-            "WaitForInstanceCompletion": (self.wait, pb.GetInstanceRequest, pb.GetInstanceResponse),
-            "GetInstanceHistory": (
-                self.history,
-                pb.GetInstanceHistoryRequest,
-                pb.GetInstanceHistoryResponse,
-            ),
-            "CompleteOrchestratorTask": turn_done,
-            "CompleteWorkflowTask": turn_done,
-            "CompleteActivityTask": (
-                self.activity_done,
-                pb.ActivityResponse,
-                pb.CompleteTaskResponse,
-            ),
-        }
+    def methods(self):
         methods = {
-            name: grpc.unary_unary_rpc_method_handler(call, ask.FromString, reply.SerializeToString)
-            for name, (call, ask, reply) in unary.items()
+            "Hello": unary(Empty, self.hello),
+            "StartInstance": unary(pb.CreateInstanceRequest, self.start),
+            "WaitForInstanceCompletion": unary(pb.GetInstanceRequest, self.wait),
+            "GetInstanceHistory": unary(pb.GetInstanceHistoryRequest, self.history),
+            "CompleteOrchestratorTask": answer(pb.WorkflowResponse, self.turn_done),
+            "CompleteWorkflowTask": answer(pb.WorkflowResponse, self.turn_done),
+            "CompleteActivityTask": answer(pb.ActivityResponse, self.activity_done),
+            "GetWorkItems": streaming(pb.GetWorkItemsRequest, self.stream),
         }
-        methods["GetWorkItems"] = grpc.unary_stream_rpc_method_handler(
-            self.stream, pb.GetWorkItemsRequest.FromString, pb.WorkItem.SerializeToString
-        )
-        return grpc.method_handlers_generic_handler("TaskHubSidecarService", methods)
+        return {TASK_HUB + name: method for name, method in methods.items()}
 
 
 async def serve(port):
-    server = grpc.aio.server(handlers=[Ceiling().handler()])
-    server.add_insecure_port(f"127.0.0.1:{port}")
-    await server.start()
-    await server.wait_for_termination()
+    router = Router(Ceiling().methods(), Access(ApiSpec(), ""))
+    name = choose_server(os.environ.get("PERDURE_GRPC_SERVER", ""))
+    server = create_server(name, router, MessageLimits(0))
+    await server.start([socket.create_server(("127.0.0.1", port))])
+    await asyncio.Event().wait()
 
 
 if __name__ == "__main__":

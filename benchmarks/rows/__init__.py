@@ -5,6 +5,7 @@ from benchmarks.rows import (
     exhaustion,
     growth,
     importing,
+    large_requests,
     outage,
     overload,
     relay,
@@ -31,6 +32,7 @@ ROWS = {
     "stored": scheduler.stored,
     "overload": overload.overload,
     "outage": outage.outage,
+    "large-requests": large_requests.large_requests,
     "relay": relay.relay,
     "import": importing.importing,
 }

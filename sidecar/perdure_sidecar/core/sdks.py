@@ -65,6 +65,8 @@ class Traits(NamedTuple):
     """
     repeats_sent_events: bool = False
     """It can send an event but fails on `eventSent`, so it asks for the event in every turn."""
+    gives_up_on_answers: bool = False
+    """It drops an answer that the sidecar has not taken within 30 s, and keeps its stream."""
 
 
 _HISTORY_MISMATCH = (
@@ -72,7 +74,7 @@ _HISTORY_MISMATCH = (
     "Failed to restore orchestration state due to a history mismatch: ",
 )
 
-UNKNOWN = Traits(ReceiveLimit("this worker's SDK", 4 << 20))
+UNKNOWN = Traits(ReceiveLimit("this worker's SDK", 4 << 20), gives_up_on_answers=True)
 PYTHON = Traits(
     ReceiveLimit("the Python SDK", 2**31),
     Words(
@@ -81,6 +83,7 @@ PYTHON = Traits(
         _HISTORY_MISMATCH,
     ),
     runs_at_once=5,
+    gives_up_on_answers=True,
 )
 _NODE = Traits(
     ReceiveLimit("the JavaScript SDK", 128 << 20),

@@ -37,6 +37,7 @@ from perdure_sidecar.runtime.dispatch.admission import Admission
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
 from perdure_sidecar.runtime.dispatch.deafness import check_workers
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.pauses import PauseWatch
 from perdure_sidecar.runtime.dispatch.permits import Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.workers import Worker, WorkerProfile
@@ -179,6 +180,7 @@ class Engine:
         self._completions = Completions(
             context, dispatcher, self._batcher, turns, activities, peers
         )
+        self._pauses = PauseWatch(context, dispatcher)
         self._inspector = Inspector(context, jobs, pool, permits)
         self._client = self._client_of(settings.policy.app_id)
 
@@ -210,6 +212,7 @@ class Engine:
         if offload and offload.sweep_interval:
             collector = BlobCollector(self._context, offload)
             tasks.spawn_critical(collector.sweep_every(offload.sweep_interval), "blob sweeper")
+        self._pauses.check()
         self._reminders.start()
         self._sweep.start()
         self._serving = True
@@ -392,6 +395,7 @@ class Engine:
 
     def _tidy(self) -> None:
         self._cache.unload_idle()
+        self._pauses.check()
         check_workers(self._context, self._pool, self._dispatcher)
         self._turns.redelivery.resend_overdue()
         self._turns.redelivery.forget_lost()

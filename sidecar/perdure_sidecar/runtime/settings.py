@@ -25,6 +25,8 @@ class Periods:
     """A turn that stays unanswered this long is sent again."""
     deaf_after: float = 15
     """A worker that has turns and answers nothing for this long loses them to other workers."""
+    long_pause: float = 20
+    """After the process has not run for this long, work that stays unanswered is sent again."""
     suspect_backoff: float = 1
     """How long work waits after it has been lost twice. It doubles, up to 30 times this."""
     reaper_idle_ttl: float = 60

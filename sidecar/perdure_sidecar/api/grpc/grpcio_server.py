@@ -103,15 +103,15 @@ class GrpcioServer(grpc.GenericRpcHandler):
             request = b"" if method.streams_requests else await self._only_request(method, call)
             serving = method.serve(request, call)
             del request
-            return b"" if serving is None else await serving
+            reply = b"" if serving is None else await serving
         except Exception as error:
             code, details = status_of(error, path)
-            context.set_code(_STATUS_CODES[code])
-            context.set_details(details)
-            return None
-        finally:
+        else:
             if call.trailers:
                 context.set_trailing_metadata(tuple(call.trailers))
+            return reply
+        await context.abort(_STATUS_CODES[code], details, tuple(call.trailers))
+        return None
 
     async def _only_request(self, method: Method, call: "_Call") -> bytes:
         lock = self._reading[method.traffic]
