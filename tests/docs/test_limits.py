@@ -12,7 +12,7 @@ from perdure_sidecar.api import bodies, long_polls, metadata, workflows
 from perdure_sidecar.api.grpc.native import budget, connection
 from perdure_sidecar.api.grpc.native.requests import ARRIVAL_TIMEOUT_SECONDS
 from perdure_sidecar.api.management import requests
-from perdure_sidecar.core import intake, limits, order, room
+from perdure_sidecar.core import intake, limits, order, room, slots
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.dispatch import admission
@@ -58,6 +58,7 @@ FIGURES = {
     "What one turn takes": [order.MAX_EVENTS_PER_TURN, order.MAX_BYTES_PER_TURN],
     "Turns that are waiting": [admission.MAX_WAITING_TURNS],
     "Workflows that are waiting": [admission.MAX_UNSTARTED, admission.LONGEST_WAIT],
+    "The queue of one": [slots.WINDOW],
     "Calls that are waiting": [long_polls.MAX_OPEN],
     "One message to another sidecar": [protocol.MAX_MESSAGE_BYTES],
     "The series of one metric": [metrics.MAX_SERIES],

@@ -4,7 +4,8 @@ import asyncio
 
 import pytest
 
-from perdure_sidecar.core.errors import AlreadyExists
+from perdure_sidecar.cluster import forwarding
+from perdure_sidecar.core.errors import AlreadyExists, Unsupported
 from perdure_sidecar.core.policy import WorkflowPolicy
 from perdure_sidecar.core.records import Status
 from tests.recovery.lab import simulated
@@ -85,3 +86,13 @@ async def test_an_event_for_a_finished_workflow_starts_another_unless_reuse_is_r
     start.enforceUniqueInstanceId = True
     with pytest.raises(AlreadyExists):
         await sidecar.call("raise_event_or_start", start, "approve", "3")
+
+
+@simulated(schedulers=1)
+async def test_an_owner_of_the_first_release_refuses_the_pair_and_does_not_drop_it(lab):
+    owner, other = await lab.deploy(2)
+    del owner.engine._peers._handlers.unary[forwarding.FORWARD_2]
+    start = request(lab.id_on(owner), "approval", 0)
+    with pytest.raises(Unsupported, match="Upgrade every sidecar"):
+        await other.call("raise_event_or_start", start, "approve", "1")
+    assert lab.store.commits == 0

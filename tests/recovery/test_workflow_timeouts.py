@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from perdure.instants import SECOND
+from perdure.wire.state_pb2 import Header
 from perdure_sidecar.core.policy import MaxRunning, WorkflowPolicy
 from perdure_sidecar.core.records import Status
 from tests.recovery.lab import both_paths, now, simulated
@@ -124,6 +125,17 @@ async def test_an_edit_reaches_a_sleeping_workflow(lab, before, after, restart):
     else:
         await asyncio.sleep(400)
         assert (lab.status("w"), lab.store.rows["w"].due_at) == (Status.RUNNING, None)
+
+
+@simulated()
+async def test_one_that_the_first_release_finished_is_left_as_it_is(lab):
+    await lab.deploy(policy=timeout(5))
+    await lab.start("w", "chain", {"steps": 1})
+    await lab.output("w", within=1)
+    await lab.plant("w", lambda draft: draft.header.MergeFrom(Header(times_out_at=1, queued=True)))
+    await lab.call("raise_event", "w", "approve", None)
+    row = lab.store.rows["w"]
+    assert (row.status, row.due_at, row.needs_worker) == (Status.COMPLETED, None, False)
 
 
 @simulated()

@@ -41,7 +41,7 @@ def time_out(draft: Draft) -> bool:
     It comes before any other change, so nothing that happened after the timeout enters history.
     """
     header = draft.header
-    if not 0 < header.times_out_at <= draft.clock or draft.damage:
+    if not 0 < header.times_out_at <= draft.clock or draft.damage or not draft.live:
         return False
     starts.refresh(draft)  # The timeout may have been raised or removed since it was stored.
     if not 0 < header.times_out_at <= draft.clock:

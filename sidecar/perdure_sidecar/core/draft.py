@@ -334,7 +334,7 @@ class Draft:
         owes = instance.owed = owed(instance)
         due_at = self.now if owes.messages else owes.alarm.at if owes.alarm else None
         self.header.owes_turn = owes.turn
-        if queued := self.header.queued:
+        if queued := self.header.queued and self.live:
             self.header.owes_activities = bool(owes.activities)
         needs_worker = queued or owes.needs_worker
         instance.summary = summary = Summary._make(

@@ -37,7 +37,7 @@ def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Expl
     waits = waits_of(instance, events, actions, around, policy)
     return st.Explanation(
         headline=_headline(instance, waits) + _rerun_hint(instance, events),
-        waits=[*islice(waits, MAX_WAITS), *timeout_of(instance)],
+        waits=[*islice(waits, MAX_WAITS), *timeout_of(instance, policy)],
         more_waits=max(0, len(waits) - MAX_WAITS),
         last_error=_last_error([*events, *news], actions),
         history=_history_size(instance, around, policy),

@@ -59,6 +59,7 @@ def _alarm(instance: Instance) -> Alarm | None:
     if header.deadlines:
         deadline = min(header.deadlines.values())
         at = deadline if at is None else min(at, deadline)
-    if header.times_out_at and not instance.damage:  # Its children may be unknown until a repair.
+    # The first release leaves it set at the end. Damage can hide the children to terminate.
+    if header.times_out_at and instance.live and not instance.damage:
         at = header.times_out_at if at is None else min(at, header.times_out_at)
     return None if at is None else Alarm(alarm_name(instance.summary.status, header), at)

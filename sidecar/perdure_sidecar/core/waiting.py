@@ -132,10 +132,10 @@ def _rounded(seconds: float) -> int:
     return max(1, round(seconds / unit)) * unit
 
 
-def timeout_of(instance: Instance) -> Iterator[Waiting]:
+def timeout_of(instance: Instance, policy: Policy) -> Iterator[Waiting]:
     """It ends the other waits, so it is listed after them and is never the headline."""
     header = instance.header
-    if header.times_out_at:
+    if header.times_out_at and instance.live and policy.for_workflow(instance.summary.name).timeout:
         yield Waiting(
             kind="timeout",
             name=format_duration(header.timeout),
