@@ -1,4 +1,4 @@
-"""Global concurrency limits, as sidecars and schedulers both speak of them."""
+"""Global concurrency limits and rate limits, as sidecars and schedulers both speak of them."""
 
 from typing import NamedTuple, Protocol
 
@@ -6,12 +6,14 @@ from perdure.wire import limits_pb2 as wire
 
 WORKFLOW = "workflow"
 ACTIVITY = "activity"
+_RATE = "-rate"
 
 
 class LimitKey(NamedTuple):
     """Names one concurrency limit: on all workflows or activities, or on those of one name.
 
-    Sidecars and the scheduler both count permits by it.
+    Sidecars and the scheduler both count permits by it. A rate limit has a kind of its own, and
+    its policy's glob for a name. Schedulers of every release divide any kind that they are told of.
     """
 
     kind: str
@@ -21,6 +23,18 @@ class LimitKey(NamedTuple):
     @classmethod
     def of(cls, key: wire.LimitKey) -> "LimitKey":
         return cls(key.kind, key.name)
+
+    @classmethod
+    def of_rate(cls, kind: str, glob: str) -> "LimitKey":
+        return cls(kind + _RATE, glob)
+
+    @property
+    def is_rate(self) -> bool:
+        return self.kind.endswith(_RATE)
+
+    @property
+    def work_kind(self) -> str:
+        return self.kind.removesuffix(_RATE)
 
     def on_wire(self) -> wire.LimitKey:
         return wire.LimitKey(kind=self.kind, name=self.name)

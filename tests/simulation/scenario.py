@@ -9,7 +9,7 @@ from perdure.limits import ACTIVITY, WORKFLOW, LimitKey, effective_limit
 from perdure_sidecar.core.records import TERMINAL, Status
 from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Limit, Periods
-from tests.simulation import bad_workers, blobs, by_name, faults, loop
+from tests.simulation import bad_workers, blobs, by_name, faults, loop, rates
 from tests.simulation.clients import SCRIPTS, Client
 from tests.simulation.workflows import SECRET
 from tests.simulation.world import World
@@ -37,6 +37,8 @@ class Shape(NamedTuple):
     """At 1, the longer timers and retentions begin as distant alarms."""
     max_running: int | None = None
     """With it, a crowd of workflows waits for slots, and another workflow times out."""
+    rate: tuple | None = None
+    """The count and the period of the rates. Workflows and activities then have priorities too."""
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -57,6 +59,7 @@ class Shape(NamedTuple):
             timeouts=rng.random() < 0.5,
             sweep_interval=rng.choice((60, 60, 1)),
             max_running=Random(f"maxRunning {seed}").choice((None, None, None, 1, 3)),
+            rate=Random(f"rate {seed}").choice((None, None, None, (1, 0.2), (4, 1), (10, 2))),
         )
 
 
@@ -100,6 +103,8 @@ def _deploy(world, shape):
             entries = (*app.policy.workflow_policies, *by_name.policies(shape.max_running))
             app.policy = replace(app.policy, workflow_policies=entries)
             by_name.audit_max_running(app, shape.max_running)
+        if shape.rate:
+            rates.impose(app, *shape.rate)
         limits = _limits(world, app, shape) if shape.limit else {}
         for i in range(sidecars):
             fast_path = {"on": True, "off": False, "mixed": i % 2 == 0}[shape.gate]

@@ -58,6 +58,10 @@ class Worker:
         """Lets a test change a turn's answer, or return None to lose it."""
 
     @property
+    def sidecar(self):
+        return self._sidecar
+
+    @property
     def connected(self):
         return self._stream is not None and self._stream.open
 
@@ -242,6 +246,7 @@ class _Stream:
         try:
             while item := await connection.next_item():
                 if self.open:
+                    worker.sidecar.world.rates.sent(worker.sidecar, item)
                     worker.process.soon(worker.receive, self, item)
         finally:
             connection.close()

@@ -26,6 +26,7 @@ from tests.simulation.bodies import Bodies
 from tests.simulation.bugs import is_injected
 from tests.simulation.links import EtcdLink, StoreLink
 from tests.simulation.loop import Gone, Process, outside, until
+from tests.simulation.rates import Rates
 from tests.simulation.worker import Worker
 from tests.simulation.workflows import SECRET
 from tests.support.memory_transport import Network
@@ -41,6 +42,7 @@ class World:
         self.rng = Random(seed)
         self.audit = Audit()
         self.bodies = Bodies(self.audit)
+        self.rates = Rates(self)
         self.network = Network(self.fork())
         self.etcd = MemoryKeyValue()
         self.schedulers = [SchedulerNode(self, f"scheduler-{i}") for i in range(schedulers)]

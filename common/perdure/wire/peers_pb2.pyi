@@ -162,21 +162,25 @@ Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
 
 @_typing.final
 class Offer(_message.Message):
-    """Appended to the `taskhub.ActivityRequest` of an activity that has been handed over before."""
+    """Appended to the `taskhub.ActivityRequest` of an activity, if there is more to say about it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     PAST_FIELD_NUMBER: _builtins.int
+    HAS_TOKEN_FIELD_NUMBER: _builtins.int
+    has_token: _builtins.bool
+    """The owner holds a token of a rate limit for it, until it is no longer listed in `unsent`."""
     @_builtins.property
     def past(self) -> _deliveries_pb2.Deliveries: ...
     def __init__(
         self,
         *,
         past: _deliveries_pb2.Deliveries | None = ...,
+        has_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["past", b"past"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["past", b"past"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_token", b"has_token", "past", b"past"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -249,6 +253,7 @@ class HostReport(_message.Message):
     LOST_FIELD_NUMBER: _builtins.int
     ROOM_BY_NAME_FIELD_NUMBER: _builtins.int
     WORKER_REPORTS_FIELD_NUMBER: _builtins.int
+    UNSENT_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     activities: _builtins.int
     room: _builtins.int
@@ -270,6 +275,10 @@ class HostReport(_message.Message):
     def worker_reports(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerReport]:
         """The first release sends none, and so is never asked to take a turn."""
 
+    @_builtins.property
+    def unsent(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskRef]:
+        """Accepted with `has_token`, and not yet sent to a worker."""
+
     def __init__(
         self,
         *,
@@ -281,10 +290,11 @@ class HostReport(_message.Message):
         lost: _abc.Iterable[Global___TaskRef] | None = ...,
         room_by_name: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         worker_reports: _abc.Iterable[Global___WorkerReport] | None = ...,
+        unsent: _abc.Iterable[Global___TaskRef] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "room_by_name", b"room_by_name", "worker_reports", b"worker_reports", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "declined", b"declined", "lost", b"lost", "received", b"received", "room", b"room", "room_by_name", b"room_by_name", "unsent", b"unsent", "worker_reports", b"worker_reports", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

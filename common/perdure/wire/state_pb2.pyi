@@ -82,6 +82,7 @@ class Header(_message.Message):
     TIMEOUT_FIELD_NUMBER: _builtins.int
     TIMES_OUT_AT_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
+    INHERITED_PRIORITY_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -127,6 +128,8 @@ class Header(_message.Message):
     times_out_at: _builtins.int
     timed_out: _builtins.bool
     """That is why it was terminated."""
+    inherited_priority: _builtins.int
+    """As its start gave it."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -177,10 +180,11 @@ class Header(_message.Message):
         timeout: _builtins.float = ...,
         times_out_at: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
+        inherited_priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -681,6 +685,7 @@ class Start(_message.Message):
     THEN_TERMINATE_FIELD_NUMBER: _builtins.int
     CHILDREN_SINCE_FIELD_NUMBER: _builtins.int
     PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    INHERITED_PRIORITY_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
     namespace: _builtins.str
@@ -689,6 +694,8 @@ class Start(_message.Message):
     """From an imported execution, which may have started this child before: see `Imported`."""
     parent_first_execution_id: _builtins.str
     """Absent if that is the execution in `origin`."""
+    inherited_priority: _builtins.int
+    """Of a parent in the same app, if a policy gives it one."""
     @_builtins.property
     def event(self) -> _taskhub_pb2.ExecutionStartedEvent: ...
     @_builtins.property
@@ -715,10 +722,11 @@ class Start(_message.Message):
         then_terminate: _taskhub_pb2.ExecutionTerminatedEvent | None = ...,
         children_since: _builtins.int | None = ...,
         parent_first_execution_id: _builtins.str = ...,
+        inherited_priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "namespace", b"namespace", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "inherited_priority", b"inherited_priority", "namespace", b"namespace", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__children_since: _TypeAlias = _typing.Literal["children_since"]  # noqa: Y015
     _WhichOneofArgType__children_since: _TypeAlias = _typing.Literal["_children_since", b"_children_since"]  # noqa: Y015

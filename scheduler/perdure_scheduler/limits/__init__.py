@@ -6,6 +6,9 @@ round trip. The scheduler charges each sidecar with the most that it can have in
 allowance counts only once it is acknowledged and the work above it has ended. The charges for a
 limit never add up to more than its effective value.
 
+A rate limit is divided in the same way, as one permit for each hand-over in its period. Sidecars
+turn those permits into tokens, so the scheduler keeps no time for them.
+
 Nothing is stored. Sidecars declare what they hold with every heartbeat, and a new leader raises no
 allowance until a whole lease has passed and every live sidecar has answered it.
 """

@@ -79,7 +79,7 @@ class PermitAllocator:
             account: [] for account in accounts if account.usage and account.acknowledged
         }
         for key, lowest in lowest_limits(accounts, remembered=not may_grant).items():
-            limit = effective_limit(lowest, self._replicas)
+            limit = lowest if key.is_rate else effective_limit(lowest, self._replicas)
             contended = any(min(a.use(key).wanted, limit) > a.held(key) for a in accounts)
             accounted = may_grant and _uncharged(key, limit, accounts) >= 0
             for account, permits in _divide(key, limit, accounts, may_grant, now).items():
@@ -140,6 +140,8 @@ def _divide(
     if not may_grant and sum(demand.held for demand in demands) <= limit:
         return {account: account.held(key) for account in accounts}
 
+    if key.is_rate:  # Spare permits save up tokens, so they are spread even if nobody is short.
+        demands = [demand._replace(held=0) for demand in demands]
     division = {}
     for account, share in zip(queue, apportion(limit, demands), strict=True):
         most = account.held(key)

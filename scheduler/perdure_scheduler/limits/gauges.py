@@ -52,7 +52,8 @@ class LimitGauges:
         for state, count in sorted(account.usage.backlog.items()) if account.usage else ():
             self._backlog.add(app.namespace, app.app_id, state, amount=count)
         for allowance in account.sent.allowances if account.sent else ():
-            key = LimitKey.of(allowance.key)
+            if (key := LimitKey.of(allowance.key)).is_rate:
+                continue
             labels, use = (app.namespace, app.app_id, *key), account.use(key)
             self._configured.set(allowance.lowest, *labels)
             self._effective.set(allowance.effective, *labels)

@@ -13,6 +13,7 @@ from perdure.randomness import Backoff
 from perdure.together import until_one_ends
 from perdure.transport import Stream, TransportError
 from perdure.wire import peers_pb2 as wire
+from perdure_sidecar.cluster.delegated_tokens import DelegatedTokens
 from perdure_sidecar.cluster.hosting import HOST, Ref, from_wire, ref_of, to_wire
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.records import MAX_NAME_BYTES
@@ -45,6 +46,7 @@ class _Link:
         self.runs: dict[Ref, Run] = {}
         self.report = wire.HostReport()
         self._unsent: deque[Run] = deque()
+        self.tokens = DelegatedTokens()
         self._sent = 0
         self._has_unsent = asyncio.Event()
         self.task = context.tasks.spawn_critical(self._keep_connected(), "hosting link")
@@ -69,12 +71,14 @@ class _Link:
     def offer(self, run: Run) -> None:
         self.runs[ref_of(run)] = run
         self._unsent.append(run)
+        self.tokens.unoffered.append(run.work and (run.work.reserved or run.work.rate))
         self._has_unsent.set()
 
     async def _keep_connected(self) -> None:
         roster, backoff = self._roster, self._context.backoff(LONGEST_RECONNECT_DELAY)
         while True:
             self._unsent.clear()
+            self.tokens.settle_all()
             self._sent = 0
             greeting = wire.Greeting(
                 owner_id=roster.member_id,
@@ -104,10 +108,16 @@ class _Link:
                 run = self._unsent[0]
                 request = await self._activities.request(run)
                 self._unsent.popleft()
+                bucket = self.tokens.unoffered.popleft()
+                if bucket and request is None:
+                    bucket.refund()
+                elif bucket:
+                    self.tokens.offered(self._sent, ref_of(run), bucket)
                 if request is not None:
                     self._sent += 1
-                    past = wire.Offer(past=run.past if run.past.ByteSize() else None)
-                    await stream.send(request.SerializeToString() + past.SerializeToString())
+                    past = run.past if run.past.ByteSize() else None
+                    offer = wire.Offer(past=past, has_token=bucket is not None)
+                    await stream.send(request.SerializeToString() + offer.SerializeToString())
                 # After a failed read, its next attempt may already have been offered here.
                 elif self.runs.get(ref_of(run)) is run and run not in self._unsent:
                     del self.runs[ref_of(run)]
@@ -116,6 +126,7 @@ class _Link:
     def _take(self, report: wire.HostReport) -> None:
         could_run, self.report = self._activities.can_run, report
         self.has_reported, joined = True, self._follow(self.host, report)
+        self.tokens.settle(report)
         for ref in report.declined:
             if run := self._take_back(from_wire(ref)):
                 self._activities.requeue(run)
@@ -186,6 +197,7 @@ class Delegating:
         for member_id in [i for i in self._links if i not in peers]:
             link = self._links.pop(member_id)
             link.task.cancel()
+            link.tokens.settle_all()
             self._follow(link.host, wire.HostReport())
             for run in link.runs.values():
                 if run.stage is Stage.REMOTE:

@@ -36,6 +36,8 @@ def from_wire(ref: wire.TaskRef) -> Ref:
 @dataclass(slots=True)
 class _Session:
     hosted: dict[Ref, None] = field(default_factory=dict)
+    unsent: list[Run] = field(default_factory=list)
+    """The owner holds a token for each, until it hears that a worker has been sent it."""
     report: wire.HostReport = field(default_factory=wire.HostReport)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -95,13 +97,15 @@ class Hosting:
         return run is not None and run.is_here
 
     def _consider(self, sender_id: str, session: _Session, raw: bytes) -> None:
-        request, past = pb.ActivityRequest.FromString(raw), wire.Offer.FromString(raw).past
+        request, offer = pb.ActivityRequest.FromString(raw), wire.Offer.FromString(raw)
         instance = request.workflowInstance
         ref = instance.instanceId, TaskKey(instance.executionId.value, request.taskId)
         owner = self._roster.owner_of(instance.instanceId)
         # Claims were written when the owner changed. One taken from the old owner would have none.
-        if owner and owner.id == sender_id and self._activities.host(request, past):
+        if owner and owner.id == sender_id and (run := self._activities.host(request, offer.past)):
             session.hosted[ref] = None
+            if offer.has_token:
+                session.unsent.append(run)
         else:
             session.report.declined.append(to_wire(ref))
         session.report.received += 1
@@ -113,6 +117,10 @@ class Hosting:
             report = session.report
             session.report = wire.HostReport(received=report.received)
             self._activities.describe_load(report)
+            if session.unsent:
+                session.unsent = [run for run in session.unsent if run.work and not run.work.sent]
+                report.unsent.extend(to_wire(ref_of(run)) for run in session.unsent)
+                session.changed.set()
             await stream.send(report.SerializeToString())
             await asyncio.sleep(REPORT_INTERVAL)
             await session.changed.wait()

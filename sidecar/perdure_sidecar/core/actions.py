@@ -130,6 +130,9 @@ def _start_child(draft: Draft, event: pb.HistoryEvent) -> None:
     )
     if scope := child.historyPropagationScope:
         start.propagated.CopyFrom(propagate(draft, scope, draft.raw_history()))
+    if draft.policy.workflow_policies and not other_app(event):
+        inherited = draft.header.inherited_priority
+        start.inherited_priority = draft.policy.priority_of(draft.name, inherited)
     if record := imported.of_this_execution(draft):
         start.children_since = record.children_since
     _send_start(draft, event, child.instanceId, start)

@@ -53,6 +53,7 @@ def begin(draft: Draft, start: st.Start) -> None:
     if start.HasField("origin"):
         draft.header.origin.CopyFrom(start.origin)
         draft.header.parent_first_execution_id = start.parent_first_execution_id
+        draft.header.inherited_priority = start.inherited_priority
     if start.HasField("propagated"):
         draft.set_detail(Detail.PROPAGATED, draft.stored(copy(start.propagated)))
     start_at = from_timestamp(start.event.scheduledStartTimestamp)
@@ -89,9 +90,11 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     draft.put_first([start, *events])
     draft.header.phase = Status.RUNNING
     draft.header.generations.CopyFrom(earlier)
-    copy_fields(old_header, draft.header, "origin", "parent_first_execution_id")
     draft.header.started_at, draft.header.timeout = old_header.started_at, old_header.timeout
     draft.header.times_out_at = old_header.times_out_at
+    copy_fields(
+        old_header, draft.header, "origin", "parent_first_execution_id", "inherited_priority"
+    )
     for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):
         draft.set_detail(detail, old_details.get(detail))
 

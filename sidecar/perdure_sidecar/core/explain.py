@@ -60,6 +60,7 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "worker": "Waiting for a worker to connect",
         "limit": "Held back by a concurrency limit",
         "max_running": "Waiting for a slot under maxRunning",
+        "rate": "Held back by a rate limit",
         "start": "Waiting for its scheduled start",
         "turn": "Waiting for a worker to run the workflow's code",
         "activity": f"Waiting for activity {name!r}",

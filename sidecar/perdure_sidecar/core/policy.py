@@ -112,7 +112,7 @@ class Policy:
     on_replay_error: Reaction = "stall"
     activity_policies: tuple[ActivityPolicy, ...] = ()
     activities_per_worker: int | None = None
-    """How many a worker is sent at once while any has a timeout. None leaves it to its SDK."""
+    """How many a worker is sent at once under timeouts or priorities. None leaves it to its SDK."""
     workflow_policies: tuple[WorkflowPolicy, ...] = ()
     _activities: dict[str, ActivityPolicy] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -120,10 +120,24 @@ class Policy:
     _workflows: dict[str, WorkflowPolicy] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    orders_turns: bool = field(init=False, repr=False, compare=False)
+    """Some workflow has a priority."""
+    orders_activities: bool = field(init=False, repr=False, compare=False)
+    """Some workflow or activity has a priority."""
+    has_window: bool = field(init=False, repr=False, compare=False)
+    """`activities_per_worker` applies."""
 
-    @property
-    def has_timeouts(self) -> bool:
-        return any(entry.timeout for entry in self.activity_policies)
+    def __post_init__(self) -> None:
+        of_turns = any(entry.priority for entry in self.workflow_policies)
+        of_activities = of_turns or any(entry.priority for entry in self.activity_policies)
+        has_timeouts = any(entry.timeout for entry in self.activity_policies)
+        object.__setattr__(self, "orders_turns", of_turns)
+        object.__setattr__(self, "orders_activities", of_activities)
+        object.__setattr__(self, "has_window", of_activities or has_timeouts)
+
+    def priority_of(self, workflow: str, inherited: int) -> int:
+        """Zero if no policy gives the workflow one, and nor did its parent."""
+        return self.for_workflow(workflow).priority or inherited
 
     def for_activity(self, name: str) -> ActivityPolicy:
         """Each field comes from the first matching entry that sets it."""

@@ -2,8 +2,9 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from types import MappingProxyType
 from typing import NamedTuple
 
 from perdure.instants import Instant, after, from_timestamp
@@ -15,6 +16,7 @@ from perdure.wire.peers_pb2 import SlotHolders
 from perdure_sidecar.core import deliveries, stalls, starts
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
+from perdure_sidecar.core.places import QueuePlace, behind_rate, with_place
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.view import reason_name
@@ -22,7 +24,7 @@ from perdure_sidecar.core.view import reason_name
 Waiting = st.Explanation.Waiting
 
 _MOST_PRESSING_FIRST = (
-    *("blob", "stall", "suspended", "max_running", "absent_app", "worker", "limit"),
+    *("blob", "stall", "suspended", "max_running", "absent_app", "worker", "limit", "rate"),
     *("start", "turn", "activity", "child", "event", "timer"),
 )
 
@@ -48,6 +50,10 @@ class Surroundings(NamedTuple):
     """The oldest activities under the limit that holds back the first of its own."""
     place: st.Place | None = None
     """In the queue of its `maxRunning`, if it waits there and that is known."""
+    turn_place: QueuePlace | None = None
+    activity_places: Mapping[TaskKey, QueuePlace] = MappingProxyType({})
+    """These two are for work that is queued under a rate or under priorities."""
+    now: Instant = 0
 
 
 def waits_of(
@@ -153,8 +159,15 @@ def _of_turn(instance: Instance, around: Surroundings, policy: Policy) -> Iterat
     name, since = instance.summary.name, _at(oldest)
     if not around.has_worker:
         yield _no_worker(name, since, policy)
+    elif (place := around.turn_place) and place.rate:
+        wait = behind_rate(name, since, "workflowPolicies", place, place.rate)
+        yield with_place(wait, place, around.now)
     elif around.turn_limit:
-        yield _limited(name, since, around.turn_limit)
+        yield with_place(_limited(name, since, around.turn_limit), place, around.now)
+    elif place:
+        wait = Waiting(kind="turn", name=name, since=since, detail="The workers are busy.")
+        wait.remedy = "Wait for its place, raise its priority in workflowPolicies, or add workers."
+        yield with_place(wait, place, around.now)
     else:
         detail = "A worker has the next turn, or is about to get it."
         yield Waiting(
@@ -185,6 +198,12 @@ def _limited(name: str, since: Instant, setting: str) -> Waiting:
         detail=f"It is queued, because {setting} is reached.",
         remedy="Wait for its place, or raise that limit: the change needs no restart.",
     )
+
+
+def _full_window(around: Surroundings, key: TaskKey) -> str | None:
+    if not around.full_window or around.is_running(key):
+        return None
+    return f"activitiesPerWorker, which is {around.full_window} under timeouts or priorities,"
 
 
 def _losses(record: Deliveries | None) -> str:
@@ -236,11 +255,12 @@ def _of_activities(
             yield wait
         elif not around.can_run_activities:
             yield _no_worker(task.name, since, policy)
-        elif setting := around.activity_limit(key):
-            yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
-        elif around.full_window and not around.is_running(key):
-            setting = f"activitiesPerWorker, which is {around.full_window} while any has a timeout,"
-            yield _with_holders(_limited(task.name, since, setting), around.slot_holders)
+        elif (place := around.activity_places.get(key)) and place.rate:
+            wait = behind_rate(task.name, since, "activityPolicies", place, place.rate)
+            yield with_place(wait, place, around.now)
+        elif setting := around.activity_limit(key) or _full_window(around, key):
+            wait = with_place(_limited(task.name, since, setting), place, around.now)
+            yield _with_holders(wait, around.slot_holders)
         else:
             detail = "A worker has it." if around.is_running(key) else "It is queued."
             yield Waiting(

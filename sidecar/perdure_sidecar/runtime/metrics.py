@@ -243,6 +243,37 @@ class Metrics:
         self.duplicate_starts = counter(
             "duplicate_start_count", "Starts that were refused because their instance ID was taken."
         )
+
+        def of_rate(name: str, description: str) -> Gauge:
+            return gauge(f"rate_limit_{name}", description, "kind", "name")
+
+        self.rate_configured = of_rate(
+            "configured", "Hand-overs a second that this rateLimit allows the whole app."
+        )
+        self.rate_share = of_rate(
+            "share", "Hand-overs a second that this sidecar may now make under this rateLimit."
+        )
+        self.rate_waiting = of_rate(
+            "waiting", "First turns or activities queued under this rateLimit in this sidecar."
+        )
+        self.rate_oldest = of_rate(
+            "oldest_wait_seconds",
+            "Seconds that the oldest work queued under this rateLimit in this sidecar has waited.",
+        )
+        self.priority_waiting = gauge(
+            "priority_waiting",
+            "Turns or activities that are queued at this priority in this sidecar.",
+            *("kind", "priority"),
+        )
+        self.priority_oldest = gauge(
+            "priority_oldest_wait_seconds",
+            "Seconds that the oldest work queued at this priority in this sidecar has waited.",
+            *("kind", "priority"),
+        )
+        self.of_policies = (
+            *(self.rate_configured, self.rate_share, self.rate_waiting, self.rate_oldest),
+            *(self.priority_waiting, self.priority_oldest),
+        )
         self.before_scrape = registry.before_scrape
 
         self.commits.add(amount=0)

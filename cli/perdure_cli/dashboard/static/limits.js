@@ -1,4 +1,4 @@
-// How full each concurrency limit is, and what queues behind it.
+// How full each concurrency limit is, and what queues behind it, behind each rate and by priority.
 
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
@@ -33,11 +33,42 @@ function limitView(limit) {
   );
 }
 
-export const limitsView = (overview) =>
-  overview?.limits.length > 0 &&
+function queueView(title, figure, queue) {
+  const oldest = duration(queue.oldestWaitSeconds * 1000);
+  return h(
+    "li",
+    { key: `${queue.kind} ${title}`, class: queue.waiting ? "queued" : "" },
+    h(
+      ".line",
+      {},
+      h("strong.clip", {}, title),
+      h("span.muted.grow", {}, queue.kind),
+      h("span", {}, figure),
+    ),
+    h(
+      "small",
+      {},
+      queue.waiting ? `${count(queue.waiting)} waiting, the oldest for ${oldest}` : "Nothing waiting",
+    ),
+  );
+}
+
+const rateView = (rate) =>
+  queueView(rate.name, `${count(rate.count)} per ${duration(rate.perSeconds * 1000)}`, rate);
+
+const priorityView = (queue) => queueView(`Priority ${queue.priority}`, "", queue);
+
+const card = (title, items = []) =>
+  items.length > 0 &&
   h(
     "section.card.limits",
-    { "aria-label": "Concurrency limits" },
-    h("h2", {}, "Concurrency limits ", h("span.muted", {}, "as this sidecar uses them")),
-    h("ul", {}, overview.limits.map(limitView)),
+    { key: title, "aria-label": title },
+    h("h2", {}, `${title} `, h("span.muted", {}, "as this sidecar uses them")),
+    h("ul", {}, items),
   );
+
+export const limitsView = (overview) => [
+  card("Concurrency limits", overview?.limits.map(limitView)),
+  card("Rate limits", overview?.rateLimits?.map(rateView)),
+  card("Priorities", overview?.priorities?.filter((queue) => queue.waiting).map(priorityView)),
+];

@@ -41,6 +41,27 @@ async def overview(engine: Engine, _: requests.Parameters) -> Json:
             }
             for use in inspector.limits()
         ],
+        "rateLimits": [
+            {
+                "kind": use.kind,
+                "name": use.rate.glob,
+                "count": use.rate.count,
+                "perSeconds": use.rate.per,
+                "sharePerSecond": use.share_per_second,
+                "waiting": use.waiting,
+                "oldestWaitSeconds": use.oldest_wait_seconds,
+            }
+            for use in inspector.rate_limits()
+        ],
+        "priorities": [
+            {
+                "kind": use.kind,
+                "priority": use.priority,
+                "waiting": use.waiting,
+                "oldestWaitSeconds": use.oldest_wait_seconds,
+            }
+            for use in inspector.priorities()
+        ],
     }
 
 

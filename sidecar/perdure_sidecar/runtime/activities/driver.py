@@ -93,7 +93,10 @@ class ActivityDriver:
         """Starts an activity that this sidecar has just committed, so no other host can have it."""
         if not self.can_run or key in self.runs_of(instance.id):
             return
-        run = self._register(instance.id, key, instance.ledger.activities[key].name)
+        task = instance.ledger.activities[key]
+        run = self._register(instance.id, key, task.name)
+        if not task.caller:
+            run.workflow = instance.summary.name, instance.header.inherited_priority
         if self._context.settings.fast_path:
             self._queue(run)
         else:
@@ -107,8 +110,11 @@ class ActivityDriver:
                 trigger.answer(True)
             return False
         started = run is None or run.stage is Stage.ARMED
-        if run is None:
-            run = self._register(instance.id, key, instance.ledger.activities[key].name)
+        task, is_new = instance.ledger.activities[key], run is None
+        run = run or self._register(instance.id, key, task.name)
+        if not task.caller:
+            run.workflow = instance.summary.name, instance.header.inherited_priority
+        if is_new:
             run.past = self._hand_overs.past_of(instance, key)
             self._queue_once_unclaimed(run)
         elif started:
@@ -128,7 +134,7 @@ class ActivityDriver:
         self._hosts.run_ended(run, False)
         again = self._register(run.instance_id, run.key, run.name)
         again.place, again.triggers, again.escalated_by = run.place, run.triggers, run.escalated_by
-        again.past = run.past
+        again.past, again.workflow = run.past, run.workflow
         again.move_to(Stage.WAITING)
         if at_once:
             self._queue(again)

@@ -56,6 +56,8 @@ class Run:
     triggers: tuple[Trigger, ...] = field(default=())
     place: tuple[int, float] = (0, 0.0)
     """Its order and time of arrival in the queue, which every later attempt keeps."""
+    workflow: tuple[str, int] | None = None
+    """The name and the inherited priority of its workflow, if that is of this app."""
     failures: int = 0
     past: Deliveries = field(default_factory=Deliveries)
     """What became of its earlier hand-overs. It is replaced, and never edited."""

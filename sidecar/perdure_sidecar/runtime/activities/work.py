@@ -10,6 +10,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import deliveries, stalls
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.policy import Policy, Rate
 from perdure_sidecar.core.requests import activity_item
 from perdure_sidecar.core.sizes import Size
 from perdure_sidecar.runtime.activities.state import Run, Stage
@@ -55,6 +56,10 @@ class ActivityWork(Work):
     @property
     def token_suffix(self) -> str:
         return self.run.key.execution_id
+
+    def terms(self, policy: Policy) -> tuple[int, Rate | None]:
+        own, workflow = policy.for_activity(self.name), self.run.workflow
+        return own.priority or (policy.priority_of(*workflow) if workflow else 0), own.rate_limit
 
     def delegate(self, load: float) -> bool:
         return self._hooks.delegate(self.run, load)

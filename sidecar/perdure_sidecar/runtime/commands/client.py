@@ -80,7 +80,7 @@ class WorkflowClient:
             self._check_size(request)
             intake.admit(request)
             if self._is_local:
-                self._admission.check()
+                self._admission.check(request.name)
             command = self._command(instance_id)
             command.start.unique = request.enforceUniqueInstanceId
             copy_fields(
@@ -89,6 +89,13 @@ class WorkflowClient:
                 *("name", "input", "scheduledStartTimestamp", "parentTraceContext"),
             )
             await self._send(command)
+        policy = self._context.settings.policy
+        if (
+            self._is_local
+            and policy.workflow_policies
+            and policy.for_workflow(request.name).rate_limit
+        ):
+            wait = 0  # Or the rate would hold up the client, and not only the workflow.
         if wait > 0 and not request.HasField("scheduledStartTimestamp"):
             started = st.Wait(until=st.Wait.STARTED_IF_POSSIBLE, seconds=wait)
             with suppress(Unavailable):  # The start stands whatever happens to the wait.

@@ -16,6 +16,7 @@ from perdure_sidecar.runtime.commands.repairs import Repairs
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.dispatch.permits import Permits
+from perdure_sidecar.runtime.dispatch.queue_reports import places_of
 from perdure_sidecar.runtime.instances.reads import read_instance
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.slots.service import Slots
@@ -53,13 +54,19 @@ class Explainer:
             limit = LimitKey(ACTIVITY, instance.ledger.activities[key].name)
             return None if is_running(key) else self._permits.reached(limit)
 
+        clock, queues = self._context.clock, (self._dispatcher.turns, self._dispatcher.activities)
+        self._permits.check_lease()
+        of_turns, of_activities = (places_of(q, instance_id, clock.monotonic()) for q in queues)
+        places = {
+            k: of_activities[run.work] for k, run in runs.items() if run.work in of_activities
+        }
         holders = []
         if limited := next(filter(activity_limit, instance.ledger.activities), None):
             name = instance.ledger.activities[limited].name
             query = SlotQuery(name=name if self._dispatcher.activities.room() > 0 else "")
             holders = await self._repairs.holders(query)
         workers = self._dispatcher.workers
-        is_full = policy.has_timeouts and not any(w.room_for_activities() for w in workers)
+        is_full = policy.has_window and not any(w.room_for_activities() for w in workers)
         queued = self._turns.is_queued(instance_id)
         limits = (worker.receive_limit for worker in self._dispatcher.workers)
         around = Surroundings(
@@ -77,5 +84,8 @@ class Explainer:
             full_window=min((w.most_activities for w in workers), default=0) if is_full else 0,
             slot_holders=holders,
             place=place,
+            turn_place=next(iter(of_turns.values()), None),
+            activity_places=places,
+            now=clock.now(),
         )
         return explain(instance, around, policy)

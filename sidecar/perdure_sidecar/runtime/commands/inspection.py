@@ -9,6 +9,12 @@ from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.permits import LimitUse, Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.queue_reports import (
+    PriorityUse,
+    RateUse,
+    priority_uses,
+    rate_uses,
+)
 from perdure_sidecar.runtime.instances.reads import read_snapshot
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Query
@@ -38,6 +44,13 @@ class Inspector:
 
     def limits(self) -> list[LimitUse]:
         return self._permits.overview()
+
+    def rate_limits(self) -> list[RateUse]:
+        self._permits.check_lease()
+        return list(rate_uses(self._pool, self._context.clock.monotonic()))
+
+    def priorities(self) -> list[PriorityUse]:
+        return list(priority_uses(self._pool, self._context.clock.monotonic()))
 
     async def counts(self) -> Mapping[tuple[Status, int | None], int]:
         return await self._context.store.counts()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from itertools import count
+from math import inf
 from typing import NamedTuple, Protocol
 
 from perdure.wire import limits_pb2 as wire
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 COMFORTABLE_LOAD = 8
 """Activities a worker. Beyond it, another replica is asked first."""
 MAX_REMEMBERED_PEERS = 1024
+SHORTEST_TOKEN_WAIT = 0.001
+"""Seconds. The event loop's timers are no finer."""
 
 
 class Token(NamedTuple):
@@ -52,7 +55,7 @@ class WorkerListener(Protocol):
 
 
 class Dispatcher:
-    """Gives queued work to workers that have room, oldest first, and matches answers to that work.
+    """Gives queued work to workers that have room, in order, and matches answers to that work.
 
     It never exceeds a limit, and work keeps its slot until it is answered or its stream closes.
     `TurnDriver` and `ActivityDriver` submit work, and `Completions` reports answers. In a cluster
@@ -80,6 +83,8 @@ class Dispatcher:
         self._seen_peers: OrderedDict[str, None] = OrderedDict()
         self._holding_activities = False
         self._drained = asyncio.Event()
+        self._token_timers: dict[WorkQueue, asyncio.TimerHandle] = {}
+        self._follow_policies()
 
     @property
     def has_worker(self) -> bool:
@@ -141,7 +146,8 @@ class Dispatcher:
     def submit(self, work: Work) -> None:
         if not work.order:
             work.order, work.queued_at = next(self._serials), self._context.clock.monotonic()
-        if work.backoff is None:
+        # A suspect gets its token first, or a worker would be kept idle while it waits for one.
+        if work.backoff is None or work.terms(self._context.settings.policy)[1]:
             self._enqueue(work)
         else:
             self._isolation.add(work, work.backoff)
@@ -165,6 +171,9 @@ class Dispatcher:
         elif work.worker is None and not work.withdrawn:
             self._queue_for(work).remove(work)
             self._permits.demand_changed()
+        if work.reserved and work.worker is None:
+            _refund(work)
+            self.pump()
         self._isolation.changed()
 
     def answered(self, token: str, peer: str, key: tuple[str, int | None]) -> Work | None:
@@ -223,6 +232,7 @@ class Dispatcher:
 
     def reconfigure(self) -> None:
         self._permits.configure()
+        self._follow_policies()
         for work in self.out():
             work.reconfigured()
         self._limits_changed()
@@ -254,6 +264,11 @@ class Dispatcher:
         room = min(self.activities.room(), sum(w.room_for_activities() for w in ready))
         return max(0, int(room))
 
+    def _follow_policies(self) -> None:
+        policy = self._context.settings.policy
+        self.turns.set_policy(policy, has_priorities=policy.orders_turns)
+        self.activities.set_policy(policy, has_priorities=policy.orders_activities)
+
     def _limits_changed(self) -> None:
         self.pump()
         self._peers.load_changed()
@@ -282,20 +297,44 @@ class Dispatcher:
         for queue in queues:
             if queue.waiting:
                 self._permits.check_lease()
+            if queue.buckets:
+                for bucket in queue.buckets.values():
+                    bucket.earn()
             while queue.waiting and any(self._place(queue, work) for work in queue.heads()):
                 pass
+            if queue.buckets:
+                self._pump_at_next_token(queue)
         self._permits.demand_changed()
+
+    def _pump_at_next_token(self, queue: WorkQueue) -> None:
+        if timer := self._token_timers.pop(queue, None):
+            timer.cancel()
+        wait = min(bucket.next_token_in() for bucket in queue.buckets.values())
+        if wait < inf and not self._pool.paused:
+            self._token_timers[queue] = asyncio.get_running_loop().call_later(
+                max(wait, SHORTEST_TOKEN_WAIT), self._pump, queue
+            )
 
     def _place(self, queue: WorkQueue, work: Work) -> bool:
         """Returns whether the queue has another head now."""
+        if work.rate and not work.rate.has_token:
+            return False
+        if work.rate and work.backoff is not None:
+            queue.take(work, self._context.clock.monotonic())
+            work.withdrawn = False
+            self._isolation.add(work, work.backoff)
+            return True
         worker = self._choose(work) if queue.has_room(work.name) else None
         load = worker.activities if worker else float("inf")
         may_move = queue is self.activities and work.preferred not in self.workers
-        if may_move and load >= COMFORTABLE_LOAD and work.delegate(load):
-            queue.remove(work)
-        elif worker:
-            queue.remove(work)
-            self._assign(work, worker)
+        is_delegated = may_move and load >= COMFORTABLE_LOAD and work.delegate(load)
+        if is_delegated or worker:
+            if queue.policy:
+                queue.take(work, self._context.clock.monotonic())
+            else:
+                queue.remove(work)
+            if worker and not is_delegated:
+                self._assign(work, worker)
         elif queue.has_room(work.name) and not self._is_held_back(work):
             passes_one_over = any(w.has_room(work) and not w.is_deaf for w in self.workers)
             return passes_one_over and queue.set_aside(work)
@@ -340,6 +379,8 @@ class Dispatcher:
         if work.counted:
             work.counted = False
             self._queue_for(work).vacate(work.name)
+        if work.reserved:
+            _refund(work)
         for timer in work.timers:
             timer.cancel()
         if work.task_id is not None:
@@ -383,3 +424,9 @@ class Dispatcher:
         if len(self._seen_peers) > MAX_REMEMBERED_PEERS:
             self._seen_peers.popitem(last=False)
         return first
+
+
+def _refund(unsent: Work) -> None:
+    if unsent.reserved:
+        unsent.reserved.refund()
+    unsent.reserved = None

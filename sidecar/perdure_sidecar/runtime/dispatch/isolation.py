@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
+from perdure_sidecar.runtime.dispatch.queue import FRONT
 from perdure_sidecar.runtime.dispatch.workers import Work, Worker
 
 # In multiples of `Periods.suspect_backoff`. Together they bound the delay to other work.
@@ -21,8 +22,6 @@ SPACING = 3
 
 LONGEST_LINE = 32
 """With more suspects than this waiting, each one that survives lets twice as many go together."""
-FRONT = -1
-"""The place in a queue that is ahead of all other work."""
 
 
 class Isolation:

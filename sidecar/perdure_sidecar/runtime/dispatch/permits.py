@@ -11,9 +11,12 @@ from typing import NamedTuple
 
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import limits_pb2 as wire
+from perdure_sidecar.core.policy import Rate
 from perdure_sidecar.runtime.context import Context
+from perdure_sidecar.runtime.dispatch import queue_reports
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
+from perdure_sidecar.runtime.dispatch.rates import TokenBucket
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.settings import Limit
 
@@ -46,6 +49,8 @@ def _limit_use(key: LimitKey, scope: str, effective: int, use: wire.Use) -> Limi
 class Permits:
     """Works out how much work this sidecar may have running, and sets the queues' limits to that.
 
+    It also gives each rate's `TokenBucket` its permits.
+
     Permits lapse with the lease, so a sidecar that is cut off starts nothing under an app-wide
     limit. `Dispatcher` calls it before it assigns work, and whenever demand changes.
     """
@@ -58,6 +63,7 @@ class Permits:
         self.unloaded_backlog = 0
         """Instances that wait in the store because no worker is connected."""
         self._configured: dict[LimitKey, int] = {}
+        self._rates: dict[LimitKey, Rate] = {}
         self._allowances = wire.Allowances()
         self._allowed: dict[LimitKey, wire.Allowance] = {}
         self._started_before: dict[LimitKey, int] = {}
@@ -78,6 +84,19 @@ class Permits:
             if limit.total is not None:
                 self._configured[LimitKey(kind)] = limit.total
             self._configured |= {LimitKey(kind, name): n for name, n in limit.by_name.items()}
+        self._rates = {}
+        for kind, entries in (
+            (WORKFLOW, settings.policy.workflow_policies),
+            (ACTIVITY, settings.policy.activity_policies),
+        ):
+            queue = self._pool.queue_of(kind)
+            known, queue.buckets = queue.buckets, {}
+            for rate in (entry.rate_limit for entry in entries):
+                if rate and rate.glob not in queue.buckets:
+                    key = LimitKey.of_rate(kind, rate.glob)
+                    self._rates[key], self._configured[key] = rate, rate.count
+                    bucket = known.get(rate.glob) or TokenBucket(self._context.clock, rate)
+                    queue.buckets[rate.glob] = bucket
         self._set_limits()
 
     def allow(self, allowances: wire.Allowances, until: float) -> bool:
@@ -94,7 +113,7 @@ class Permits:
         self._allowances, self._allowed = allowances, allowed
         for key in self._allowed:
             if key not in before or not before[key].permits:
-                self._started_before[key] = self._queue_for(key).started[key.name]
+                self._started_before[key] = self._started(key)
         self._set_limits()
         return True
 
@@ -125,6 +144,8 @@ class Permits:
         self.check_lease()
         found = []
         for key, use in self._uses().items():
+            if key.is_rate:
+                continue
             effective = self._allowed[key].effective if key in self._allowed else 0
             found.append(_limit_use(key, "app", effective if self._shared else use.configured, use))
         for key in (LimitKey(WORKFLOW), LimitKey(ACTIVITY)):
@@ -138,7 +159,14 @@ class Permits:
         return list(self._configured | self._allowed)
 
     def _queue_for(self, key: LimitKey) -> WorkQueue:
-        return self._pool.turns if key.kind == WORKFLOW else self._pool.activities
+        return self._pool.queue_of(key.work_kind)
+
+    def _bucket_for(self, key: LimitKey) -> TokenBucket | None:
+        return self._queue_for(key).buckets.get(key.name) if key.is_rate else None
+
+    def _started(self, key: LimitKey) -> int:
+        bucket = self._bucket_for(key)
+        return bucket.spent if bucket else self._queue_for(key).started[key.name]
 
     def _own_limit(self, kind: str) -> Limit:
         settings = self._context.settings
@@ -158,6 +186,9 @@ class Permits:
                 if key.kind == kind:
                     limits[key.name] = min(self._permits(key), limits.get(key.name, _UNLIMITED))
             self._queue_for(LimitKey(kind)).set_limit(Limit(limits.pop("", None), limits))
+        for key, rate in self._rates.items():
+            bucket = self._queue_for(key).buckets[key.name]
+            bucket.allow(rate, self._permits(key), has_lease=not self._lapsed)
 
     def check_lease(self) -> None:
         """By the clock, and not by a timer: after a pause, work can be ready before timers are."""
@@ -170,15 +201,27 @@ class Permits:
             self._set_limits()
 
     def _uses(self) -> dict[LimitKey, wire.Use]:
-        return {key: self._use(key) for key in self._keys()}
+        return {k: self._use_of_rate(k) if k.is_rate else self._use(k) for k in self._keys()}
+
+    def _use_of_rate(self, key: LimitKey) -> wire.Use:
+        lowest = self._allowed[key].lowest if key in self._allowed else 0
+        use = wire.Use(key=key.on_wire(), lowest=lowest, permits=self._permits(key))
+        if bucket := self._bucket_for(key):  # Otherwise only another sidecar has this rate.
+            use.configured, use.in_flight = bucket.rate.count, bucket.in_use()
+            use.started, use.waiting = bucket.spent, bucket.waiting
+            if not self._pool.paused:
+                use.wanted = bucket.wanted()
+                use.capacity = bucket.rate.count if self._pool.has_worker else 0
+        return use
 
     def _use(self, key: LimitKey) -> wire.Use:
         queue, name = self._queue_for(key), key.name
         own = self._own_limit(key.kind).total
         most = min(self._pool.capacity(queue), _UNLIMITED if own is None else own)
         in_flight, waiting = queue.out_of(name), queue.waiting_of(name)
-        # Work that the limit on its name holds back could not use a permit.
-        startable = waiting if name else waiting - queue.held_back_by_name()
+        # Work that a rate or the limit on its name holds back could not use a permit.
+        held_back = queue.held_back_by_rate(name) if name else queue.held_back()
+        startable = max(0, waiting - held_back)
         queued_at = (work.queued_at for work in queue.heads() if name in ("", work.name))
         now = self._context.clock.monotonic()
         return wire.Use(
@@ -207,10 +250,15 @@ class Permits:
 
     def _demand(self, uses: dict[LimitKey, wire.Use]) -> object:
         """The demand that the scheduler would act on. It is empty while everybody has enough."""
-        demand = []
+        demand: list[tuple[LimitKey, int, int, bool]] = []
         for key, allowed in self._allowed.items():
             use = uses[key]
-            if allowed.contended or use.wanted > use.permits:
+            if key.is_rate:  # Its use changes with every hand-over, which a heartbeat soon tells.
+                bucket = self._bucket_for(key)
+                is_short = bucket is not None and bucket.is_short()
+                if allowed.contended or (is_short and use.permits < allowed.effective):
+                    demand.append((key, is_short, max(use.in_flight, use.permits), False))
+            elif allowed.contended or use.wanted > use.permits:
                 wanted, owed = min(use.wanted, allowed.effective), max(use.in_flight, use.permits)
                 demand.append((key, wanted, owed, use.started > self._started_before[key]))
         return demand
@@ -221,7 +269,7 @@ class Permits:
         for kind in (WORKFLOW, ACTIVITY):
             queue = self._queue_for(total := LimitKey(kind))
             full = total in self._keys() and queue.out >= self._permits(total)
-            limited = queue.waiting if full else queue.held_back_by_name()
+            limited = queue.waiting if full else queue.held_back()
             backlog["running"] += queue.out
             backlog["limited"] += limited
             backlog["waiting"] += queue.waiting - limited
@@ -235,6 +283,7 @@ class Permits:
         metrics = self._context.metrics
         for state, count in self._backlog().items():
             metrics.backlog.set(count, state)
+        queue_reports.measure(self._context, self._pool)
         for gauge in metrics.of_limits:
             gauge.clear()
         for use in (use for use in self.overview() if use.scope == "app"):

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from perdure.limits import WORKFLOW
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
-from perdure_sidecar.runtime.dispatch.workers import Work, Worker
+from perdure_sidecar.runtime.dispatch.workers import TURN_WINDOW, Work, Worker
 
 
 @dataclass(slots=True)
@@ -48,11 +49,17 @@ class WorkerPool:
         least = min((_drawbacks(worker, work) for worker in everyone), default=None)
         return [worker for worker in everyone if _drawbacks(worker, work) == least]
 
+    def queue_of(self, kind: str) -> WorkQueue:
+        return self.turns if kind == WORKFLOW else self.activities
+
     def capacity(self, queue: WorkQueue) -> int:
         """How much of that queue's work the workers could hold, if there were no limits."""
-        most = (
-            w.traits.most_turns if queue is self.turns else w.most_activities for w in self.workers
-        )
+        if queue is not self.turns:
+            most = (worker.most_activities for worker in self.workers)
+        else:
+            most = (
+                TURN_WINDOW if queue.has_priorities else w.traits.most_turns for w in self.workers
+            )
         return sum(most) if self.has_worker else 0
 
 

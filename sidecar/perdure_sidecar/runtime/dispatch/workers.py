@@ -10,14 +10,18 @@ from typing import NamedTuple, TypeVar
 
 from perdure.together import raise_if_cancelled
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.policy import DEFAULT_PRIORITY, Policy, Rate
 from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.missing_names import MissingNames
+from perdure_sidecar.runtime.dispatch.rates import TokenBucket
 from perdure_sidecar.runtime.dispatch.size_breaker import SizeBreaker
 
 T = TypeVar("T")
 
 MAX_CURSORS = 50_000
+TURN_WINDOW = 16
+"""The turns that a worker has at once while workflows have priorities."""
 MAX_DEFERRED_BYTES = 32 << 20
 """Being built or waiting for the stream. A larger item goes alone."""
 
@@ -56,6 +60,7 @@ class Work(ABC):
         *("alone", "assigned_at", "backoff", "counted", "given_up", "instance_id", "name"),
         *("order", "patience", "preferred", "queued_at", "sent", "task_id", "timers", "token"),
         *("withdrawn", "worker", "worker_lost", "written_at"),
+        *("priority", "rate", "reserved"),
     )
 
     def __init__(self, name: str, instance_id: str, task_id: int | None) -> None:
@@ -86,6 +91,11 @@ class Work(ABC):
         """It is a suspect, and its worker has had no other work since it was assigned."""
         self.worker_lost = False
         """Its worker's stream closed after it was sent, and not because this sidecar stops."""
+        self.priority = DEFAULT_PRIORITY
+        self.rate: TokenBucket | None = None
+        """It needs a token from this to leave its queue."""
+        self.reserved: TokenBucket | None = None
+        """It has a token from this, which is spent when it is sent."""
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -105,6 +115,10 @@ class Work(ABC):
     def is_newest_suspect(self) -> bool:
         """Whether it is a suspect that had to share its worker, and was the last one there."""
         return self.worker is not None and self.worker.newest_suspect is self and not self.alone
+
+    def terms(self, policy: Policy) -> tuple[int, Rate | None]:
+        """The priority that the policies give it, or zero, and the rate that it counts towards."""
+        return 0, None
 
     def delegate(self, load: float) -> bool:
         """Offers it to the replicas whose load is below this one. Returns whether one took it."""
@@ -231,9 +245,9 @@ class Worker:
 
     @property
     def most_activities(self) -> int:
-        """An SDK queues what it cannot run at once, and an activity could time out there."""
+        """An SDK queues what it cannot run at once, where it has no priority and may time out."""
         policy, traits = self._context.settings.policy, self.traits
-        if not policy.has_timeouts:
+        if not policy.has_window:
             return traits.most_activities
         return min(traits.most_activities, policy.activities_per_worker or traits.runs_at_once)
 
@@ -246,7 +260,8 @@ class Worker:
             return False
         if work.task_id is not None:
             return self.room_for_activities() > 0
-        return self.turns < self.traits.most_turns and len(self.assigned) < self.traits.most_items
+        most = TURN_WINDOW if self._context.settings.policy.orders_turns else self.traits.most_turns
+        return self.turns < most and len(self.assigned) < self.traits.most_items
 
     def would_break(self, size: int) -> bool:
         """Whether items of this size have lately made such workers drop their streams."""
@@ -389,6 +404,9 @@ class Worker:
         if item is not None:
             self._sent[work.key], work.sent = work, len(item)
             work.written_at = self._context.clock.monotonic()
+            if work.reserved:
+                work.reserved.spend()
+                work.reserved = None
         elif self._sent.get(work.key) is not work:  # Or an earlier sending is still to be answered.
             self._release(work)
         return item

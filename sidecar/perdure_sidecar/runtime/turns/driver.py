@@ -205,6 +205,7 @@ class TurnDriver:
         if instance is None:
             return Attempt.IDLE
         name, status, past = instance.summary.name, instance.summary.status, self._past_of(instance)
+        inherited, phase = instance.header.inherited_priority, instance.header.phase
         del instance  # It may be unloaded while the turn waits.
         lost = self.redelivery.take(drive.instance_id)
         work = drive.work = TurnWork(
@@ -219,6 +220,7 @@ class TurnDriver:
             past=past,
         )
         work.patience = 10 ** max(0, drive.times_taken_back + 1 - IMPATIENT_MOVES)
+        work.inherited_priority, work.is_first = inherited, phase == Status.PENDING
         drive.forced = False
         drive.notified |= lost is not None  # Sent again unchanged, it lacks what has come since.
         self._dispatcher.submit(work)

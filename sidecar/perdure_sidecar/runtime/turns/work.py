@@ -16,7 +16,7 @@ from perdure_sidecar.core.envelopes import refs_in_raw
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.owed import takes_turns
-from perdure_sidecar.core.policy import DEFAULT_MAX_DELIVERIES, Policy
+from perdure_sidecar.core.policy import DEFAULT_MAX_DELIVERIES, Policy, Rate
 from perdure_sidecar.core.requests import request_parts, work_item
 from perdure_sidecar.core.sizes import STALL_PERCENT, attribution
 from perdure_sidecar.core.turn import (
@@ -71,6 +71,8 @@ class TurnWork(Work):
         "_folds",
         "_forced",
         "_is_check",
+        "inherited_priority",
+        "is_first",
         "outcome",
         "past",
         "resendings",
@@ -98,6 +100,8 @@ class TurnWork(Work):
         self._avoided = avoided
         self._forced = forced
         self._is_check = False
+        self.inherited_priority = 0
+        self.is_first = False
         self.past = past
         self.backoff = deliveries.backoff(past, DEFAULT_MAX_DELIVERIES)
         self.turn: Turn | None = earlier.turn if earlier else None
@@ -111,6 +115,10 @@ class TurnWork(Work):
     @property
     def avoided(self) -> Collection[str]:
         return self._avoided
+
+    def terms(self, policy: Policy) -> tuple[int, Rate | None]:
+        rate = policy.for_workflow(self.name).rate_limit if self.is_first else None
+        return policy.priority_of(self.name, self.inherited_priority), rate
 
     def replay_check(self) -> "TurnWork":
         """Work for the same worker, which replays this turn's history with nothing new."""
@@ -126,6 +134,7 @@ class TurnWork(Work):
         check.turn, check._is_check = self.turn and without_news(self.turn), True
         check.past, check.preferred, check.patience = self.past, self.worker, self.patience
         check.order, check.queued_at = self.order, self.queued_at
+        check.inherited_priority = self.inherited_priority
         return check
 
     def repeats(self, token: str) -> bool:
