@@ -23,6 +23,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.commands.handler import LocalHandler
+from perdure_sidecar.runtime.dispatch.rates import TokenBucket
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.slots.allocator import SlotAllocator
@@ -97,6 +98,17 @@ def forget_permits_in_use(patch):
 
     patch(Account, "record_usage", trusting)
     return "over its limit"
+
+
+def begin_with_a_burst(patch):
+    allow = TokenBucket.allow
+
+    def filled(self, rate, permits, **lease):
+        self._tokens += max(0, permits - self.permits)
+        allow(self, rate, permits, **lease)
+
+    patch(TokenBucket, "allow", filled)
+    return "passed its rate"
 
 
 def commit_before_blob(patch):
@@ -176,6 +188,7 @@ WHERE = {
     no_receipts: {"kinds": ("garble_messages",)},
     no_fence: {"kinds": ("pause", "flaky_storage")},
     forget_permits_in_use: {"limit": 2},
+    begin_with_a_burst: {"rate": (4, 1), "two_apps": False},
     commit_before_blob: ALONE | {"offload_from": 1},
     delete_what_outlives_its_execution: ALONE | {"offload_from": 1},
 }
@@ -191,6 +204,7 @@ WHERE = {
         no_sweep,
         forget_unawaited_activities,
         forget_permits_in_use,
+        begin_with_a_burst,
         commit_before_blob,
         delete_what_outlives_its_execution,
         ignore_failed_loops,
@@ -204,7 +218,7 @@ WHERE = {
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
     conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm", "offload_from": None}
-    conditions["max_running"] = None
+    conditions |= {"max_running": None, "rate": None}
     conditions |= WHERE.get(plant, {})
     for seed in range(60):
         shape = Shape.of(seed)._replace(**conditions)

@@ -71,7 +71,7 @@ class _Link:
     def offer(self, run: Run) -> None:
         self.runs[ref_of(run)] = run
         self._unsent.append(run)
-        self.tokens.unoffered.append(run.work and (run.work.reserved or run.work.rate))
+        self.tokens.unoffered.append((run.work.reserved or run.work.rate) if run.work else None)
         self._has_unsent.set()
 
     async def _keep_connected(self) -> None:

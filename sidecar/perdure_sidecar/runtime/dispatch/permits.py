@@ -220,8 +220,8 @@ class Permits:
         most = min(self._pool.capacity(queue), _UNLIMITED if own is None else own)
         in_flight, waiting = queue.out_of(name), queue.waiting_of(name)
         # Work that a rate or the limit on its name holds back could not use a permit.
-        held_back = queue.held_back_by_rate(name) if name else queue.held_back()
-        startable = max(0, waiting - held_back)
+        held_back = queue.held_back_by_rates()[name] if name else queue.held_back()
+        startable = waiting - held_back
         queued_at = (work.queued_at for work in queue.heads() if name in ("", work.name))
         now = self._context.clock.monotonic()
         return wire.Use(

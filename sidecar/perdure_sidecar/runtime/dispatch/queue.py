@@ -49,6 +49,7 @@ class WorkQueue:
         self.started = Counter[str]()
         """Ever: in all, and for each name that has a limit."""
         self._waiting_by_name = Counter[str]()
+        self._waiting_for_tokens = Counter[tuple[str, TokenBucket]]()
         self._out_by_name = Counter[str]()
         self._lines: dict[_LineKey, _Line] = {}
         self._aside: dict[_LineKey, _Line] = {}
@@ -90,18 +91,19 @@ class WorkQueue:
         return self._waiting_by_name[name] if name else self.waiting
 
     def held_back(self) -> int:
-        """Roughly how much work could not start even if workers and the total limit had room."""
-        rooms = self.rooms_by_name().items()
-        by_name = sum(max(0, self._waiting_by_name[name] - room) for name, room in rooms)
-        return min(self.waiting, by_name + sum(b.held_back() for b in self.buckets.values()))
-
-    def held_back_by_rate(self, name: str) -> int:
-        """How much of the work under the limit on this name has no token."""
-        return sum(
-            max(0, len(line) - bucket.tokens())
-            for (limited, bucket, _), line in self._lines.items()
-            if bucket and limited == name
+        """How much work could not start even if the workers and the total limit had room."""
+        by_rate = self.held_back_by_rates()
+        return by_rate.total() + sum(
+            max(0, self._waiting_by_name[name] - by_rate[name] - room)
+            for name, room in self.rooms_by_name().items()
         )
+
+    def held_back_by_rates(self) -> Counter[str]:
+        """How much work has no token: for each name that has a limit, and under "" for the rest."""
+        held_back = Counter[str]()
+        for (name, bucket), waiting in self._waiting_for_tokens.items():
+            held_back[name] += max(0, waiting - bucket.tokens())
+        return held_back
 
     def pace(self, now: float) -> float:
         """How much work has lately left in a second. It is measured only under a policy."""
@@ -166,7 +168,7 @@ class WorkQueue:
         self.waiting -= 1
         _decrement(self._waiting_by_name, work.name)
         if work.rate:
-            work.rate.waiting -= 1
+            self._count_for_tokens(work.name, work.rate, -1)
 
     def occupy(self, name: str) -> None:
         self.out += 1
@@ -184,7 +186,11 @@ class WorkQueue:
         work.priority = priority if priority and self.has_priorities else DEFAULT_PRIORITY
         work.rate = self.buckets[rate.glob] if rate and not work.reserved else None
         if work.rate:
-            work.rate.waiting += 1
+            self._count_for_tokens(work.name, work.rate, 1)
+
+    def _count_for_tokens(self, name: str, bucket: TokenBucket, change: int) -> None:
+        bucket.waiting += change
+        self._waiting_for_tokens[name if name in self.limit.by_name else "", bucket] += change
 
     def _competes(self, waiting: Work, leaving: Work) -> bool:
         """Work that waits for a limit or a rate of its own has not been passed over."""
@@ -198,6 +204,7 @@ class WorkQueue:
         queued = sorted(self, key=_ORDER)
         self._lines, self._aside, self.waiting = {}, {}, 0
         self._waiting_by_name.clear()
+        self._waiting_for_tokens.clear()
         for bucket in self.buckets.values():
             bucket.waiting = 0
         for work in queued:
