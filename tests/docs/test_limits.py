@@ -15,7 +15,7 @@ from perdure_sidecar.api.management import requests
 from perdure_sidecar.core import intake, limits, order, room, slots
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.importing import rows
-from perdure_sidecar.runtime.dispatch import admission
+from perdure_sidecar.runtime.dispatch import admission, workers
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.tracing import execution, export
 
@@ -57,6 +57,8 @@ FIGURES = {
     "Workflows that are kept in memory": [Settings(Policy("app")).cache_bytes],
     "What one turn takes": [order.MAX_EVENTS_PER_TURN, order.MAX_BYTES_PER_TURN],
     "Turns that are waiting": [admission.MAX_WAITING_TURNS],
+    "First turns that are waiting": [admission.MAX_WAITING_TURNS],
+    "Turns that one worker": [workers.TURN_WINDOW],
     "Workflows that are waiting": [admission.MAX_UNSTARTED, admission.LONGEST_WAIT],
     "The queue of one": [slots.WINDOW],
     "Calls that are waiting": [long_polls.MAX_OPEN],

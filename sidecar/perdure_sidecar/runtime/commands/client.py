@@ -154,7 +154,7 @@ class WorkflowClient:
             asked.start.unique = request.enforceUniqueInstanceId
             copy_fields(request, asked.start.event, "name", "input")
             self._check_size(command)
-            self._admission.check()
+            self._admission.check(request.name)
             return (await self._send(command)).started
 
     async def terminate(
