@@ -228,7 +228,7 @@ async def test_explain_and_metrics_say_which_rate_and_for_how_long(lab):
         assert explained.headline == "Held back by a rate limit."
         assert f"the rateLimit of {setting}Policies" in explained.waits[0].detail
         promised[instance_id] = explained.waits[0].until
-    assert "number 21 in this sidecar's queue, and should start in about 11 s" in str(
+    assert "number 21 in this sidecar's queue, and should start in about 11s" in str(
         explained.waits[0].detail
     )
     for instance_id, instant in promised.items():

@@ -26,7 +26,8 @@ class QueuePlace(NamedTuple):
 
 
 def behind_rate(name: str, since: Instant, policies: str, place: QueuePlace, rate: Rate) -> Waiting:
-    setting = f"the rateLimit of {rate.glob!r} in {policies}, {rate.count:,} per {format_duration(rate.per)}"
+    per = format_duration(rate.per)
+    setting = f"the rateLimit of {rate.glob!r} in {policies}, {rate.count:,} per {per}"
     wait = Waiting(
         kind="rate",
         name=name,
@@ -47,7 +48,12 @@ def with_place(wait: Waiting, place: QueuePlace | None, now: Instant) -> Waiting
     wait.detail += f" It is number {place.ahead + 1:,} in this sidecar's queue{at}"
     if place.seconds is not None:
         seconds = min(place.seconds, _LONGEST_ESTIMATE)
-        wait.detail += f", and should start in about {format_duration(max(1, ceil(seconds)))}"
+        wait.detail += f", and should start in about {_roughly(seconds)}"
         wait.until = after(now, seconds)
     wait.detail += "."
     return wait
+
+
+def _roughly(seconds: float) -> str:
+    unit = next((unit for unit in (3600, 60) if seconds >= 3 * unit), 1)
+    return format_duration(max(1, ceil(seconds / unit)) * unit)
