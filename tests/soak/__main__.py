@@ -31,6 +31,8 @@ SAMPLES = 90
 RETENTION, LONG_NAP = 180, 150
 """Both are further away than the two minutes within which an alarm has a reminder."""
 SLACK = {"memory, MiB": 4, "size, MiB": 1, "count": 20}
+POSTGRES_SLACK = 16
+"""MiB. Each connection that a sidecar's pool adds is a process of about half that."""
 
 TABLE_BYTES = "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables"
 
@@ -117,12 +119,12 @@ class Soak:
 
     def problems(self):
         """Prints the table."""
-        print(f"\n{'Peak in each third':42}{'first':>9}{'middle':>9}{'last':>9}")
+        print(f"\n{'Median of each third':42}{'first':>9}{'middle':>9}{'last':>9}")
         for (name, unit), samples in self.series.items():
             level = Level.of(samples)
-            holds = level.holds(SLACK[unit])
-            peaks = "".join(f"{peak:9.1f}" for peak in level)
-            print(f"{f'{name}: {unit}':42}{peaks}  {'level' if holds else 'GROWS'}")
+            holds = level.holds(POSTGRES_SLACK if name == "PostgreSQL" else SLACK[unit])
+            medians = "".join(f"{value:9.1f}" for value in level)
+            print(f"{f'{name}: {unit}':42}{medians}  {'level' if holds else 'GROWS'}")
             if not holds:
                 yield f"{name} ({unit}) grew by over {GROWTH_ALLOWED:.0%} in the last third"
             if not level.last:
