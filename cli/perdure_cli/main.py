@@ -19,10 +19,11 @@ from perdure_cli.validate import validate
 
 _LOADED_ON_USE = {
     "workflow": "perdure_cli.workflow.commands",
+    "schedule": "perdure_cli.schedule",
     "reminders": "perdure_cli.reminders",
     "import": "perdure_cli.importing:commands",
 }
-_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "reminders")
+_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders")
 """The others need uvloop, file locks or signals that Windows lacks."""
 
 

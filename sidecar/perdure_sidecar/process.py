@@ -33,6 +33,7 @@ from perdure_sidecar.api.metadata import MetadataApi
 from perdure_sidecar.api.relay.daprd import Daprd
 from perdure_sidecar.api.shutdown import ShutdownApi
 from perdure_sidecar.api.taskhub import TaskHub
+from perdure_sidecar.api.taskhub_schedules import TaskHubSchedules
 from perdure_sidecar.api.workflows import WorkflowApi
 from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.core.policy import Policy
@@ -266,6 +267,7 @@ class Sidecar:
         )
         handlers = {
             **TaskHub(backend, self._polls, daprd).handlers(),
+            **TaskHubSchedules(backend).handlers(),
             **dapr_handlers(workflows, metadata, access, shutdown, daprd),
         }
         policy = self._settings.policy

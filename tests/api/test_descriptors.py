@@ -29,6 +29,9 @@ def declared(file):
     return found | dict(file.message_types_by_name) | dict(file.enum_types_by_name)
 
 
+ONLY_IN_GO = "WorkflowSchedule"
+"""The conformance suite sends every field of these messages through the Go SDK."""
+
 THEIRS = {
     taskhub_pb2: declared(orchestrator_service_pb2.DESCRIPTOR),
     dapr_api_pb2: declared(dapr_pb2.DESCRIPTOR),
@@ -40,6 +43,7 @@ def pairs(kind):
         pytest.param(ours, theirs[name], id=name)
         for module, theirs in THEIRS.items()
         for name, ours in getattr(module.DESCRIPTOR, kind).items()
+        if ONLY_IN_GO not in name
     ]
 
 
@@ -89,6 +93,7 @@ def test_the_task_hub_lacks_only_the_fields_of_history_signing():
     missing = {
         f"{name}.{field.name}"
         for name, ours in taskhub_pb2.DESCRIPTOR.message_types_by_name.items()
+        if ONLY_IN_GO not in name
         for field in THEIRS[taskhub_pb2][name].fields
         if field.name not in ours.fields_by_name and field.name not in SIGNING
     }

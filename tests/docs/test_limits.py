@@ -12,9 +12,20 @@ from perdure_sidecar.api import bodies, long_polls, metadata, workflows
 from perdure_sidecar.api.grpc.native import budget, connection
 from perdure_sidecar.api.grpc.native.requests import ARRIVAL_TIMEOUT_SECONDS
 from perdure_sidecar.api.management import requests
-from perdure_sidecar.core import intake, limits, order, room, slots
+from perdure_sidecar.core import (
+    cron,
+    intake,
+    limits,
+    order,
+    room,
+    schedule_ids,
+    schedule_index,
+    schedules,
+    slots,
+)
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.importing import rows
+from perdure_sidecar.runtime.commands.schedules import MAX_PAGE_BYTES
 from perdure_sidecar.runtime.dispatch import admission, workers
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.tracing import execution, export
@@ -34,6 +45,13 @@ FIGURES = {
     "A continuation token": [intake.CONTINUATION_TOKEN.most],
     "The instance IDs in one page": [limits.MAX_LISTED_ID_BYTES],
     "Metadata attributes": [metadata.MAX_ATTRIBUTES, metadata.MAX_ATTRIBUTE_BYTES],
+    "The schedules of one app": [schedule_index.MAX_SCHEDULES],
+    "A schedule's name": [schedule_ids.MAX_NAME_CHARACTERS],
+    "A schedule's expression": [limits.MAX_EXPRESSION_BYTES],
+    "A schedule's input": [limits.MAX_SCHEDULE_INPUT_BYTES],
+    "The period of `@every`": [cron.SHORTEST_PERIOD_SECONDS],
+    "A schedule's starts": [schedules.MAX_UNDELIVERED],
+    "The schedules in one page": [MAX_PAGE_BYTES],
     "The bodies being served": [bodies.MAX_HELD_BYTES],
     "Requests that are waiting in that way": [bodies.MAX_WAITING],
     "The time for such a body": [bodies.READ_TIMEOUT_SECONDS],

@@ -29,6 +29,11 @@ METHODS = [
     (HUB + "PurgeInstances", pb.PurgeInstancesRequest),
     (HUB + "GetInstanceHistory", pb.GetInstanceHistoryRequest),
     (HUB + "ListInstanceIDs", pb.ListInstanceIDsRequest),
+    (HUB + "ListWorkflowSchedules", pb.ListWorkflowSchedulesRequest),
+    *[
+        (f"{HUB}{verb}WorkflowSchedule", getattr(pb, f"{verb}WorkflowScheduleRequest"))
+        for verb in ("Create", "Get", "Delete", "Trigger")
+    ],
     (HUB + "CompleteWorkflowTask", pb.WorkflowResponse),
     (HUB + "CompleteActivityTask", pb.ActivityResponse),
     (DAPR + "GetMetadata", api.GetMetadataRequest),

@@ -61,6 +61,10 @@ def fuzz(deployment, seed):
 def _read_and_purge_everything(caller):
     """Whatever was done to an instance, it can still be read, terminated and purged."""
     kinds = Counter()
+    for row in _read(caller, "schedules").get("schedules", ()):
+        if row["status"] == "FAILED":
+            caller.findings.append(f"A schedule was stored damaged: {row}"[:1000])
+        _act(caller, "delete-schedule", name=row["name"])
     for row in _read(caller, "instances", limit=1000).get("instances", ()):
         if row["stallReason"] == pb.StalledReason.Name(pb.STATE_UNREADABLE):
             caller.findings.append(f"An instance was stored damaged: {row}")

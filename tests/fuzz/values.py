@@ -27,6 +27,16 @@ TIME_TEXTS = (
     *("2020-01-31T09:00:00+99999999999999999999:00", "2020-01-31T09:00:00.infZ", "2020-02-30", "Z"),
     *("2020-01-31T09:00:00.1e999Z", "2020-01-31T09:00:00", "10000-01-01T00:00:00Z"),
 )
+EXPRESSIONS = (
+    *("@every 1s", "* * * * *", "CRON_TZ=Pacific/Kiritimati * * * * * *", "@yearly"),
+    *(
+        "@every 2562047h",
+        "0 0 30 2 *",
+        "0 0 0 L 2 5L",
+        "TZ=Etc/GMT+12 0 0 ? * 1#5",
+        "CRON_TZ= @daily",
+    ),
+)
 TRACE_PARENT = f"00-{'1' * 32}-{'2' * 16}-01"
 UNKNOWN_FIELDS = (b"\xa0\x06\x01", b"\xb8\x3e\x01", b"\xfa\xff\x03\x03abc")
 INSTANCES = 8
@@ -63,6 +73,8 @@ class Values:
             return self.rng.randbytes(8).hex()
         if name.endswith("id") or name == "parent":
             return f"{self._prefix}{self.rng.randrange(INSTANCES)}"
+        if name in ("schedule", "cron"):
+            return self.rng.choice(EXPRESSIONS)
         if name == "traceparent":
             return TRACE_PARENT
         if name in ("input", "output", "result", "data", "eventdata", "customstatus"):

@@ -25,6 +25,7 @@ OPEN_TO_OTHER_APPS = {
     **dict.fromkeys(("retry", "resolve"), True),
     **dict.fromkeys(("result", "reconcile", "discard", "hand_over"), False),
     **dict.fromkeys(("event_or_start", "admit", "slots"), False),
+    **dict.fromkeys(("schedule", "schedule_index"), False),
 }
 
 

@@ -11,6 +11,7 @@ from perdure_sidecar.runtime.metrics import ACTIVITY_RECOVERIES, WAKE_RECOVERIES
 from perdure_sidecar.runtime.settings import Limit, Periods
 from tests.simulation import bad_workers, blobs, by_name, faults, loop, rates
 from tests.simulation.clients import SCRIPTS, Client
+from tests.simulation.schedules import STYLES, ScheduleKeeper
 from tests.simulation.workflows import SECRET
 from tests.simulation.world import World
 
@@ -39,6 +40,8 @@ class Shape(NamedTuple):
     """With it, a crowd of workflows waits for slots, and another workflow times out."""
     rate: tuple | None = None
     """The count and the period of the rates. Workflows and activities then have priorities too."""
+    schedules: tuple = ()
+    """What is done to each of the schedules that run beside the clients."""
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -60,6 +63,7 @@ class Shape(NamedTuple):
             sweep_interval=rng.choice((60, 60, 1)),
             max_running=Random(f"maxRunning {seed}").choice((None, None, None, 1, 3)),
             rate=Random(f"rate {seed}").choice((None, None, None, (1, 0.2), (4, 1), (10, 2))),
+            schedules=tuple(Random(f"schedules {seed}").sample(STYLES, seed % 3)),
         )
 
 
@@ -142,6 +146,8 @@ async def _storm_and_heal(world, shape):
         callee = world.apps.get("mailer") if rng.random() < 0.6 else None
         await Client(world.apps["orders"], f"w{number}", callee).run(rng.choice(SCRIPTS))
 
+    orders, mailer = world.apps["orders"], world.apps.get("mailer")
+    keepers = [ScheduleKeeper(orders, s, rng.choice((None, mailer))) for s in shape.schedules]
     async with asyncio.timeout(None) as deadline:
         async with asyncio.TaskGroup() as clients:
             for number in range(CLIENTS):
@@ -149,6 +155,8 @@ async def _storm_and_heal(world, shape):
             if shape.max_running:
                 for script in by_name.clients(world.apps["orders"], STORM_SECONDS * 0.75):
                     clients.create_task(script)
+            for keeper in keepers:
+                clients.create_task(keeper.run())
             if shape.weather == "rollout":
                 await faults.Faults(world).cause(faults.ROUTINE, STORM_SECONDS, 1)
             elif shape.weather == "bad workers":
@@ -171,6 +179,8 @@ async def _storm_and_heal(world, shape):
                 await Client(app, instance_id).terminate_if_live()
             await asyncio.sleep(0.5)
         operator.cancel()
+        for keeper in keepers:
+            keeper.check_afterwards()
         if shape.offload_from:
             await _outlast_orphans(world)
 

@@ -17,6 +17,7 @@ from perdure_sidecar.core import (
     executions,
     order,
     receipts,
+    schedules,
     tasks,
 )
 from perdure_sidecar.core.draft import Draft
@@ -76,6 +77,16 @@ def no_execution_check(patch):
 def no_receipts(patch):
     patch(receipts, "earlier_reply", lambda draft, command: None)
     return "were acknowledged"
+
+
+def start_runs_without_receipts(patch):
+    patch(schedules, "origin_key", lambda *_: "")
+    return "schedule overwritten: a "
+
+
+def forget_missed_times(patch):
+    patch(schedules, "MAX_CATCH_UP", 1)
+    return "started no run"
 
 
 def no_sweep(patch):
@@ -181,6 +192,9 @@ WHERE = {
     acknowledge_before_commit: ALONE,
     no_execution_check: ALONE,
     no_sweep: ALONE,
+    start_runs_without_receipts: ALONE
+    | {"kinds": ("flaky_storage",), "schedules": ("overwritten",)},
+    forget_missed_times: ALONE | {"kinds": ("crash_sidecar",), "schedules": ("overwritten",)},
     record_missing_activities: ALONE | {"weather": "bad workers", "kinds": ("drop_code",)},
     fold_behind_the_inbox: ALONE | {"kinds": ("slow_turns",), "gate": "on"},
     fire_timers_only_by_reminder: {"kinds": ("crash_all_schedulers",), "gate": "on"},
@@ -202,6 +216,8 @@ WHERE = {
         no_execution_check,
         no_receipts,
         no_sweep,
+        start_runs_without_receipts,
+        forget_missed_times,
         forget_unawaited_activities,
         forget_permits_in_use,
         begin_with_a_burst,
@@ -218,7 +234,7 @@ WHERE = {
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
     conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm", "offload_from": None}
-    conditions |= {"max_running": None, "rate": None}
+    conditions |= {"max_running": None, "rate": None, "schedules": ()}
     conditions |= WHERE.get(plant, {})
     for seed in range(60):
         shape = Shape.of(seed)._replace(**conditions)

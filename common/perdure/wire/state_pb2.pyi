@@ -13,6 +13,7 @@ from google.protobuf import wrappers_pb2 as _wrappers_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from perdure.wire import deliveries_pb2 as _deliveries_pb2
+from perdure.wire import schedules_pb2 as _schedules_pb2
 from perdure.wire import taskhub_pb2 as _taskhub_pb2
 import builtins as _builtins
 import sys
@@ -43,6 +44,26 @@ class Header(_message.Message):
             self,
             *,
             key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ScheduleNamesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
             value: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -83,6 +104,9 @@ class Header(_message.Message):
     TIMES_OUT_AT_FIELD_NUMBER: _builtins.int
     TIMED_OUT_FIELD_NUMBER: _builtins.int
     INHERITED_PRIORITY_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    SCHEDULE_USED_FIELD_NUMBER: _builtins.int
+    SCHEDULE_NAMES_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -146,6 +170,16 @@ class Header(_message.Message):
     def generations(self) -> Global___Generations:
         """Absent until it has continued as new."""
 
+    @_builtins.property
+    def schedule(self) -> _schedules_pb2.Progress:
+        """Present in the row of a schedule."""
+
+    @_builtins.property
+    def schedule_used(self) -> _schedules_pb2.Used: ...
+    @_builtins.property
+    def schedule_names(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """In the row that lists the schedules: each name, and when it was last added."""
+
     def __init__(
         self,
         *,
@@ -181,10 +215,13 @@ class Header(_message.Message):
         times_out_at: _builtins.int = ...,
         timed_out: _builtins.bool = ...,
         inherited_priority: _builtins.int = ...,
+        schedule: _schedules_pb2.Progress | None = ...,
+        schedule_used: _schedules_pb2.Used | None = ...,
+        schedule_names: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "schedule", b"schedule", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "schedule", b"schedule", "schedule_names", b"schedule_names", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -574,6 +611,8 @@ class Command(_message.Message):
     EVENT_OR_START_FIELD_NUMBER: _builtins.int
     ADMIT_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    SCHEDULE_INDEX_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     receipt: _builtins.str
@@ -630,6 +669,10 @@ class Command(_message.Message):
     def admit(self) -> Global___Admit: ...
     @_builtins.property
     def slots(self) -> Global___Slots: ...
+    @_builtins.property
+    def schedule(self) -> _schedules_pb2.Change: ...
+    @_builtins.property
+    def schedule_index(self) -> _schedules_pb2.IndexChange: ...
     def __init__(
         self,
         *,
@@ -661,12 +704,14 @@ class Command(_message.Message):
         event_or_start: Global___EventOrStart | None = ...,
         admit: Global___Admit | None = ...,
         slots: Global___Slots | None = ...,
+        schedule: _schedules_pb2.Change | None = ...,
+        schedule_index: _schedules_pb2.IndexChange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "app_id", b"app_id", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "app_id", b"app_id", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve", "event_or_start", "admit", "slots"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve", "event_or_start", "admit", "slots", "schedule", "schedule_index"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1582,6 +1627,7 @@ class Reply(_message.Message):
     STORE_ID_FIELD_NUMBER: _builtins.int
     STARTED_FIELD_NUMBER: _builtins.int
     PLACE_FIELD_NUMBER: _builtins.int
+    RUN_ID_FIELD_NUMBER: _builtins.int
     error: _builtins.str
     """The name of a `WorkflowError` class, or empty."""
     message: _builtins.str
@@ -1590,6 +1636,8 @@ class Reply(_message.Message):
     """To an activity or a notice: the identity of the state store that the answering app has."""
     started: _builtins.bool
     """To an `event_or_start`: it started the workflow."""
+    run_id: _builtins.str
+    """To a schedule's trigger."""
     @_builtins.property
     def state(self) -> _taskhub_pb2.WorkflowState: ...
     @_builtins.property
@@ -1613,10 +1661,11 @@ class Reply(_message.Message):
         store_id: _builtins.str = ...,
         started: _builtins.bool = ...,
         place: Global___Place | None = ...,
+        run_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["explanation", b"explanation", "imported", b"imported", "place", b"place", "state", b"state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "place", b"place", "purged", b"purged", "started", b"started", "state", b"state", "store_id", b"store_id", "tree", b"tree"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "explanation", b"explanation", "imported", b"imported", "message", b"message", "place", b"place", "purged", b"purged", "run_id", b"run_id", "started", b"started", "state", b"state", "store_id", b"store_id", "tree", b"tree"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

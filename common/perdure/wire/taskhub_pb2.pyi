@@ -119,6 +119,23 @@ WORKER_CAPABILITY_STATEFUL_HISTORY: WorkerCapability.ValueType  # 2
 WORKER_CAPABILITY_HEALTH_PING: WorkerCapability.ValueType  # 3
 Global___WorkerCapability: _TypeAlias = WorkerCapability  # noqa: Y015
 
+class _WorkflowScheduleState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _WorkflowScheduleStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkflowScheduleState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    WORKFLOW_SCHEDULE_STATE_ACTIVE: _WorkflowScheduleState.ValueType  # 0
+    WORKFLOW_SCHEDULE_STATE_COMPLETED: _WorkflowScheduleState.ValueType  # 1
+    WORKFLOW_SCHEDULE_STATE_FAILED: _WorkflowScheduleState.ValueType  # 2
+
+class WorkflowScheduleState(_WorkflowScheduleState, metaclass=_WorkflowScheduleStateEnumTypeWrapper): ...
+
+WORKFLOW_SCHEDULE_STATE_ACTIVE: WorkflowScheduleState.ValueType  # 0
+WORKFLOW_SCHEDULE_STATE_COMPLETED: WorkflowScheduleState.ValueType  # 1
+WORKFLOW_SCHEDULE_STATE_FAILED: WorkflowScheduleState.ValueType  # 2
+Global___WorkflowScheduleState: _TypeAlias = WorkflowScheduleState  # noqa: Y015
+
 @_typing.final
 class TaskRouter(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -2519,3 +2536,390 @@ class GetInstanceHistoryResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetInstanceHistoryResponse: _TypeAlias = GetInstanceHistoryResponse  # noqa: Y015
+
+@_typing.final
+class WorkflowSchedule(_message.Message):
+    """---- Schedules. Only the Go SDK has them so far. `WorkflowSchedule` is also a stored format."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WORKFLOWNAME_FIELD_NUMBER: _builtins.int
+    INPUT_FIELD_NUMBER: _builtins.int
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    DUETIME_FIELD_NUMBER: _builtins.int
+    EXPIRATIONTIME_FIELD_NUMBER: _builtins.int
+    REPEATS_FIELD_NUMBER: _builtins.int
+    TARGETAPPID_FIELD_NUMBER: _builtins.int
+    TARGETAPPNAMESPACE_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SKIPMISSED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    workflowName: _builtins.str
+    schedule: _builtins.str
+    repeats: _builtins.int
+    targetAppID: _builtins.str
+    targetAppNamespace: _builtins.str
+    skipMissed: _builtins.bool
+    @_builtins.property
+    def input(self) -> _wrappers_pb2.StringValue: ...
+    @_builtins.property
+    def dueTime(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def expirationTime(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def status(self) -> Global___WorkflowScheduleStatus: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        workflowName: _builtins.str = ...,
+        input: _wrappers_pb2.StringValue | None = ...,
+        schedule: _builtins.str = ...,
+        dueTime: _timestamp_pb2.Timestamp | None = ...,
+        expirationTime: _timestamp_pb2.Timestamp | None = ...,
+        repeats: _builtins.int | None = ...,
+        targetAppID: _builtins.str | None = ...,
+        targetAppNamespace: _builtins.str | None = ...,
+        status: Global___WorkflowScheduleStatus | None = ...,
+        skipMissed: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dueTime", b"_dueTime", "_expirationTime", b"_expirationTime", "_repeats", b"_repeats", "_skipMissed", b"_skipMissed", "_status", b"_status", "_targetAppID", b"_targetAppID", "_targetAppNamespace", b"_targetAppNamespace", "dueTime", b"dueTime", "expirationTime", b"expirationTime", "input", b"input", "repeats", b"repeats", "skipMissed", b"skipMissed", "status", b"status", "targetAppID", b"targetAppID", "targetAppNamespace", b"targetAppNamespace"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dueTime", b"_dueTime", "_expirationTime", b"_expirationTime", "_repeats", b"_repeats", "_skipMissed", b"_skipMissed", "_status", b"_status", "_targetAppID", b"_targetAppID", "_targetAppNamespace", b"_targetAppNamespace", "dueTime", b"dueTime", "expirationTime", b"expirationTime", "input", b"input", "name", b"name", "repeats", b"repeats", "schedule", b"schedule", "skipMissed", b"skipMissed", "status", b"status", "targetAppID", b"targetAppID", "targetAppNamespace", b"targetAppNamespace", "workflowName", b"workflowName"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dueTime: _TypeAlias = _typing.Literal["dueTime"]  # noqa: Y015
+    _WhichOneofArgType__dueTime: _TypeAlias = _typing.Literal["_dueTime", b"_dueTime"]  # noqa: Y015
+    _WhichOneofReturnType__expirationTime: _TypeAlias = _typing.Literal["expirationTime"]  # noqa: Y015
+    _WhichOneofArgType__expirationTime: _TypeAlias = _typing.Literal["_expirationTime", b"_expirationTime"]  # noqa: Y015
+    _WhichOneofReturnType__repeats: _TypeAlias = _typing.Literal["repeats"]  # noqa: Y015
+    _WhichOneofArgType__repeats: _TypeAlias = _typing.Literal["_repeats", b"_repeats"]  # noqa: Y015
+    _WhichOneofReturnType__skipMissed: _TypeAlias = _typing.Literal["skipMissed"]  # noqa: Y015
+    _WhichOneofArgType__skipMissed: _TypeAlias = _typing.Literal["_skipMissed", b"_skipMissed"]  # noqa: Y015
+    _WhichOneofReturnType__status: _TypeAlias = _typing.Literal["status"]  # noqa: Y015
+    _WhichOneofArgType__status: _TypeAlias = _typing.Literal["_status", b"_status"]  # noqa: Y015
+    _WhichOneofReturnType__targetAppID: _TypeAlias = _typing.Literal["targetAppID"]  # noqa: Y015
+    _WhichOneofArgType__targetAppID: _TypeAlias = _typing.Literal["_targetAppID", b"_targetAppID"]  # noqa: Y015
+    _WhichOneofReturnType__targetAppNamespace: _TypeAlias = _typing.Literal["targetAppNamespace"]  # noqa: Y015
+    _WhichOneofArgType__targetAppNamespace: _TypeAlias = _typing.Literal["_targetAppNamespace", b"_targetAppNamespace"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dueTime) -> _WhichOneofReturnType__dueTime | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expirationTime) -> _WhichOneofReturnType__expirationTime | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__repeats) -> _WhichOneofReturnType__repeats | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__skipMissed) -> _WhichOneofReturnType__skipMissed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__status) -> _WhichOneofReturnType__status | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__targetAppID) -> _WhichOneofReturnType__targetAppID | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__targetAppNamespace) -> _WhichOneofReturnType__targetAppNamespace | None: ...
+
+Global___WorkflowSchedule: _TypeAlias = WorkflowSchedule  # noqa: Y015
+
+@_typing.final
+class WorkflowScheduleStatus(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    CREATEDAT_FIELD_NUMBER: _builtins.int
+    NEXTRUNTIME_FIELD_NUMBER: _builtins.int
+    LASTRUNTIME_FIELD_NUMBER: _builtins.int
+    RUNCOUNT_FIELD_NUMBER: _builtins.int
+    LASTRUN_FIELD_NUMBER: _builtins.int
+    FAILUREMESSAGE_FIELD_NUMBER: _builtins.int
+    state: Global___WorkflowScheduleState.ValueType
+    runCount: _builtins.int
+    @_builtins.property
+    def createdAt(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def nextRunTime(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def lastRunTime(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def lastRun(self) -> Global___WorkflowScheduleRun: ...
+    @_builtins.property
+    def failureMessage(self) -> _wrappers_pb2.StringValue: ...
+    def __init__(
+        self,
+        *,
+        state: Global___WorkflowScheduleState.ValueType = ...,
+        createdAt: _timestamp_pb2.Timestamp | None = ...,
+        nextRunTime: _timestamp_pb2.Timestamp | None = ...,
+        lastRunTime: _timestamp_pb2.Timestamp | None = ...,
+        runCount: _builtins.int = ...,
+        lastRun: Global___WorkflowScheduleRun | None = ...,
+        failureMessage: _wrappers_pb2.StringValue | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lastRun", b"_lastRun", "_lastRunTime", b"_lastRunTime", "_nextRunTime", b"_nextRunTime", "createdAt", b"createdAt", "failureMessage", b"failureMessage", "lastRun", b"lastRun", "lastRunTime", b"lastRunTime", "nextRunTime", b"nextRunTime"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lastRun", b"_lastRun", "_lastRunTime", b"_lastRunTime", "_nextRunTime", b"_nextRunTime", "createdAt", b"createdAt", "failureMessage", b"failureMessage", "lastRun", b"lastRun", "lastRunTime", b"lastRunTime", "nextRunTime", b"nextRunTime", "runCount", b"runCount", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lastRun: _TypeAlias = _typing.Literal["lastRun"]  # noqa: Y015
+    _WhichOneofArgType__lastRun: _TypeAlias = _typing.Literal["_lastRun", b"_lastRun"]  # noqa: Y015
+    _WhichOneofReturnType__lastRunTime: _TypeAlias = _typing.Literal["lastRunTime"]  # noqa: Y015
+    _WhichOneofArgType__lastRunTime: _TypeAlias = _typing.Literal["_lastRunTime", b"_lastRunTime"]  # noqa: Y015
+    _WhichOneofReturnType__nextRunTime: _TypeAlias = _typing.Literal["nextRunTime"]  # noqa: Y015
+    _WhichOneofArgType__nextRunTime: _TypeAlias = _typing.Literal["_nextRunTime", b"_nextRunTime"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lastRun) -> _WhichOneofReturnType__lastRun | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lastRunTime) -> _WhichOneofReturnType__lastRunTime | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__nextRunTime) -> _WhichOneofReturnType__nextRunTime | None: ...
+
+Global___WorkflowScheduleStatus: _TypeAlias = WorkflowScheduleStatus  # noqa: Y015
+
+@_typing.final
+class WorkflowScheduleRun(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCEID_FIELD_NUMBER: _builtins.int
+    RUNTIMESTATUS_FIELD_NUMBER: _builtins.int
+    CREATEDTIMESTAMP_FIELD_NUMBER: _builtins.int
+    LASTUPDATEDTIMESTAMP_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    FAILUREDETAILS_FIELD_NUMBER: _builtins.int
+    instanceId: _builtins.str
+    runtimeStatus: Global___OrchestrationStatus.ValueType
+    @_builtins.property
+    def createdTimestamp(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def lastUpdatedTimestamp(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def output(self) -> _wrappers_pb2.StringValue: ...
+    @_builtins.property
+    def failureDetails(self) -> Global___TaskFailureDetails: ...
+    def __init__(
+        self,
+        *,
+        instanceId: _builtins.str = ...,
+        runtimeStatus: Global___OrchestrationStatus.ValueType | None = ...,
+        createdTimestamp: _timestamp_pb2.Timestamp | None = ...,
+        lastUpdatedTimestamp: _timestamp_pb2.Timestamp | None = ...,
+        output: _wrappers_pb2.StringValue | None = ...,
+        failureDetails: Global___TaskFailureDetails | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_createdTimestamp", b"_createdTimestamp", "_lastUpdatedTimestamp", b"_lastUpdatedTimestamp", "_runtimeStatus", b"_runtimeStatus", "createdTimestamp", b"createdTimestamp", "failureDetails", b"failureDetails", "lastUpdatedTimestamp", b"lastUpdatedTimestamp", "output", b"output", "runtimeStatus", b"runtimeStatus"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_createdTimestamp", b"_createdTimestamp", "_lastUpdatedTimestamp", b"_lastUpdatedTimestamp", "_runtimeStatus", b"_runtimeStatus", "createdTimestamp", b"createdTimestamp", "failureDetails", b"failureDetails", "instanceId", b"instanceId", "lastUpdatedTimestamp", b"lastUpdatedTimestamp", "output", b"output", "runtimeStatus", b"runtimeStatus"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__createdTimestamp: _TypeAlias = _typing.Literal["createdTimestamp"]  # noqa: Y015
+    _WhichOneofArgType__createdTimestamp: _TypeAlias = _typing.Literal["_createdTimestamp", b"_createdTimestamp"]  # noqa: Y015
+    _WhichOneofReturnType__lastUpdatedTimestamp: _TypeAlias = _typing.Literal["lastUpdatedTimestamp"]  # noqa: Y015
+    _WhichOneofArgType__lastUpdatedTimestamp: _TypeAlias = _typing.Literal["_lastUpdatedTimestamp", b"_lastUpdatedTimestamp"]  # noqa: Y015
+    _WhichOneofReturnType__runtimeStatus: _TypeAlias = _typing.Literal["runtimeStatus"]  # noqa: Y015
+    _WhichOneofArgType__runtimeStatus: _TypeAlias = _typing.Literal["_runtimeStatus", b"_runtimeStatus"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__createdTimestamp) -> _WhichOneofReturnType__createdTimestamp | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lastUpdatedTimestamp) -> _WhichOneofReturnType__lastUpdatedTimestamp | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__runtimeStatus) -> _WhichOneofReturnType__runtimeStatus | None: ...
+
+Global___WorkflowScheduleRun: _TypeAlias = WorkflowScheduleRun  # noqa: Y015
+
+@_typing.final
+class CreateWorkflowScheduleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    OVERWRITE_FIELD_NUMBER: _builtins.int
+    overwrite: _builtins.bool
+    @_builtins.property
+    def schedule(self) -> Global___WorkflowSchedule: ...
+    def __init__(
+        self,
+        *,
+        schedule: Global___WorkflowSchedule | None = ...,
+        overwrite: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedule", b"schedule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["overwrite", b"overwrite", "schedule", b"schedule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateWorkflowScheduleRequest: _TypeAlias = CreateWorkflowScheduleRequest  # noqa: Y015
+
+@_typing.final
+class CreateWorkflowScheduleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateWorkflowScheduleResponse: _TypeAlias = CreateWorkflowScheduleResponse  # noqa: Y015
+
+@_typing.final
+class GetWorkflowScheduleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWorkflowScheduleRequest: _TypeAlias = GetWorkflowScheduleRequest  # noqa: Y015
+
+@_typing.final
+class GetWorkflowScheduleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def schedule(self) -> Global___WorkflowSchedule: ...
+    def __init__(
+        self,
+        *,
+        schedule: Global___WorkflowSchedule | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["schedule", b"schedule"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["schedule", b"schedule"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetWorkflowScheduleResponse: _TypeAlias = GetWorkflowScheduleResponse  # noqa: Y015
+
+@_typing.final
+class ListWorkflowSchedulesRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTINUATIONTOKEN_FIELD_NUMBER: _builtins.int
+    PAGESIZE_FIELD_NUMBER: _builtins.int
+    continuationToken: _builtins.str
+    pageSize: _builtins.int
+    def __init__(
+        self,
+        *,
+        continuationToken: _builtins.str | None = ...,
+        pageSize: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken", "_pageSize", b"_pageSize", "continuationToken", b"continuationToken", "pageSize", b"pageSize"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken", "_pageSize", b"_pageSize", "continuationToken", b"continuationToken", "pageSize", b"pageSize"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__continuationToken: _TypeAlias = _typing.Literal["continuationToken"]  # noqa: Y015
+    _WhichOneofArgType__continuationToken: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken"]  # noqa: Y015
+    _WhichOneofReturnType__pageSize: _TypeAlias = _typing.Literal["pageSize"]  # noqa: Y015
+    _WhichOneofArgType__pageSize: _TypeAlias = _typing.Literal["_pageSize", b"_pageSize"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__continuationToken) -> _WhichOneofReturnType__continuationToken | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pageSize) -> _WhichOneofReturnType__pageSize | None: ...
+
+Global___ListWorkflowSchedulesRequest: _TypeAlias = ListWorkflowSchedulesRequest  # noqa: Y015
+
+@_typing.final
+class ListWorkflowSchedulesResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCHEDULES_FIELD_NUMBER: _builtins.int
+    CONTINUATIONTOKEN_FIELD_NUMBER: _builtins.int
+    continuationToken: _builtins.str
+    @_builtins.property
+    def schedules(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkflowSchedule]: ...
+    def __init__(
+        self,
+        *,
+        schedules: _abc.Iterable[Global___WorkflowSchedule] | None = ...,
+        continuationToken: _builtins.str | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken", "continuationToken", b"continuationToken"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken", "continuationToken", b"continuationToken", "schedules", b"schedules"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__continuationToken: _TypeAlias = _typing.Literal["continuationToken"]  # noqa: Y015
+    _WhichOneofArgType__continuationToken: _TypeAlias = _typing.Literal["_continuationToken", b"_continuationToken"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__continuationToken) -> _WhichOneofReturnType__continuationToken | None: ...
+
+Global___ListWorkflowSchedulesResponse: _TypeAlias = ListWorkflowSchedulesResponse  # noqa: Y015
+
+@_typing.final
+class DeleteWorkflowScheduleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteWorkflowScheduleRequest: _TypeAlias = DeleteWorkflowScheduleRequest  # noqa: Y015
+
+@_typing.final
+class DeleteWorkflowScheduleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeleteWorkflowScheduleResponse: _TypeAlias = DeleteWorkflowScheduleResponse  # noqa: Y015
+
+@_typing.final
+class TriggerWorkflowScheduleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TriggerWorkflowScheduleRequest: _TypeAlias = TriggerWorkflowScheduleRequest  # noqa: Y015
+
+@_typing.final
+class TriggerWorkflowScheduleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCEID_FIELD_NUMBER: _builtins.int
+    instanceId: _builtins.str
+    def __init__(
+        self,
+        *,
+        instanceId: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instanceId", b"instanceId"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TriggerWorkflowScheduleResponse: _TypeAlias = TriggerWorkflowScheduleResponse  # noqa: Y015

@@ -5,7 +5,6 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"log"
 	"os"
 	"slices"
@@ -79,7 +78,7 @@ func call(client *workflow.Client, r request) (any, error) {
 		}
 		return page.InstanceIds, nil
 	}
-	return nil, fmt.Errorf("there is no call named %q", r.Call)
+	return scheduleCall(ctx, client, r)
 }
 
 func describe(state *workflow.WorkflowMetadata, err error) (any, error) {

@@ -10,8 +10,9 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.directory import Directory
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.envelopes import refs_in
-from perdure_sidecar.core.errors import Unsupported, WorkflowError
+from perdure_sidecar.core.errors import Unavailable, Unsupported, WorkflowError
 from perdure_sidecar.core.receipts import raise_refusal, refusal_reply
+from perdure_sidecar.core.schedule_ids import described
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.peers import OwnerUnreachable
@@ -19,11 +20,14 @@ from perdure_sidecar.runtime.router import is_local
 
 FORWARD = "sidecar.Forward"
 FORWARD_2 = "sidecar.Forward2"
+FORWARD_SCHEDULES = "sidecar.ForwardSchedules"
 RELAY = "sidecar.Relay"
 
-METHODS = dict.fromkeys(
-    ("hand_over", "retry", "resolve", "event_or_start", "admit", "slots"), FORWARD_2
-)
+METHODS = {
+    **dict.fromkeys(("hand_over", "retry", "resolve"), FORWARD_2),
+    **dict.fromkeys(("event_or_start", "admit", "slots"), FORWARD_2),
+    **dict.fromkeys(("schedule", "schedule_index"), FORWARD_SCHEDULES),
+}
 """The first release would acknowledge and drop these commands. A sidecar advertises that it knows
 them by serving their method, so an older one refuses the call."""
 
@@ -58,8 +62,8 @@ class Forwarding:
         self._context = context
         self._engine = engine
         self._roster = roster
-        handlers.add_unary(FORWARD, self._take_command)
-        handlers.add_unary(FORWARD_2, self._take_command)
+        for method in dict.fromkeys((FORWARD, *METHODS.values())):
+            handlers.add_unary(method, self._take_command)
         handlers.add_unary(RELAY, self._take_answer)
 
     async def forward(self, command: st.Command) -> st.Reply:
@@ -81,6 +85,27 @@ class Forwarding:
             case owner:
                 return await self._call(owner, command)
 
+    async def require(self, kind: str) -> None:
+        """Sends each replica a read, which any can serve, by the method that carries this kind."""
+        roster = self._roster
+        if roster.table is None:
+            raise Unavailable("No scheduler has answered this sidecar yet. Try again.")
+        read = st.Command(app_id=roster.identity.app_id, instance_id="-", read=st.Read())
+        for peer in list(roster.peers.values()):
+            request = wire.Forward(member_id=peer.id, command=read).SerializeToString()
+            try:
+                await roster.call(peer, METHODS[kind], request, FORWARD_TIMEOUT)
+            except UnknownMethod as error:
+                raise Unsupported(
+                    f"The sidecar at {peer.address} is of an older release, which has no {kind}. "
+                    "Upgrade every sidecar of the app."
+                ) from error
+            except TransportError as error:
+                raise Unavailable(
+                    f"The sidecar at {peer.address} cannot be asked whether it knows a {kind}: "
+                    f"{error}. Try again."
+                ) from error
+
     async def _call(self, owner: Member, command: st.Command) -> st.Reply:
         request = wire.Forward(member_id=owner.id, command=command).SerializeToString()
         timeout = FORWARD_TIMEOUT + command.wait.seconds
@@ -91,7 +116,7 @@ class Forwarding:
         except TransportError as error:
             if isinstance(error, UnknownMethod) and method != FORWARD:
                 raise Unsupported(
-                    f"The sidecar that owns instance {command.instance_id!r} is of an older "
+                    f"The sidecar that owns {described(command.instance_id)} is of an older "
                     f"release, which has no {kind}. Upgrade every sidecar of the app."
                 ) from error
             raise OwnerUnreachable(str(error)) from error

@@ -173,6 +173,9 @@ class Replica:
     async def forward(self, command: st.Command) -> st.Reply:
         return await self._forwarding.forward(command)
 
+    async def require(self, kind: str) -> None:
+        await self._forwarding.require(kind)
+
     def is_absent(self, app_id: str) -> bool:
         return self._directory.is_absent(app_id)
 

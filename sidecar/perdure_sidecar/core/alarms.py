@@ -5,14 +5,14 @@ import json
 from perdure.units import format_duration
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import children, deadlines, executions, starts
+from perdure_sidecar.core import children, deadlines, executions, schedules, starts
 from perdure_sidecar.core.commands import apply_purge, end_terminated
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import failure, text
 
 
 def elapse(draft: Draft) -> None:
-    """Fires due timers, and applies a scheduled start, a timeout or an expiry that has come due.
+    """Fires due timers, and applies a scheduled start, schedule, timeout or expiry that is due.
 
     It reads only the stored state, the policies and the time, so a late or repeated alarm does no
     harm.
@@ -23,6 +23,7 @@ def elapse(draft: Draft) -> None:
     header, now = draft.header, draft.now
     if not draft.exists:
         draft.drop_expired_receipts()
+        schedules.elapse(draft)
     elif header.HasField("expires_at") and header.expires_at <= now:
         if header.stall.reason == pb.STATE_UNREADABLE and not draft.damage:
             executions.clear_stall(draft)  # It has been repaired, and no worker has come yet.

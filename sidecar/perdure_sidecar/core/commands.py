@@ -13,6 +13,9 @@ from perdure_sidecar.core import (
     receipts,
     restore,
     room,
+    schedule_ids,
+    schedule_index,
+    schedules,
     stalls,
     starts,
 )
@@ -106,8 +109,14 @@ def _decide(
         case "activity":
             _check_readable(draft)
             draft.keep_straggler(command.activity)
+        case "notice" if schedule_ids.is_row(draft.id):
+            schedules.run_ended(draft, command.notice)
         case "notice":
             _notice(draft, command.notice)
+        case "schedule":
+            schedules.apply(draft, command.schedule, reply)
+        case "schedule_index":
+            schedule_index.apply(draft, command.schedule_index)
         case kind if kind not in _NEED_AN_INSTANCE:
             raise Unavailable(
                 f"The sidecar that owns instance {draft.id!r} does not know this kind of command, "
@@ -347,6 +356,8 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
     if sent.HasField("notice"):
         notice = sent.notice
         receipts.release(draft, origin_key(sent.app_id, notice.execution_id, notice.action_id))
+    elif schedule_ids.is_row(draft.id):
+        schedules.start_answered(draft, sent, reply)
     elif sent.HasField("tree"):
         children.page_found(draft, copy(sent), reply.tree)
     elif sent.HasField("start") and not reply.error:

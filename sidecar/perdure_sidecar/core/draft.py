@@ -16,9 +16,11 @@ from perdure_sidecar.core.instance import (
     FORMAT,
     IMPORT_RECEIPT,
     OVER,
+    SCHEDULE_FORMAT,
     Instance,
     Message,
     Receipt,
+    holds_schedules,
     status_of,
 )
 from perdure_sidecar.core.layered import copier, with_first
@@ -101,7 +103,7 @@ class Draft:
     def changed(self) -> bool:
         if self._entries or self._appended or self._cleared:
             return True
-        return self.base is not None and self.header != self.base.header
+        return self.header != self.base.header if self.base else holds_schedules(self.header)
 
     def raw_history(self) -> list[bytes]:
         return self._history.raw_events() + self._appended
@@ -309,7 +311,9 @@ class Draft:
         if self.uploads or self._released:
             self._settle_blobs()
         expected = self.base.summary.fence if self.base else None
-        if not (self.exists or self.outbox or self.receipts or self.ledger.activities):
+        exists = self.exists
+        for_schedules = not exists and holds_schedules(self.header)
+        if not (exists or for_schedules or self.outbox or self.receipts or self.ledger.activities):
             return None, Write(self.id, expected, None)
 
         history = self._history
@@ -317,7 +321,7 @@ class Draft:
             chunk = self._entries[Section.HISTORY, history.length] = chunk_of(self._appended)
             history = history.extended(chunk, len(self._appended))
         self.header.inbox_full = room.is_full_of_outcomes(self.backlog, self.policy)
-        self.header.format = FORMAT
+        self.header.format = SCHEDULE_FORMAT if for_schedules else FORMAT
         self.header.event_count = history.length
         instance = Instance(
             self._summary(version=expected.version + 1 if expected else 1),

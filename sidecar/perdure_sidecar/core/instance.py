@@ -14,6 +14,8 @@ from perdure_sidecar.core.ledger import Ledger, Task, TaskKey
 from perdure_sidecar.core.records import TERMINAL, Status, Summary
 
 FORMAT = 1
+SCHEDULE_FORMAT = 2
+"""Of the rows that hold schedules. The first release would take them for purged instances."""
 
 OVER = TERMINAL | {Status.PURGED}
 
@@ -36,6 +38,8 @@ class Detail(IntEnum):
     PROPAGATED = 3
     EARLY_OUTCOMES = 4
     """Imported outcomes of actions that history does not have yet."""
+    SCHEDULE = 70
+    """A schedule's `Definition`."""
 
 
 _DETAILS = tuple(map(int, Detail))
@@ -172,6 +176,10 @@ class Instance:
 
 CommitWatcher: TypeAlias = Callable[[Instance | None, Instance | None], None]
 """Called after each commit with the old and the new state. It must not block or raise."""
+
+
+def holds_schedules(header: st.Header) -> bool:
+    return header.HasField("schedule") or bool(header.schedule_names)
 
 
 def status_of(header: st.Header) -> Status:

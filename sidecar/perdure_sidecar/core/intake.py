@@ -73,6 +73,7 @@ VERSION = Text("version")
 TASK_EXECUTION_ID = Text("task execution ID")
 CONTINUATION_TOKEN = Text("continuation token", 2 * MAX_NAME_BYTES)
 ID_PREFIX = Text("instance ID prefix")
+SCHEDULE_NAME = Text("schedule name")
 CAPABILITIES = Items("worker capabilities", limits.MAX_CHOICES, FIXED)
 COMPLETION_TOKEN = Text("completion token", limits.MAX_TOKEN_BYTES)
 
@@ -131,6 +132,23 @@ RULES: Mapping[type[Message], Mapping[str, Rule]] = {
         "pageSize": FIXED,
     },
     pb.GetInstanceHistoryRequest: {"instanceId": INSTANCE_ID},
+    pb.CreateWorkflowScheduleRequest: {"schedule": NESTED, "overwrite": FIXED},
+    pb.WorkflowSchedule: {
+        "name": SCHEDULE_NAME,
+        "workflowName": WORKFLOW_NAME,
+        "input": Text("schedule's input", limits.MAX_SCHEDULE_INPUT_BYTES, quote=False),
+        "schedule": Text("schedule's expression", limits.MAX_EXPRESSION_BYTES),
+        "dueTime": Time("schedule's due time"),
+        "expirationTime": Time("schedule's expiration time"),
+        "targetAppID": APP_ID,
+        "targetAppNamespace": Text("namespace"),
+        **dict.fromkeys(("repeats", "skipMissed"), FIXED),
+        "status": UNUSED,
+    },
+    pb.GetWorkflowScheduleRequest: {"name": SCHEDULE_NAME},
+    pb.DeleteWorkflowScheduleRequest: {"name": SCHEDULE_NAME},
+    pb.TriggerWorkflowScheduleRequest: {"name": SCHEDULE_NAME},
+    pb.ListWorkflowSchedulesRequest: {"continuationToken": CONTINUATION_TOKEN, "pageSize": FIXED},
     pb.TaskRouter: {
         "sourceAppID": UNUSED,
         "targetAppID": APP_ID,

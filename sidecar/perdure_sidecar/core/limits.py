@@ -30,6 +30,8 @@ MAX_LIST_ITEMS = 200_000
 MAX_CHOICES = 64
 """For a list of values of an enum."""
 MAX_LISTED_ID_BYTES = 16 << 20
+MAX_EXPRESSION_BYTES = 512
+MAX_SCHEDULE_INPUT_BYTES = 128 << 10
 
 FIRST_SECOND, LAST_SECOND = -62_135_596_800, 253_402_300_799
 """The years 1 to 9999, which are all that a protobuf timestamp may hold."""

@@ -4,10 +4,13 @@ The runtime starts nothing that does not follow from this, so it recovers from a
 `owed` on what is stored.
 """
 
+from collections.abc import Mapping
+
 from perdure.instants import Instant
+from perdure.wire import schedules_pb2 as sc
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.instance import OVER, Alarm, Instance, Owed
+from perdure_sidecar.core.instance import OVER, Alarm, Instance, Message, Owed
 from perdure_sidecar.core.records import Status
 
 START = "start"
@@ -44,12 +47,23 @@ def alarm_name(status: Status, header: st.Header | None) -> str:
     return START if status == Status.PENDING and not (header and header.times_out_at) else TIMER
 
 
+def schedule_alarm(progress: sc.Progress, outbox: Mapping[int, Message]) -> Instant | None:
+    """When a schedule next has a run to start. That waits until the last start is answered."""
+    if progress.paused or not progress.HasField("next_at"):
+        return None
+    if any(message.app_id == progress.target_app_id for message in outbox.values()):
+        return None
+    return max(progress.next_at, progress.retry_at)
+
+
 def _alarm(instance: Instance) -> Alarm | None:
     header = instance.header
     at: Instant | None = None
     if header.phase == Status.PURGED:
         expiries = (receipt.keep_until for receipt in instance.receipts.values())
         at = max((expiry for expiry in expiries if expiry is not None), default=None)
+        if header.HasField("schedule") and not instance.damage:
+            at = schedule_alarm(header.schedule, instance.outbox) or at
     elif header.HasField("start_at"):
         at = header.start_at
     elif first := instance.ledger.first_timer():

@@ -8,12 +8,22 @@ from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
+from perdure.wire import schedules_pb2 as sc
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.backlog import Backlog
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.history import History, parse_chunks
-from perdure_sidecar.core.instance import FORMAT, OVER, Detail, Instance, Message, Receipt
+from perdure_sidecar.core.instance import (
+    FORMAT,
+    OVER,
+    SCHEDULE_FORMAT,
+    Detail,
+    Instance,
+    Message,
+    Receipt,
+    holds_schedules,
+)
 from perdure_sidecar.core.ledger import Ledger
 from perdure_sidecar.core.owed import owed
 from perdure_sidecar.core.records import ENCRYPTED, IMPORT_ENTRY, Section, Snapshot, Status, Summary
@@ -31,7 +41,9 @@ def read_header(summary: Summary) -> st.Header | None:
         header = st.Header.FromString(summary.header)
     except DecodeError:
         return None
-    if header.format > FORMAT:
+    if header.format > FORMAT and not (
+        header.format == SCHEDULE_FORMAT and holds_schedules(header)
+    ):
         raise Unsupported(
             f"Instance {summary.instance_id!r} is stored in format {header.format}, and this "
             f"release of Perdure reads up to {FORMAT}. Upgrade this sidecar."
@@ -103,6 +115,10 @@ def _restore(snapshot: Snapshot, header: st.Header) -> Instance:
     pb.HistoryEvent.FromString(details.get(Detail.START, b""))
     pb.PropagatedHistory.FromString(details.get(Detail.PROPAGATED, b""))
     st.Events.FromString(details.get(Detail.EARLY_OUTCOMES, b""))
+    if header.HasField("schedule"):
+        definition = sc.Definition.FromString(details.get(Detail.SCHEDULE, b""))
+        if not definition.spec.schedule:
+            raise DecodeError
     return Instance(summary, header, history, ledger, inbox, outbox, backlog, details, receipts)
 
 

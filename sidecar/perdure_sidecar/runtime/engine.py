@@ -32,6 +32,7 @@ from perdure_sidecar.runtime.commands.explain import Explainer
 from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.commands.inspection import Inspector
 from perdure_sidecar.runtime.commands.repairs import Repairs
+from perdure_sidecar.runtime.commands.schedules import ScheduleClient
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.admission import Admission
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
@@ -260,6 +261,9 @@ class Engine:
         """The client for that app's workflows, by default this sidecar's own."""
         check_target(self._context.settings.policy, app_id, namespace)
         return self._client if app_id in ("", self._client.app_id) else self._client_of(app_id)
+
+    def schedules(self) -> ScheduleClient:
+        return ScheduleClient(self._context, self._router, self._peers)
 
     def inspector(self) -> Inspector:
         return self._inspector

@@ -191,6 +191,18 @@ class Metrics:
             "task_type",
             "route",
         )
+        self.schedule_runs = counter(
+            "schedule_run_count",
+            "Due times and triggers of each schedule, by outcome: started, missed or overlapped.",
+            "schedule",
+            "outcome",
+        )
+        self.schedule_problems = counter(
+            "schedule_problem_count",
+            "Times that a schedule's start was refused, or that the schedule was found unreadable.",
+            "schedule",
+            "cause",
+        )
         self.undelivered = gauge(
             "undelivered_messages",
             "Calls and results that this sidecar has yet to deliver to the target app.",

@@ -31,6 +31,9 @@ class Peers(Protocol):
     async def forward(self, command: st.Command) -> st.Reply:
         """One attempt at the instance's owner, in any app. Raises `OwnerUnreachable`."""
 
+    async def require(self, kind: str) -> None:
+        """Raises a `WorkflowError` unless every replica shows that it knows this command."""
+
     def is_absent(self, app_id: str) -> bool:
         """As far as is known. Asking keeps that knowledge fresh."""
 
@@ -74,6 +77,9 @@ class Alone:
                 "Start both apps' sidecars with the same --scheduler-host-address."
             )
         raise OwnerUnreachable("the sidecar is starting or stopping")
+
+    async def require(self, kind: str) -> None:
+        pass
 
     def is_absent(self, app_id: str) -> bool:
         return app_id != self._app_id

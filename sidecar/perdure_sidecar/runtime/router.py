@@ -7,6 +7,7 @@ from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import receipts
 from perdure_sidecar.core.errors import Unavailable
+from perdure_sidecar.core.schedule_ids import described
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.peers import AppAbsent, OwnerUnreachable, Peers
 
@@ -17,7 +18,7 @@ LONGEST_RETRY_DELAY = 0.25
 _READS = ("read", "tree")
 _HARMLESS_TO_REPEAT = (
     *(*_READS, "wait", "explain", "reconcile"),
-    *("notice", "result", "stall_report", "hand_over", "admit", "slots"),
+    *("notice", "result", "stall_report", "hand_over", "admit", "slots", "schedule_index"),
 )
 
 
@@ -69,7 +70,7 @@ class Router:
             except OwnerUnreachable as error:
                 if context.clock.monotonic() >= deadline:
                     raise Unavailable(
-                        f"The sidecar that owns instance {command.instance_id!r} cannot be "
+                        f"The sidecar that owns {described(command.instance_id)} cannot be "
                         f"reached: {error}. Try again."
                     ) from error
             await asyncio.sleep(backoff.next())

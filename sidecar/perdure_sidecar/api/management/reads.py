@@ -9,6 +9,7 @@ from perdure_sidecar.api.management import cursors, events, requests, views
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core.errors import NoSuchInstance, NotFound
 from perdure_sidecar.core.records import Section, Snapshot, Summary
+from perdure_sidecar.core.schedule_ids import is_row
 from perdure_sidecar.runtime.engine import Engine
 
 _READS_AT_ONCE = 8
@@ -136,7 +137,7 @@ async def reminders(engine: Engine, asked: requests.OfReminders) -> Json:
     found = await engine.inspector().reminders(asked.id, after, asked.limit + 1)
     page = found[: asked.limit]
     return {
-        "reminders": [views.reminder(job) for job in page],
+        "reminders": [views.reminder(job) for job in page if not is_row(job.key.instance_id)],
         "next": cursors.after_reminder(page[-1].key) if len(found) > len(page) else None,
     }
 

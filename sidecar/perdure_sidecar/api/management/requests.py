@@ -137,18 +137,20 @@ class OfHistory(OfInstance):
     limit: int = Field(1000, ge=1, le=20_000)
 
 
-class _Paged(Parameters):
+class Paged(Parameters):
+    """The base of the parameters of every route that lists."""
+
     limit: int = Field(50, ge=1, le=1000)
     cursor: str | None = None
 
 
-class OfReminders(_Paged):
+class OfReminders(Paged):
     """The parameters of the `reminders` route, which lists an app's or an instance's reminders."""
 
     id: Name | None = None
 
 
-class OfInstances(_Paged):
+class OfInstances(Paged):
     """The parameters of the `instances` route. An instance must match every filter given."""
 
     status: Statuses | None = None

@@ -10,7 +10,7 @@ from math import inf
 
 from perdure.instants import Instant, after, seconds_between
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import receipts
+from perdure_sidecar.core import receipts, schedule_ids
 from perdure_sidecar.core.commands import settle_message
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in
@@ -254,6 +254,8 @@ class OutboxSender:
                 settle_message(draft, number, sent, reply)
 
         await self._cache.change(instance_id, decide)
+        if schedule_ids.is_row(instance_id):
+            return  # Its commit reports a refusal.
         for _, sent, reply in answered:
             if reply.error and sent.start.origin.detached:
                 what = "a detached workflow was not started"

@@ -14,6 +14,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
+from perdure_sidecar.runtime.reconcile.schedules import report_commit
 from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import NEW_EVENT, ReminderWriter
@@ -112,6 +113,8 @@ class Effects:
     def _measure(self, before: Instance | None, after: Instance) -> None:
         metrics, header, summary = self._context.metrics, after.header, after.summary
         if before is None or not before.live:
+            if header.HasField("schedule_used") or header.HasField("schedule"):
+                report_commit(self._context, before, after)
             return
         if before.header.phase == Status.PENDING and header.HasField("first_turn_at"):
             start = pb.HistoryEvent.FromString(after.details.get(Detail.START, b""))

@@ -22,6 +22,7 @@ from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.long_polls import Waits
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
+from perdure_sidecar.runtime.reconcile.schedules import report_damage
 from perdure_sidecar.runtime.reminders.alarms import AlarmReminders
 from perdure_sidecar.runtime.reminders.janitors import Janitors
 from perdure_sidecar.runtime.reminders.writer import ReminderWriter
@@ -151,6 +152,8 @@ class Reconciler:
     async def check_alarm(self, instance: Instance, *, rearm: bool) -> None:
         """Acts on a due alarm or an edited policy, or else sets the reminder again if `rearm`."""
         owes = instance.owed
+        if instance.damage:
+            report_damage(self._context, instance)
         if (owes.alarm and owes.alarm.at <= self._context.clock.now()) or self.is_outdated(
             instance
         ):
