@@ -46,7 +46,7 @@ _OPTIONS = {
     "grpc.server.max_pending_requests": 100_000,
     "grpc.server.max_pending_requests_hard_limit": 200_000,
 }
-_LONGEST_TURN_SECONDS = 2.0
+_LONGEST_TURN_SECONDS = 10.0
 """How long one request that is still arriving keeps the next from being read."""
 _STATUS_CODES = {code: grpc.StatusCode[code.name] for code in Code}
 
