@@ -19,7 +19,7 @@ class SchedulerSettings:
     """A sidecar that has sent nothing for this long loses its stream."""
     retry_delay: float = 0.25
     """The wait after a failed call to etcd."""
-    acknowledge_delay: float = 0.02
+    acknowledge_delay: float = 0.1
     """Finished jobs are collected for this long, and then deleted in one transaction."""
     compact_interval: float = 10.0
     history_kept: float = 30.0

@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 HEARTBEAT_INTERVAL_SECONDS = 1.0
 STREAM_TIMEOUT_SECONDS = 5.0
 """A scheduler that has sent nothing for this long is treated as disconnected."""
+SUCCESS_DELAY_SECONDS = 0.05
+"""A trigger's success waits this long for a message to share, since no work waits for it."""
 LIST_TIMEOUT_SECONDS = 5.0
 """How long one replica has to read one page of jobs, before the next is tried."""
 
@@ -30,6 +32,10 @@ class _SendBuffer:
     def __init__(self) -> None:
         self.message = wire.FromSidecar()
         self.filled = asyncio.Event()
+
+    def send_successes(self) -> None:
+        if self.message.succeeded:
+            self.filled.set()
 
 
 class _Trigger:
@@ -43,8 +49,12 @@ class _Trigger:
     def answer(self, succeeded: bool) -> None:
         # If the stream has closed, nobody reads its buffer, and the job is delivered again.
         buffer, self._buffer = self._buffer, None
-        if buffer:
-            (buffer.message.succeeded if succeeded else buffer.message.failed).append(self._id)
+        if buffer and succeeded:
+            if not buffer.message.succeeded:
+                asyncio.get_running_loop().call_later(SUCCESS_DELAY_SECONDS, buffer.send_successes)
+            buffer.message.succeeded.append(self._id)
+        elif buffer:
+            buffer.message.failed.append(self._id)
             buffer.filled.set()
 
 
