@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 HEARTBEAT_INTERVAL_SECONDS = 1.0
 STREAM_TIMEOUT_SECONDS = 5.0
 """A scheduler that has sent nothing for this long is treated as disconnected."""
-SUCCESS_DELAY_SECONDS = 0.05
+SUCCESS_DELAY_SECONDS = 0.005
 """A trigger's success waits this long for a message to share, since no work waits for it."""
 LIST_TIMEOUT_SECONDS = 5.0
 """How long one replica has to read one page of jobs, before the next is tried."""
