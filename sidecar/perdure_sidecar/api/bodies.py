@@ -12,9 +12,9 @@ from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 
 SMALL_BODY_BYTES = 64 << 10
 """A connection buffers about this much anyway, so such a body never waits."""
-MAX_HELD_BYTES = 16 << 20
+MAX_HELD_BYTES = 8 << 20
 """A body is copied several times before it is committed."""
-MAX_WAITING = 256
+MAX_WAITING = 128
 READ_TIMEOUT_SECONDS = 30.0
 """From when a large body's turn comes, so that a sender that stops cannot keep its room."""
 

@@ -26,6 +26,8 @@ _RELAYING: dict[str, Any] = {
     "max_line_size": MAX_HEADER_BYTES,
     "max_field_size": MAX_HEADER_BYTES,
 }
+_READ_AHEAD_BYTES = 64 << 10
+"""A connection whose body is waiting for its turn buffers twice this, and one more read."""
 _FREE_PORT_ATTEMPTS = 20
 """A port that is free on one address may be taken on the next."""
 _CLOSING_GRACE = 0.5
@@ -84,6 +86,7 @@ class Listeners:
         runner = web.AppRunner(
             app,
             access_log=None,
+            read_bufsize=_READ_AHEAD_BYTES,
             logger=_ServerLog(log),
             shutdown_timeout=_CLOSING_GRACE,
             **(_RELAYING if relaying else {}),
