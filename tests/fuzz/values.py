@@ -86,7 +86,7 @@ class Values:
 
     def message(self, kind):
         self.oddness = self.pick(0, 0.05, 0.15, 0.5)
-        self._fill(message := kind(), "")
+        self.fill(message := kind(), "")
         return message
 
     def serialized(self, message):
@@ -95,7 +95,7 @@ class Values:
             return raw[: self.rng.randrange(len(raw))] + self.rng.randbytes(3)
         return raw
 
-    def _fill(self, message, name):
+    def fill(self, message, name):
         message.SetInParent()
         descriptor = message.DESCRIPTOR
         if descriptor.name == "Timestamp":
@@ -133,11 +133,11 @@ class Values:
         elif field.is_repeated:
             for _ in range(self.pick(0, 1, 1, 2, 4)):
                 if field.message_type:
-                    self._fill(value.add(), field.name)
+                    self.fill(value.add(), field.name)
                 else:
                     value.append(self._scalar(field))
         elif field.message_type:
-            self._fill(value, field.name)
+            self.fill(value, field.name)
         else:
             setattr(message, field.name, self._scalar(field))
 

@@ -80,7 +80,8 @@ def _is_replay(request):
 def _make_plausible(values, request, answer):
     """Gives the actions new IDs and the recorded patches, or the turn would seldom be committed."""
     events = (*request.pastEvents, *request.newEvents)
-    answer.actions.extend(values.message(pb.WorkflowAction) for _ in range(values.pick(0, 1, 3)))
+    for _ in range(values.pick(0, 1, 3)):
+        values.fill(answer.actions.add(), "")
     first = max(-1, *(event.eventId for event in events if event.eventId < 10**6)) + 1
     for number, action in enumerate(answer.actions):
         if action.HasField("workflowVersionNotAvailable") or action.HasField("terminateWorkflow"):
