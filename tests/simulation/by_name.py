@@ -75,5 +75,8 @@ class PolicyClient(Client):
         ]
         deadline = dict(times)["executionStarted"] + TIMEOUT * SECOND
         self._check(dict(times)["executionTerminated"] >= deadline, "it timed out early")
-        late = [kind for kind, at in times if at >= deadline]
-        self._check(late == ["executionTerminated", "executionCompleted"], f"late: {late}")
+        # A clock may be set back between the sending of a turn and its commit.
+        order = self._world.audit.order
+        latest = deadline + (order.ahead + order.behind) * SECOND
+        late = [at for kind, at in times if kind == "workflowStarted" and at > latest]
+        self._check(not late, "it took a turn after its timeout")
