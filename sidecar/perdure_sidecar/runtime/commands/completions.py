@@ -75,7 +75,8 @@ class Completions:
                 self._activities.answered(token.execution_id, response)
 
     def _note_code(self, work: Work, is_missing: bool) -> None:
-        if work.worker and is_missing != (work.name in (names := work.worker.missing_for(work))):
+        names = work.worker.missing_for(work) if work.worker else None
+        if names is not None and (is_missing or names.names) and is_missing != (work.name in names):
             names.note(work.name, is_missing)
             self._peers.load_changed()
 

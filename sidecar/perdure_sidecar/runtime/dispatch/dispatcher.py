@@ -287,8 +287,25 @@ class Dispatcher:
 
     def _enqueue(self, work: Work) -> None:
         queue = self._queue_for(work)
-        queue.add(work)
-        self._pump(queue)
+        if queue.waiting or queue.policy or not self._assign_at_once(queue, work):
+            queue.add(work)
+            self._pump(queue)
+
+    def _assign_at_once(self, queue: WorkQueue, work: Work) -> bool:
+        """Most work finds nothing ahead of it and a worker with room, and need not be queued."""
+        self._permits.check_lease()
+        worker = self._choose(work) if queue.has_room(work.name) else None
+        if worker is None:
+            return False
+        work.withdrawn = True
+        if not self._delegates(work, worker.activities):
+            self._assign(work, worker)
+        self._permits.demand_changed()
+        return True
+
+    def _delegates(self, work: Work, load: float) -> bool:
+        is_busy = work.task_id is not None and load >= COMFORTABLE_LOAD
+        return is_busy and work.preferred not in self.workers and work.delegate(load)
 
     def _queue_for(self, work: Work) -> WorkQueue:
         return self.turns if work.task_id is None else self.activities
@@ -297,6 +314,8 @@ class Dispatcher:
         for queue in queues:
             if queue.waiting:
                 self._permits.check_lease()
+            elif not queue.buckets:
+                continue
             if queue.buckets:
                 for bucket in queue.buckets.values():
                     bucket.earn()
@@ -325,9 +344,7 @@ class Dispatcher:
             self._isolation.add(work, work.backoff)
             return True
         worker = self._choose(work) if queue.has_room(work.name) else None
-        load = worker.activities if worker else float("inf")
-        may_move = queue is self.activities and work.preferred not in self.workers
-        is_delegated = may_move and load >= COMFORTABLE_LOAD and work.delegate(load)
+        is_delegated = self._delegates(work, worker.activities if worker else inf)
         if is_delegated or worker:
             if queue.policy:
                 queue.take(work, self._context.clock.monotonic())
@@ -346,7 +363,10 @@ class Dispatcher:
     def _choose(self, work: Work) -> Worker | None:
         if self._is_held_back(work):
             return None
-        able = [worker for worker in self._pool.suited(work) if worker.has_room(work)]
+        able = self._pool.suited(work)
+        if len(able) == 1 and not able[0].is_remote:
+            return able[0] if able[0].has_room(work) else None
+        able = [worker for worker in able if worker.has_room(work)]
         if able and able[0].is_remote and work.task_id is not None:
             return None  # An activity reaches another replica by being delegated.
         if len(able) <= 1:

@@ -41,6 +41,8 @@ class WorkerPool:
 
         Having the code matters most, then answering, then being connected to this sidecar.
         """
+        if len(self.workers) == 1 and not self.remote_workers:
+            return self.workers
         if work.preferred and work.preferred in self.everyone():
             return [work.preferred]
         if best := [worker for worker in self.workers if not any(_drawbacks(worker, work))]:

@@ -76,7 +76,8 @@ class WorkQueue:
         return min(total, self.limit.by_name.get(name, inf) - self._out_by_name[name])
 
     def has_room(self, name: str) -> bool:
-        return self.room(name) > 0
+        limit = self.limit
+        return (limit.total is None and not limit.by_name) or self.room(name) > 0
 
     def is_limited(self, name: str) -> bool:
         return self.limit.total is not None or name in self.limit.by_name
@@ -172,7 +173,7 @@ class WorkQueue:
 
     def occupy(self, name: str) -> None:
         self.out += 1
-        self._out_by_name[name] += 1
+        self._out_by_name[name] = self._out_by_name.get(name, 0) + 1
         self.started[""] += 1
         if name in self.limit.by_name:
             self.started[name] += 1
@@ -219,6 +220,5 @@ def _urgency(line: _Line) -> tuple[int, int]:
 
 
 def _decrement(counts: Counter[str], name: str) -> None:
-    counts[name] -= 1
-    if not counts[name]:
-        del counts[name]
+    if left := counts.pop(name) - 1:
+        counts[name] = left

@@ -199,9 +199,10 @@ class Worker:
         self._woken = asyncio.Event()
 
     async def next_item(self) -> bytes | None:
-        """None means that the stream should end, with status OK."""
+        """None means that the stream should end."""
         while not self._ended:
-            self._build_deferred()
+            if self._deferred:
+                self._build_deferred()
             if self._built:
                 if item := self._take_built():
                     return item
@@ -301,9 +302,10 @@ class Worker:
         self._count(work, -1)
         if self._sent.get(work.key) is work:
             del self._sent[work.key]
-        blocked, self._blocked = self._blocked, []
-        for waiting in blocked:
-            self.send(waiting)
+        if self._blocked:
+            blocked, self._blocked = self._blocked, []
+            for waiting in blocked:
+                self.send(waiting)
 
     def drop(self, work: Work) -> None:
         """Gives back work that did not reach the worker."""
