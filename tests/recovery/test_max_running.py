@@ -103,6 +103,15 @@ async def test_the_count_outlives_the_sidecar_that_kept_it_and_an_end_that_nobod
     await only(lab, "bc", within=TAKEOVER + 2)
 
 
+@simulated()
+async def test_a_lost_report_costs_at_most_a_minute(lab):
+    await lab.deploy(policy=at_most(1))
+    await start_all(lab, "ab")
+    await only(lab, "a")
+    await lab.plant("a", lambda draft: end_terminated(draft, pb.ExecutionTerminatedEvent()))
+    await only(lab, "b", within=60)
+
+
 @simulated(schedulers=1)
 async def test_a_sidecar_that_missed_a_grant_cannot_give_out_the_same_slot(lab):
     await lab.deploy(2, policy=at_most(1))

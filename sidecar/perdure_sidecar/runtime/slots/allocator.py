@@ -26,6 +26,8 @@ from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.stores.protocol import Conflict
 
 ADMITS_AT_ONCE = 64
+ROWS_PER_INTERVAL = 100_000
+"""A listing of more rows than this is repeated less often, in proportion."""
 ENDS_REMEMBERED = 64
 """For the estimate of how long a workflow will wait."""
 
@@ -49,6 +51,7 @@ class SlotAllocator:
         self.queue = slots.Queue()
         self._reports: Reports = {}
         self._must_read = True
+        self._rows_read = 0
         self._woken = asyncio.Event()
         self._admitting: dict[Ticket, None] = {}
         self._sends = asyncio.Semaphore(ADMITS_AT_ONCE)
@@ -98,7 +101,9 @@ class SlotAllocator:
             if must_read:
                 if timer:
                     timer.cancel()
-                timer = loop.call_later(context.settings.periods.sweep_interval, self.read_again)
+                intervals = max(1, self._rows_read / ROWS_PER_INTERVAL)
+                delay = intervals * context.settings.periods.sweep_interval
+                timer = loop.call_later(delay, self.read_again)
             await self._woken.wait()
 
     async def _read(self) -> tuple[list[Ticket], list[Ticket], list[Ticket]]:
@@ -110,7 +115,9 @@ class SlotAllocator:
         self.holders = dict.fromkeys(slots.holders_of(self._row))
         unseen, unlisted, untold = dict(self.holders), dict[Ticket, None](), []
         oldest, waiting = deque[Ticket](maxlen=slots.WINDOW), 0
+        self._rows_read = 0
         async for page in live_rows(store, self.limit.glob):
+            self._rows_read += len(page)
             for row in page:
                 if (header := intact_header(row)) is None or not self._covers(row, header):
                     continue
