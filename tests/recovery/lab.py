@@ -37,12 +37,15 @@ both_paths = pytest.mark.parametrize("fast_path", [True, False], ids=["fast", "d
 
 
 def simulated(schedulers=0):
-    """Runs a test on the virtual clock, gives it a `Lab`, and checks the audit afterwards."""
+    """Runs a test on the virtual clock, gives it a `Lab`, and checks the audit afterwards.
+
+    A test whose outcome could depend on chance takes a parameter named `seed`.
+    """
 
     def decorate(test):
         def run(**parameters):
             async def main():
-                lab = Lab(schedulers)
+                lab = Lab(schedulers, parameters.get("seed", 0))
                 with lab.watching():
                     await test(lab, **parameters)
                 assert not lab.world.audit.violations, lab.world.audit.violations
@@ -67,9 +70,9 @@ def approve(payload='"yes"'):
 
 
 class Lab:
-    def __init__(self, schedulers):
+    def __init__(self, schedulers, seed=0):
         workflows.register()
-        self.world = World(0, schedulers)
+        self.world = World(seed, schedulers)
         self.reminders = ReminderLog(self.world)
         self.warnings = []
         self.reads = []

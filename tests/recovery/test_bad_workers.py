@@ -11,6 +11,7 @@ from perdure_sidecar.core.records import Status
 from tests.recovery.lab import both_paths, now, simulated
 from tests.recovery.meddling import replace_worker
 from tests.simulation.loop import until
+from tests.support.scale import sized
 
 UNTIL_EXHAUSTED = 400
 """Seconds. Ten deliveries with their back-offs take less."""
@@ -151,8 +152,9 @@ async def test_many_long_suspects_do_not_hold_other_work_up_one_after_another(la
     await lab.bodies_running(10, within=30)
 
 
+@pytest.mark.parametrize("seed", range(sized(usual=3, full=20)))
 @simulated()
-async def test_a_poison_is_found_among_long_suspects(lab):
+async def test_a_poison_is_found_among_long_suspects(lab, seed):
     [sidecar] = await lab.deploy()
     sidecar.worker.dies_on = of_poison("activity")
     await lab.begin("w", "fan", {"steps": 5, "seconds": 300})

@@ -74,6 +74,7 @@ class Isolation:
     def _line_up(self, work: Work) -> None:
         if work in self._held:
             self._line.insert(0 if work.backoff == 0 else len(self._line), work)
+            self.changed()
             if not self._busy:
                 self._start()
 
@@ -111,6 +112,9 @@ class Isolation:
         if pause:
             await self._until(lambda: worker not in self._pool.workers, pause)
         self._release_a_group(survived=worker in self._pool.workers)
+        if (latest := worker.newest_suspect) and latest.worker_lost and not latest.alone:
+            # It must be first on the restarted worker, which may be back before its retry is.
+            await self._until(lambda: bool(self._line) and self._line[0].backoff == 0, SPACING)
 
     def _has_long_work(self, worker: Worker) -> bool:
         oldest = next(iter(worker.assigned.values()), None)
