@@ -8,7 +8,8 @@ from dapr.ext.workflow import WorkflowRuntime, when_all
 
 from tests.compatibility.trees import WORKING_TREE, program_of, released_tree, tree_of
 from tests.simulation.rates import excess
-from tests.support.cluster import Cluster, await_even_placement
+from tests.support.cluster import Cluster
+from tests.support.deployment import ClusterDeployment
 from tests.support.scale import FULL
 from tests.support.sdk import Client, endpoint
 from tests.support.waiting import eventually
@@ -35,8 +36,8 @@ def deploy(stack, cluster, replicas, seconds_of_work):
     sidecars = cluster.start_sidecars(replicas, fast_path=True, workflow=POLICY, program=program)
     for sidecar in sidecars:
         start_worker(stack, sidecar, began)
-    eventually(lambda: all(sidecar.metric("rate_limit_share") for sidecar in sidecars))
-    await_even_placement(sidecars)
+    ClusterDeployment(sidecars).await_workers(replicas)
+    eventually(lambda: any(sidecar.metric("rate_limit_share") for sidecar in sidecars))
     with Client(sidecars[0].grpc_address) as client:
         for number in range(seconds_of_work * RATE // STEPS):
             client.start("calls", instance_id=f"w{number}")
@@ -63,7 +64,9 @@ def test_three_replicas_keep_to_the_rate_and_reach_it_through_kills(tmp_path):
         for victim in (sidecars[2], leader):
             victim.kill()
             rates.append(rate_during(began, time.monotonic() + 15, 10))
-        print(f"a second: {rates}; the fullest window is {worst_excess(began):.2f} over its bound")
+        print(
+            f"a second: {rates}; the fullest window is {-worst_excess(began):.2f} under its bound"
+        )
         assert min(rates) >= 0.9 * RATE
         assert worst_excess(began) <= 0
         assert sidecars[0].metric("completions_fold_count", status="folded")

@@ -88,6 +88,7 @@ def write_long_history(sidecar):
 def app(tmp_path_factory):
     limits = {"activityConcurrencyLimits": [{"name": "charge", "maxConcurrent": 3}]}
     limits["activityPolicies"] = [{"name": "absent", "onMissing": "stall"}]
+    limits["activityPolicies"] += [{"name": "<b>sms*", "rateLimit": {"count": 7, "per": "1m"}}]
     with Sidecar(tmp_path_factory.mktemp("dashboard"), workflow=limits) as sidecar:
         write_long_history(sidecar)
         runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
@@ -278,6 +279,7 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
 
     visit(page, "/")
     expect(region(page, "Concurrency limits")).to_contain_text("0 / 3")
+    expect(region(page, "Rate limits")).to_contain_text("<b>sms*activity7 per 1m")
     expect(page.locator("header.top")).to_contain_text("1 worker")
     page.get_by_label("ID begins with").fill("batch-")
     expect(ids).to_have_text([*done, *waiting][:1:-1])

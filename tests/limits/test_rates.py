@@ -120,9 +120,10 @@ async def test_the_owner_pays_for_activities_that_another_replica_runs(lab):
     assert len(received(host)) == 30
 
 
-@pytest.mark.parametrize("delegated", [False, True], ids=["here", "delegated"])
+@pytest.mark.parametrize("how", ["here", "delegated", "delegated, over streams that break"])
 @simulated(schedulers=1)
-async def test_work_that_is_slow_to_send_does_not_pile_up(lab, delegated):
+async def test_work_that_is_slow_to_send_does_not_pile_up(lab, how):
+    delegated = how != "here"
     owner, host = await deploy(lab, activity("mail", 2), sidecars=2, offload=blobs.offload(1))
     if delegated:
         owner.worker.redeploy(lacks={"mail"})
@@ -137,6 +138,9 @@ async def test_work_that_is_slow_to_send_does_not_pile_up(lab, delegated):
         await restore(message)
 
     payloads.restore = slow_restore
+    while "break" in how and now() < mended_at - 1:
+        await asyncio.sleep(1)
+        lab.world.network.reset(owner.name, host.name)
     await lab.output(instance_id, within=15)
     assert max(later - earlier for earlier, later in pairwise(times(lab))) > 3
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.management.conftest import Api
 from tests.support import app
 from tests.support.app import probe
 from tests.support.deployment import embedded
@@ -40,3 +41,24 @@ def test_limits_and_retention_change_with_no_restart(running):
         probe.holds(gate, 6)
     client.reaches(instance_id, None)
     assert sidecar.metric("completions_fold_count", status="folded") == 6
+
+
+def test_rates_and_priorities_change_with_no_restart(running):
+    sidecar, client = running
+
+    def overview():
+        return Api(sidecar.http_port).get("overview").body
+
+    entry = {"name": "add_*", "priority": 2, "rateLimit": {"count": 1, "per": "1h"}}
+    sidecar.reconfigure(workflow={"activityPolicies": [entry]})
+    eventually(lambda: overview()["rateLimits"])
+    instance_id = client.start("call_all", [["add_one", n] for n in range(3)])
+    eventually(lambda: overview()["rateLimits"][0]["waiting"] == 3)
+    [rate], priorities = overview()["rateLimits"], overview()["priorities"]
+    assert (rate["name"], rate["count"], rate["perSeconds"]) == ("add_*", 1, 3600)
+    assert [each["waiting"] for each in priorities] == [0, 3, 0, 0, 0]
+    assert probe.inputs(instance_id) == []
+
+    entry["rateLimit"]["per"] = "100ms"
+    sidecar.reconfigure(workflow={"activityPolicies": [entry]})
+    assert client.output(instance_id) == [1, 2, 3]

@@ -246,5 +246,6 @@ OF_A_CLUSTER = (
 OF_BLOBS = ("flaky_blobs", "blob_outage", "lose_blobs")
 CUT_OFF = ("pause", "partition", "isolate")
 """Only these can cost one sidecar its lease while the others keep theirs."""
+OF_THE_NETWORK = (*CUT_OFF, "garble_messages")
 ROUTINE = ("roll_sidecar",)
 """What a deployment does on purpose. It excuses no failed call and no second body."""

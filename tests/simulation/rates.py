@@ -45,6 +45,7 @@ class Rates:
         self._world = world
         self._enforced = {}
         self._seen = set()
+        self.network_is_bad = False
         self.times = defaultdict(list)
         """Of the hand-overs, by (app id, kind, glob)."""
 
@@ -66,6 +67,12 @@ class Rates:
         self._seen.add(item.completionToken)
         # The permits of a sidecar that is cut off go to the others, whatever it had reserved.
         if self._world.bodies.leases_can_lapse and sidecar.lost_lease_since(now - LONGEST_SENDING):
+            return
+        # Another replica paid for it, and cannot know how late a bad network makes it. A turn is
+        # paid for as it leaves its owner.
+        out = sidecar.engine.permit_holder().out()
+        is_hosted = any(work.token == item.completionToken and not work.order for work in out)
+        if is_hosted and (kind == WORKFLOW or self.network_is_bad):
             return
         for key, rate in self._enforced.items():
             if key[:2] == (sidecar.app.id, kind) and fnmatchcase(name, rate.glob):

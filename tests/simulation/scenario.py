@@ -170,6 +170,7 @@ async def _storm_and_heal(world, shape):
                 if shape.offload_from:
                     kinds += rng.sample(faults.OF_BLOBS, rng.randint(0, len(faults.OF_BLOBS)))
                 kinds = shape.kinds or kinds
+                world.rates.network_is_bad = any(k in faults.OF_THE_NETWORK for k in kinds)
                 world.bodies.leases_can_lapse = any(kind in faults.CUT_OFF for kind in kinds)
                 await faults.Faults(world).cause(kinds, STORM_SECONDS, rng.choice((0.5, 2)))
             deadline.reschedule(asyncio.get_running_loop().time() + HEALING_SECONDS)

@@ -12,7 +12,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.runtime.activities.hosts import ActivityPort
-from perdure_sidecar.runtime.activities.state import Run
+from perdure_sidecar.runtime.activities.state import Run, Stage
 
 HOST = "sidecar.Host"
 
@@ -86,6 +86,13 @@ class Hosting:
         finally:
             if self._sessions.get(owner_id) is session:
                 del self._sessions[owner_id]
+            # The owner now counts their tokens as spent, so a later hand-over could pass the rate.
+            for run in filter(self._is_unsent, session.unsent):
+                self._activities.attempt_failed(run)
+
+    def _is_unsent(self, run: Run) -> bool:
+        is_running = run.stage is Stage.RUNNING and self._activities.is_current(run)
+        return is_running and run.work is not None and not run.work.sent
 
     async def _take_offers(self, stream: Stream, owner_id: str, session: _Session) -> None:
         # Once a newer stream has been told what is here, an older one may add nothing.
@@ -118,7 +125,7 @@ class Hosting:
             session.report = wire.HostReport(received=report.received)
             self._activities.describe_load(report)
             if session.unsent:
-                session.unsent = [run for run in session.unsent if run.work and not run.work.sent]
+                session.unsent = list(filter(self._is_unsent, session.unsent))
                 report.unsent.extend(to_wire(ref_of(run)) for run in session.unsent)
                 session.changed.set()
             await stream.send(report.SerializeToString())
