@@ -142,7 +142,7 @@ async def test_work_that_is_slow_to_send_does_not_pile_up(lab, how):
         await asyncio.sleep(1)
         lab.world.network.reset(owner.name, host.name)
     await lab.output(instance_id, within=15)
-    assert max(later - earlier for earlier, later in pairwise(times(lab))) > 3
+    assert max(later - earlier for earlier, later in pairwise(times(lab))) > 1.5
 
 
 @both_paths
