@@ -145,7 +145,7 @@ def delete(*, name: Name, target: Target) -> None:
 def _cells(row: Json) -> Json:
     last = row["lastRun"]
     return row | {
-        "next": (row["nextRuns"] and terminal.relative(row["nextRuns"][0])) or None,
+        "next": terminal.relative(row["nextRuns"][0]) if row["nextRuns"] else None,
         "last": last and f"{terminal.relative(last['dueAt'])} {last['status'] or ''}".strip(),
         "lastId": last and last["id"],
     }

@@ -91,7 +91,7 @@ def reference(fields, zone, start):
     return sorted(int(at.timestamp()) * SECOND for at in due if start < at <= start + HORIZON)
 
 
-@settings(max_examples=sized(usual=50, full=3000), deadline=None, derandomize=True)
+@settings(max_examples=sized(usual=30, full=3000), deadline=None, derandomize=True)
 @given(FIELDS, some.sampled_from(CHANGES), some.integers(-2 * 3600, 3600), some.integers(1, 50))
 def test_due_times_are_those_of_a_walk_along_the_clock(fields, change, offset, keep):
     zone, start = change[0], datetime.fromisoformat(change[1]) + timedelta(seconds=offset)

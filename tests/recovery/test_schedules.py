@@ -308,6 +308,35 @@ async def test_runs_wait_for_an_app_that_is_away_and_a_delete_gives_them_up(lab)
     assert lab.store.unsettled() == []
 
 
+@simulated(schedulers=1)
+async def test_correcting_the_target_frees_the_times_that_waited(lab):
+    await lab.deploy()
+    first = await create(lab, "@every 10s", targetAppID="mailler", skip_overlap=True)
+    await sleep_until(lab, first, 15)
+    await create(lab, "@every 10s", overwrite=True, skip_overlap=True)
+    await lab.output(run_id(after(first, 10)), within=1)
+    corrected = await ask(lab, "get", "job")
+    assert (corrected.undelivered, corrected.progress.missed) == ([], 1)
+
+
+@simulated()
+async def test_each_due_time_writes_the_definition_again_for_a_new_key(lab):
+    await lab.deploy()
+    first = await create(lab, "@every 10s")
+    written, commit = [], lab.store.commit
+
+    async def noted(write):
+        written.extend(entry[:2] for entry in write.put if write.instance_id == row_id("job"))
+        await commit(write)
+
+    lab.store.commit = noted
+    await sleep_until(lab, first)
+    for change in ("pause", "resume"):
+        await ask(lab, change, "job")
+    await create(lab, "@every 10s", overwrite=True)
+    assert written.count((Section.DETAILS, Detail.SCHEDULE)) == 4
+
+
 @simulated()
 async def test_the_number_of_schedules_has_a_limit_and_a_delete_makes_room(lab, monkeypatch):
     monkeypatch.setattr(schedule_index, "MAX_SCHEDULES", 2)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from perdure.wire import taskhub_pb2 as perdure_dot_wire_dot_taskhub__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/wire/schedules.proto\x12\x11perdure.schedules\x1a\x1aperdure/wire/taskhub.proto\"S\n\nDefinition\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.perdure.taskhub.WorkflowSchedule\x12\x14\n\x0cskip_overlap\x18\x02 \x01(\x08\"\x8c\x02\n\x08Progress\x12\x12\n\ncreated_at\x18\x01 \x01(\x03\x12\x0e\n\x06\x61nchor\x18\x02 \x01(\x03\x12\x14\n\x07next_at\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x15\n\rtarget_app_id\x18\x05 \x01(\t\x12\x11\n\trun_count\x18\x06 \x01(\x03\x12(\n\x08last_run\x18\x07 \x01(\x0b\x32\x16.perdure.schedules.Run\x12\x0e\n\x06missed\x18\x08 \x01(\x03\x12\x12\n\noverlapped\x18\t \x01(\x03\x12\x0f\n\x07refused\x18\n \x01(\x03\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x10\n\x08retry_at\x18\x0c \x01(\x03\x42\n\n\x08_next_at\"V\n\x03Run\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12\n\n\x02\x61t\x18\x03 \x01(\x03\x12\x0f\n\x07sent_at\x18\x04 \x01(\x03\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\",\n\x04Used\x12\x0e\n\x06\x64ue_at\x18\x01 \x01(\x03\x12\x14\n\x0ctriggered_at\x18\x02 \x01(\x03\"\xe9\x02\n\x06\x43hange\x12\x32\n\x06\x63reate\x18\x01 \x01(\x0b\x32 .perdure.schedules.Change.CreateH\x00\x12\x31\n\x06\x64\x65lete\x18\x02 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x32\n\x07trigger\x18\x03 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x30\n\x05pause\x18\x04 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x31\n\x06resume\x18\x05 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x1aN\n\x06\x43reate\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.perdure.schedules.Definition\x12\x11\n\toverwrite\x18\x02 \x01(\x08\x1a\x07\n\x05\x45mptyB\x06\n\x04kind\"\x85\x01\n\x0bIndexChange\x12\x0b\n\x03\x61\x64\x64\x18\x01 \x01(\t\x12:\n\x06remove\x18\x02 \x03(\x0b\x32*.perdure.schedules.IndexChange.RemoveEntry\x1a-\n\x0bRemoveEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cperdure/wire/schedules.proto\x12\x11perdure.schedules\x1a\x1aperdure/wire/taskhub.proto\"S\n\nDefinition\x12/\n\x04spec\x18\x01 \x01(\x0b\x32!.perdure.taskhub.WorkflowSchedule\x12\x14\n\x0cskip_overlap\x18\x02 \x01(\x08\"\x8c\x02\n\x08Progress\x12\x12\n\ncreated_at\x18\x01 \x01(\x03\x12\x0e\n\x06\x61nchor\x18\x02 \x01(\x03\x12\x14\n\x07next_at\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06paused\x18\x04 \x01(\x08\x12\x15\n\rtarget_app_id\x18\x05 \x01(\t\x12\x11\n\trun_count\x18\x06 \x01(\x03\x12(\n\x08last_run\x18\x07 \x01(\x0b\x32\x16.perdure.schedules.Run\x12\x0e\n\x06missed\x18\x08 \x01(\x03\x12\x12\n\noverlapped\x18\t \x01(\x03\x12\x0f\n\x07refused\x18\n \x01(\x03\x12\x0f\n\x07problem\x18\x0b \x01(\t\x12\x10\n\x08retry_at\x18\x0c \x01(\x03\x42\n\n\x08_next_at\"E\n\x03Run\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x02 \x01(\t\x12\n\n\x02\x61t\x18\x03 \x01(\x03\x12\r\n\x05\x65nded\x18\x05 \x01(\x08\",\n\x04Used\x12\x0e\n\x06\x64ue_at\x18\x01 \x01(\x03\x12\x14\n\x0ctriggered_at\x18\x02 \x01(\x03\"\xe9\x02\n\x06\x43hange\x12\x32\n\x06\x63reate\x18\x01 \x01(\x0b\x32 .perdure.schedules.Change.CreateH\x00\x12\x31\n\x06\x64\x65lete\x18\x02 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x32\n\x07trigger\x18\x03 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x30\n\x05pause\x18\x04 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x12\x31\n\x06resume\x18\x05 \x01(\x0b\x32\x1f.perdure.schedules.Change.EmptyH\x00\x1aN\n\x06\x43reate\x12\x31\n\ndefinition\x18\x01 \x01(\x0b\x32\x1d.perdure.schedules.Definition\x12\x11\n\toverwrite\x18\x02 \x01(\x08\x1a\x07\n\x05\x45mptyB\x06\n\x04kind\"\x85\x01\n\x0bIndexChange\x12\x0b\n\x03\x61\x64\x64\x18\x01 \x01(\t\x12:\n\x06remove\x18\x02 \x03(\x0b\x32*.perdure.schedules.IndexChange.RemoveEntry\x1a-\n\x0bRemoveEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,17 +39,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROGRESS']._serialized_start=165
   _globals['_PROGRESS']._serialized_end=433
   _globals['_RUN']._serialized_start=435
-  _globals['_RUN']._serialized_end=521
-  _globals['_USED']._serialized_start=523
-  _globals['_USED']._serialized_end=567
-  _globals['_CHANGE']._serialized_start=570
-  _globals['_CHANGE']._serialized_end=931
-  _globals['_CHANGE_CREATE']._serialized_start=836
-  _globals['_CHANGE_CREATE']._serialized_end=914
-  _globals['_CHANGE_EMPTY']._serialized_start=916
-  _globals['_CHANGE_EMPTY']._serialized_end=923
-  _globals['_INDEXCHANGE']._serialized_start=934
-  _globals['_INDEXCHANGE']._serialized_end=1067
-  _globals['_INDEXCHANGE_REMOVEENTRY']._serialized_start=1022
-  _globals['_INDEXCHANGE_REMOVEENTRY']._serialized_end=1067
+  _globals['_RUN']._serialized_end=504
+  _globals['_USED']._serialized_start=506
+  _globals['_USED']._serialized_end=550
+  _globals['_CHANGE']._serialized_start=553
+  _globals['_CHANGE']._serialized_end=914
+  _globals['_CHANGE_CREATE']._serialized_start=819
+  _globals['_CHANGE_CREATE']._serialized_end=897
+  _globals['_CHANGE_EMPTY']._serialized_start=899
+  _globals['_CHANGE_EMPTY']._serialized_end=906
+  _globals['_INDEXCHANGE']._serialized_start=917
+  _globals['_INDEXCHANGE']._serialized_end=1050
+  _globals['_INDEXCHANGE_REMOVEENTRY']._serialized_start=1005
+  _globals['_INDEXCHANGE_REMOVEENTRY']._serialized_end=1050
 # @@protoc_insertion_point(module_scope)

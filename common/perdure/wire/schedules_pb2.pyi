@@ -118,14 +118,11 @@ class Run(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     APP_ID_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
-    SENT_AT_FIELD_NUMBER: _builtins.int
     ENDED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     app_id: _builtins.str
     at: _builtins.int
     """When it was due, or was triggered."""
-    sent_at: _builtins.int
-    """When its start was put in the outbox."""
     ended: _builtins.bool
     def __init__(
         self,
@@ -133,12 +130,11 @@ class Run(_message.Message):
         instance_id: _builtins.str = ...,
         app_id: _builtins.str = ...,
         at: _builtins.int = ...,
-        sent_at: _builtins.int = ...,
         ended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "at", b"at", "ended", b"ended", "instance_id", b"instance_id", "sent_at", b"sent_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "at", b"at", "ended", b"ended", "instance_id", b"instance_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from perdure_sidecar.core.receipts import RECEIPT_LIFETIME
 
 MAX_CATCH_UP = 100
 """Of the due times that a schedule is behind by, only this many of the latest are run."""
-MAX_COUNTED = 5000
+MAX_COUNTED = 1000
 """The missed times of a cron expression are counted one by one, so counting stops here."""
 MAX_UNDELIVERED = 16
 GRACE_SECONDS = 60
@@ -271,19 +271,17 @@ def _start(draft: Draft, spec: pb.WorkflowSchedule, run_id: str, at: Instant) ->
         )
     )
     progress.run_count += 1
-    progress.last_run.CopyFrom(
-        sc.Run(instance_id=run_id, app_id=progress.target_app_id, at=at, sent_at=draft.now)
-    )
+    progress.last_run.CopyFrom(sc.Run(instance_id=run_id, app_id=progress.target_app_id, at=at))
 
 
 def _withdraw_from_other_apps(draft: Draft, spared: str = "") -> None:
-    """Gives up the starts that have long waited for an app, which may have been misspelt."""
+    """Gives up the starts that wait for another app, whose ID may have been misspelt."""
     progress = draft.header.schedule
-    if after(progress.last_run.sent_at, RETRY_SECONDS) <= draft.now:
-        for number, message in list(draft.outbox.items()):
-            if message.app_id not in (draft.policy.app_id, spared):
-                draft.drop_message(number)
-                _note_end(progress, message.instance_id)
+    for number, message in list(draft.outbox.items()):
+        if message.app_id not in (draft.policy.app_id, spared):
+            draft.drop_message(number)
+            progress.missed += 1
+            _note_end(progress, message.instance_id)
 
 
 def _note_end(progress: sc.Progress, run_id: str) -> None:

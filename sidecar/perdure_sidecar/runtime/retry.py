@@ -4,6 +4,7 @@ import logging
 from math import inf
 
 from perdure.clock import Clock
+from perdure_sidecar.core import schedule_ids
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.payloads.protocol import BlobUnavailable
 from perdure_sidecar.stores.protocol import StoreUnavailable
@@ -50,6 +51,8 @@ class ThrottledLog:
         self._logged_at = {key: at for key, at in self._logged_at.items() if now - at < INTERVAL}
         self._logged_at[what, expected] = now
         fields = {"instance_id": instance_id} if instance_id else {}
+        if schedule_ids.is_row(instance_id):
+            fields = {"schedule": schedule_ids.name_of(instance_id)}
         if isinstance(error, _EXPECTED):
             level = logging.ERROR if isinstance(error, StoreUnavailable) else logging.WARNING
             log.log(level, "%s: %s", what, error, extra=fields)
