@@ -12,6 +12,7 @@ from benchmarks.rows import (
     resting,
     retained,
     scheduler,
+    skipping,
     throughput,
     waiting,
 )
@@ -35,8 +36,18 @@ ROWS = {
     "large-requests": large_requests.large_requests,
     "relay": relay.relay,
     "import": importing.importing,
+    "skip-time": skipping.skip_time,
 }
-UNPROFILED = ("idle", "sleeping", "retained", "scheduler", "stored", "outage", "import")
+UNPROFILED = (
+    "idle",
+    "sleeping",
+    "retained",
+    "scheduler",
+    "stored",
+    "outage",
+    "import",
+    "skip-time",
+)
 """These put no sidecar under load."""
 
 

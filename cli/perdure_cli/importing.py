@@ -132,6 +132,7 @@ async def _import(
     from perdure_sidecar.importing.sources.opening import open_source
     from perdure_sidecar.importing.target import Target
     from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
+    from perdure_sidecar.runtime.skipping.clock import clock_for
     from perdure_sidecar.stores.checking import CheckedStore
     from perdure_sidecar.stores.memory import MemoryStore
     from perdure_sidecar.stores.opening import open_store
@@ -163,6 +164,7 @@ async def _import(
                     "an SQLite file, PostgreSQL or Redis."
                 )
             store = protect(CheckedStore(store, clock, Registry()), into)
+            await clock_for(store, clock, skip_time=False)  # It refuses a store that is for tests.
             if offload := app.configuration.offload:
                 await blob_stores.check(offload)
         with _Bar() as bar:

@@ -21,9 +21,10 @@ _LOADED_ON_USE = {
     "workflow": "perdure_cli.workflow.commands",
     "schedule": "perdure_cli.schedule",
     "reminders": "perdure_cli.reminders",
+    "clock": "perdure_cli.clock",
     "import": "perdure_cli.importing:commands",
 }
-_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders")
+_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders", "clock")
 """The others need uvloop, file locks or signals that Windows lacks."""
 
 

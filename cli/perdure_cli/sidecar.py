@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+_DATA_DIR = ".perdure"
 _DEFAULT_BODY_MIB = 4
 _DEFAULT_GRACE = 5
 _LONGEST_GRACE = 24 * 3600
@@ -77,7 +78,7 @@ def sidecar(
     ] = None,
     data_dir: Annotated[
         str, typer.Option(metavar="DIR", help="Where state goes if no Component takes it.")
-    ] = ".perdure",
+    ] = _DATA_DIR,
     max_body_size: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="The largest message. 0 is no limit.  [default: 4Mi]"),
@@ -133,11 +134,16 @@ def sidecar(
         bool,
         typer.Option("--import-from-dapr", help="In Kubernetes mode, import daprd's workflows."),
     ] = False,
+    skip_time: Annotated[
+        bool,
+        typer.Option("--skip-time", help="For tests: jump to the timers of awaited workflows."),
+    ] = False,
     log_level: Annotated[
         str, typer.Option(metavar="LEVEL", help="debug, info, warn, error or fatal.")
     ] = "info",
     log_as_json: Annotated[bool, typer.Option(help="Log JSON, one object a line.")] = False,
     ready_fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    with_stdin: Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)] = False,
     identity_token_file: Annotated[Path, typer.Option(hidden=True)] = _TOKEN_FILE,
     certificate_dir: Annotated[Path, typer.Option(hidden=True)] = _CERTIFICATE_DIR,
     termination_log: Annotated[str, typer.Option(hidden=True)] = "/dev/termination-log",
@@ -147,7 +153,7 @@ def sidecar(
     It takes daprd's flags. NAMESPACE sets the namespace, and DAPR_API_TOKEN a token that callers
     have to present.
     """
-    from perdure_sidecar.stopping import watch_for_stop
+    from perdure_sidecar.stopping import stop_with_stdin, watch_for_stop
 
     checked("--app-id", check_app_id, app_id)
     namespace = read_namespace()
@@ -181,11 +187,21 @@ def sidecar(
         raise typer.BadParameter(message, param_hint="--import-from-dapr")
     elif control_plane_address:
         ctx.meta[UNUSED].append("--control-plane-address")
+    if skip_time:
+        if schedulers or in_pod:
+            message = (
+                "it is for tests on a sidecar that runs on its own. Leave it out in a cluster."
+            )
+            raise typer.BadParameter(message, param_hint="--skip-time")
+        if data_dir == _DATA_DIR:  # The app's runs in real time keep their own state there.
+            data_dir = os.path.join(_DATA_DIR, "skip-time")
     if unused := ctx.meta[UNUSED]:
         log.info("Ignored daprd flags that Perdure does not use: %s", ", ".join(unused))
 
     # Ahead of the slow imports, so that an early signal ends the process as cleanly as a late one.
     stop = watch_for_stop(block + grace)
+    if with_stdin:
+        stop_with_stdin(stop)
 
     from perdure_sidecar.api.grpc.servers import choose_server
     from perdure_sidecar.api.listeners import Endpoint
@@ -244,6 +260,7 @@ def sidecar(
         pod=pod,
         daprd=DaprdAddresses(daprd_grpc_address, daprd_http_address) if relays else None,
         grpc_server=checked("--grpc-server", choose_server, grpc_server),
+        skip_time=skip_time,
     )
     _serve(options, stop, ready_fd, log_as_json, termination_log)
 

@@ -107,6 +107,7 @@ class Options:
     """None for a sidecar that refuses calls to Dapr's other building blocks."""
     grpc_server: str = "native"
     """Which server takes the apps' gRPC calls: native or grpcio."""
+    skip_time: bool = False
 
 
 def settings_for(

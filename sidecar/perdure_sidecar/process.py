@@ -3,11 +3,11 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
 from functools import partial
 from random import Random
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
@@ -48,12 +48,15 @@ from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
+from perdure_sidecar.runtime.skipping.clock import clock_for
 from perdure_sidecar.stopping import Stop
 from perdure_sidecar.stores.checking import CheckedStore
 from perdure_sidecar.stores.opening import open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 START_UP_FAILURES = (BadOption, CannotListen, ManifestError, MembershipRefused, StoreUnusable)
 """Their messages tell an operator all there is to know."""
@@ -160,10 +163,14 @@ class Sidecar:
             stack.push_async_callback(self._shutdown.drained)
             stack.callback(self._polls.close)
             ports = await self._listen()
-            if (store := await self._open_store(stop)) is None:
+            if (store := await self._when_available(self._open_store, stop)) is None:
                 return
             stores.push_async_callback(store.close)
             store = protect(CheckedStore(store, self._clock, self._registry), self._app.state_store)
+            if (
+                clock := await self._when_available(partial(self._open_clock, store), stop)
+            ) is None:
+                return
             blob_stores = await self._open_blob_stores(stores)
             if prepare:
                 await until_one_ends(
@@ -178,7 +185,7 @@ class Sidecar:
                 app_id=options.app_id,
                 namespace=options.namespace,
             )
-            engine, refusal = await self._start_engine(store, blob_stores, watcher, stack)
+            engine, refusal = await self._start_engine(store, clock, blob_stores, watcher, stack)
             self._engine.set_result(engine)
             reloading = self._changes(partial(self._reconfigure, engine))
             tasks = Tasks()
@@ -203,12 +210,13 @@ class Sidecar:
     async def _start_engine(
         self,
         store: Store,
+        clock: Clock,
         blob_stores: BlobStores,
         watcher: CommitWatcher | None,
         stack: AsyncExitStack,
     ) -> tuple[Engine, asyncio.Future[None]]:
         """Alone, or as one replica of a cluster. The future fails if the cluster refuses it."""
-        options, clock, rng, registry = self._options, self._clock, self._rng, self._registry
+        options, rng, registry = self._options, self._rng, self._registry
         grace = max(options.shutdown_grace - _CLOSING_TIME, options.shutdown_grace / 2)
         if options.cluster:
             from perdure_sidecar.joining import join_cluster  # A lone sidecar starts without it.
@@ -308,21 +316,29 @@ class Sidecar:
             await blob_stores.check(offload)
         return blob_stores
 
-    async def _open_store(self, stop: asyncio.Future[None]) -> Store | None:
-        """None if the sidecar is stopped first."""
+    async def _open_store(self) -> Store:
         options, component = self._options, self._app.state_store
+        return await open_store(
+            component.type if component else None,
+            component.metadata if component else {},
+            version=component.version if component else "v1",
+            data_dir=options.data_dir,
+            namespace=options.namespace,
+            app_id=options.app_id,
+        )
+
+    async def _open_clock(self, store: Store) -> Clock:
+        return await clock_for(store, self._clock, skip_time=self._options.skip_time)
+
+    async def _when_available(
+        self, use_store: Callable[[], Awaitable[T]], stop: asyncio.Future[None]
+    ) -> T | None:
+        """None if the sidecar is stopped first."""
         give_up_at = self._clock.monotonic() + STORE_TIMEOUT_SECONDS
         backoff = Backoff(self._rng, shortest=0.2)
         while not stop.done():
             try:
-                return await open_store(
-                    component.type if component else None,
-                    component.metadata if component else {},
-                    version=component.version if component else "v1",
-                    data_dir=options.data_dir,
-                    namespace=options.namespace,
-                    app_id=options.app_id,
-                )
+                return await use_store()
             except StoreUnavailable as error:
                 if self._clock.monotonic() >= give_up_at:
                     raise StoreUnusable(

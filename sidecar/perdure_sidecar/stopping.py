@@ -64,6 +64,17 @@ def watch_for_stop(deadline: float) -> Stop:
     return stop
 
 
+def stop_with_stdin(stop: Stop) -> None:
+    """The pipe closes however the process that started this one ends."""
+
+    def watch() -> None:
+        while os.read(0, 4096):
+            pass
+        stop.request()
+
+    _start(watch)
+
+
 def exit_after(seconds: float, cause: str) -> None:
     timer = threading.Timer(seconds, _exit, [cause])
     timer.daemon = True

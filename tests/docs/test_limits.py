@@ -24,10 +24,12 @@ from perdure_sidecar.core import (
     slots,
 )
 from perdure_sidecar.core.policy import Policy
+from perdure_sidecar.core.retention import MAX_SKIPPED
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.commands.schedules import MAX_PAGE_BYTES
 from perdure_sidecar.runtime.dispatch import admission, workers
 from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.skipping import skipper
 from perdure_sidecar.tracing import execution, export
 
 PAGE = Path(__file__).resolve().parents[2] / "docs/reference/limits.md"
@@ -91,6 +93,8 @@ FIGURES = {
     "Spans that are waiting": [export.MAX_QUEUED],
     "The events listed in all": [export.MAX_QUEUED_NOTES],
     "One field of a log line": [logs.MAX_FIELD_CHARACTERS],
+    "How far the clock": [MAX_SKIPPED // (365 * 86400 * 10**6)],
+    "The real time that one advance": [skipper.ADVANCE_TIMEOUT_SECONDS],
     "A file of manifests": [
         *(files.MAX_FILE_BYTES, documents.MAX_DOCUMENTS),
         *(documents.MAX_VALUES, documents.MAX_DEPTH),

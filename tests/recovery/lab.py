@@ -87,9 +87,12 @@ class Lab:
             logging.getLogger().addHandler(handler)
             yield
 
-    async def deploy(self, sidecars=1, retention=None, offload=None, policy=None, **settings):
+    async def deploy(
+        self, sidecars=1, retention=None, offload=None, policy=None, skip_time=False, **settings
+    ):
         kept = {} if retention is None else dict.fromkeys(TERMINAL, retention)
         self.app = self.world.app("orders", kept, offload=offload, **policy or {})
+        self.app.skips_time = skip_time
         self.store, load = self.app.store, self.app.store.load
 
         async def noted_load(instance_id, sections):

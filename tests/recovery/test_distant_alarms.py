@@ -8,6 +8,7 @@ from perdure.instants import after, seconds_between
 from perdure.jobs import Job, JobKey
 from perdure.placement import ALL_SHARDS, shard_of
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.runtime.instances import reads
 from perdure_sidecar.runtime.reconcile import sweep
 from perdure_sidecar.runtime.reminders import writer
 from perdure_sidecar.runtime.reminders.alarms import NEXT_ALARM, shard_key
@@ -36,6 +37,7 @@ def test_each_shards_reminder_is_routed_to_that_shard():
 @simulated()
 async def test_many_workflows_share_one_reminder_and_all_wake_on_time(lab, fast_path, monkeypatch):
     monkeypatch.setattr(sweep, "PAGE", 7)
+    monkeypatch.setattr(reads, "PAGE", 7)
     monkeypatch.setattr(writer, "MAX_BATCH", 5)
     await lab.deploy(fast_path=fast_path, retention=200)
     orders, began = ids_in(7, 60), now()

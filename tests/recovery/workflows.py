@@ -54,7 +54,14 @@ def attempt(ctx, plan):
         return error.details.error_type
 
 
+def naps(ctx, plan):
+    """Each generation waits for a child that sleeps."""
+    yield ctx.call_sub_orchestrator("sleeper", input=plan["seconds"])
+    if plan["rounds"] > 1:
+        ctx.continue_as_new(plan | {"rounds": plan["rounds"] - 1})
+
+
 @cache
 def register():
-    for workflow in (impatient, parent, busy_tree, heavy, chat, order, attempt):
+    for workflow in (impatient, parent, busy_tree, heavy, chat, order, attempt, naps):
         worker._REGISTRY.add_orchestrator(workflow)

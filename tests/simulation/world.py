@@ -19,6 +19,7 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.metrics import PREFIX
 from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.skipping.clock import clock_for
 from perdure_sidecar.stores.checking import CheckedStore
 from tests.simulation.audit import Audit, AuditedStore
 from tests.simulation.blobs import BlobLink
@@ -92,6 +93,7 @@ class App:
         self.store = AuditedStore(f"store of {app_id}", world.audit)
         self.policy = Policy(app_id, NAMESPACE, **policy)
         self.sidecars = []
+        self.skips_time = False
 
     def add_sidecar(self, *, with_worker=True, **settings):
         name = f"{self.id}-{len(self.sidecars)}"
@@ -252,7 +254,9 @@ class Sidecar(_Node):
         parts["blob_stores"] = self.blob_link
         parts["store"] = CheckedStore(self.link, self.process, self._registries[-1])
         if not self.world.schedulers:
-            self.jobs = EmbeddedJobs(self.process)
+            if self.app.skips_time:
+                parts["clock"] = await clock_for(parts["store"], self.process, skip_time=True)
+            self.jobs = EmbeddedJobs(parts["clock"])
             self.engine = Engine(self.settings, jobs=self.jobs, **parts)
             self._stop = self.engine.stop
             self._report_order(parts["store"])

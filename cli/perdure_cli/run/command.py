@@ -155,6 +155,8 @@ def run(
         plans = [AppPlan(flags={"app-id": ["app"], **flags}, command=command)]
     else:
         plans = _read_run_file(run_file, flags)
+        if len(plans) > 1 and plans[0].flag("skip-time") == "true":
+            ctx.fail("--skip-time is for one app. The apps of a run file form a cluster.")
     if program:
         plans = [replace(plan, daprd=program) for plan in plans]
     elif not (no_daprd or has_own_daprd) and any(map(installed, plans)):

@@ -5,7 +5,7 @@ import json
 from perdure.units import format_duration
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import children, deadlines, executions, schedules, starts
+from perdure_sidecar.core import children, deadlines, executions, retention, schedules, starts
 from perdure_sidecar.core.commands import apply_purge, end_terminated
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.messages import failure, text
@@ -24,7 +24,7 @@ def elapse(draft: Draft) -> None:
     if not draft.exists:
         draft.drop_expired_receipts()
         schedules.elapse(draft)
-    elif header.HasField("expires_at") and header.expires_at <= now:
+    elif retention.has_expired(draft):
         if header.stall.reason == pb.STATE_UNREADABLE and not draft.damage:
             executions.clear_stall(draft)  # It has been repaired, and no worker has come yet.
         else:

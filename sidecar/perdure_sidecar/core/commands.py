@@ -12,6 +12,7 @@ from perdure_sidecar.core import (
     imported,
     receipts,
     restore,
+    retention,
     room,
     schedule_ids,
     schedule_index,
@@ -289,7 +290,7 @@ def apply_purge(draft: Draft, purge: st.Purge) -> int:
         executions.drop_activities(draft)
     draft.wipe()
     if unfinished and header.HasField("origin"):  # Or its parent would wait for ever.
-        expired = header.HasField("expires_at") and header.expires_at <= draft.now
+        expired = retention.has_expired(draft)
         why = "because it stayed stalled past its retention" if expired else "before it finished"
         outcome = executions.failed(
             "WorkflowPurged", f"Child workflow {draft.id!r} was purged {why}."

@@ -7,7 +7,7 @@ from perdure.instants import after, from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.workflow import SUGGESTION_EVENT
-from perdure_sidecar.core import children, deliveries, generations, starts
+from perdure_sidecar.core import children, deliveries, generations, retention, starts
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.instance import Detail
@@ -116,7 +116,7 @@ def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -
     header.ClearField("start_at")
     header.queued, header.times_out_at = False, 0
     if (kept := draft.policy.retention_of(draft.name, status)) is not None:
-        header.expires_at = after(draft.now, max(0, kept))
+        retention.expire_after(draft, kept)
     if header.HasField("origin"):
         notify_origin(draft, header.origin, event.executionCompleted)
 

@@ -114,6 +114,8 @@ class Policy:
     activities_per_worker: int | None = None
     """How many a worker is sent at once under timeouts or priorities. None leaves it to its SDK."""
     workflow_policies: tuple[WorkflowPolicy, ...] = ()
+    skipped: int | None = None
+    """Under `--skip-time`, the microseconds by which the clock is ahead of real time."""
     _activities: dict[str, ActivityPolicy] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )

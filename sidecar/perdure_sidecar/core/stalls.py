@@ -5,11 +5,20 @@ A stalled workflow keeps all of its state, and its stall names the cause and the
 
 from itertools import chain
 
-from perdure.instants import Instant, after
+from perdure.instants import Instant
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries, Hold
-from perdure_sidecar.core import deliveries, delivery_keys, executions, intake, room, sdks, sizes
+from perdure_sidecar.core import (
+    deliveries,
+    delivery_keys,
+    executions,
+    intake,
+    retention,
+    room,
+    sdks,
+    sizes,
+)
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
@@ -227,7 +236,7 @@ def _set(draft: Draft, stall: st.Stall) -> None:
     header.stall.CopyFrom(stall)
     header.stall.since = draft.now
     if (kept := draft.policy.retention_of(draft.name, Status.STALLED)) is not None:
-        header.expires_at = after(draft.now, max(0, kept))
+        retention.expire_after(draft, kept)
 
 
 def carry_over(draft: Draft, event: pb.ExecutionStalledEvent) -> None:

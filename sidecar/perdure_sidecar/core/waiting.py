@@ -13,7 +13,7 @@ from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
 from perdure.wire.peers_pb2 import SlotHolders
-from perdure_sidecar.core import deliveries, stalls, starts
+from perdure_sidecar.core import deliveries, retention, stalls, starts
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.places import QueuePlace, behind_rate, with_place
@@ -68,7 +68,7 @@ def waits_of(
     waits = list(_of_absent_apps(instance, actions, around))
     if instance.live:
         waits += chain(
-            _of_status(instance, events),
+            _of_status(instance, events, policy),
             _of_slot(instance, around.place, policy),
             _of_turn(instance, around, policy),
             _of_activities(instance, actions, around, policy),
@@ -83,7 +83,9 @@ def _at(event: pb.HistoryEvent) -> Instant:
     return from_timestamp(event.timestamp)
 
 
-def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterator[Waiting]:
+def _of_status(
+    instance: Instance, events: Sequence[pb.HistoryEvent], policy: Policy
+) -> Iterator[Waiting]:
     header, summary = instance.header, instance.summary
     if header.HasField("stall") or instance.damage:
         stall = stalls.unreadable(instance.damage) if instance.damage else header.stall
@@ -92,7 +94,7 @@ def _of_status(instance: Instance, events: Sequence[pb.HistoryEvent]) -> Iterato
             kind="blob" if is_blob else "stall",
             name=reason_name(stall.reason),
             since=header.stall.since or summary.updated_at,
-            until=header.expires_at,
+            until=header.expires_at and header.expires_at - retention.shift(policy),
             detail=stall.description.removesuffix(stall.remedy).rstrip(),
             remedy=stall.remedy,
         )

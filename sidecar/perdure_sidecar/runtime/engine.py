@@ -59,6 +59,9 @@ from perdure_sidecar.runtime.reminders.writer import ReminderWriter
 from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.settings import Settings
+from perdure_sidecar.runtime.skipping.clock import SkippingClock
+from perdure_sidecar.runtime.skipping.outlook import Outlook
+from perdure_sidecar.runtime.skipping.skipper import Commits, TimeSkipper
 from perdure_sidecar.runtime.slots.service import Slots
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
@@ -101,7 +104,7 @@ class Engine:
         cluster: Cluster | None = None,
     ) -> None:
         self._context = context = Context(
-            _on_store(settings, store),
+            _completed(settings, store, clock),
             CircuitBreaker(store, clock),
             clock,
             rng,
@@ -122,6 +125,8 @@ class Engine:
         self._dispatcher = dispatcher = Dispatcher(context, pool, permits, peers, self)
         self._batcher = CompletionBatcher(lambda: 0 if pool.paused else dispatcher.unanswered)
         self._admission = Admission(clock, dispatcher)
+        if isinstance(clock, SkippingClock):
+            watcher = commits = Commits(watcher)
         self._cache = cache = InstanceCache(context, self, watcher)
         self._waits = waits = Waits(context, cache, lambda: pool.has_worker)
         stalls = StallReporter(context, cache, router)
@@ -184,6 +189,10 @@ class Engine:
         self._pauses = PauseWatch(context, dispatcher)
         self._inspector = Inspector(context, jobs, pool, permits)
         self._client = self._client_of(settings.policy.app_id)
+        self.skipper: TimeSkipper | None = None
+        if isinstance(clock, SkippingClock):
+            outlook = Outlook(context, cache, dispatcher, reconciler, slots, router)
+            self.skipper = TimeSkipper(context, clock, outlook, waits, commits, self._clock_jumped)
 
     # ---- Starting and stopping
 
@@ -216,6 +225,8 @@ class Engine:
         self._pauses.check()
         self._reminders.start()
         self._sweep.start()
+        if self.skipper:
+            self.skipper.start()
         self._serving = True
         self._begun.set_result(None)
 
@@ -227,6 +238,8 @@ class Engine:
         """Hands out no new work, and waits up to `grace` for what workers have to be saved."""
         deadline = asyncio.get_running_loop().time() + grace
         self._serving = False
+        if self.skipper:
+            self.skipper.stop()
         self._dispatcher.pause()
         self._batcher.flush()
         self.workers_changed(False)
@@ -249,7 +262,7 @@ class Engine:
     def reconfigure(self, settings: Settings) -> None:
         """Limits, policies, retention and the choice of path take effect at once."""
         earlier = self._context.settings.policy.workflow_policies
-        self._context.settings = _on_store(settings, self._context.store)
+        self._context.settings = _completed(settings, self._context.store, self._context.clock)
         self._dispatcher.reconfigure()
         if settings.policy.workflow_policies != earlier:
             self._slots.reconsider(read_again=True)
@@ -373,6 +386,11 @@ class Engine:
             self._waits.release_unservable()
         self._peers.workers_changed()
 
+    def _clock_jumped(self) -> None:
+        context = self._context
+        context.settings = _completed(context.settings, context.store, context.clock)
+        self._sweep.clock_jumped()
+
     def _client_of(self, app_id: str) -> WorkflowClient:
         return WorkflowClient(
             self._context, self._router, self._admission, self._reconciler, app_id
@@ -409,8 +427,11 @@ class Engine:
             worker.ping()
 
 
-def _on_store(settings: Settings, store: Store) -> Settings:
-    return replace(settings, policy=replace(settings.policy, store_id=store.identity))
+def _completed(settings: Settings, store: Store, clock: Clock) -> Settings:
+    """Adds what the core has to know about the store and the clock."""
+    skipped = clock.skipped if isinstance(clock, SkippingClock) else None
+    policy = replace(settings.policy, store_id=store.identity, skipped=skipped)
+    return replace(settings, policy=policy)
 
 
 async def _every(seconds: float, act: Callable[[], None]) -> None:

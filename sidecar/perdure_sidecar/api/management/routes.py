@@ -9,7 +9,7 @@ from perdure.jobs import SchedulerUnavailable
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.bodies import Bodies
 from perdure_sidecar.api.errors import ApiError
-from perdure_sidecar.api.management import actions, reads, requests, schedules
+from perdure_sidecar.api.management import actions, clock, reads, requests, schedules
 from perdure_sidecar.api.management.browsers import refuse_web_pages
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core import errors
@@ -28,6 +28,7 @@ _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "history": (requests.OfHistory, reads.history),
     "explain": (requests.OfInstance, reads.explain),
     "reminders": (requests.OfReminders, reads.reminders),
+    "clock": (requests.Parameters, clock.read),
     "schedules": (schedules.OfSchedules, schedules.page),
     "schedule": (schedules.OfSchedule, schedules.get),
 }
@@ -41,6 +42,9 @@ _ACTIONS: Mapping[str, tuple[type[requests.Body], _Answer]] = {
     "terminate": (requests.Terminate, actions.terminate),
     "purge": (requests.Purge, actions.purge),
     "rerun": (requests.Rerun, actions.rerun),
+    "advance-clock": (clock.Advance, clock.advance),
+    "pause-skipping": (requests.Body, clock.pause),
+    "resume-skipping": (requests.Body, clock.resume),
     "create-schedule": (schedules.Create, schedules.create),
     "trigger-schedule": (schedules.Named, schedules.trigger),
     "pause-schedule": (schedules.Named, schedules.pause),

@@ -90,6 +90,11 @@ class InstanceCache:
         self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
         context.metrics.before_scrape(lambda: context.metrics.cache_size.set(self._size))
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether any instance is being loaded or changed."""
+        return any(entry.busy for entry in self._entries.values())
+
     def peek(self, instance_id: str) -> Instance | None:
         entry = self._entries.get(instance_id)
         return entry.instance if entry else None

@@ -88,6 +88,13 @@ class Waits:
             if not waiters:
                 del self._waiters[instance_id]
 
+    def awaited_to_end(self) -> list[str]:
+        return [
+            instance_id
+            for instance_id, waiters in self._waiters.items()
+            if any(w.wait.until == st.Wait.ENDED and not w.answer.done() for w in waiters)
+        ]
+
     def notify(self, instance: Instance) -> None:
         if instance.damage and not instance.live and Detail.END not in instance.details:
             return  # Its waiters will look at the store, and be refused.

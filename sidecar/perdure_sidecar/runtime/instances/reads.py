@@ -1,6 +1,6 @@
 """Reads that go straight to the store. They need no owner, so any sidecar serves them."""
 
-from collections.abc import AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Collection, Sequence
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.errors import Unavailable
@@ -38,6 +38,17 @@ async def read_newest(
         return await store.newest(query, after, limit)
     except StoreUnavailable as error:
         raise Unavailable(str(error)) from error
+
+
+async def pages(
+    query: Callable[[Summary | None, int], Awaitable[Sequence[Summary]]],
+) -> AsyncGenerator[Sequence[Summary], None]:
+    last = None
+    while page := await query(last, PAGE):
+        yield page
+        if len(page) < PAGE:
+            return
+        last = page[-1]
 
 
 async def live_rows(store: Store, glob: str) -> AsyncIterator[Sequence[Summary]]:

@@ -47,7 +47,8 @@ class BlobCollector:
         root = blob_keys.root(context.settings.policy, offload.key_prefix)
         # Fixed before any instance is read: by then, whatever is this old was committed or never
         # will be, since no writer commits a blob that is half as old.
-        old = after(context.clock.now(), -offload.grace_period)
+        real_now = context.clock.now() - (context.settings.policy.skipped or 0)
+        old = after(real_now, -offload.grace_period)
         target = await context.payloads.blob_stores.target(offload.component)
         batch: list[tuple[str, str]] = []
         async for blob in target.list(root):

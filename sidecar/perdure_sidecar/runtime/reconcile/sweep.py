@@ -5,7 +5,7 @@ reminders as they come near. An instance that sleeps is not loaded.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -22,13 +22,12 @@ from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
 from perdure_sidecar.runtime.instances.cache import InstanceCache
-from perdure_sidecar.runtime.instances.reads import live_rows
+from perdure_sidecar.runtime.instances.reads import PAGE, live_rows, pages
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reminders.alarms import NEXT_ALARM, AlarmReminders
 from perdure_sidecar.runtime.reminders.writer import MAX_BATCH, ReminderWriter
 from perdure_sidecar.stores.protocol import StoreUnavailable
 
-PAGE = 500
 AT_ONCE = 16
 MAX_COUNTED = 10_000
 MAX_BACKLOG = 200_000
@@ -127,13 +126,17 @@ class Sweep:
         self._upcoming.ask(shards)
         self._overdue.ask(shards)
 
+    def clock_jumped(self) -> None:
+        """Alarms that were distant may now be near."""
+        self._upcoming.ask(self._context.shards)
+
     def worker_arrived(self) -> None:
         self._work.ask(self._context.shards)
 
     async def count_needing_worker(self) -> int:
         context, count = self._context, 0
-        async with aclosing(_pages(partial(context.store.needing_worker, context.shards))) as pages:
-            async for page in pages:
+        async with aclosing(pages(partial(context.store.needing_worker, context.shards))) as scan:
+            async for page in scan:
                 count += sum(row.status != Status.STALLED for row in page)
                 if count >= MAX_COUNTED:
                     break
@@ -142,7 +145,7 @@ class Sweep:
     async def _sweep_upcoming(self, shards: frozenset[int], asked: bool) -> None:
         context, horizon, last = self._context, self._alarms.horizon(), None
         self._alarms.begin_scan()
-        async for page in _pages(partial(context.store.due, shards, horizon)):
+        async for page in pages(partial(context.store.due, shards, horizon)):
             now, last = context.clock.now(), page[-1]
             for row in map(self._latest, page):
                 if row.due_at is None or not context.owns(row.instance_id):
@@ -173,7 +176,7 @@ class Sweep:
 
     async def _sweep_overdue(self, shards: frozenset[int], asked: bool) -> None:
         now = self._context.clock.now()
-        async for page in _pages(partial(self._context.store.due, shards, now)):
+        async for page in pages(partial(self._context.store.due, shards, now)):
             await self._recover_all(list(map(self._latest, page)), asked, rearm=True)
 
     async def _sweep_leftovers(self, shards: frozenset[int], asked: bool) -> None:
@@ -199,7 +202,7 @@ class Sweep:
         dispatcher = self._dispatcher
         if not self._activities.can_run:
             return
-        async for page in _pages(partial(self._context.store.needing_worker, shards)):
+        async for page in pages(partial(self._context.store.needing_worker, shards)):
             while dispatcher.turns.waiting + dispatcher.activities.waiting >= MAX_BACKLOG:  # noqa: ASYNC110
                 await asyncio.sleep(1)
             if not self._activities.can_run:
@@ -263,14 +266,3 @@ class Sweep:
             return True
         grace = self._context.settings.periods.start_backstop
         return not asked and after(row.updated_at, grace) < self._context.clock.now()
-
-
-async def _pages(
-    query: Callable[[Summary | None, int], Awaitable[Sequence[Summary]]],
-) -> AsyncGenerator[Sequence[Summary], None]:
-    last = None
-    while page := await query(last, PAGE):
-        yield page
-        if len(page) < PAGE:
-            return
-        last = page[-1]

@@ -57,7 +57,12 @@ class SlotAllocator:
         self._sends = asyncio.Semaphore(ADMITS_AT_ONCE)
         self._ends: deque[float] = deque(maxlen=ENDS_REMEMBERED)
         self._stopped = False
+        self._resting = False
         self._task = context.tasks.spawn_critical(self._run(), "maxRunning")
+
+    @property
+    def is_busy(self) -> bool:
+        return not self._resting or self._woken.is_set() or bool(self._admitting)
 
     def stop(self) -> None:
         self._stopped = True
@@ -104,7 +109,9 @@ class SlotAllocator:
                 intervals = max(1, self._rows_read / ROWS_PER_INTERVAL)
                 delay = intervals * context.settings.periods.sweep_interval
                 timer = loop.call_later(delay, self.read_again)
+            self._resting = True
             await self._woken.wait()
+            self._resting = False
 
     async def _read(self) -> tuple[list[Ticket], list[Ticket], list[Ticket]]:
         """Returns those that run without a slot, those that hold one and have ended, and those

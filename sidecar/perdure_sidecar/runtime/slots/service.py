@@ -33,6 +33,11 @@ class Slots:
         self._unsent: dict[str, st.Slots] = {}
         context.metrics.before_scrape(self._measure)
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a queued workflow may be about to start."""
+        return bool(self._unsent) or any(each.is_busy for each in self._allocators.values())
+
     def reconsider(self, *, read_again: bool) -> None:
         """After an edit, or a takeover from a sidecar that may have died with reports unsent."""
         context = self._context

@@ -1,0 +1,1 @@
+"""Skips time for tests. Nothing here runs without `--skip-time`."""
