@@ -52,7 +52,7 @@ class Sidecar:
     ) -> None:
         self.app_id = app_id
         self._config = config
-        self._flags = [*(["--skip-time"] if skip_time else []), *map(os.fspath, flags)]
+        self._flags = [*(["--skip-time"] if skip_time else []), *map(str, flags)]
         self._cleanup = ExitStack()
         self._log: Path | None = None
         self._last_log = ""

@@ -21,7 +21,7 @@ HOUR, DAY = 3600, 86400
 
 
 def skipper(lab):
-    return lab.app.sidecars[0].engine.skipper
+    return lab.app.sidecars[0].engine.skipper()
 
 
 def skipped(lab):

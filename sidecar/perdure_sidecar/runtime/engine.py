@@ -189,10 +189,10 @@ class Engine:
         self._pauses = PauseWatch(context, dispatcher)
         self._inspector = Inspector(context, jobs, pool, permits)
         self._client = self._client_of(settings.policy.app_id)
-        self.skipper: TimeSkipper | None = None
+        self._skipper: TimeSkipper | None = None
         if isinstance(clock, SkippingClock):
             outlook = Outlook(context, cache, dispatcher, reconciler, slots, router)
-            self.skipper = TimeSkipper(context, clock, outlook, waits, commits, self._clock_jumped)
+            self._skipper = TimeSkipper(context, clock, outlook, waits, commits, self._clock_jumped)
 
     # ---- Starting and stopping
 
@@ -225,8 +225,8 @@ class Engine:
         self._pauses.check()
         self._reminders.start()
         self._sweep.start()
-        if self.skipper:
-            self.skipper.start()
+        if self._skipper:
+            self._skipper.start()
         self._serving = True
         self._begun.set_result(None)
 
@@ -238,8 +238,8 @@ class Engine:
         """Hands out no new work, and waits up to `grace` for what workers have to be saved."""
         deadline = asyncio.get_running_loop().time() + grace
         self._serving = False
-        if self.skipper:
-            self.skipper.stop()
+        if self._skipper:
+            self._skipper.stop()
         self._dispatcher.pause()
         self._batcher.flush()
         self.workers_changed(False)
@@ -280,6 +280,10 @@ class Engine:
 
     def inspector(self) -> Inspector:
         return self._inspector
+
+    def skipper(self) -> TimeSkipper | None:
+        """None unless the sidecar skips time."""
+        return self._skipper
 
     def connect_worker(self, profile: WorkerProfile) -> Worker:
         if not self._serving:

@@ -50,7 +50,7 @@ async def resume(engine: Engine, _: object) -> Json:
 
 
 def _skipper(engine: Engine) -> TimeSkipper:
-    if engine.skipper is None:
+    if (skipper := engine.skipper()) is None:
         message = "This sidecar keeps real time. For a test, start one with --skip-time."
         raise ApiError(409, "ERR_REAL_TIME", message)
-    return engine.skipper
+    return skipper
