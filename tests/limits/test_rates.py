@@ -84,7 +84,7 @@ async def test_the_whole_rate_follows_the_replica_that_is_busy(lab):
     await until(lambda: min(s.metric("rate_limit_share") for s in sidecars) == 3, 4)
 
 
-@pytest.mark.parametrize("per", [0.2, 5])
+@pytest.mark.parametrize("per", sized(usual=[2], full=[0.2, 2, 30]))
 @simulated(schedulers=1)
 async def test_one_hand_over_a_period_is_shared_among_three_replicas(lab, per):
     sidecars = await deploy(lab, activity("mail", 1, per), sidecars=3)
@@ -199,7 +199,7 @@ async def test_a_suspect_keeps_no_worker_idle_while_it_waits_for_a_token(lab):
     await lab.output("poison", within=40)
 
 
-@pytest.mark.parametrize("sidecars", [1, 2])
+@pytest.mark.parametrize("sidecars", sized(usual=[2], full=[1, 2]))
 @simulated(schedulers=1)
 async def test_edits_apply_to_work_that_is_already_queued(lab, sidecars):
     await deploy(lab, sidecars=sidecars, activity_limit=Limit(2))
