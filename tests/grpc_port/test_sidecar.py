@@ -27,6 +27,7 @@ PAUSE_SECONDS = sized(usual=2, full=35)
 
 def start(directory, server):
     periods = {"reaper_scan_interval": "300ms", "long_pause": f"{PAUSE_SECONDS * 0.75}s"}
+    periods["wait_recheck"] = "1h"  # On a slow machine, so many rechecks would leave no time over.
     return Sidecar(directory, fast_path=True, periods=periods, env={"PERDURE_GRPC_SERVER": server})
 
 
