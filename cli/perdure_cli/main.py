@@ -22,6 +22,7 @@ _LOADED_ON_USE = {
     "schedule": "perdure_cli.schedule",
     "reminders": "perdure_cli.reminders",
     "clock": "perdure_cli.clock",
+    "replay": "perdure_cli.replay.command:commands",
     "import": "perdure_cli.importing:commands",
 }
 _WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders", "clock")

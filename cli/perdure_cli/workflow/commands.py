@@ -9,7 +9,7 @@ import typer
 from perdure_cli.client import Client, Target
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, Output, note, say, to_the_second
-from perdure_cli.workflow import bulk, explanation, flags, history, listing
+from perdure_cli.workflow import bulk, explanation, export, flags, history, listing
 from perdure_cli.workflow.flags import Filters, option
 
 workflow = group("workflow", "Find, explain and operate workflows. Also: wf.")
@@ -81,6 +81,17 @@ def list_(
 def history_(*, instance_id: flags.Id, output: Output = Format.SHORT, target: Target) -> None:
     """Show the events of a workflow's current execution."""
     target.run(partial(history.show, instance_id=instance_id, form=output))
+
+
+@workflow.command("export", cls=flags.Filtered)
+def export_(
+    *,
+    filters: Filters,
+    limit: Annotated[int, typer.Option(min=0, metavar="N", help="The newest N. 0 is all.")] = 0,
+    target: Target,
+) -> None:
+    """Print whole histories, with their payloads, for `perdure replay`."""
+    target.run(partial(export.write, filters=filters, limit=limit))
 
 
 @workflow.command()

@@ -42,8 +42,11 @@ func take(ctx *workflow.WorkflowContext, step string, j job) error {
 		return ctx.CallActivity(step, input, workflow.WithActivityRetryPolicy(&policy)).Await(nil)
 	}
 	if strings.HasPrefix(step, "patch") {
-		ctx.IsPatched(step)
-		return nil
+		activity, guards := strings.CutPrefix(step, "patched-")
+		if !ctx.IsPatched(step) || !guards {
+			return nil
+		}
+		step = activity
 	}
 	return ctx.CallActivity(step, input).Await(nil)
 }

@@ -32,7 +32,7 @@ def is_ordinary(draft: Draft, response: pb.WorkflowResponse) -> bool:
 
 
 def lacks_workflow(response: pb.WorkflowResponse, name: str) -> bool:
-    failure = _failure_in(response)
+    failure = failure_in(response)
     return failure is not None and sdks.lacks_workflow(failure, name)
 
 
@@ -58,10 +58,10 @@ def missing_workflow(draft: Draft) -> st.Stall | None:
 
 def reported_divergence(draft: Draft, response: pb.WorkflowResponse) -> st.Stall | None:
     """The stall for an answer in which the SDK itself says that the code is not deterministic."""
-    failure = _failure_in(response)
+    failure = failure_in(response)
     if failure is None or not _is_guarded(draft) or not sdks.reports_divergence(failure):
         return None
-    return diverged(draft.id, _words_of(failure))
+    return diverged(draft.id, words_of(failure))
 
 
 def needs_check(draft: Draft, response: pb.WorkflowResponse, *, may_overlook: bool = False) -> bool:
@@ -72,12 +72,12 @@ def needs_check(draft: Draft, response: pb.WorkflowResponse, *, may_overlook: bo
     the worker is new to the execution and its SDK `may_overlook` a step that its code has added.
     """
     highest = draft.ledger.highest_action_id
-    reuses_id = any(0 <= action.id <= highest and _is_step(action) for action in response.actions)
+    reuses_id = any(0 <= action.id <= highest and is_step(action) for action in response.actions)
     # An ending is left out: Java ends a workflow that has returned whenever nothing is pending.
     may_be_added = may_overlook and any(
-        _is_step(action) and not action.HasField("completeWorkflow") for action in response.actions
+        is_step(action) and not action.HasField("completeWorkflow") for action in response.actions
     )
-    is_doubtful = reuses_id or may_be_added or _failure_in(response) is not None
+    is_doubtful = reuses_id or may_be_added or failure_in(response) is not None
     if not (_is_guarded(draft) and is_doubtful):
         return False
     repeats = answers.read(draft, response.actions) is None
@@ -91,7 +91,7 @@ def fails_without_patches(draft: Draft, response: pb.WorkflowResponse) -> bool:
     """
     if not draft.ledger.patches or response.version.patches:
         return False
-    failure = _failure_in(response)
+    failure = failure_in(response)
     return bool(failure and not sdks.reports_divergence(failure)) and needs_check(draft, response)
 
 
@@ -101,7 +101,7 @@ def ran_out_of_retry_time(instance: Instance, replayed: pb.WorkflowResponse) -> 
     durabletask-dapr 0.17.0 and earlier compare `retry_timeout` with the real time. Once it has
     passed, a replay raises the first attempt's error, where history has the first retry's timer.
     """
-    failure = _failure_in(replayed)
+    failure = failure_in(replayed)
     if failure is None or failure.errorType != "TaskFailedError":
         return False
     timer = "timerCreated", replayed.actions[-1].id
@@ -121,9 +121,9 @@ def _goes_beyond_retrying(event: pb.HistoryEvent) -> bool:
 
 def divergence_in(instance_id: str, replayed: pb.WorkflowResponse) -> st.Stall | None:
     """Judges the answer to a history with nothing new, in which matching code does nothing."""
-    if (failure := _failure_in(replayed)) is not None:
-        return diverged(instance_id, _words_of(failure))
-    steps = (f"On replay it {_described(a)}." for a in replayed.actions if _is_step(a))
+    if (failure := failure_in(replayed)) is not None:
+        return diverged(instance_id, words_of(failure))
+    steps = (f"On replay it {_described(a)}." for a in replayed.actions if is_step(a))
     return next((diverged(instance_id, step) for step in steps), None)
 
 
@@ -156,7 +156,7 @@ def _has_every_action(draft: Draft) -> bool:
     return True
 
 
-def _failure_in(response: pb.WorkflowResponse) -> pb.TaskFailureDetails | None:
+def failure_in(response: pb.WorkflowResponse) -> pb.TaskFailureDetails | None:
     for action in response.actions:
         if _fails(action):
             return action.completeWorkflow.failureDetails
@@ -168,12 +168,12 @@ def _fails(action: pb.WorkflowAction) -> bool:
     return ends and action.completeWorkflow.workflowStatus == pb.ORCHESTRATION_STATUS_FAILED
 
 
-def _is_step(action: pb.WorkflowAction) -> bool:
+def is_step(action: pb.WorkflowAction) -> bool:
     """Java repeats a `sendEvent` on every turn, and older SDKs recorded no endless timer."""
     return not action.HasField("sendEvent") and action.createTimer.fireAt.seconds < NEVER_SECONDS
 
 
-def _words_of(failure: pb.TaskFailureDetails) -> str:
+def words_of(failure: pb.TaskFailureDetails) -> str:
     if sdks.reports_divergence(failure):
         return f"The SDK says: {failure.errorMessage[:_QUOTED].rstrip('.')}."
     # The app's own message may hold a payload, and a stall is logged and not encrypted.

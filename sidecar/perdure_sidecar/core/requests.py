@@ -6,6 +6,7 @@ from functools import lru_cache
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import retries
+from perdure_sidecar.core.exports import Export
 from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.instance import Detail, Instance
 from perdure_sidecar.core.sdks import Traits
@@ -44,6 +45,26 @@ def history_for(
     if not traits.repeats_sent_events:
         return history
     return pb.GetInstanceHistoryResponse(events=_without({"eventSent"}, history.events))
+
+
+def past_events(events: Sequence[pb.HistoryEvent], traits: Traits) -> list[bytes]:
+    """Each event as a part of a request. The part is empty if the SDK is not sent that event."""
+    parts = []
+    for event in events:
+        request = pb.WorkflowRequest(pastEvents=_without(traits.not_sent, [event]))
+        for shown in request.pastEvents:
+            retries.show_sdk_id(shown)
+        parts.append(request.SerializeToString())
+    return parts
+
+
+def replay_parts(export: Export, past: Sequence[bytes], length: int) -> list[bytes]:
+    """A turn with nothing new, which replays the first `length` of an export's `past_events`."""
+    request = pb.WorkflowRequest(instanceId=export.instance_id, propagatedHistory=export.propagated)
+    request.executionId.value = export.execution_id
+    started = request.newEvents.add(eventId=-1, timestamp=export.events[length - 1].timestamp)
+    started.workflowStarted.SetInParent()
+    return [*past[:length], request.SerializeToString()]
 
 
 def _without(kinds: Set[str], events: Sequence[pb.HistoryEvent]) -> list[pb.HistoryEvent]:

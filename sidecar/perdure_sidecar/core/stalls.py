@@ -96,23 +96,9 @@ def unavailable(error: PayloadUnavailable) -> st.Stall:
 def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Stall | None:
     if not is_current(draft, turn):
         return None
-    if any(map(_lacks_version, response.actions)):
-        version = draft.header.version_name
-        return new_stall(
-            pb.VERSION_NOT_AVAILABLE,
-            f"Version not available: no connected worker has version {version!r} of workflow "
-            f"{draft.name!r}.",
-            "It resumes when a worker with that version connects.",
-        )
     recorded = draft.ledger.patches
-    if recorded and tuple(response.version.patches[: len(recorded)]) != recorded:
-        return new_stall(
-            pb.PATCH_MISMATCH,
-            f"Patch mismatch: history has the patches {list(recorded[:20])}, and the code checked "
-            f"{response.version.patches[:20]}.",
-            "It resumes when a worker connects whose code checks the recorded patches, in that "
-            "order.",
-        )
+    if stall := wrong_version(draft.name, draft.header.version_name, recorded, response):
+        return stall
     size = response.ByteSize()
     if refusal := intake.refusal_of_answer(response, size, (draft.header.version_name, *recorded)):
         return new_stall(
@@ -123,6 +109,28 @@ def in_answer(draft: Draft, turn: Turn, response: pb.WorkflowResponse) -> st.Sta
     return _oversize_answer(draft.id, turn, response, size, draft.policy) or _overfills_outbox(
         draft, turn, response, size
     )
+
+
+def wrong_version(
+    name: str, version: str, recorded: tuple[str, ...], response: pb.WorkflowResponse
+) -> st.Stall | None:
+    """The stall for code that lacks the version, or the patches, that a history has recorded."""
+    if any(map(_lacks_version, response.actions)):
+        return new_stall(
+            pb.VERSION_NOT_AVAILABLE,
+            f"Version not available: no connected worker has version {version!r} of workflow "
+            f"{name!r}.",
+            "It resumes when a worker with that version connects.",
+        )
+    if recorded and tuple(response.version.patches[: len(recorded)]) != recorded:
+        return new_stall(
+            pb.PATCH_MISMATCH,
+            f"Patch mismatch: history has the patches {list(recorded[:20])}, and the code checked "
+            f"{response.version.patches[:20]}.",
+            "It resumes when a worker connects whose code checks the recorded patches, in that "
+            "order.",
+        )
+    return None
 
 
 def record(draft: Draft, turn: Turn, stall: st.Stall) -> bool:

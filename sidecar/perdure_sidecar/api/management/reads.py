@@ -7,7 +7,8 @@ from importlib.metadata import version
 
 from perdure_sidecar.api.management import cursors, events, requests, views
 from perdure_sidecar.api.management.views import Json
-from perdure_sidecar.core.errors import NoSuchInstance, NotFound
+from perdure_sidecar.core import exports
+from perdure_sidecar.core.errors import NoSuchInstance, NotFound, Unsupported
 from perdure_sidecar.core.records import Section, Snapshot, Summary
 from perdure_sidecar.core.schedule_ids import is_row
 from perdure_sidecar.runtime.engine import Engine
@@ -123,6 +124,22 @@ async def history(engine: Engine, asked: requests.OfHistory) -> Json:
         if len(page) % _EVENTS_PER_PASS == 0:
             await asyncio.sleep(0)
     return {"executionId": execution_id, "total": len(whole), "events": page}
+
+
+async def export(engine: Engine, asked: requests.OfInstance) -> Json:
+    status, found = await engine.inspector().export(asked.id)
+    converted = []
+    try:
+        for event in found.events:
+            converted.append(exports.as_json(event))
+            if len(converted) % _EVENTS_PER_PASS == 0:
+                await asyncio.sleep(0)
+    except ValueError:
+        raise Unsupported(
+            f"Event {len(converted)} has a time outside the years 1 to 9999, which an export "
+            "cannot hold. Leave this workflow out with a filter."
+        ) from None
+    return exports.document(found, converted) | {"status": status.name}
 
 
 async def explain(engine: Engine, asked: requests.OfInstance) -> Json:

@@ -26,6 +26,7 @@ _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "instances": (requests.OfInstances, reads.instances),
     "instance": (requests.OfInstance, reads.instance),
     "history": (requests.OfHistory, reads.history),
+    "export": (requests.OfInstance, reads.export),
     "explain": (requests.OfInstance, reads.explain),
     "reminders": (requests.OfReminders, reads.reminders),
     "clock": (requests.Parameters, clock.read),

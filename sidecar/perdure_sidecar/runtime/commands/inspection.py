@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 from perdure.instants import Instant
 from perdure.jobs import Job, JobKey, Jobs
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import exports
+from perdure_sidecar.core.envelopes import may_hold_one
+from perdure_sidecar.core.errors import NoSuchInstance, WorkflowError
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
+from perdure_sidecar.core.stalls import unreadable
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.permits import LimitUse, Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
@@ -15,7 +20,7 @@ from perdure_sidecar.runtime.dispatch.queue_reports import (
     priority_uses,
     rate_uses,
 )
-from perdure_sidecar.runtime.instances.reads import read_snapshot
+from perdure_sidecar.runtime.instances.reads import read_instance, read_snapshot
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Query
 
@@ -62,6 +67,21 @@ class Inspector:
 
     async def snapshot(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
         return await read_snapshot(self._context.store, instance_id, sections)
+
+    async def export(self, instance_id: str) -> tuple[Status, exports.Export]:
+        """The status and the history, with every payload restored. Raises `WorkflowError`."""
+        instance = await read_instance(self._context.store, instance_id)
+        if instance is None:
+            raise NoSuchInstance.named(instance_id)
+        if instance.damage:
+            raise WorkflowError(unreadable(instance.damage).description)
+        export = exports.of_instance(self.settings().policy.app_id, instance)
+        whole = pb.WorkflowRequest(pastEvents=export.events, propagatedHistory=export.propagated)
+        if may_hold_one(whole.SerializeToString()):
+            await self._context.payloads.restore(whole)
+        propagated = None if export.propagated is None else whole.propagatedHistory
+        export = export._replace(events=whole.pastEvents, propagated=propagated)
+        return instance.summary.status, export
 
     async def reminders(
         self, instance_id: str | None, after: JobKey | None, limit: int

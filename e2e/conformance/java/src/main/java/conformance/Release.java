@@ -40,7 +40,9 @@ final class Release {
       case "send" -> lowLevel(ctx).sendEvent(job.child, "item", 7);
       default -> {
         if (step.startsWith("patch")) {
-          ctx.isPatched(step);
+          if (ctx.isPatched(step) && step.startsWith("patched-")) {
+            take(ctx, step.substring("patched-".length()), job);
+          }
         } else {
           ctx.callActivity(step, input, Integer.class).await();
         }

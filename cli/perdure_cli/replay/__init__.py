@@ -1,0 +1,1 @@
+"""`perdure replay`: checks a build of an app against exported histories."""
