@@ -26,7 +26,7 @@ FAST := core recovery simulation multi_app manifests benchmarks/test_results.py 
 	placement/test_assignment.py placement/test_faults.py placement/test_scenarios.py \
 	scheduler/test_engine.py scheduler/test_service.py transport/test_faults.py \
 	importing/test_conversion.py docs/test_links.py docs/test_runtime_map.py test_wiring.py \
-	docs/test_limits.py
+	docs/test_limits.py replay/test_checks.py
 test-fast: $(READY)
 	$(BIN)/pytest -n 2 -m 'not slow' $(addprefix tests/,$(FAST))
 

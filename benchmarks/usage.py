@@ -1,5 +1,6 @@
 """The CPU and memory that other processes use."""
 
+import resource
 import sys
 import time
 from contextlib import suppress
@@ -48,3 +49,8 @@ def peak_mib(pid):
     if sys.platform != "linux":
         return resident_mib(pid)
     return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+
+
+def children_cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime

@@ -9,6 +9,7 @@ from benchmarks.rows import (
     outage,
     overload,
     relay,
+    replay,
     resting,
     retained,
     scheduler,
@@ -37,6 +38,7 @@ ROWS = {
     "relay": relay.relay,
     "import": importing.importing,
     "skip-time": skipping.skip_time,
+    "replay": replay.replay,
 }
 UNPROFILED = (
     "idle",
@@ -47,6 +49,7 @@ UNPROFILED = (
     "outage",
     "import",
     "skip-time",
+    "replay",
 )
 """These put no sidecar under load."""
 

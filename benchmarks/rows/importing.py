@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import resource
 import subprocess
 import time
 from contextlib import ExitStack, suppress
@@ -13,7 +12,7 @@ import asyncpg
 import yaml
 
 from benchmarks.results import Check, Result
-from benchmarks.usage import peak_mib
+from benchmarks.usage import children_cpu_seconds, peak_mib
 from perdure.wire import taskhub_pb2 as pb
 from tests.importing import dapr_stores
 from tests.support import servers
@@ -76,7 +75,7 @@ async def _bulk_insert(store, rows):
 def _import(store, directory, count):
     (directory / "store.yaml").write_text(yaml.safe_dump(store.manifest()))
     command = [*PERDURE, "import", "dapr", "--app-id", "shop", "--resources-path", directory]
-    began, cpu_before, peak = time.perf_counter(), _children_cpu_seconds(), 0
+    began, cpu_before, peak = time.perf_counter(), children_cpu_seconds(), 0
     with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE) as process:
         while process.poll() is None:
             with suppress(IndexError):  # A process that has ended has no memory to report.
@@ -85,10 +84,5 @@ def _import(store, directory, count):
         took, summary = time.perf_counter() - began, process.stdout.read().decode()
     if process.returncode or f"Imported {count:,} workflows." not in summary:
         raise RuntimeError(f"The import exited with status {process.returncode}: {summary!r}")
-    cpu = _children_cpu_seconds() - cpu_before
+    cpu = children_cpu_seconds() - cpu_before
     return {"instances/s": count / took, "seconds": took, "CPU seconds": cpu, "peak MiB": peak}
-
-
-def _children_cpu_seconds():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime

@@ -3,7 +3,7 @@
 import pytest
 
 from e2e.conformance.apps import command, running
-from tests.support.hub import Hub
+from tests.support.hub import Hub, pb
 from tests.support.operating import Commands
 from tests.support.replaying import counts, differences, replay_as_json
 
@@ -54,9 +54,10 @@ def histories(column, tmp_path_factory):
 
 
 def _run_the_other_workflows(app, hub):
-    names = ["chain", "fanOut", "nap", "doomed", "echo", *(["retry"] if app.sdk != "js" else [])]
+    names = ["chain", "fanOut", "doomed", "echo", *(["retry"] if app.sdk != "js" else [])]
     started = [app.start(name, {"start": 0, "count": 3}) for name in names]
     started += [app.start("parent", {"child": child, "count": 2}) for child in ("chain", "doomed")]
+    started.append(app.start("nap", 1))
     for name in ("collect", "relay"):
         started.append(instance := app.start(name, {"count": 2}))
         hub.records(instance, "executionStarted")
@@ -65,12 +66,15 @@ def _run_the_other_workflows(app, hub):
         hub.resume(instance)
     for instance in started:
         hub.finished(instance)
+    for source in started[:2]:
+        request = pb.RerunWorkflowFromEventRequest(sourceInstanceID=source, eventID=1)
+        hub.output(hub.call("RerunWorkflowFromEvent", request).newInstanceID)
 
 
 def test_a_replay_passes_unchanged_code(histories):
     found = counts(histories.replay("all", 0))
     assert list(found) == ["passed"]
-    assert found["passed"] >= 16
+    assert found["passed"] >= 18
 
 
 def test_a_replay_catches_an_added_step(histories):

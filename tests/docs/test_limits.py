@@ -8,6 +8,7 @@ import pytest
 from perdure import logs, metrics, status_ports
 from perdure.manifests.source import documents, files
 from perdure.transport import protocol
+from perdure_cli.replay import lines
 from perdure_sidecar.api import bodies, long_polls, metadata, workflows
 from perdure_sidecar.api.grpc.native import budget, connection
 from perdure_sidecar.api.grpc.native.requests import ARRIVAL_TIMEOUT_SECONDS
@@ -99,6 +100,7 @@ FIGURES = {
         *(files.MAX_FILE_BYTES, documents.MAX_DOCUMENTS),
         *(documents.MAX_VALUES, documents.MAX_DEPTH),
     ],
+    "A line of an export": [lines.MAX_LINE_CHARACTERS],
     "An instance that is imported": [rows.MAX_EVENTS, limits.MAX_NAME_BYTES],
 }
 

@@ -71,6 +71,7 @@ def _read_and_purge_everything(caller):
         _read(caller, "instance", id=row["id"])
         _read(caller, "explain", id=row["id"])
         kinds.update(e["type"] for e in _read(caller, "history", id=row["id"]).get("events", ()))
+        caller.http("GET", f"/perdure/v1/export?{urlencode({'id': row['id']})}")
         _act(caller, "terminate", id=row["id"])
 
     def is_empty():

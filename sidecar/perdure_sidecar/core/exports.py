@@ -1,6 +1,7 @@
 """One instance's history as `perdure workflow export` writes it and `perdure replay` reads it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from google.protobuf import json_format
@@ -95,11 +96,10 @@ def read(found: object) -> Export:
 
 
 def _parsed(found: Any, message: M, what: str) -> M:
-    try:
-        if isinstance(found, dict):
+    if isinstance(found, dict):
+        # The parser raises errors of many kinds, and their messages may quote a payload.
+        with suppress(Exception):
             return json_format.ParseDict(found, message)
-    except (json_format.Error, ValueError, TypeError, OverflowError):
-        pass  # Its message may quote a payload.
     raise Unreadable(
         f"Its {what} is damaged, or comes from a newer release. Export it again, or upgrade "
         "Perdure."

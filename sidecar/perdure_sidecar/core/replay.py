@@ -70,7 +70,7 @@ def checks_of(export: Export) -> list[Check]:
     """One for each turn, in order. There are none if the workflow's code has never run."""
     events, last_is_partial = _written_by_code(export)
     kinds = [event.WhichOneof("eventType") for event in events]
-    if "executionStarted" not in kinds:
+    if "executionStarted" not in kinds or {"workflowStarted", *_FROM_A_WORKER}.isdisjoint(kinds):
         return []
     # A rerun's history has the steps that were open after all the others, and lacks later ones.
     rerun_at = max((at for at, event in enumerate(events) if _begins_rerun(event)), default=-1)
@@ -104,8 +104,8 @@ def compare(export: Export, check: Check, response: pb.WorkflowResponse) -> Dive
     """Judges the answer of a worker that has the workflow."""
     failure = code.failure_in(response)
     if failure is not None and sdks.reports_divergence(failure):
-        step = check.steps[0].id if check.steps else None
-        return Divergence(step, "the recorded steps", f"a mismatch. {code.words_of(failure)}")
+        first = check.steps[0].id if check.steps else None
+        return Divergence(first, "the recorded steps", f"a mismatch. {code.words_of(failure)}")
     version = next(filter(None, (e.workflowStarted.version.name for e in export.events)), "")
     # An SDK may list no patches along with a failure.
     patches = () if failure is not None and not response.version.patches else check.patches
@@ -133,7 +133,7 @@ def _written_by_code(export: Export) -> tuple[Sequence[pb.HistoryEvent], bool]:
     for at, event in enumerate(events):
         if event.HasField("executionTerminated"):  # daprd, unlike us, terminates within a turn.
             return events[:at], export.is_imported or export.stops_mid_turn
-        if not event.HasField(_ENDING):
+        if not event.HasField("executionCompleted"):
             continue
         failure = event.executionCompleted.failureDetails
         if sdks.lacks_workflow(failure, export.name) or sdks.reports_divergence(failure):
