@@ -83,7 +83,8 @@ def checks_of(export: Export) -> list[Check]:
             end -= 1
         turn = events[start:end]
         patches += tuple(name for event in turn for name in event.workflowStarted.version.patches)
-        length = next((at for at in range(start, end) if kinds[at] in _FROM_A_WORKER), end)
+        answered = (at for at in range(max(start, first), end) if kinds[at] in _FROM_A_WORKER)
+        length = next(answered, end)
         checks.append(Check(length, _in_order(_recorded(turn)), patches, is_partial))
     if length < end and _ENDING not in kinds:  # No later turn shows the SDK the last one's steps.
         checks.append(Check(end, (), patches, is_partial))
