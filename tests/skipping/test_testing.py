@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import psutil
 import pytest
@@ -118,3 +119,12 @@ def test_the_sidecar_ends_if_the_tests_are_killed(tmp_path):
             return True
 
     eventually(has_ended)
+
+
+def test_a_run_file_with_several_apps_is_refused():
+    run_file = Path(__file__).parents[2] / "examples/multi_app"
+
+    result = CliRunner().invoke(app, ["run", "--skip-time", "--no-daprd", "-f", str(run_file)])
+
+    assert result.exit_code == 2
+    assert "--skip-time is for one app" in result.output
