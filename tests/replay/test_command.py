@@ -215,6 +215,14 @@ def test_a_crash_a_hang_and_a_damaged_line_leave_the_rest_checked(exported, tmp_
     assert counts(report) == {"passed": 1, "unchecked": 4}
 
 
+def test_a_worker_that_cannot_receive_a_history_loses_only_that_one(file_of):
+    environment = release(DAPR_GRPC_MAX_INBOUND_MESSAGE_SIZE_BYTES=str(THRESHOLD))
+    report = replay_as_json(file_of(["echo", "heir"]), APP, status=3, env=environment)
+
+    assert counts(report) == {"passed": 1, "unchecked": 1}
+    assert "dropped its stream" in report["findings"][0]["reason"]
+
+
 @pytest.mark.parametrize(
     ("command", "words"),
     [

@@ -58,7 +58,7 @@ class Build:
             if not answer.done():
                 if worker.gone.done():
                     await _first_of(_EXIT_TIMEOUT_SECONDS, app.ended)
-                cause = self._loss(app, worker.gone.done(), sum(map(len, parts)), worker.traits)
+                cause = self._loss(app, worker.gone.done(), sum(map(len, parts)))
                 app.send(signal.SIGKILL)
                 await self.stop()
                 raise WorkerLost(cause)
@@ -114,7 +114,7 @@ class Build:
             f"{cause} The command must start a workflow worker on DAPR_GRPC_PORT, and keep running."
         )
 
-    def _loss(self, app: Child, is_gone: bool, size: int, traits: Traits) -> str:
+    def _loss(self, app: Child, is_gone: bool, size: int) -> str:
         if app.ended.done():
             return f"The app exited with status {app.ended.result()} while it replayed this."
         if not is_gone:
@@ -122,10 +122,10 @@ class Build:
                 f"The worker gave no answer within {self._timeout:g} s. Look for a loop or a "
                 "blocking call in the workflow's code, or raise --timeout."
             )
-        cause = "The worker dropped its stream while it replayed this."
-        if size > traits.receive_limit.size:
-            cause += f" The history has {size:,} bytes, so raise the SDK's gRPC receive limit."
-        return cause
+        return (
+            f"The worker dropped its stream at a turn of {size:,} bytes. If that is over the SDK's "
+            "gRPC receive limit, raise the limit. Otherwise see the app's output."
+        )
 
 
 async def _end(child: Child) -> None:
