@@ -50,7 +50,7 @@ def large_results(execution):
 
 
 def large_child_results(execution):
-    _children(execution, 200, 3 * MEGABYTE)
+    _children(execution, 150, 3 * MEGABYTE)
 
 
 def wide(execution):
@@ -66,7 +66,7 @@ LOADS = {
     "1,000 children, each with 1 MB of history": (too_many_copies, "x" * MEGABYTE, "STALLED"),
     "60 children, each with 1 MB of history": (many_copies, "x" * MEGABYTE, "COMPLETED"),
     "80 activities return 8 MB each": (large_results, "", "STALLED"),
-    "200 children return 3 MB each": (large_child_results, "", "STALLED"),
+    "150 children return 3 MB each": (large_child_results, "", "STALLED"),
     "50,000 children": (wide, "", "STALLED"),
     "100,000 activities": (many_activities, "", "STALLED"),
     "20,000 waits time out": (expiring_waits, 20_000, "COMPLETED"),

@@ -20,6 +20,7 @@ from perdure.tasks import Tasks
 from perdure.together import until_one_ends
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar import tracing
+from perdure_sidecar.allocator import return_large_blocks
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.dapr_grpc import dapr_handlers
@@ -196,6 +197,7 @@ class Sidecar:
             await _first_of(engine.begun(), stop, refusal)
             if stop.done():
                 return
+            return_large_blocks()
             gc.freeze()  # What start-up built lives for ever, so the collector need not walk it.
             log.info("sidecar is ready", extra={**ports, "fast_path": self._settings.fast_path})
             on_ready(ports)

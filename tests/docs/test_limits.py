@@ -28,7 +28,7 @@ from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.retention import MAX_SKIPPED
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.commands.schedules import MAX_PAGE_BYTES
-from perdure_sidecar.runtime.dispatch import admission, workers
+from perdure_sidecar.runtime.dispatch import admission, large_answers, workers
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.skipping import skipper
 from perdure_sidecar.tracing import execution, export
@@ -77,6 +77,7 @@ FIGURES = {
     "Its undelivered requests": [room.MAX_OUTBOX_BYTES],
     "Workflows that are kept in memory": [Settings(Policy("app")).cache_bytes],
     "What one turn takes": [order.MAX_EVENTS_PER_TURN, order.MAX_BYTES_PER_TURN],
+    "Workers' answers of over": [large_answers.MAX_UNSTORED_BYTES],
     "Turns that are waiting": [admission.MAX_WAITING_TURNS],
     "First turns that are waiting": [admission.MAX_WAITING_TURNS],
     "Turns that one worker": [workers.TURN_WINDOW],

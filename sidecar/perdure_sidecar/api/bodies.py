@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure_sidecar.api.errors import ApiError
-from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 
 SMALL_BODY_BYTES = 64 << 10
 """A connection buffers about this much anyway, so such a body never waits."""

@@ -14,6 +14,7 @@ from enum import StrEnum
 from itertools import chain, islice
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.instance import status_of
@@ -22,7 +23,6 @@ from perdure_sidecar.importing import convert, rows
 from perdure_sidecar.importing.rows import DaprInstance, Unreadable
 from perdure_sidecar.importing.sources.protocol import Source, key_bytes
 from perdure_sidecar.importing.target import Held, Target
-from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 
 QUIET_SECONDS = 3.0
 """For how long the source has to stay as it is before anything is written."""

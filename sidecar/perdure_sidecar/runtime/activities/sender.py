@@ -9,6 +9,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.runtime.activities.state import Run
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.large_answers import LARGE_BYTES
 from perdure_sidecar.runtime.router import Router
 
 MAX_UNDELIVERED_BYTES = 64 << 20
@@ -76,4 +77,6 @@ class OutcomeSender:
 
     def _add_size(self, size: int) -> None:
         self._size += size
+        if abs(size) >= LARGE_BYTES:
+            self._dispatcher.large_answers.add(size)
         self._dispatcher.hold_activities(self._size > MAX_UNDELIVERED_BYTES)

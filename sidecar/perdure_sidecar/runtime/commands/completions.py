@@ -12,6 +12,7 @@ from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher, Token
 from perdure_sidecar.runtime.dispatch.hosted import HostedTurn
+from perdure_sidecar.runtime.dispatch.large_answers import LARGE_BYTES
 from perdure_sidecar.runtime.dispatch.workers import Work
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.turns.driver import TurnDriver
@@ -34,7 +35,8 @@ class Completions:
     _peers: Peers
 
     def turn_answered(self, response: pb.WorkflowResponse, peer: str) -> Awaitable[None] | None:
-        """What it returns has to be awaited. That is rare: the answer is not for open work."""
+        """What it returns has to be awaited. That is rare: the answer is large, or is not for
+        open work."""
         intake.trim_answer(response)
         work = self._dispatcher.answered(
             response.completionToken, peer, (response.instanceId, None)
@@ -48,7 +50,7 @@ class Completions:
             self._batcher.add(partial(self._guarded, work, partial(work.answered, response)))
         else:
             return self._other_turn(response, peer)
-        return None
+        return self._pace(response)
 
     def activity_answered(self, response: pb.ActivityResponse, peer: str) -> Awaitable[None] | None:
         if response.HasField("failureDetails"):
@@ -60,8 +62,14 @@ class Completions:
             self._batcher.add(
                 partial(self._guarded, work, partial(self._take_outcome, work, response))
             )
-            return None
+            return self._pace(response)
         return self._other_activity(response)
+
+    def _pace(self, response: pb.WorkflowResponse | pb.ActivityResponse) -> Awaitable[None] | None:
+        if response.ByteSize() < LARGE_BYTES:
+            return None
+        self._batcher.flush()
+        return self._dispatcher.large_answers.room()
 
     async def _other_turn(self, response: pb.WorkflowResponse, peer: str) -> None:
         if not await self._relay("workflow", response):

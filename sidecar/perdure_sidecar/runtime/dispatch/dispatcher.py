@@ -12,6 +12,7 @@ from perdure.wire.peers_pb2 import HostReport, RemoteTurn
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.hosted import HostedTurn
 from perdure_sidecar.runtime.dispatch.isolation import Isolation
+from perdure_sidecar.runtime.dispatch.large_answers import LargeAnswers
 from perdure_sidecar.runtime.dispatch.permits import Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
@@ -78,6 +79,7 @@ class Dispatcher:
         self.turns, self.activities, self.workers = pool.turns, pool.activities, pool.workers
         self._size_breaker = SizeBreaker(context.clock)
         self._isolation = Isolation(context, pool, self._enqueue, self.pump)
+        self.large_answers = LargeAnswers(context.clock)
         self._out: dict[str, Work] = {}
         self._serials = count(1)
         self._seen_peers: OrderedDict[str, None] = OrderedDict()

@@ -11,21 +11,15 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.ledger import TaskKey
-from perdure_sidecar.core.records import Section
-from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.accepted import AcceptedOutcomes
+from perdure_sidecar.runtime.instances.loads import MANY_ITEMS, Loads
 from perdure_sidecar.stores.protocol import Conflict, StoreUnavailable
 
 T = TypeVar("T")
 
 MAX_BATCH = 256
 MAX_CONFLICTS = 8
-MAX_CONCURRENT_LOADS = 16
-LARGE = 15_000
-"""With this many events, timers or children to deal with, one step can take half a second. It then
-runs in a thread, so that the loop keeps the lease and answers health checks."""
-_SMALLEST_EVENT_BYTES = 40
 
 
 class CommitObserver(Protocol):
@@ -87,7 +81,7 @@ class InstanceCache:
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._accepted = AcceptedOutcomes()
-        self._loads = asyncio.Semaphore(MAX_CONCURRENT_LOADS)
+        self._loads = Loads(context.store)
         context.metrics.before_scrape(lambda: context.metrics.cache_size.set(self._size))
 
     @property
@@ -207,7 +201,7 @@ class InstanceCache:
             context.metrics.cache_lookups.add("hit" if guess else "miss")
         for _ in range(MAX_CONFLICTS):
             if not guess:
-                self._install(entry, await self._load(instance_id))
+                self._install(entry, await self._loads.load(instance_id))
                 if entry.instance:
                     self._accepted.loaded(entry.instance)
             before = entry.instance
@@ -219,7 +213,7 @@ class InstanceCache:
                 new_id=context.new_id,
                 accepted=self._accepted.of(before),
             )
-            if items + (before.waiting_items if before else 0) < LARGE:
+            if items + (before.waiting_items if before else 0) < MANY_ITEMS:
                 outcomes, offloading = _decide(draft, batch)
             else:
                 outcomes, offloading = await asyncio.to_thread(_decide, draft, batch)
@@ -271,17 +265,6 @@ class InstanceCache:
     def _abandon_uploads(self, draft: Draft) -> None:
         if refs := [upload.ref for upload in draft.uploads]:
             self._context.tasks.spawn(self._context.payloads.abandon(refs), "unused blobs")
-
-    async def _load(self, instance_id: str) -> Instance | None:
-        async with self._loads:
-            snapshot = await self._context.store.load(instance_id, tuple(Section))
-            if snapshot is None:
-                return None
-            history = sum(map(len, snapshot.entries[Section.HISTORY].values()))
-            items = sum(map(len, snapshot.entries.values())) + history // _SMALLEST_EVENT_BYTES
-            if items < LARGE:
-                return restore(snapshot)
-            return await asyncio.to_thread(restore, snapshot)
 
     async def _is_current(self, instance_id: str, instance: Instance | None) -> bool:
         stored = await self._context.store.load(instance_id, ())

@@ -4,10 +4,12 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field
 from math import inf
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure.instants import Instant, after, seconds_between
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core import receipts, schedule_ids
@@ -26,7 +28,6 @@ from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.instances.stall_reports import StallReporter, Step
 from perdure_sidecar.runtime.outbox.accepted import AcceptedActivities
-from perdure_sidecar.runtime.outbox.byte_semaphore import ByteSemaphore
 from perdure_sidecar.runtime.peers import Peers
 from perdure_sidecar.runtime.retry import retry_delay
 from perdure_sidecar.runtime.router import Router
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 MAX_AT_ONCE = 128
 MAX_BYTES_AT_ONCE = 4 << 20
 """Both are for one instance."""
+MAX_SENDING_BYTES = 12 << 20
 MAX_RESTORED_BYTES = 32 << 20
 LARGE_MESSAGE_BYTES = 64 << 10
 """One that is refused is tried again ever more rarely, since each attempt may have to load it."""
@@ -52,6 +54,8 @@ class _Delivery:
     """By app, as of the last round. Those that wait for a blob target are under no name."""
     blobs_failing_since: float = inf
     retry_blobs_at: float = 0
+    size: int = 0
+    """The bytes that its outbox had when it was last in memory, up to those of one batch."""
     pause: float = 0
     """Seconds to add to the wait before the next attempt."""
 
@@ -76,6 +80,7 @@ class OutboxSender:
         self._deliveries: dict[str, _Delivery] = {}
         self._accepted = AcceptedActivities(self._context, self._router, self.deliver)
         self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
+        self._sending = ByteSemaphore(MAX_SENDING_BYTES)
         self._context.metrics.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:
@@ -100,12 +105,22 @@ class OutboxSender:
                     # Waiting for an app that is away costs no read of the store.
                     if delivery.has_new or self._may_succeed_now(delivery):
                         delivery.has_new = False
-                        delivery.undelivered = await self._round(instance_id)
+                        async with self._room_for_round(instance_id, delivery):
+                            delivery.undelivered = await self._round(instance_id)
                 except Exception as error:
                     delivery.undelivered[context.settings.policy.app_id] = 1
                     self._warn(instance_id, context.settings.policy.app_id, error)
         finally:
             del self._deliveries[instance_id]
+
+    def _room_for_round(
+        self, instance_id: str, delivery: _Delivery
+    ) -> AbstractAsyncContextManager[None]:
+        """A round holds its messages, so one with large ones waits before it looks at them."""
+        if cached := self._cache.peek(instance_id):
+            delivery.size = min(cached.backlog.outbox_size, MAX_BYTES_AT_ONCE)
+        is_large = delivery.size > LARGE_MESSAGE_BYTES
+        return self._sending.holding(delivery.size) if is_large else nullcontext()
 
     def _may_succeed_now(self, delivery: _Delivery) -> bool:
         blobs_due = self._context.clock.monotonic() >= delivery.retry_blobs_at
@@ -118,6 +133,7 @@ class OutboxSender:
         confirmed_at, heads, has_followers = await self._heads(instance_id)
         undelivered, delivery = Counter[str](), self._deliveries[instance_id]
         delivery.pause = 0
+        delivery.size = min(sum(len(message.entry) for _, message in heads), MAX_BYTES_AT_ONCE)
         for batch in _batches(heads):
             replies = await asyncio.gather(
                 *(self._send(instance_id, sent, confirmed_at) for _, sent in batch)

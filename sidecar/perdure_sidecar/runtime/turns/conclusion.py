@@ -16,6 +16,7 @@ from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
 from perdure_sidecar.core.turn import SUGGESTION_REASON, Turn, Verdict, finish, is_current
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.dispatcher import Dispatcher
+from perdure_sidecar.runtime.dispatch.large_answers import LARGE_BYTES
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
 from perdure_sidecar.runtime.instances.cache import InstanceCache
 from perdure_sidecar.runtime.peers import Peers
@@ -117,10 +118,15 @@ class Conclusion:
                     stalls.show_holds(draft, stalled_since)
             return verdict
 
+        size = items = 0
+        if isinstance(outcome, pb.WorkflowResponse):
+            # Each action is an event, and may be a message with a copy of it.
+            size, items = outcome.ByteSize(), 3 * len(outcome.actions)
         try:
-            actions = len(outcome.actions) if isinstance(outcome, pb.WorkflowResponse) else 0
-            items = 3 * actions  # Each is an event, and may be a message with a copy of it.
-            return await self._cache.change(work.instance_id, decide, "reminder", items=items)
+            if size < LARGE_BYTES:
+                return await self._cache.change(work.instance_id, decide, "reminder", items=items)
+            async with self._dispatcher.large_answers.committing(size):
+                return await self._cache.change(work.instance_id, decide, "reminder", items=items)
         except PayloadUnavailable as error:
             return stalls.unavailable(error)
 

@@ -14,7 +14,7 @@ from perdure_sidecar.runtime.context import Context
 
 MAX_HELD = 8 * MAX_FOLDED_PER_TURN
 """The most outcomes held for one instance. A wider fan-in is quicker through the inbox."""
-MAX_HELD_BYTES = 32 << 20
+MAX_HELD_BYTES = 16 << 20
 """The most that is held for all instances together."""
 _SLACK = 0.01
 """Seconds. A timer may fire a little early."""

@@ -23,6 +23,7 @@ from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, StoreFull
 from perdure_sidecar.stores.rows import section_mask
 from perdure_sidecar.stores.sqlite.errors import explain, primary_code
 
+LARGE_ENTRY_BYTES = 64 << 10
 MAX_STEPS_PER_STATEMENT = 512
 PLACE_CHECK_INTERVAL = 1.0
 
@@ -126,6 +127,7 @@ class Encoded(NamedTuple):
     instance_id: str
     steps: list[Step]
     is_purge: bool
+    is_large: bool = False
 
 
 def encode(write: Write) -> Encoded:
@@ -139,7 +141,7 @@ def encode(write: Write) -> Encoded:
     row = write.summary
     fields = (*row[1:4], int(row.status), *row[5:9], int(row.needs_worker), *row[10:])
     head = (_STORE, *expected, cleared, shard_of(instance_id), instance_id, *fields)
-    removals = write.remove
+    removals, size = write.remove, sum([len(entry[2]) for entry in write.put])
     if len(removals) > 1:
         # Steps interleave removals and puts, and a put has to win.
         put = {entry[:2] for entry in write.put}
@@ -152,7 +154,7 @@ def encode(write: Write) -> Encoded:
         )
         for step, removal, entry in zip_longest((head,), removals, write.put)
     ]
-    return Encoded(instance_id, steps, write.is_purge)
+    return Encoded(instance_id, steps, write.is_purge, size > LARGE_ENTRY_BYTES * len(steps))
 
 
 @cache
@@ -190,12 +192,14 @@ class Writer:
     def _write(self, batch: Sequence[Encoded]) -> Outcomes:
         self._conflicts.clear()
         steps = [step for write in batch for step in write.steps]
-        if len(steps) <= self._chunk:
+        # A statement copies its values twice, and keeps one copy until it is used again.
+        chunk = 1 if any(write.is_large for write in batch) else self._chunk
+        if len(steps) <= chunk:
             self._run(steps)
         else:
             with self._transaction():
-                for start in range(0, len(steps), self._chunk):
-                    self._run(steps[start : start + self._chunk])
+                for start in range(0, len(steps), chunk):
+                    self._run(steps[start : start + chunk])
         conflicts = self._conflicts
         return [Conflict(w.instance_id) if w.instance_id in conflicts else None for w in batch]
 

@@ -5,7 +5,7 @@ import asyncio
 from perdure_sidecar.api.grpc.calls import CallFailed
 from perdure_sidecar.api.grpc_codes import Code
 
-BUDGET_BYTES = 32 << 20
+BUDGET_BYTES = 16 << 20
 MAX_WAITING = 1024
 """Each message that waits holds the part of it that HTTP/2 lets a sender send unasked."""
 
