@@ -1,6 +1,7 @@
 """An instance's inbox and outbox are bounded, and a backlog within the bounds drains."""
 
 import asyncio
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -10,13 +11,13 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import room
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.turn import Verdict
+from perdure_sidecar.runtime.dispatch import large_answers
 from tests.core import driver as do
-from tests.recovery.lab import both_paths, simulated
+from tests.recovery.lab import both_paths, now, simulated
 from tests.simulation.loop import until
 from tests.simulation.workflows import step
 
 OWN_HISTORY = pb.HISTORY_PROPAGATION_SCOPE_OWN_HISTORY
-BODY = {"max_body_size": 20_000}
 
 
 async def deploy(lab, workflow, **settings):
@@ -38,7 +39,7 @@ async def test_a_backlog_of_several_histories_drains_in_order(lab, fast_path, ea
             seen = [*seen, int((yield ctx.wait_for_external_event("item")))]
         return seen if len(seen) == 100 else ctx.continue_as_new(seen, save_events=True)
 
-    sidecar = await deploy(lab, reader, fast_path=fast_path, policy=BODY)
+    sidecar = await deploy(lab, reader, fast_path=fast_path, policy={"max_body_size": 20_000})
     await lab.begin("w", "order", [])
     await lab.call("suspend", "w", None)
     for number in range(100):
@@ -145,3 +146,44 @@ async def test_an_instance_larger_than_the_cache_is_not_loaded_for_each_step(lab
 
     assert lab.app.metric("instance_cache_lookup_count", result="miss") == 0
     assert lab.app.metric("instance_cache_lookup_count", result="hit") > 20
+
+
+@simulated()
+async def test_large_answers_are_committed_a_few_at_a_time_and_none_is_lost(lab, monkeypatch):
+    def big(ctx, _):
+        yield step(ctx, "before")
+        return "x" * large_answers.LARGE_BYTES
+
+    monkeypatch.setattr(large_answers, "MAX_COMMITTING_BYTES", 3 * large_answers.LARGE_BYTES)
+    monkeypatch.setattr(large_answers, "MAX_UNSTORED_BYTES", 5 * large_answers.LARGE_BYTES)
+    await deploy(lab, big)
+    commit, at_once = lab.store.commit, Counter()
+
+    async def slow_for_endings(write):
+        ends = write.summary.status == Status.COMPLETED
+        at_once["now"] += ends
+        at_once["most"] = max(at_once["most"], at_once["now"])
+        await asyncio.sleep(0.5 * ends)
+        await commit(write)
+        at_once["now"] -= ends
+
+    lab.store.commit = slow_for_endings
+    ids = [await lab.start(f"w{number}", "order", None) for number in range(12)]
+
+    assert len(await lab.outputs(ids, within=10)) == 12
+    assert at_once["most"] == 2
+
+
+@simulated()
+async def test_a_reply_waits_for_room_only_while_answers_are_being_stored(lab):
+    answers = large_answers.LargeAnswers(lab.clock)
+    answers.add(large_answers.MAX_UNSTORED_BYTES + 2)
+    began = now()
+    asyncio.get_running_loop().call_later(1, answers.add, -2)
+    await answers.room()
+    assert now() - began == pytest.approx(1)
+
+    answers.add(2)
+    for _ in range(3):  # As in an outage of the store: only the first one waits.
+        await answers.room()
+    assert now() - began == pytest.approx(1 + large_answers.REPLY_TIMEOUT_SECONDS)
