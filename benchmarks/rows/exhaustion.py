@@ -59,7 +59,7 @@ def wide(execution):
 
 def many_activities(execution):
     call = {"name": "step", "input": {"value": "1"}}
-    _gather(execution, 100_000, "taskCompleted", scheduleTask=call)
+    _gather(execution, 50_000, "taskCompleted", scheduleTask=call)
 
 
 LOADS = {
@@ -68,7 +68,7 @@ LOADS = {
     "80 activities return 8 MB each": (large_results, "", "STALLED"),
     "150 children return 3 MB each": (large_child_results, "", "STALLED"),
     "50,000 children": (wide, "", "STALLED"),
-    "100,000 activities": (many_activities, "", "STALLED"),
+    "50,000 activities": (many_activities, "", "STALLED"),
     "20,000 waits time out": (expiring_waits, 20_000, "COMPLETED"),
 }
 

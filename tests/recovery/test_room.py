@@ -12,6 +12,7 @@ from perdure_sidecar.core import room
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.turn import Verdict
 from perdure_sidecar.runtime.dispatch import large_answers
+from perdure_sidecar.runtime.reconcile import reconciler
 from tests.core import driver as do
 from tests.recovery.lab import both_paths, now, simulated
 from tests.simulation.loop import until
@@ -187,3 +188,17 @@ async def test_a_reply_waits_for_room_only_while_answers_are_being_stored(lab):
     for _ in range(3):  # As in an outage of the store: only the first one waits.
         await answers.room()
     assert now() - began == pytest.approx(1 + large_answers.REPLY_TIMEOUT_SECONDS)
+
+
+@both_paths
+@simulated()
+async def test_a_fan_out_that_is_recovered_in_portions_is_recovered_whole(
+    lab, fast_path, monkeypatch
+):
+    monkeypatch.setattr(reconciler, "MAX_STARTED_AT_ONCE", 4)
+    [sidecar] = await lab.deploy(fast_path=fast_path)
+    await lab.begin("w", "fan", {"steps": 21, "seconds": 100})
+    await lab.bodies_running(21)
+    sidecar.start()
+    sidecar.worker.redeploy()
+    await until(lambda: lab.body_starts("w") == [2] * 21, within=5)

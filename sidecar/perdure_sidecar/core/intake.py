@@ -185,7 +185,7 @@ RULES: Mapping[type[Message], Mapping[str, Rule]] = {
     pb.WorkflowResponse: {
         "instanceId": UNUSED,  # These two only find the turn.
         "completionToken": UNUSED,
-        "actions": Items("actions in one turn", limits.MAX_LIST_ITEMS, NESTED),
+        "actions": Items("actions in one turn", limits.MAX_ACTIONS, NESTED),
         "customStatus": Text("custom status", limits.MAX_CUSTOM_STATUS_BYTES, quote=False),
         "numEventsProcessed": UNUSED,
         "version": NESTED,
@@ -282,8 +282,8 @@ def apply(rule: Rule, value: Any, recorded: Collection[str] = ()) -> None:
 def trim_answer(response: pb.WorkflowResponse) -> None:
     """Makes a turn's answer safe to hold and pass on, until `refusal_of_answer` judges it."""
     actions = response.actions
-    if len(actions) > limits.MAX_LIST_ITEMS:
-        del actions[limits.MAX_LIST_ITEMS + 1 :]  # What is left is still refused.
+    if len(actions) > limits.MAX_ACTIONS:
+        del actions[limits.MAX_ACTIONS + 1 :]  # What is left is still refused.
     for action in actions:
         if action.HasField("completeWorkflow") and action.completeWorkflow.HasField(
             "failureDetails"

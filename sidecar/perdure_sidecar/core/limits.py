@@ -25,6 +25,7 @@ MAX_FAILURE_BYTES = 64 << 10
 `MAX_NAME_BYTES`."""
 MAX_FAILURE_DEPTH = 16
 """Protobuf refuses to parse 100 levels, and history wraps a failure in several more."""
+MAX_ACTIONS = 50_000
 MAX_LIST_ITEMS = 200_000
 """For the actions, the patches and the carried-over events of one turn."""
 MAX_CHOICES = 64

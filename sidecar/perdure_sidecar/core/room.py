@@ -14,7 +14,7 @@ from perdure_sidecar.core.policy import Policy
 
 MAX_INBOX_EVENTS = 100_000
 MAX_INBOX_BYTES = 64 << 20
-MAX_OUTCOME_BYTES = 32 << 20
+MAX_OUTCOME_BYTES = 16 << 20
 """Of the inbox, for the outcomes of activities and children."""
 SMALL_OUTCOME_BYTES = 1024
 """One of this size is always taken, since history bounds how many there can be."""

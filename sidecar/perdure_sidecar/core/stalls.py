@@ -3,6 +3,7 @@
 A stalled workflow keeps all of its state, and its stall names the cause and the remedy.
 """
 
+from copy import copy
 from itertools import chain
 
 from perdure.instants import Instant
@@ -34,6 +35,8 @@ from perdure_sidecar.core.turn import Turn, Verdict, is_current
 PAYLOAD_CORRUPT = "PAYLOAD_CORRUPT"
 """The error type of a workflow that fails because a blob does not match its checksum."""
 
+_MOST_EVENTS_TO_RECOUNT = 2000
+
 DEPENDS_ON_WORKER = (
     *(pb.PATCH_MISMATCH, pb.VERSION_NOT_AVAILABLE),
     *(pb.REPLAY_DIVERGED, pb.CODE_NOT_AVAILABLE),
@@ -47,6 +50,14 @@ def before_dispatch(instance: Instance, turn: Turn, policy: Policy) -> st.Stall 
     if instance.damage:
         return unreadable(instance.damage)
     if turn.fullness and turn.fullness.stalls:
+        known = instance.header.stall
+        is_long = instance.event_count + len(instance.inbox) > _MOST_EVENTS_TO_RECOUNT
+        if (
+            is_long
+            and _exceeds(turn.fullness) in known.description
+            and not known.HasField("action_id")
+        ):
+            return copy(known)  # Or each further outcome would have all of them counted again.
         listed, advice = sizes.attribution(instance, turn.folded.values(), turn.fullness, policy)
         return _oversize("Workflow payload size", turn.fullness, advice, listed)
     return None
@@ -338,11 +349,14 @@ def _overfills_outbox(
     return None
 
 
+def _exceeds(full: Fullness) -> str:
+    return f"exceeds {sizes.STALL_PERCENT}% of {full.bound.name} {full.bound.size} bytes."
+
+
 def _oversize(what: str, full: Fullness, advice: str, contributors: str = "") -> st.Stall:
-    bound = f"{sizes.STALL_PERCENT}% of {full.bound.name} {full.bound.size} bytes"
     return new_stall(
         pb.PAYLOAD_SIZE_EXCEEDED,
-        f"{what} {full.size} bytes exceeds {bound}. {contributors}".rstrip(),
+        f"{what} {full.size} bytes {_exceeds(full)} {contributors}".rstrip(),
         f"{advice} To resume this instance, {full.bound.how_to_raise}.",
     )
 

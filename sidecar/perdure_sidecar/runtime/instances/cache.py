@@ -319,7 +319,7 @@ def _decide(draft: Draft, batch: list[_Change]) -> tuple[list[Any], list[_Change
             abandoned = change.decide is None or change.done.done()
             outcomes.append(None if abandoned else change.decide(draft))  # type: ignore[misc]
         except Unavailable as refusal:
-            outcomes.append(refusal)
+            outcomes.append(detached(refusal))
         if len(draft.uploads) > uploads:
             offloading.append(change)
         if was_live and not draft.live:

@@ -1,6 +1,10 @@
 """Compares what an instance owes with what is under way, and starts the difference."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from perdure.instants import after, from_timestamp
@@ -30,6 +34,8 @@ from perdure_sidecar.runtime.router import Router
 from perdure_sidecar.runtime.turns.driver import TurnDriver
 from perdure_sidecar.runtime.turns.folds import Folds
 
+MAX_STARTED_AT_ONCE = 2000
+PORTION_INTERVAL = 0.2
 MAX_REQUESTED = 10_000
 """Further instances are left to the sweep."""
 
@@ -110,12 +116,27 @@ class Reconciler:
                 turn = "janitor_recovered" if owes.turn else "janitor_fold_recovered"
             self._turns.wake(instance.id)
         self._activities.drop_unowed(instance.id, owes.activities)
-        started = [key for key in owes.activities if self._activities.ensure(instance, key)]
+        started = self._start_activities(instance)
         if owes.messages:
             self._outbox.deliver(instance.id)
         if owes.needs_worker and not instance.stalled:
             self.keep_janitor(instance)
         return Recovered(turn, started)
+
+    def _start_activities(self, instance: Instance) -> list[TaskKey]:
+        """Those of a very wide fan-out are started in portions, with the loop free in between."""
+        unstarted = partial(self._activities.ensure, instance)
+        started = list(islice(filter(unstarted, instance.owed.activities), MAX_STARTED_AT_ONCE))
+        if len(started) == MAX_STARTED_AT_ONCE:
+            self._context.tasks.spawn(self._start_more_activities(instance.id), "recovery")
+        return started
+
+    async def _start_more_activities(self, instance_id: str) -> None:
+        await asyncio.sleep(PORTION_INTERVAL)
+        with suppress(Unavailable):  # The sweep comes back to it.
+            instance = await self._cache.read(instance_id)
+            if instance and self._context.owns(instance_id):
+                self._start_activities(instance)
 
     def arm_alarm(self, instance: Instance) -> None:
         if alarm := instance.owed.alarm:
