@@ -37,6 +37,7 @@ class App:
             "/T/Wait": unary(BytesValue, self._wait),
             "/T/Broken": unary(BytesValue, self._broken),
             "/T/Answer": answer(BytesValue, lambda sent, _: self.answers.append(len(sent.value))),
+            "/T/Paced": answer(BytesValue, self._hold),
             "/T/Flood": streaming(BytesValue, self._flood),
         }
 

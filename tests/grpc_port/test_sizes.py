@@ -78,6 +78,33 @@ async def test_large_requests_wait_for_room_while_everything_else_goes_on(app, m
     assert codes == ["OK"] * 5 + ["RESOURCE_EXHAUSTED"]
 
 
+async def test_an_answer_is_read_before_its_deadline_however_long_those_ahead_take(
+    app, monkeypatch
+):
+    """The Python SDK gives it up then and keeps its stream, so its activity would never end."""
+    monkeypatch.setattr(budget, "BUDGET_BYTES", 100_000)
+    ahead = app.channel.unary_unary("/T/Paced")(request_of(100_000))
+    await until(lambda: app.open == 1)
+    await app.channel.unary_unary("/T/Answer")(request_of(100_000), timeout=3)
+    assert app.answers == [100_000]
+    app.release.set()
+    await ahead
+    await app.channel.unary_unary("/T/Answer")(request_of(200_000))  # All of the room is back.
+
+
+@only_native
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_an_answer_that_does_not_arrive_is_reported(app, caplog, is_cancelled):
+    async with peer_of(app) as peer:
+        await peer.status(peer.call("/T/Answer", framed(request_of(61 << 10))))
+        assert not caplog.records
+        stream = peer.call("/T/Answer", struct.pack(">BI", 0, 100_000), end=not is_cancelled)
+        if is_cancelled:
+            peer.session.reset_stream(stream)
+            peer.flush()
+        await until(lambda: "a worker's answer did not arrive" in caplog.text)
+
+
 @only_native
 @pytest.mark.parametrize("seed", range(3))
 async def test_no_way_of_ending_a_call_keeps_its_room(app, monkeypatch, seed):

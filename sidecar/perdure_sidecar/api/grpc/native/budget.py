@@ -22,25 +22,37 @@ class Budget:
         self._held = 0
         self._waiting: dict[asyncio.Future[None], int] = {}
 
-    async def reserve(self, size: int) -> None:
+    async def reserve(self, size: int, longest_wait: float | None = None) -> None:
+        """After `longest_wait` seconds, the message is admitted although there is no room."""
         if self._may_refuse and len(self._waiting) >= MAX_WAITING:
             raise CallFailed(
                 Code.RESOURCE_EXHAUSTED,
                 f"{MAX_WAITING} large requests are waiting to be read. Send fewer at once.",
             )
-        admitted = asyncio.get_running_loop().create_future()
+        loop, timer = asyncio.get_running_loop(), None
+        admitted = loop.create_future()
         self._waiting[admitted] = size
         self._admit()
+        if longest_wait is not None and not admitted.done():
+            timer = loop.call_later(longest_wait, self._admit_anyway, admitted)
         try:
             await admitted
         except asyncio.CancelledError:
             self._waiting.pop(admitted, None)
             self.release(0 if admitted.cancelled() else size)
             raise
+        finally:
+            if timer:
+                timer.cancel()
 
     def release(self, size: int) -> None:
         self._held -= size
         self._admit()
+
+    def _admit_anyway(self, admitted: asyncio.Future[None]) -> None:
+        if not admitted.done():
+            self._held += self._waiting.pop(admitted)
+            admitted.set_result(None)
 
     def _admit(self) -> None:
         while self._waiting:

@@ -1,6 +1,7 @@
 """One gRPC call on one HTTP/2 stream, from its headers to its status."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,11 +20,17 @@ from perdure_sidecar.api.grpc.native.requests import SMALL_BYTES, Requests
 from perdure_sidecar.api.grpc.router import Router
 from perdure_sidecar.api.grpc_codes import Code
 
+log = logging.getLogger(__name__)
+
 _TOKEN = TOKEN_HEADER.encode()
 _PREFIX_BYTES = wire.PREFIX.size
 _BATCH_BYTES = 64 << 10
 """A handler that has queued this much waits for it to be written."""
 _LONGEST_DEADLINE_SECONDS = 365 * 24 * 3600.0
+_ANSWER_LOST = (
+    "a worker's answer did not arrive: it was too large, or its sender gave up. If its workflow "
+    "keeps waiting, restart that worker, or give the activity a timeout"
+)
 _TOO_MUCH_METADATA = refusing(
     Code.RESOURCE_EXHAUSTED, f"The call's metadata is over {MAX_METADATA_BYTES} bytes. Send less."
 )
@@ -200,6 +207,7 @@ class NativeCall:
             self._fields.get(b"grpc-encoding", b""),
             limits=self._service.limits,
             budget=self._service.budgets[self._method.traffic],
+            time_remaining=self.time_remaining(),
         )
         requests.add(self._data, self._ended)
         self._data = b""
@@ -268,6 +276,8 @@ class NativeCall:
             self._timer.cancel()
             self._timer = None
         if self._requests:
+            if self._method.traffic is Traffic.ANSWER and not self._requests.is_read:
+                log.warning(_ANSWER_LOST, extra={"peer": self._link.peer, "method": self._path})
             self._requests.discard()
         elif self._data:
             self._link.acknowledge(self._id, len(self._data))

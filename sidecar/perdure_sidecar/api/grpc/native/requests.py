@@ -5,7 +5,7 @@ from io import BytesIO
 
 from perdure_sidecar.api.grpc.calls import CallFailed
 from perdure_sidecar.api.grpc.limits import MessageLimits
-from perdure_sidecar.api.grpc.methods import Method
+from perdure_sidecar.api.grpc.methods import Method, Traffic
 from perdure_sidecar.api.grpc.native import wire
 from perdure_sidecar.api.grpc.native.budget import Budget
 from perdure_sidecar.api.grpc.native.link import Link
@@ -15,6 +15,9 @@ SMALL_BYTES = 60 << 10
 """Such a message fits in the window that a stream starts with, so it arrives unasked."""
 ARRIVAL_TIMEOUT_SECONDS = 30.0
 """A sender that pauses this long inside a message loses its call, and its part of the budget."""
+SHARE_OF_DEADLINE = 1 / 3
+"""A worker's answer waits for room for at most this share of its deadline. The Python SDK does not
+send an answer again once that has passed, and its activity would never end."""
 
 _ONE_REQUEST_WINDOW = 4 << 20
 _STREAM_WINDOW = 256 << 10
@@ -36,6 +39,7 @@ class Requests:
         *,
         limits: MessageLimits,
         budget: Budget,
+        time_remaining: float | None,
     ) -> None:
         self._link = link
         self._stream_id = stream_id
@@ -43,9 +47,14 @@ class Requests:
         self._encoding = encoding
         self._limits = limits
         self._budget = budget
+        self._admit_by: float | None = None
+        if time_remaining is not None and method.traffic is Traffic.ANSWER:
+            self._admit_by = link.loop.time() + time_remaining * SHARE_OF_DEADLINE
         self._unread = bytearray()
         self._ended = False
         self._reserved = 0
+        self.is_read = False
+        """Whether `read_only_one` has returned."""
         self._arrived: asyncio.Future[None] | None = None
 
     def add(self, data: bytes, ended: bool) -> None:
@@ -77,6 +86,7 @@ class Requests:
             raise CallFailed(Code.INVALID_ARGUMENT, "The call has no request. Send one.")
         if await self._has_more(ARRIVAL_TIMEOUT_SECONDS):
             raise CallFailed(Code.INVALID_ARGUMENT, "The call has several requests. Send one.")
+        self.is_read = True
         return message
 
     def release(self) -> None:
@@ -91,7 +101,8 @@ class Requests:
 
     async def _reserve(self, size: int) -> None:
         self.release()
-        await self._budget.reserve(size)
+        by = self._admit_by
+        await self._budget.reserve(size, None if by is None else by - self._link.loop.time())
         self._reserved = size
 
     async def _decompress(self, message: bytes) -> bytes:
