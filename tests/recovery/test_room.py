@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from dapr.ext.workflow._durabletask import task
 
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import room
 from perdure_sidecar.core.records import Section, Status
@@ -202,3 +203,20 @@ async def test_a_fan_out_that_is_recovered_in_portions_is_recovered_whole(
     sidecar.start()
     sidecar.worker.redeploy()
     await until(lambda: lab.body_starts("w") == [2] * 21, within=5)
+
+
+@both_paths
+@simulated()
+async def test_activities_are_not_held_for_an_inbox_that_the_first_release_has_emptied(
+    lab, fast_path
+):
+    """It keeps the header's fields that it does not know, so they can outlast a rollback."""
+    [sidecar] = await lab.deploy(fast_path=fast_path)
+    await lab.begin("w", "chain", {"steps": 1, "seconds": 10})
+    await lab.bodies_running(1)
+    header = st.Header.FromString(lab.store.rows["w"].header)
+    header.inbox_full = True
+    await lab.corrupt("w", header.SerializeToString())
+    sidecar.start()
+    sidecar.worker.redeploy()
+    assert await lab.output("w", within=200) == ["0"]

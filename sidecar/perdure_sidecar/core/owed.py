@@ -24,7 +24,9 @@ def owed(instance: Instance) -> Owed:
     has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
     turn = (has_news or header.needs_replay) and takes_turns(instance)
     ledger = instance.ledger
-    activities = ledger.stragglers() if header.inbox_full or header.queued else ledger.activities
+    # The first release leaves `inbox_full` set when it empties the inbox.
+    is_full = header.inbox_full and instance.backlog.outcomes
+    activities = ledger.stragglers() if is_full or header.queued else ledger.activities
     return Owed(turn, activities, instance.outbox, _alarm(instance))
 
 
