@@ -92,6 +92,13 @@ def test_what_is_not_there_takes_no_room():
     assert text([]).endswith("It waits.\n\nHistory: 1,200 events, 3 MiB, 75% of the limit")
 
 
+def test_advice_that_a_stall_already_gives_is_not_repeated():
+    stall = wait("stall", "PAYLOAD_SIZE_EXCEEDED", remedy="Pass a reference. Raise the limit.")
+    page = text([stall], history=HISTORY | {"remedy": "Pass a reference."})
+
+    assert page.endswith("What to do:\n  Pass a reference. Raise the limit.")
+
+
 def test_many_waits_stay_short_unless_all_are_asked_for():
     waits = [wait("child", f"ship-{n}", instanceId=f"c{n}", remedy=f"See {n}.") for n in range(50)]
 

@@ -129,8 +129,9 @@ class _Page:
             if wait["remedy"] and wait["remedy"] not in commands:
                 commands[wait["remedy"]] = _command(wait, instance_id, target)
         remedies = dict(list(commands.items())[: self._most(_SHOWN_REMEDIES)])
-        if of_history := explained["history"]["remedy"]:
-            remedies.setdefault(of_history, None)
+        of_history = explained["history"]["remedy"]
+        if of_history and not any(of_history in remedy for remedy in remedies):
+            remedies[of_history] = None
         if remedies:
             yield _heading("What to do")
         for remedy, command in remedies.items():
