@@ -255,6 +255,9 @@ spec:
                           - rule: 'size(dyn(self)) == (has(dyn(self).count) ? 1 : 0) + (has(dyn(self).per)
                               ? 1 : 0)'
                             message: has a key that is not known. Use only count, per.
+                          - rule: '!has(self.per) || !has(self.count) || type(self.per) == int || self.per
+                              == '''' || duration(self.per).getSeconds() <= int(self.count) * 3600'
+                            message: is less than one an hour. Raise the rate, or use a schedule.
                         priority:
                           description: 'From 1, which goes first, to 5. Default: that of the activity''s
                             workflow.'
@@ -326,6 +329,9 @@ spec:
                           - rule: 'size(dyn(self)) == (has(dyn(self).count) ? 1 : 0) + (has(dyn(self).per)
                               ? 1 : 0)'
                             message: has a key that is not known. Use only count, per.
+                          - rule: '!has(self.per) || !has(self.count) || type(self.per) == int || self.per
+                              == '''' || duration(self.per).getSeconds() <= int(self.count) * 3600'
+                            message: is less than one an hour. Raise the rate, or use a schedule.
                         maxRunning:
                           description: How many of the matching workflows may be started and unfinished.
                             The rest stay PENDING.

@@ -20,10 +20,12 @@ from perdure.manifests.schema import model as fields
 from perdure.manifests.schema.model import ClosedModel, Model, Resource
 from perdure.manifests.schema.workflow import (
     LONGEST_KEY_PREFIX,
+    LONGEST_RATE_INTERVAL,
     SMALLEST_THRESHOLD,
     ActivityPolicySpec,
     HistorySize,
     PayloadOffload,
+    RateLimit,
     WorkflowPolicySpec,
 )
 
@@ -206,6 +208,8 @@ def _object(model: type[Model]) -> Schema:
         rules.append(_rule(f"size(dyn(self)) == {known}", message))
     if model is HistorySize:
         rules.append(_ratios_in_order())
+    if model is RateLimit:
+        rules.append(_rate_not_too_slow())
     return schema | ({_RULES: rules} if rules else {})
 
 
@@ -220,6 +224,14 @@ def _ratios_in_order() -> Schema:
         f"(has(self.warnRatio) ? self.warnRatio : {default.warn_ratio})",
         f"suggestRatio ({default.suggest_ratio} if unset) is above warnRatio "
         f"({default.warn_ratio} if unset). Lower the first or raise the second.",
+    )
+
+
+def _rate_not_too_slow() -> Schema:
+    return _rule(
+        "!has(self.per) || !has(self.count) || type(self.per) == int || self.per == '' || "
+        f"duration(self.per).getSeconds() <= int(self.count) * {LONGEST_RATE_INTERVAL}",
+        "is less than one an hour. Raise the rate, or use a schedule.",
     )
 
 

@@ -238,3 +238,14 @@ async def test_explain_and_metrics_say_which_rate_and_for_how_long(lab):
     for instance_id, instant in promised.items():
         await lab.output(instance_id, within=12)
         assert abs(lab.clock.now() - instant) < 500_000
+
+
+@simulated()
+async def test_explain_says_that_a_restart_begins_a_long_wait_again(lab):
+    await deploy(lab, activity("slow", 2, per=600), activity("quick", 1, per=30))
+    for name in ("slow", "quick"):
+        await fan(lab, name, name, 1)
+    await asyncio.sleep(1)
+    [slow], [quick] = [(await lab.call("explain", name)).waits for name in ("slow", "quick")]
+    assert "A sidecar that restarts waits 5m for its first hand-over." in slow.detail
+    assert "restarts" not in quick.detail

@@ -116,6 +116,10 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("workflow: {activityPolicies: [{name: a, onMissing: true}]}", "Write 'stall' or 'fail'"),
         ("workflow: {activityPolicies: [{name: a, priority: 0}]}", "Write 1, which goes first"),
         ("workflow: {activityPolicies: [{name: a, rateLimit: {count: 0}}]}", "Write 1 or more"),
+        (
+            "workflow: {activityPolicies: [{name: a, rateLimit: {count: 23, per: 24h}}]}",
+            "23 per 24h is less than one an hour",
+        ),
         ("workflow: {workflowPolicies: [{name: a, idReuse: no}]}", "Write 'allow' or 'reject'"),
         ("workflow: {workflowPolicies: [{name: a, maxRuning: 1}]}", "Did you mean maxRunning?"),
         ("workflow: {maxRunning: 5}", "Put it in an entry of workflowPolicies"),

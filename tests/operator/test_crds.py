@@ -181,6 +181,7 @@ def workflow(path, value):
         ("activityPolicies", [{"name": "a", "maxRunning": 1}], "Use only name, timeout"),
         ("activityPolicies", [{"name": "a", "priority": 6}], "Write 1, which goes first"),
         ("activityPolicies", [{"name": "a", "rateLimit": {"per": "1s"}}], "count: Required"),
+        ("workflowPolicies", [{"name": "a", "rateLimit": {"count": 1, "per": "2h"}}], "an hour"),
         ("workflowPolicies", [{"name": ""}], "at least 1 char"),
         ("workflowPolicies", [{"name": "a", "priority": "0"}], "Write 1, which goes first"),
         ("workflowPolicies", [{"name": "a", "maxRunning": 0}], "above zero"),
@@ -210,6 +211,7 @@ def test_what_a_sidecar_would_refuse_is_refused_with_field_and_remedy(
     [
         ("stateRetentionPolicy.completed", ["", 0, "0", "+1h", ".5s", "1\u00b5s", "2562047h"]),
         ("payloadOffload.threshold", ["", 1024, "1Ki", "1.5Mi", "500k", "1e6"]),
+        ("activityPolicies", [[{"name": "a", "rateLimit": {"count": "24", "per": "24h"}}]]),
         ("payloadOffload.keyPrefix", ["", "a/.b/c..d/..."]),
         ("globalMaxConcurrentActivityInvocations", ["", 0, "-1", "+5", 2**31 - 1]),
     ],

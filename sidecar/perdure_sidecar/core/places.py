@@ -11,6 +11,7 @@ from perdure_sidecar.core.policy import Rate
 Waiting = st.Explanation.Waiting
 
 _LONGEST_ESTIMATE = 10 * 365 * 86400
+_LONG_INTERVAL = 60
 
 
 class QueuePlace(NamedTuple):
@@ -35,6 +36,9 @@ def behind_rate(name: str, since: Instant, policies: str, place: QueuePlace, rat
         detail=f"It is queued behind {setting}.",
         remedy="Wait for its place, or raise that rate: the change needs no restart.",
     )
+    if (interval := rate.per / rate.count) >= _LONG_INTERVAL:
+        first = roughly(interval)
+        wait.detail += f" A sidecar that restarts waits {first} for its first hand-over."
     if place.seconds is None:
         wait.detail += " This sidecar has no share of that rate now."
         wait.remedy += " If it stays without a share, check that it can reach a scheduler."
@@ -48,12 +52,12 @@ def with_place(wait: Waiting, place: QueuePlace | None, now: Instant) -> Waiting
     wait.detail += f" It is number {place.ahead + 1:,} in this sidecar's queue{at}"
     if place.seconds is not None:
         seconds = min(place.seconds, _LONGEST_ESTIMATE)
-        wait.detail += f", and should start in about {_roughly(seconds)}"
+        wait.detail += f", and should start in about {roughly(seconds)}"
         wait.until = after(now, seconds)
     wait.detail += "."
     return wait
 
 
-def _roughly(seconds: float) -> str:
+def roughly(seconds: float) -> str:
     unit = next((unit for unit in (3600, 60) if seconds >= 3 * unit), 1)
     return format_duration(max(1, ceil(seconds / unit)) * unit)

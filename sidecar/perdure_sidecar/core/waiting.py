@@ -16,7 +16,7 @@ from perdure.wire.peers_pb2 import SlotHolders
 from perdure_sidecar.core import deliveries, retention, stalls, starts
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
-from perdure_sidecar.core.places import QueuePlace, behind_rate, with_place
+from perdure_sidecar.core.places import QueuePlace, behind_rate, roughly, with_place
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
 from perdure_sidecar.core.view import reason_name
@@ -130,14 +130,9 @@ def _of_slot(instance: Instance, place: st.Place | None, policy: Policy) -> Iter
             bound = "at least " if place.or_more else ""
             wait.detail += f" Running: {place.running:,}. Ahead of it: {bound}{place.ahead:,}."
             if place.seconds:
-                about = f"{bound or 'about '}{format_duration(_rounded(place.seconds))}"
+                about = f"{bound or 'about '}{roughly(place.seconds)}"
                 wait.detail += f" At the recent pace, it starts in {about}."
     yield wait
-
-
-def _rounded(seconds: float) -> int:
-    unit = 3600 if seconds >= 7200 else 60 if seconds >= 120 else 1
-    return max(1, round(seconds / unit)) * unit
 
 
 def timeout_of(instance: Instance, policy: Policy) -> Iterator[Waiting]:

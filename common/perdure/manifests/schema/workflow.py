@@ -26,6 +26,8 @@ from perdure.units import parse_duration, parse_quantity
 SMALLEST_THRESHOLD = 1 << 10
 """Below this, the envelope that stands for a payload would be about as large."""
 LONGEST_KEY_PREFIX = 100
+LONGEST_RATE_INTERVAL = 3600
+"""Seconds between hand-overs. A sidecar has to stay up for that long to make its first one."""
 _LARGEST_MESSAGE = (1 << 31) - 1
 
 Reaction = Annotated[Literal["stall", "fail"], AnyCase]
@@ -55,6 +57,15 @@ class RateLimit(ClosedModel):
     """How many hand-overs each period allows."""
     per: PositiveDuration = "1s"
     """The length of the period. Default: 1s."""
+
+    @model_validator(mode="after")
+    def _not_too_slow(self) -> Self:
+        if parse_duration(self.per) > self.count * LONGEST_RATE_INTERVAL:
+            raise ValueError(
+                f"{self.count} per {self.per} is less than one an hour. Each restart begins the "
+                "wait again, so work might never start. Raise the rate, or use a schedule."
+            )
+        return self
 
 
 class ActivityPolicySpec(ClosedModel):
