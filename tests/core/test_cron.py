@@ -104,8 +104,28 @@ def test_due_times_are_those_of_a_walk_along_the_clock(fields, change, offset, k
         assert expected == []
         return
     assert list(islice(cron.times_after(timing, after, until), 400)) == expected[:400]
+    assert timing.count(after, until, 10**6) == len(expected)
     cut = cron.before_the_last(timing, keep, after, until)
     assert list(cron.times_after(timing, cut, until)) == expected[-keep:]
+
+
+@pytest.mark.parametrize(("zone", "change"), [*CHANGES, ("America/Nuuk", "2027-03-28T01:00Z")])
+@pytest.mark.parametrize("fields", ["*/20 * * * *", "10,50 0-3,23 * * *", "10,50 0,23 * * SAT"])
+def test_counting_agrees_with_listing_across_a_change_of_the_clocks(zone, change, fields):
+    timing = cron.parse(f"CRON_TZ={zone} {fields}", 0)
+    after, until = (instant(change) + minutes * 60 * SECOND for minutes in (-125, 155))
+    assert timing.count(after, until, 100) == len(list(cron.times_after(timing, after, until)))
+
+
+@pytest.mark.parametrize("expression", ["* * * * * *", "* * * * *", "* * 9 * * MON"])
+def test_a_year_of_dense_times_takes_few_searches(expression, monkeypatch):
+    timing, searches = cron.parse(f"CRON_TZ=Europe/Berlin {expression}", 0), []
+    search, year = timing.next_after, 365 * 86400 * SECOND
+    monkeypatch.setattr(timing, "next_after", lambda at: searches.append(at) or search(at))
+    cut = cron.before_the_last(timing, 100, 0, year)
+    assert timing.count(0, cut, 1000) == 1000
+    assert len(searches) < 120
+    assert len(list(cron.times_after(timing, cut, year))) == 100
 
 
 @settings(max_examples=30, deadline=None, derandomize=True)

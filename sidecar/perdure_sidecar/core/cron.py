@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from datetime import UTC, datetime, timedelta, tzinfo
-from itertools import islice
 from typing import Protocol
 from zoneinfo import ZoneInfo
 
@@ -159,7 +158,36 @@ class _Cron:
         return min(found) * SECOND if found else None
 
     def count(self, after: Instant, until: Instant, most: int) -> int:
-        return sum(1 for _ in islice(times_after(self, after, until), most))
+        count = 0
+        while count < most and (found := self.next_after(after)) is not None and found <= until:
+            more, last = self._count_following(found // SECOND, until // SECOND)
+            count, after = count + 1 + more, last * SECOND
+        return min(count, most)
+
+    def _count_following(self, due: int, until: int) -> tuple[int, int]:
+        """How many more due times its day has, and the second up to which it has counted them.
+
+        Near a change of the clocks it counts only to the end of the hour, or not at all.
+        """
+        wall, before = self._wall_at(due), self._wall_at(due - 1)
+        for end in (
+            wall.replace(hour=23, minute=59, second=59),
+            wall.replace(minute=59, second=59),
+        ):
+            last = min(until, due + (end - wall).seconds)
+            if (last_wall := self._wall_at(last)) - before == timedelta(seconds=last - due + 1):
+                return self._place_in_day(last_wall) - self._place_in_day(wall), last
+        return 0, due
+
+    def _place_in_day(self, wall: datetime) -> int:
+        """How many matching times of day there are up to this one, and including it."""
+        hours, minutes, seconds = self._matcher.hours, self._matcher.minutes, self._matcher.seconds
+        count = sum(hour < wall.hour for hour in hours) * len(minutes) * len(seconds)
+        if wall.hour in hours:
+            count += sum(minute < wall.minute for minute in minutes) * len(seconds)
+            if wall.minute in minutes:
+                count += sum(second <= wall.second for second in seconds)
+        return count
 
     def _first(self, start: datetime, after: int) -> int | None:
         walls = copy(self._matcher)

@@ -28,7 +28,7 @@ from perdure_sidecar.core.receipts import RECEIPT_LIFETIME
 MAX_CATCH_UP = 100
 """Of the due times that a schedule is behind by, only this many of the latest are run."""
 MAX_COUNTED = 1000
-"""The missed times of a cron expression are counted one by one, so counting stops here."""
+"""The missed times of a cron expression are counted day by day, so counting stops here."""
 MAX_UNDELIVERED = 16
 GRACE_SECONDS = 60
 """A first due time may be this far in the past, as the caller's "now" is when it arrives."""
