@@ -223,5 +223,5 @@ def test_the_alerts_name_metrics_and_statuses_that_the_sidecar_has():
     metrics = re.findall(r"dapr_runtime_workflow_(\w+)", expressions)
     statuses = "|".join(re.findall(r'"(.*?)"', expressions)).split("|")
     source = "".join(path.read_text() for path in (CHART.parents[1] / "sidecar").rglob("*.py"))
-    assert (len(metrics), len(statuses)) == (5, 6)
+    assert (len(metrics), len(statuses)) == (10, 6)
     assert [name for name in metrics + statuses if f'{name}"' not in source] == []

@@ -43,4 +43,38 @@ spec:
           annotations:
             summary: {{ "Workflows of {{ $labels.app_id }} are stalled as {{ $labels.reason }}." | quote }}
             description: {{ "`perdure workflow list --filter-stall-reason {{ $labels.reason }}` lists them with their remedy." | quote }}
+        - alert: PerdureScheduleProblem
+          # A schedule's series begins at its first problem, which `increase` alone would miss.
+          expr: |-
+            sum by (namespace, app_id, schedule, cause) (
+              increase(dapr_runtime_workflow_schedule_problem_count[15m]) > 0
+                or
+              (dapr_runtime_workflow_schedule_problem_count unless dapr_runtime_workflow_schedule_problem_count offset 15m)
+            )
+          labels: {severity: warning}
+          annotations:
+            summary: {{ "The schedule {{ $labels.schedule }} of {{ $labels.app_id }} could not start a run." | quote }}
+            description: {{ "`perdure schedule get {{ $labels.schedule }}` shows the cause." | quote }}
+    - name: perdure-storage
+      rules:
+        - alert: PerdureStateStoreUnreachable
+          expr: min by (namespace, app_id) (dapr_runtime_workflow_state_store_reachable) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ "A sidecar of {{ $labels.app_id }} cannot reach its state store." | quote }}
+            description: Its workflows wait, and calls fail. The sidecar's log has the store's error.
+        - alert: PerdureStateStoreFull
+          expr: max by (namespace, app_id) (dapr_runtime_workflow_state_store_full) == 1
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ "The state store of {{ $labels.app_id }} is full." | quote }}
+            description: Its workflows wait, and calls fail. Give it more room, or purge finished workflows.
+        - alert: PerdureEtcdFull
+          expr: sum by (namespace) (increase(perdure_scheduler_etcd_full_total[15m])) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: The schedulers found etcd over its storage quota.
+            description: They free its space, and work may run late. If this comes back, raise etcd's quota.
 {{- end }}
