@@ -16,10 +16,12 @@ from perdure_sidecar.core.errors import (
     TooLarge,
     Unavailable,
     Unsupported,
+    WorkflowError,
 )
 from perdure_sidecar.core.instance import FORMAT, Detail
-from perdure_sidecar.core.records import Section, Status
-from perdure_sidecar.core.schedule_ids import row_id
+from perdure_sidecar.core.policy import MaxRunning, Rate, WorkflowPolicy
+from perdure_sidecar.core.records import Section, Status, Write
+from perdure_sidecar.core.schedule_ids import INDEX_ID, row_id
 from perdure_sidecar.stores.protocol import Query
 from tests.recovery.lab import both_paths, simulated
 from tests.simulation.loop import until
@@ -277,6 +279,44 @@ async def test_a_damaged_schedule_says_so_and_hurts_no_other(lab, damage):
 
     await ask(lab, "delete", "job")
     await lab.output(run_id(await create(lab, "@every 30s")), within=31)
+
+
+@simulated()
+async def test_a_damaged_list_of_names_stops_no_run_and_its_remedy_works(lab):
+    [sidecar] = await lab.deploy()
+    first = await create(lab, "@every 30s")
+    await lab.corrupt(INDEX_ID, header=b"\xff\xff")
+    damaged = lab.store.rows[INDEX_ID]
+    for method, *args in (("page", 0, None), ("create", definition("new", "@daily"), False)):
+        with pytest.raises(WorkflowError, match="list of schedules is damaged"):
+            await ask(lab, method, *args)
+    await lab.output(run_id(first), within=31)
+    assert lab.store.rows[INDEX_ID] == damaged
+
+    await sidecar.link.commit(Write(INDEX_ID, damaged.fence, None))
+    assert await create(lab, "@every 30s", overwrite=True) == after(first, 30)
+    [listed], _ = await ask(lab, "page", 0, None)
+    assert listed.definition.spec.name == "job"
+
+
+@simulated()
+async def test_runs_wait_for_a_slot_and_a_rate_and_one_that_times_out_frees_the_next(lab):
+    slow = WorkflowPolicy(
+        "approval",
+        rate_limit=Rate("approval", 1, 2),
+        max_running=MaxRunning("approval", 1),
+        id_reuse="reject",
+        timeout=25,
+    )
+    await lab.deploy(policy={"workflow_policies": (slow,)})
+    first = await create(lab, "@every 10s", workflow="approval", plan=0, skip_overlap=True)
+    await lab.start("holder", "approval", 0)
+    await sleep_until(lab, first, 12)
+    assert lab.status(run_id(first)) == Status.PENDING
+    await sleep_until(lab, first, 55)
+    assert lab.status(run_id(first)) == Status.TERMINATED
+    [_, second] = seconds_run(lab, first)
+    assert lab.status(run_id(after(first, second))) == Status.RUNNING
 
 
 @simulated()

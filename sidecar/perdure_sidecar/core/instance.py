@@ -15,7 +15,8 @@ from perdure_sidecar.core.records import TERMINAL, Status, Summary
 
 FORMAT = 1
 SCHEDULE_FORMAT = 2
-"""Of the rows that hold schedules. The first release would take them for purged instances."""
+"""Of the rows that hold schedules. The first release would take them for purged instances.
+The next value of `FORMAT` is therefore 3."""
 
 OVER = TERMINAL | {Status.PURGED}
 
