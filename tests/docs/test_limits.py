@@ -29,6 +29,7 @@ from perdure_sidecar.core.retention import MAX_SKIPPED
 from perdure_sidecar.importing import rows
 from perdure_sidecar.runtime.commands.schedules import MAX_PAGE_BYTES
 from perdure_sidecar.runtime.dispatch import admission, large_answers, workers
+from perdure_sidecar.runtime.reconcile import sweep
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.skipping import skipper
 from perdure_sidecar.tracing import execution, export
@@ -85,6 +86,7 @@ FIGURES = {
     "Workflows that are waiting": [admission.MAX_UNSTARTED, admission.LONGEST_WAIT],
     "The queue of one": [slots.WINDOW],
     "Calls that are waiting": [long_polls.MAX_OPEN],
+    "Queued work, behind which": [sweep.MAX_BACKLOG],
     "One message to another sidecar": [protocol.MAX_MESSAGE_BYTES],
     "The series of one metric": [metrics.MAX_SERIES],
     "Further series": [metrics.MAX_OVERFLOW_SERIES],
