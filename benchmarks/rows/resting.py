@@ -96,6 +96,8 @@ async def _fill(sidecar, count):
 def take_first_turn(draft, action):
     """Starts a workflow, and records a first turn with this one action."""
     commands.apply(draft, st.Command(start={"event": {"name": "sleeper"}}))
+    started = draft.event()
+    started.workflowStarted.SetInParent()
     first = turn.Turn(
         draft.execution_id,
         0,
@@ -109,6 +111,7 @@ def take_first_turn(draft, action):
         news=tuple(draft.inbox),
         reaches=draft.now,
         leaves_more=False,
+        started=started.SerializeToString(),
     )
     turn.finish(draft, first, pb.WorkflowResponse(actions=[action]))
 

@@ -20,4 +20,4 @@ def test_it_starts(program):
 
 def test_the_workflows_that_fill_a_store_are_asleep():
     now = after(0, 10**9)
-    assert resting._asleep(Policy("orders"), now, 60).summary.due_at == after(now, 60)
+    assert resting.asleep(Policy("orders"), now, 60).summary.due_at == after(now, 60)

@@ -203,7 +203,10 @@ def test_an_unexpected_error_in_the_supervisor_does_not_leave_the_app_behind(tmp
 
 
 def test_nothing_outlives_a_killed_run(tmp_path):
-    with Run(tmp_path, ["sh", "-c", "sleep 600 & echo ready; wait"]) as run:
+    app = "trap '' USR1; sleep 600 & trap 'touch heard' USR1; echo ready; while :; do wait; done"
+    with Run(tmp_path, ["sh", "-c", app]) as run:
+        # An app can be ready before its id has reached the supervisor. A signal shows that it has.
+        eventually(lambda: run.process.send_signal(signal.SIGUSR1) or (tmp_path / "heard").exists())
         run.process.kill()
         assert run.status() == -signal.SIGKILL
 

@@ -23,15 +23,20 @@ PUBSUB = "{apiVersion: dapr.io/v1alpha1, kind: Component, spec: {type: pubsub.in
 
 # It uses its state store on each signal. It never listens, so daprd's healthz never passes.
 APP = """
-import os, signal, sys
+import contextlib, os, signal, sys, time
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGUSR1])
 from dapr.clients import DaprClient
+from dapr.clients.exceptions import DaprGrpcError
 
 print("ready on", os.environ["APP_PORT"], flush=True)
 while True:
     number = signal.sigwait([signal.SIGTERM, signal.SIGUSR1])
     with DaprClient() as dapr:
-        dapr.save_state("statestore", "signal", number.name)
+        while True:  # The relay refuses calls until it has connected to a restarted daprd.
+            with contextlib.suppress(DaprGrpcError):
+                dapr.save_state("statestore", "signal", number.name)
+                break
+            time.sleep(0.05)
         print("saved", dapr.get_state("statestore", "signal").text(), file=sys.stderr, flush=True)
     if number == signal.SIGTERM:
         sys.exit(5)
@@ -63,8 +68,7 @@ def install(tmp_path):
 def test_daprd_starts_first_comes_back_from_a_kill_and_stops_last(tmp_path, install):
     port = free_port()
     flags = ["-a", "shop", "-p", port, "-d", "resources", "--app-max-concurrency", 2]
-    # The relay refuses calls until it has connected to the new daprd, so the app tries again.
-    env = install() | {"DAPR_API_TOKEN": "sesame", "DAPR_API_MAX_RETRIES": "5"}
+    env = install() | {"DAPR_API_TOKEN": "sesame"}
     with Run(tmp_path, *flags, "--", sys.executable, "-c", APP, env=env) as run:
         run.says(f"ready on {port}")
         given = json.loads(run.errors.partition("started with ")[2].partition("\n")[0])

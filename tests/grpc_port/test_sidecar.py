@@ -10,7 +10,8 @@ import pytest
 from dapr.ext.workflow._durabletask.internal import protos as pb
 
 from benchmarks.usage import peak_mib
-from perdure.transport.grpc.options import NO_SHEDDING_BY_AGE, GrpcSettings
+from perdure.grpc_options import NO_SHEDDING_BY_AGE
+from perdure.transport.grpc.options import GrpcSettings
 from perdure_sidecar.api.grpc import servers
 from perdure_sidecar.api.long_polls import MAX_OPEN
 from tests.support.grpc_servers import SERVERS

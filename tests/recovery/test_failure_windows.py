@@ -40,6 +40,7 @@ resident_or_not = pytest.mark.parametrize("cache_bytes", [1 << 20, 0], ids=["res
 async def test_host_lost_between_inbox_commit_and_turn_commit(lab, fast_path):
     host, _ = await lab.deploy(2, fast_path=fast_path)
     order = await lab.begin(lab.id_on(host), "approval", 0)
+    await asyncio.sleep(0.1)  # The start's reminder is answered, or it would come again.
     after_commit(lab.store, lambda write: writes_to(write, Section.INBOX), host.kill)
     with pytest.raises(Gone):
         await lab.approve(order)

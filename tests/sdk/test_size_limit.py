@@ -31,7 +31,12 @@ def test_a_history_stalls_past_95_percent_of_the_limit_and_not_before(client, hu
     [stalled] = only(hub.history(instance_id), "executionStalled")
     # The status has the present size, which has grown by this event if the turn was tried again.
     assert stalled.reason == pb.PAYLOAD_SIZE_EXCEEDED
-    assert re.sub(r"\d+", "N", stalled.description) == re.sub(r"\d+", "N", message)
+    for text in (stalled.description, message):
+        size, limit = map(
+            int, re.match(r"Workflow payload size (\d+) .* size (\d+) ", text).groups()
+        )
+        assert LIMIT * 0.95 < size < limit == LIMIT
+        assert "Largest contributors: activity 'text_of' output" in text
     client.terminate_workflow(instance_id)
     client.purge_workflow(instance_id)
     assert client.status(instance_id) is None

@@ -40,7 +40,7 @@ with Sidecar():
 
 def run(directory, *command):
     environment = clean_environment() | {"TMPDIR": str(directory)}
-    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     options = {"capture_output": True, "text": True, "timeout": 3 * TIMEOUT_SECONDS}
     return subprocess.run(command, cwd=directory, env=environment, **options)
 

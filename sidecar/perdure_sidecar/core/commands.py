@@ -286,11 +286,11 @@ def apply_purge(draft: Draft, purge: st.Purge) -> int:
     if purge.abandon_children:
         children.abandon(draft)
     header, unfinished = draft.header, draft.live or _may_owe_unseen(draft)
+    expired = retention.has_expired(draft)
     if unfinished:
         executions.drop_activities(draft)
     draft.wipe()
     if unfinished and header.HasField("origin"):  # Or its parent would wait for ever.
-        expired = retention.has_expired(draft)
         why = "because it stayed stalled past its retention" if expired else "before it finished"
         outcome = executions.failed(
             "WorkflowPurged", f"Child workflow {draft.id!r} was purged {why}."

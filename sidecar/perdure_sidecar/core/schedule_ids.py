@@ -42,7 +42,7 @@ def described(instance_id: str) -> str:
 def check_name(name: str) -> None:
     if not re.fullmatch(f"[A-Za-z0-9-]{{1,{MAX_NAME_CHARACTERS}}}", name):
         raise InvalidRequest(
-            f"A schedule cannot be named {name[:40]!r}. Use 1 to {MAX_NAME_CHARACTERS} ASCII "
+            f"{name[:40]!r} is not a schedule name. Use 1 to {MAX_NAME_CHARACTERS} ASCII "
             "letters, digits and '-'."
         )
 

@@ -5,15 +5,13 @@ from typing import TypeAlias
 
 import grpc
 
+from perdure.grpc_options import NO_SHEDDING_BY_AGE
 from perdure.transport.protocol import MAX_MESSAGE_BYTES
 
 Options: TypeAlias = list[tuple[str, int | str]]
 
 PATH_PREFIX = "/perdure.internal.v1/"
 REFUSED = grpc.StatusCode.FAILED_PRECONDITION
-
-NO_SHEDDING_BY_AGE = ("grpc.server_max_unrequested_time_in_server", 24 * 3600)
-"""In seconds. By default, a server cancels a call that its event loop has not taken within 30."""
 
 # What a server sends on a stream starts with one of these. The end is a message and not a status,
 # because grpc.aio discards a status, and any unread messages, if it arrives during a write.

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from perdure.transport.grpc.options import NO_SHEDDING_BY_AGE
+from perdure.grpc_options import NO_SHEDDING_BY_AGE
 from perdure_sidecar.api.access import TOKEN_HEADER
 from perdure_sidecar.api.grpc.calls import MAX_METADATA_BYTES, CallClosed, CallFailed, Metadata
 from perdure_sidecar.api.grpc.limits import PING_AFTER_SECONDS, PING_TIMEOUT_SECONDS, MessageLimits
