@@ -30,8 +30,6 @@ log = logging.getLogger(__name__)
 
 _TRIGGERS_PER_MESSAGE = 500
 _REQUESTS_AT_ONCE = 8
-_REPLY_DELAY_SECONDS = 0.002
-"""The reply to a write of one job that is due waits this long, to share the trigger's message."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,8 +150,7 @@ class SidecarStream:
             self._replica.metrics.not_created.add(TYPE, amount=len(request.write.puts))
         finally:
             self._requests -= 1
-        puts, now = request.write.puts, self._replica.clock.now()
-        self._reply(reply, may_wait=len(puts) == 1 and job_from(puts[0]).due_at <= now)
+        self._reply(reply)
 
     async def _write(self, store: JobStore, write: wire.Write) -> None:
         if len(write.puts) + len(write.deletes) > MAX_WRITES_PER_REQUEST:
@@ -165,16 +162,9 @@ class SidecarStream:
         self._replica.metrics.created.add(TYPE, amount=len(puts))
         self._replica.metrics.deleted.add(TYPE, amount=len(deletes))
 
-    def _reply(self, reply: wire.Reply, *, may_wait: bool = False) -> None:
+    def _reply(self, reply: wire.Reply) -> None:
         self._replies.append(reply)
-        if self._unsent or not may_wait:
-            self._must_send.set()
-        else:
-            asyncio.get_running_loop().call_later(_REPLY_DELAY_SECONDS, self._send_replies)
-
-    def _send_replies(self) -> None:
-        if self._replies:
-            self._must_send.set()
+        self._must_send.set()
 
     def _close_fence(self) -> None:
         if self._fence and (store := self._replica.store()):
