@@ -68,7 +68,7 @@ def compare(bench, setup, loads):
         starts[name] = partial(contenders.perdure, *where, tree_at(bench.against))
         own = FAST_PATH if setup.fast_path else DEFAULT_PATH
         targets[name] = own if bench.against == RELEASE else {}
-    if bench.daprd:
+    if bench.daprd and setup.store != "sqlite":  # There it refuses starts: the database is locked.
         starts[DAPRD], targets[DAPRD] = partial(contenders.daprd, *where), BESIDE_DAPRD
     with ThreadPoolExecutor() as threads:
         started = {name: threads.submit(start) for name, start in starts.items()}
