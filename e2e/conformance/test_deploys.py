@@ -164,9 +164,10 @@ def test_a_stall_describes_its_present_cause(releases):
         wrong = {step: f"{step},wait" for step in ("audit", "charge")}
     releases.deploy(STEPS=good)
     instance = releases.waiting_order()
-    for words, steps in wrong.items():
+    for number, (words, steps) in enumerate(wrong.items()):
         releases.deploy(STEPS=steps)
-        releases.app.send(instance, 1)
+        if number == 0:  # With a second event after it, Go would take the patch for an old check.
+            releases.app.send(instance, 1)
         releases.stall(instance, reason, words)
 
     releases.deploy(STEPS=good)
