@@ -1,9 +1,13 @@
+import os
 import zlib
 from contextlib import closing
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+# Starting a server as another user forks. gRPC would restart its threads in the child, and those
+# can abort it before it runs the server. This has to be set before gRPC is imported.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.deployment import CLUSTERED, EMBEDDED, SERVERS, Pool  # noqa: E402
