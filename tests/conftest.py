@@ -50,6 +50,9 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group("cluster"))
         elif layout_of(item):
             item.add_marker(pytest.mark.xdist_group(layout_of(item)))
+        elif item.path.parent.name == "dashboard":
+            item.add_marker(pytest.mark.xdist_group("dashboard"))
+            item.add_marker(pytest.mark.timeout(900))  # The first may have to install Chromium.
 
 
 @pytest.hookimpl(wrapper=True)

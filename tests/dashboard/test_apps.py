@@ -3,20 +3,15 @@
 import re
 import shutil
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import browser
 from tests.support.run import EXAMPLES, Run
 from tests.support.waiting import TIMEOUT_SECONDS
 
-pytestmark = [pytest.mark.xdist_group("dashboard"), pytest.mark.timeout(900)]
 
-
-def test_one_dashboard_follows_a_workflow_from_app_to_app(tmp_path):
+def test_one_dashboard_follows_a_workflow_from_app_to_app(tmp_path, chromium):
     shutil.copytree(EXAMPLES / "multi_app", tmp_path / "shop", ignore=shutil.ignore_patterns(".*"))
-    expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
-    with browser() as chromium, Run(tmp_path, "-f", "shop", "--dashboard") as run:
+    with Run(tmp_path, "-f", "shop", "--dashboard") as run:
         run.says("The dashboard is at")
         order = ("-i", "order-1", "-x", '{"amount": 7, "address": "Quay 1"}')
         assert run.perdure("wf", "run", "process_order", "-a", "orders", *order).returncode == 0
@@ -50,4 +45,5 @@ def test_one_dashboard_follows_a_workflow_from_app_to_app(tmp_path):
         expect(page).to_have_title(re.compile("payments"))
         page.goto("/?app=gone")
         expect(page.get_by_role("alert")).to_contain_text("does not cover the app 'gone'")
+        page.close()
         assert problems == []

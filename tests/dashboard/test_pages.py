@@ -1,78 +1,36 @@
 """The dashboard in Chromium, over one real sidecar and the stock SDK."""
 
-import http.client
 import json
 import re
-from contextlib import closing
-from datetime import timedelta
-from types import SimpleNamespace
-from urllib.parse import urlencode, urlsplit
+from urllib.parse import urlencode
 
 import pytest
-from dapr.ext.workflow import RetryPolicy, WorkflowRuntime
 from dapr.ext.workflow._durabletask.internal import protos as pb
 from playwright.sync_api import expect
 
-from tests.support.browser import browser, dashboard
+from tests.support.dashboard import (
+    BIG_NUMBER,
+    MARK,
+    MARKUP,
+    act,
+    journey,
+    open_instance,
+    press,
+    region,
+    request,
+    rows,
+    step,
+    visit,
+)
 from tests.support.http import call
 from tests.support.hub import new_id
 from tests.support.raw_worker import RawWorker, finish, task, timer
-from tests.support.sdk import Client, endpoint
-from tests.support.sidecar import Sidecar
-from tests.support.waiting import TIMEOUT_SECONDS, eventually
+from tests.support.waiting import eventually
 
-# The first of these tests may have to install Chromium.
-pytestmark = [pytest.mark.xdist_group("dashboard"), pytest.mark.timeout(900)]
-
-MARKUP = "<img src=x onerror=alert(1)><b>&amp;'</b>"
-BIG_NUMBER = 12345678901234567890123
-MARK = {"X-Perdure-Dashboard": "1"}
 TIMERS = 10_000
 
 
-def register(runtime):
-    declined = set()
-
-    def charge(ctx, value):
-        if ctx.workflow_id not in declined:
-            declined.add(ctx.workflow_id)
-            raise ConnectionError("the gateway is down")
-        return {"ledger": BIG_NUMBER, "terms": "x" * 500 + "the end"}
-
-    def order(ctx, value):
-        policy = RetryPolicy(
-            first_retry_interval=timedelta(milliseconds=10), max_number_of_attempts=2
-        )
-        yield ctx.call_activity("charge", input=value, retry_policy=policy)
-        yield ctx.call_child_workflow("echo", input="box", instance_id=f"box-{ctx.instance_id}")
-
-    def approval(ctx, value):
-        answer = yield ctx.wait_for_external_event("approve")
-        return (yield ctx.call_activity("repeat", input=answer))
-
-    def delegate(ctx, value):
-        yield ctx.call_child_workflow("approval", instance_id=f"{ctx.instance_id}/child")
-
-    def incomplete(ctx, value):
-        yield ctx.call_activity("absent")
-
-    def refuse(ctx, value):
-        raise ValueError(value)
-
-    def marked_up(ctx, value):
-        ctx.set_custom_status(value)
-        yield ctx.call_activity(MARKUP, input=value)
-
-    activities = {"charge": charge, "repeat": lambda ctx, value: value, MARKUP: refuse}
-    workflows = {"order": order, "approval": approval, "echo": lambda ctx, value: value}
-    workflows["incomplete"] = incomplete
-    for name, function in activities.items():
-        runtime.register_activity(function, name=name)
-    for name, function in (workflows | {MARKUP: marked_up, "delegate": delegate}).items():
-        runtime.register_workflow(function, name=name)
-
-
-def write_long_history(sidecar):
+def prepare(sidecar):
     with RawWorker(sidecar.grpc_address) as worker:
         timers = [timer(n, 86400, name=f"nap-{n}") for n in range(TIMERS)]
         timers[7000] = task(7000, name="needle")
@@ -82,74 +40,6 @@ def write_long_history(sidecar):
         worker.activity().answer(failureDetails=failure)
         worker.turn("long").answer(finish())
         worker.finished("long")
-
-
-@pytest.fixture(scope="module")
-def app(tmp_path_factory):
-    limits = {"activityConcurrencyLimits": [{"name": "charge", "maxConcurrent": 3}]}
-    limits["activityPolicies"] = [{"name": "absent", "onMissing": "stall"}]
-    limits["activityPolicies"] += [{"name": "<b>sms*", "rateLimit": {"count": 7, "per": "1m"}}]
-    with Sidecar(tmp_path_factory.mktemp("dashboard"), workflow=limits) as sidecar:
-        write_long_history(sidecar)
-        runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
-        register(runtime)
-        runtime.start()
-        try:
-            with Client(sidecar.grpc_address) as client, dashboard(sidecar) as url:
-                yield SimpleNamespace(sidecar=sidecar, client=client, url=url)
-        finally:
-            runtime.shutdown()
-
-
-@pytest.fixture(scope="module")
-def tab(app):
-    expect.set_options(timeout=TIMEOUT_SECONDS * 1000)
-    with browser() as chromium:
-        page = chromium.new_page(base_url=app.url, viewport={"width": 960, "height": 600})
-        page.set_default_timeout(TIMEOUT_SECONDS * 1000)
-        problems = []
-        page.on("pageerror", problems.append)
-        page.on("dialog", lambda alert: (problems.append(alert.message), alert.dismiss()))
-        page.on("console", lambda line: "Policy" in line.text and problems.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(app.url) or problems.append(sent.url))
-        page.goto("/")
-        yield page, problems
-
-
-@pytest.fixture
-def page(tab):
-    """No test may see a script error, an alert, a breach of the CSP or an outside request."""
-    page, problems = tab
-    problems.clear()
-    page.mouse.move(0, 0)
-    yield page
-    assert problems == []
-
-
-def visit(page, path):
-    """As a link would, since loading the scripts afresh is most of what a test costs."""
-    page.evaluate("async (path) => (await import('/static/router.js')).go(path)", path)
-
-
-def open_instance(page, instance_id):
-    visit(page, f"/instance?{urlencode({'id': instance_id})}")
-
-
-def region(page, name):
-    return page.locator(f"[aria-label='{name}']")
-
-
-def step(page, text):
-    return region(page, "Steps").get_by_role("option").filter(has_text=text)
-
-
-def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
-
-
-def act(page, name):
-    press(region(page, "Actions"), name)
-    press(page.locator("dialog"), name)
 
 
 def test_markup_stays_text(app, page):
@@ -170,6 +60,7 @@ def test_markup_stays_text(app, page):
     assert page.locator("main img, main b, dialog img, dialog b").count() == 0
 
 
+@journey
 def test_the_timeline_joins_retries_links_children_and_reruns(app, page):
     instance_id = app.client.start("order", {"amount": 5})
     app.client.output(instance_id)
@@ -237,6 +128,7 @@ def test_a_stall_is_found_by_its_reason_and_an_outcome_by_hand_is_marked(app, pa
     expect(region(page, "Step")).to_contain_text("given by hand")
 
 
+@journey
 def test_actions_ask_first(app, page):
     visit(page, "/")
     press(page, "Start workflow")
@@ -269,6 +161,7 @@ def test_actions_ask_first(app, page):
     expect(page.get_by_text("No such workflow")).to_be_visible()
 
 
+@journey
 def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
     done = [app.client.start("echo", instance_id=f"batch-{n:02}") for n in range(50)]
     waiting = [app.client.start("approval", instance_id=f"batch-w{n}") for n in range(2)]
@@ -419,21 +312,6 @@ def test_a_long_wait_is_folded_and_a_slow_activity_is_not(page):
     }"""
     assert page.evaluate(folds, "timerCreated") == [1, True, 1000]
     assert page.evaluate(folds, "taskScheduled") == [0, False, 1000]
-
-
-def request(app, method, path, headers, body=None):
-    with closing(
-        http.client.HTTPConnection(urlsplit(app.url).netloc, timeout=TIMEOUT_SECONDS)
-    ) as link:
-        link.request(method, path, body and json.dumps(body), headers)
-        response = link.getresponse()
-        return response.status, response.headers, response.read()
-
-
-def rows(app, **filters):
-    return json.loads(request(app, "GET", f"/api/instances?{urlencode(filters)}", MARK)[2])[
-        "instances"
-    ]
 
 
 @pytest.mark.parametrize(

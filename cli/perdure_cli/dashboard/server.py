@@ -16,7 +16,7 @@ from perdure_cli.dashboard.guard import RESPONSE_HEADERS, Guard
 from perdure_cli.dashboard.proxy import MAX_BODY_BYTES, TIMEOUT, Proxy, problem
 from perdure_sidecar.api.listeners import Endpoint, Listeners, host_and_port
 
-_PAGES = ("/", "/instance")
+_PAGES = ("/", "/instance", "/overview", "/schedules", "/schedule", "/limits")
 _TYPES = {
     ".html": "text/html",
     ".js": "text/javascript",

@@ -1,14 +1,13 @@
-// The frame around the two pages: which app this is, its workers, and whether the data is live.
+// The frame around the pages: the navigation, the app, its workers, and whether the data is live.
 
 import { start } from "./actions.js";
 import { app, apps, get } from "./api.js";
 import { h, mount, redraw } from "./dom.js";
 import { clock, plural } from "./format.js";
-import { InstancePage } from "./instance.js";
-import { ListPage } from "./list.js";
+import { PAGES } from "./pages.js";
 import { noticeView } from "./parts.js";
 import { Poll } from "./poll.js";
-import { listUrl, params, route } from "./router.js";
+import { listUrl, pageUrl, params, route } from "./router.js";
 
 /** A sidecar that hangs for this long is shown as offline. */
 const SILENCE_MS = 10000;
@@ -23,16 +22,39 @@ const poll = new Poll(async () => {
   heardAt = Date.now();
 });
 
-const list = new ListPage();
+const entry = () => PAGES.find(({ path }) => path === location.pathname);
+const home = (section) => PAGES.find((each) => each.section === section).path;
+const focusOnPage = () => document.querySelector("main").focus({ preventScroll: true });
+
+let place = null;
 
 route(() => {
-  const id = location.pathname === "/instance" ? params().id : undefined;
   page?.poll.stop();
   document.querySelector("dialog")?.close(); // It was about the page that was left.
-  page = id ? new InstancePage(id) : list;
-  if (page === list) list.arrive();
+  page = entry().open(params());
+  const left = place;
+  place = `${location.pathname} ${page.id ?? ""}`;
   redraw();
+  // A change of filters keeps the focus. Another page is read from its beginning.
+  if (left && left !== place) queueMicrotask(focusOnPage);
 });
+
+const navigation = () =>
+  h(
+    "nav.sections",
+    { "aria-label": "Sections" },
+    [...new Set(PAGES.map(({ section }) => section))].map((section) =>
+      h(
+        "a",
+        {
+          key: section,
+          href: pageUrl(home(section)),
+          "aria-current": section === entry().section ? "page" : null,
+        },
+        section,
+      ),
+    ),
+  );
 
 const switchable = () => apps.length > 1 || (apps.length && app && !apps.includes(app));
 
@@ -45,7 +67,7 @@ const appSwitch = () =>
       onchange: ({ target }) => {
         const chosen = target.value;
         target.value = app || apps[0]; // The Back button may bring this page back as it is.
-        location.assign(listUrl({ app: chosen }));
+        location.assign(pageUrl(home(entry().section), { app: chosen }));
       },
     },
     apps.map((name) => h("option", { value: name }, name)),
@@ -63,7 +85,7 @@ const header = (outage) =>
         overview && h("span.muted", {}, overview.namespace, " / "),
         switchable() ? appSwitch() : overview.appId,
       ),
-    h("span.grow"),
+    navigation(),
     overview &&
       !outage &&
       h(
@@ -73,7 +95,7 @@ const header = (outage) =>
       ),
     (overview || outage) &&
       h("span.signal", { class: outage ? "bad" : "good" }, outage ? "Offline" : "Live"),
-    h("button.primary", { onclick: () => start(page.names) }, "Start workflow"),
+    h("button.primary", { onclick: () => start(page.names ?? []) }, "Start workflow"),
   );
 
 mount(document.getElementById("app"), () => {
@@ -81,6 +103,7 @@ mount(document.getElementById("app"), () => {
   document.title = [page.title, overview?.appId, "Perdure"].filter(Boolean).join(" · ");
   const age = heardAt ? ` What you see is from ${clock(heardAt)}.` : "";
   return [
+    h("button.skip", { onclick: focusOnPage }, "Skip to the page"),
     h(
       ".frame",
       {},
@@ -88,7 +111,7 @@ mount(document.getElementById("app"), () => {
       outage &&
         h(".outage", { role: "alert" }, h("strong", {}, outage.message), age, " Still trying."),
     ),
-    h("main", { key: page.id ?? "" }, page.view(overview)),
+    h("main", { key: place, tabindex: -1 }, page.view(overview)),
     noticeView(),
   ];
 });

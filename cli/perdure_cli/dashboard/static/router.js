@@ -3,8 +3,9 @@
 import { app, queryOf } from "./api.js";
 
 export const params = () => Object.fromEntries(new URLSearchParams(location.search));
-export const listUrl = (filters) => `/${queryOf({ app, ...filters })}`;
-export const instanceUrl = (id, more) => `/instance${queryOf({ app, id, ...more })}`;
+export const pageUrl = (path, more) => path + queryOf({ app, ...more });
+export const listUrl = (filters) => pageUrl("/", filters);
+export const instanceUrl = (id, more) => pageUrl("/instance", { id, ...more });
 
 let arrived = () => {};
 

@@ -1,0 +1,18 @@
+// Every page of the dashboard. The server has the same paths, in `server.py`.
+//
+// `open(params)` returns what `main.js` draws: a `title`, a `poll` that is stopped when the page is
+// left, and `view(overview)`. It may have an `id`, which tells two pages at one path apart, and
+// `names`, the workflow names that Start workflow suggests.
+
+import { InstancePage } from "./instance.js";
+import { ListPage } from "./list.js";
+
+const list = new ListPage();
+const openList = () => (list.arrive(), list);
+const openInstance = ({ id }) => (id ? new InstancePage(id) : openList());
+
+/** The navigation has a link for each `section`, in this order, to the first page that names it. */
+export const PAGES = [
+  { path: "/", section: "Workflows", open: openList },
+  { path: "/instance", section: "Workflows", open: openInstance },
+];
