@@ -121,6 +121,9 @@ def sidecar(
     tls_cert: Annotated[Path | None, file_option("This app's certificate, for mutual TLS.")] = None,
     tls_key: Annotated[Path | None, file_option("Its private key.")] = None,
     tls_ca: Annotated[Path | None, file_option("The CA of the cluster's certificates.")] = None,
+    retired_ca: Annotated[
+        Path | None, file_option("Earlier CAs, which only verify signed history.")
+    ] = None,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Let sidecars call beyond loopback without TLS.")
     ] = False,
@@ -177,6 +180,7 @@ def sidecar(
     if in_pod := checked("--mode", _is_kubernetes, mode):
         checked("--control-plane-address", _operator, control_plane_address)
         from_operator = {"--resources-path": resources_path, "--tls-cert": tls_cert}
+        from_operator["--retired-ca"] = retired_ca
         for flag in (flag for flag, given in from_operator.items() if given):
             message = "in Kubernetes mode the operator provides this. Leave it out."
             raise typer.BadParameter(message, param_hint=flag)
@@ -211,8 +215,10 @@ def sidecar(
     tls, pod = tls_files(tls_cert, tls_key, tls_ca), None
     if in_pod:
         from perdure.transport.tls import TlsFiles
+        from perdure_sidecar.pod.credentials import retired_roots_file
 
         tls = TlsFiles(*(certificate_dir / name for name in ("tls.crt", "tls.key", "ca.crt")))
+        retired_ca = retired_roots_file(tls)
         pod = PodOptions(
             operator=control_plane_address.strip(),
             configuration=str(config[0]) if config else "",
@@ -261,6 +267,8 @@ def sidecar(
         daprd=DaprdAddresses(daprd_grpc_address, daprd_http_address) if relays else None,
         grpc_server=checked("--grpc-server", choose_server, grpc_server),
         skip_time=skip_time,
+        tls=tls,
+        retired_ca=retired_ca,
     )
     _serve(options, stop, ready_fd, log_as_json, termination_log)
 

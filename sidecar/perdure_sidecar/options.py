@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from perdure.clock import Clock
 from perdure.manifests import Configuration
-from perdure.manifests.schema.configuration import FAST_PATH
+from perdure.manifests.schema.configuration import FAST_PATH, HISTORY_SIGNING
 from perdure.manifests.schema.workflow import ActivityPolicySpec, WorkflowPolicySpec
+from perdure.transport import Identity
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
 from perdure_sidecar.api.listeners import Endpoint
@@ -26,6 +28,7 @@ from perdure_sidecar.runtime.settings import Limit, Periods, Settings
 
 if TYPE_CHECKING:
     from perdure.transport.tls import TlsFiles
+    from perdure_sidecar.signing.signer import Signer
 
 log = logging.getLogger(__name__)
 
@@ -108,6 +111,10 @@ class Options:
     grpc_server: str = "native"
     """Which server takes the apps' gRPC calls: native or grpcio."""
     skip_time: bool = False
+    tls: "TlsFiles | None" = None
+    """The sidecar's certificate, which also signs history."""
+    retired_ca: Path | None = None
+    """Earlier CAs, which still verify the history that was signed under them."""
 
 
 def settings_for(
@@ -128,6 +135,30 @@ def settings_for(
         execution_buckets=configuration.metrics.workflow_buckets,
     )
     return with_workflow_settings(settings, configuration)
+
+
+def signer_for(options: Options, configuration: Configuration, clock: Clock) -> "Signer | None":
+    if not configuration.enabled(HISTORY_SIGNING):
+        return None
+    identity = Identity(options.namespace, options.app_id)
+    return load_signer(options.tls, options.retired_ca, identity, clock)
+
+
+def load_signer(
+    files: "TlsFiles | None", retired_ca: Path | None, identity: Identity, clock: Clock
+) -> "Signer":
+    if files is None:
+        raise BadOption(
+            f"The Configuration enables {HISTORY_SIGNING}, and there is no certificate to sign "
+            "with. Give --tls-cert, --tls-key and --tls-ca."
+        )
+    from perdure.transport.tls import BadCertificate  # These load `cryptography`.
+    from perdure_sidecar.signing.signer import Signer
+
+    try:
+        return Signer(files, retired_ca, identity, clock)
+    except BadCertificate as error:
+        raise BadOption(str(error)) from None
 
 
 def policy_for(

@@ -43,6 +43,7 @@ from perdure_sidecar.options import (
     Options,
     api_token,
     settings_for,
+    signer_for,
     with_workflow_settings,
 )
 from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
@@ -137,6 +138,7 @@ class Sidecar:
         labels = {"app_id": options.app_id, "namespace": options.namespace}
         self._registry = Registry(labels, app.configuration.metrics.relabel)
         self._clock = SystemClock()
+        self._signer = signer_for(options, app.configuration, self._clock)
         self._rng = Random()
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         self._backend = Backend(self._engine)
@@ -231,6 +233,7 @@ class Sidecar:
                 store=store,
                 blob_stores=blob_stores,
                 watcher=watcher,
+                signer=self._signer,
                 clock=clock,
                 rng=rng,
                 registry=registry,
@@ -241,6 +244,7 @@ class Sidecar:
             store=store,
             blob_stores=blob_stores,
             watcher=watcher,
+            signer=self._signer,
             jobs=self._embedded_jobs(clock),
             clock=clock,
             rng=rng,

@@ -101,6 +101,15 @@ def load(files: TlsFiles, identity: Identity | None = None) -> Credentials:
     )
 
 
+def read_retired_roots(path: Path) -> tuple[x509.Certificate, ...]:
+    """The CAs that only verify signed history. The file may be empty. Raises `BadCertificate`."""
+    return _read(
+        path,
+        "a PEM CA certificate",
+        lambda pem: tuple(x509.load_pem_x509_certificates(pem)) if pem.strip() else (),
+    )
+
+
 class WatchedFiles:
     """Gives the transport the latest usable contents of certificate files that may be replaced.
 
@@ -184,10 +193,10 @@ def _check_chain(
     """This only gives a clear error at start-up. The TLS handshake decides what peers trust."""
     for position, certificate in enumerate(chain):
         _check_dates(files.cert, certificate)
-        if issuers := [root for root in roots if _issued_by(certificate, root)]:
+        if issuers := [root for root in roots if issued_by(certificate, root)]:
             _check_dates(files.ca, max(issuers, key=lambda root: root.not_valid_after_utc))
             return
-        if not any(_issued_by(certificate, issuer) for issuer in chain[position + 1 :]):
+        if not any(issued_by(certificate, issuer) for issuer in chain[position + 1 :]):
             break
     raise BadCertificate(
         f"{files.cert} was not issued by a CA in {files.ca}. Give the CA that issued it, and put "
@@ -195,7 +204,7 @@ def _check_chain(
     )
 
 
-def _issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+def issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
     try:
         certificate.verify_directly_issued_by(issuer)
     except (ValueError, TypeError, InvalidSignature):

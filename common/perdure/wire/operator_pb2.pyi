@@ -144,21 +144,25 @@ class Certificate(_message.Message):
     CHAIN_FIELD_NUMBER: _builtins.int
     TRUST_BUNDLE_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    RETIRED_ROOTS_FIELD_NUMBER: _builtins.int
     chain: _builtins.bytes
     """Both are PEM."""
     trust_bundle: _builtins.bytes
     lifetime_seconds: _builtins.float
     """Counted from now, so that the two clocks need not agree."""
+    retired_roots: _builtins.bytes
+    """PEM, or empty. Earlier roots, which verify signed history and are not trusted for TLS."""
     def __init__(
         self,
         *,
         chain: _builtins.bytes = ...,
         trust_bundle: _builtins.bytes = ...,
         lifetime_seconds: _builtins.float = ...,
+        retired_roots: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "lifetime_seconds", b"lifetime_seconds", "trust_bundle", b"trust_bundle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "lifetime_seconds", b"lifetime_seconds", "retired_roots", b"retired_roots", "trust_bundle", b"trust_bundle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 from random import Random
+from typing import TYPE_CHECKING
 
 from perdure.clock import Clock
 from perdure.jobs import Jobs
@@ -26,6 +27,9 @@ from perdure_sidecar.runtime.activities.state import Run
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
+
+if TYPE_CHECKING:
+    from perdure_sidecar.signing.signer import Signer
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +58,7 @@ class Replica:
         registry: Registry,
         blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
+        signer: "Signer | None" = None,
     ) -> None:
         self.engine = engine = Engine(
             settings,
@@ -65,6 +70,7 @@ class Replica:
             blob_stores=blob_stores,
             watcher=watcher,
             cluster=self,
+            signer=signer,
         )
         self._context = context = engine.context
         self._activities = activities = engine.activity_port()

@@ -1,6 +1,7 @@
 """The sidecar's private key, and the files from which its transport reads its certificate."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
@@ -12,6 +13,10 @@ from perdure.wire import operator_pb2 as wire
 from perdure_sidecar.options import BadOption
 
 TRUST_ANCHORS = "PERDURE_TRUST_ANCHORS"
+
+
+def retired_roots_file(files: TlsFiles) -> Path:
+    return files.ca.with_name("retired-ca.crt")
 
 
 class PodCredentials:
@@ -47,6 +52,7 @@ class PodCredentials:
 
     def install(self, certificate: wire.Certificate) -> None:
         # Roots first: while a CA is being replaced, only the new bundle covers both certificates.
+        replace_private_file(retired_roots_file(self._files), certificate.retired_roots)
         replace_private_file(self._files.ca, certificate.trust_bundle)
         replace_private_file(self._files.cert, certificate.chain)
         self.roots = certificate.trust_bundle

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 from random import Random
+from typing import TYPE_CHECKING
 
 from perdure.clock import Clock
 from perdure.instants import Instant
@@ -14,6 +15,9 @@ from perdure_sidecar.runtime.metrics import Metrics
 from perdure_sidecar.runtime.retry import ThrottledLog
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.breaker import CircuitBreaker
+
+if TYPE_CHECKING:
+    from perdure_sidecar.signing.signer import Signer  # It loads `cryptography`.
 
 
 @dataclass(slots=True)
@@ -34,6 +38,8 @@ class Context:
     log: ThrottledLog
     member_id: str
     """Identifies this process. It is part of every completion token."""
+    signer: "Signer | None" = None
+    """None unless history is signed."""
     tasks: Tasks = field(default_factory=Tasks)
     shards: frozenset[int] = frozenset()
     """The shards that this sidecar owns now."""

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from perdure.clock import Clock
 from perdure.jobs import Jobs
@@ -68,6 +68,9 @@ from perdure_sidecar.runtime.turns.folds import Folds
 from perdure_sidecar.stores.breaker import CircuitBreaker
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
+if TYPE_CHECKING:
+    from perdure_sidecar.signing.signer import Signer
+
 SAVING_SHARE = 0.25
 """The share of a stop's grace that is kept for saving outcomes that workers have already given."""
 
@@ -102,6 +105,7 @@ class Engine:
         blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
         cluster: Cluster | None = None,
+        signer: "Signer | None" = None,
     ) -> None:
         self._context = context = Context(
             _completed(settings, store, clock),
@@ -112,6 +116,7 @@ class Engine:
             Pipeline(blob_stores, clock, registry),
             ThrottledLog(clock),
             member_id=new_id(rng),
+            signer=signer,
         )
         context.metrics.before_scrape(self._measure_store)
         self._jobs = jobs
