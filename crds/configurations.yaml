@@ -1325,7 +1325,7 @@ spec:
                   running:
                     type: integer
                   needRestart:
-                    description: How many started with other feature gates than are now set.
+                    description: How many have an outdated feature gate or Component.
                     type: integer
                   podsToRestart:
                     description: The first few of the pods that need a restart.
@@ -1359,6 +1359,9 @@ spec:
                         type: array
                         items:
                           type: string
+                      componentsChanged:
+                        description: Whether they need a restart for a changed Component.
+                        type: boolean
                       pods:
                         description: The names of their pods.
                         type: array

@@ -1,11 +1,12 @@
 import json
 import os
 import re
+import subprocess
 
 import pytest
 
 from e2e import manifests
-from e2e.cluster import ROOT, Namespace, describe_everything, run
+from e2e.cluster import ROOT, TIMEOUT_SECONDS, Namespace, describe_everything, eventually, run
 
 collect_ignore = ["conformance", "dapr"]  # They need no cluster, and have their own targets.
 
@@ -57,3 +58,41 @@ def shop(quick_start):
     shop.wait_for_pods("worker", 2)
     shop.wait_for_pods("client", 1)
     return shop
+
+
+class Orders:
+    """A client that keeps placing orders, each with activities, a timer, a child and an event."""
+
+    def __init__(self, process, output):
+        self._process = process
+        self._output = output
+
+    def _lines(self):
+        return [json.loads(line) for line in self._output.read_text().split("\n")[:-1]]
+
+    def wait_for_more(self):
+        wanted = len(self._lines()) + 4
+        eventually(lambda: self._process.poll() is not None or len(self._lines()) >= wanted)
+        assert self._process.poll() is None
+
+    def check_that_all_finish(self):
+        self.wait_for_more()
+        self._process.stdin.close()
+        assert self._process.wait(TIMEOUT_SECONDS) == 0
+        *placed, last = self._lines()
+        assert last["outputs"] == [12 * line["placed"] + 13 for line in placed]
+
+
+@pytest.fixture
+def orders(shop, tmp_path):
+    output = tmp_path / "orders"
+    command = shop.command("exec", "-i", "client", "--", "python", "shop.py", "load")
+    with output.open("w") as file:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=file)
+    with process:
+        try:
+            orders = Orders(process, output)
+            orders.wait_for_more()
+            yield orders
+        finally:
+            process.kill()

@@ -14,9 +14,9 @@ def configuration(name, *, features=(FAST_PATH,), **workflow):
     return resource("dapr.io/v1alpha1", "Configuration", name, spec=spec)
 
 
-def state_store(secret):
+def state_store(secret, user="postgres", password="example"):
     """The example's PostgreSQL, with its connection string in a Secret named `secret`."""
-    connection = "host=postgres.default.svc user=postgres password=example database=postgres"
+    connection = f"host=postgres.default.svc user={user} password={password} database=postgres"
     metadata = [
         {"name": "connectionString", "secretKeyRef": {"name": secret, "key": "connection"}},
         {"name": "actorStateStore", "value": "true"},

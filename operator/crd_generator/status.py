@@ -41,6 +41,7 @@ _POLICY = _record(
 )
 _GROUP = _record(
     gates=_texts("The feature gates that these sidecars started with."),
+    componentsChanged=_of("boolean", "Whether they need a restart for a changed Component."),
     pods=_texts("The names of their pods."),
     unlisted=_of("integer", "How many more pods there are than are named."),
 )
@@ -66,7 +67,7 @@ STATUS = _record(
     sidecars=_record(
         "The sidecars that are connected to the operator and use this Configuration.",
         running=_of("integer"),
-        needRestart=_of("integer", "How many started with other feature gates than are now set."),
+        needRestart=_of("integer", "How many have an outdated feature gate or Component."),
         podsToRestart=_texts("The first few of the pods that need a restart."),
     ),
     summary=_record(

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
-from perdure.manifests import App, Configuration, ManifestError, load_app
+from perdure.manifests import App, Configuration, ManifestError
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.randomness import Backoff
@@ -36,6 +36,7 @@ from perdure_sidecar.api.shutdown import ShutdownApi
 from perdure_sidecar.api.taskhub import TaskHub
 from perdure_sidecar.api.taskhub_schedules import TaskHubSchedules
 from perdure_sidecar.api.workflows import WorkflowApi
+from perdure_sidecar.components import ComponentFiles, ComponentSource, ComponentWatch
 from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.options import (
@@ -53,7 +54,7 @@ from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.skipping.clock import clock_for
 from perdure_sidecar.stopping import Stop
 from perdure_sidecar.stores.checking import CheckedStore
-from perdure_sidecar.stores.opening import open_store
+from perdure_sidecar.stores.opening import open_component, open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
 
 log = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ async def serve(
     stop = asyncio.wrap_future(stopper)
     async with AsyncExitStack() as stack:
         changes: Changes
+        components: ComponentSource
         prepare: Prepare | None = None
         if options.pod:
             from perdure_sidecar.pod.link import OperatorLink  # Standalone starts without it.
@@ -96,19 +98,20 @@ async def serve(
             await _first_of(started, stop)
             if stop.done():
                 return
-            app, changes = started.result(), link.follow
+            app, changes, components = started.result(), link.follow, link
             if options.pod.import_from_dapr:
                 from perdure_sidecar.pod.switch_over import switch_over
 
                 prepare = partial(switch_over, link.pods_without_perdure, app.state_store)
         else:
             changes = ConfigurationWatch(options, environ).run
-            app = _load(options, environ)
+            components = ComponentFiles(options, environ)
+            app = components.load()
         for note in app.notes:
             log.info("%s", note)
         for warning in (*app.warnings, *(() if options.daprd else app.daprd_only)):
             log.warning("%s", warning)
-        sidecar = Sidecar(options, app, changes, environ, embedded_jobs, stopper)
+        sidecar = Sidecar(options, app, changes, components, environ, embedded_jobs, stopper)
         await sidecar.run(stop, on_ready, prepare)
 
 
@@ -124,6 +127,7 @@ class Sidecar:
         options: Options,
         app: App,
         changes: Changes,
+        components: ComponentSource,
         environ: Mapping[str, str],
         embedded_jobs: Callable[[Clock], Jobs],
         stopper: Stop,
@@ -131,6 +135,7 @@ class Sidecar:
         self._options = options
         self._embedded_jobs = embedded_jobs
         self._changes = changes
+        self._components = components
         self._app = app
         self._environ = environ
         self._settings = settings_for(options, app.configuration, environ)
@@ -166,15 +171,21 @@ class Sidecar:
             stack.push_async_callback(self._shutdown.drained)
             stack.callback(self._polls.close)
             ports = await self._listen()
-            if (store := await self._when_available(self._open_store, stop)) is None:
+            if (opened := await self._when_available(self._open_store, stop)) is None:
                 return
-            stores.push_async_callback(store.close)
-            store = protect(CheckedStore(store, self._clock, self._registry), self._app.state_store)
+            stores.push_async_callback(opened.close)
+            checked = CheckedStore(opened, self._clock, self._registry)
+            store = protect(checked, self._app.state_store)
             if (
                 clock := await self._when_available(partial(self._open_clock, store), stop)
             ) is None:
                 return
             blob_stores = await self._open_blob_stores(stores)
+            # It runs until the stores close, since an import or a stop can outlast a password.
+            renewals = Tasks()
+            stores.push_async_callback(renewals.close)
+            watch = ComponentWatch(self._components, self._app, opened, blob_stores)
+            renewals.spawn_critical(watch.run(), "components")
             if prepare:
                 await until_one_ends(
                     prepare(store, blob_stores, self._settings.policy), _first_of(stop)
@@ -308,7 +319,7 @@ class Sidecar:
             ports["metrics_port"] = await listeners.serve_http(metrics, options.metrics)
         return ports
 
-    async def _open_blob_stores(self, stack: AsyncExitStack) -> BlobStores:
+    async def _open_blob_stores(self, stack: AsyncExitStack) -> ComponentBlobStores:
         options = self._options
         blob_stores = ComponentBlobStores(
             self._app,
@@ -324,13 +335,9 @@ class Sidecar:
 
     async def _open_store(self) -> Store:
         options, component = self._options, self._app.state_store
-        return await open_store(
-            component.type if component else None,
-            component.metadata if component else {},
-            version=component.version if component else "v1",
-            data_dir=options.data_dir,
-            namespace=options.namespace,
-            app_id=options.app_id,
+        opener = partial(open_component, component) if component else partial(open_store, None, {})
+        return await opener(
+            data_dir=options.data_dir, namespace=options.namespace, app_id=options.app_id
         )
 
     async def _open_clock(self, store: Store) -> Clock:
@@ -360,14 +367,3 @@ async def _first_of(*futures: asyncio.Future[Any]) -> None:
     done, _ = await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
     for future in done:
         future.result()
-
-
-def _load(options: Options, environ: Mapping[str, str]) -> App:
-    return load_app(
-        options.config_files,
-        options.resource_paths,
-        app_id=options.app_id,
-        namespace=options.namespace,
-        environ=environ,
-        beside_daprd=bool(options.daprd),
-    )

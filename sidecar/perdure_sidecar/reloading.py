@@ -37,7 +37,7 @@ class ConfigurationWatch:
                 self._reload(apply)
 
     def _stamps(self) -> list[object]:
-        return [_stamp(path) for path in self._options.config_files]
+        return [stamp_of(path) for path in self._options.config_files]
 
     def _reload(self, apply: Callable[[Configuration], None]) -> None:
         try:
@@ -56,7 +56,7 @@ class ConfigurationWatch:
             log.exception("the changed Configuration was not applied. Save it again, or restart")
 
 
-def _stamp(path: Path) -> tuple[int, int, int] | None:
+def stamp_of(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
     except OSError:

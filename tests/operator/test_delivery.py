@@ -321,10 +321,13 @@ async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
         await until(lambda: "is not a number" in caplog.text)
         world.catalog.remove_configuration(world.namespace, "flows")
         await until(lambda: "stays: There is no Configuration" in caplog.text)
+        world.put(settings={"redisPassword": "rotated with no Configuration"})
+        await until(lambda: "redispassword" in sidecar.link.load().state_store.metadata)
         world.put(settings={"redisHost": ("missing", "host")})
         world.limit(2)
         await until(lambda: sidecar.limits == [5, 2])
-        assert "a Component or its secrets changed" in caplog.text
+        with pytest.raises(ManifestError, match="has no secret 'missing'"):
+            sidecar.link.load()
         assert world.running() == started
 
         await world.stop()

@@ -31,7 +31,8 @@ from tests.support.waiting import TIMEOUT_SECONDS, eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
-PASSWORD = "correct-horse"
+PASSWORD, ROTATED = "correct-horse", "correct-horse-2"
+POD = "orders-0"
 
 
 class Operator(_Server):
@@ -92,7 +93,7 @@ def cluster(api_server, tmp_path_factory):
         )
 
 
-def test_a_tighter_limit_and_a_policy_take_effect_with_no_restart(api_server, cluster, tmp_path):
+def test_a_limit_a_policy_and_a_password_change_with_no_restart(api_server, cluster, tmp_path):
     namespace, operator = cluster.namespace, cluster.operator
 
     def apply_limit(count):
@@ -149,11 +150,36 @@ def test_a_tighter_limit_and_a_policy_take_effect_with_no_restart(api_server, cl
         eventually(lambda: sidecar.logs.count("applied the changed Configuration") == 2)
         client.reaches(client.start("call", ["absent", 0]), "STALLED")
 
+        def status():
+            path = f"/apis/dapr.io/v1alpha1/namespaces/{namespace}/configurations/flows"
+            return api_server.request("GET", path)[1].get("status", {}).get("sidecars")
+
+        # The server changes first here, and shuts the sidecar out until the Secret follows.
+        with redis.Redis(HOST, server.port, password=PASSWORD) as admin:
+            admin.config_set("requirepass", ROTATED)
+            admin.client_kill_filter(_type="normal", skipme=True)
+        secret = json.dumps({"stringData": {"password": ROTATED}})
+        api_server.kubectl("patch", "-n", namespace, "secret/redis", "--patch", secret)
+        eventually(lambda: "took the new credentials of the Component 'state'" in sidecar.logs)
+        assert client.run("chain", 0) == 5
+        assert status() == {"running": 1, "needRestart": 0, "podsToRestart": []}
+
+        larger = component(namespace, settings=settings | {"poolSize": "9"}, scopes=["orders"])
+        api_server.kubectl("apply", "-f", "-", input=larger)
+        eventually(lambda: status() == {"running": 1, "needRestart": 1, "podsToRestart": [POD]})
+        events = api_server.request("GET", f"/api/v1/namespaces/{namespace}/events")[1]["items"]
+        assert [each["message"] for each in events if each["involvedObject"]["name"] == POD] == [
+            "Restart this pod to apply the change to the Component 'state'."
+        ]
+        api_server.kubectl("apply", "-f", "-", input=state)
+        eventually(lambda: status() == {"running": 1, "needRestart": 0, "podsToRestart": []})
+
+        issued = sidecar.logs.count("the operator issued a certificate")
         operator.kill()
         eventually(lambda: "waiting for the operator" in sidecar.logs)
         assert client.run("chain", 0) == 5
         operator.start()
-        eventually(lambda: sidecar.logs.count("the operator issued a certificate") >= 2)
+        eventually(lambda: sidecar.logs.count("the operator issued a certificate") > issued)
 
         # The returning operator issued another certificate, which the next handshake uses.
         scheduler.restart()

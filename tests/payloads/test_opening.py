@@ -150,3 +150,18 @@ async def test_a_damaged_row_of_a_state_target_hides_no_other_blob(tmp_path, cap
         assert [blob.key async for blob in target.list("p/")] == ["p/b", "p/c"]
         assert await target.get("p/b") == PAYLOAD
     assert "It holds a payload" in caplog.text
+
+
+async def test_a_bucket_takes_new_credentials_and_an_unused_component_any_change(s3, tmp_path):
+    right = {key.lower(): value for key, value in s3.component_metadata().items()}
+    expired = component(s3.kind, **right | {"secretkey": "expired"})
+    async with blob_stores_of(tmp_path, expired) as blob_stores:
+        with pytest.raises(BlobUnavailable):
+            await (await blob_stores.target("blobs")).put("rotated/a", PAYLOAD)
+        added = component("bindings.localstorage", "added", rootpath=str(tmp_path))
+        assert blob_stores.take_unused({"added": added}) == {"blobs": expired}
+        await blob_stores.renew(component(s3.kind, **right))
+        for name in ("blobs", "added"):
+            target = await blob_stores.target(name)
+            await target.put("rotated/a", PAYLOAD)
+            assert await target.get("rotated/a") == PAYLOAD

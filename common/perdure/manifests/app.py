@@ -38,6 +38,8 @@ class App:
     """
     daprd_only: Sequence[str] = ()
     """A warning for each resource that only a daprd serves. A sidecar without one logs them."""
+    secret_files: Sequence[Path] = ()
+    """The files that secrets were read from, which a running sidecar watches."""
 
 
 def load_configuration(
@@ -149,10 +151,16 @@ def assemble(
     infos += [info for _, info in resolver.opened]
     # The state store comes last, so that as a target it has the same placeholders filled in.
     known: dict[str, ResolvedComponent | str] = {each.name: each for _, each in used}
+    secret_files = resolver.secret_files
     for name, same_name in _by_name(components).items():
         if name not in known:
-            known[name] = _resolve_optional(same_name, configuration, resolvers)
-    return App(configuration, store, infos, findings.notes(), findings.warnings, known, daprd_only)
+            own = Findings()
+            known[name] = _resolve_optional(same_name, configuration, spare := resolvers(own), own)
+            secret_files += spare.secret_files
+    notes, warnings = findings.notes(), findings.warnings
+    return App(
+        configuration, store, infos, notes, warnings, known, daprd_only, secret_files=secret_files
+    )
 
 
 def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:
@@ -165,15 +173,15 @@ def _by_name(components: Sequence[Document]) -> dict[str, list[Document]]:
 def _resolve_optional(
     same_name: Sequence[Document],
     configuration: Configuration,
-    resolvers: Callable[[Findings], Resolver],
+    resolver: Resolver,
+    findings: Findings,
 ) -> ResolvedComponent | str:
     """Resolves a Component that is not in use now, or returns why it cannot be used.
 
     Its problems do not stop the sidecar, since it may be meant for something other than workflows.
     """
-    findings = Findings()
     document = blob_stores.only_one(same_name, findings)
-    component = blob_stores.read(document, configuration, findings, resolvers(findings))
+    component = blob_stores.read(document, configuration, findings, resolver)
     if component is None or findings.problems:
         return str(ManifestError(findings.problems[:3])).replace("\n", " ")
     return component

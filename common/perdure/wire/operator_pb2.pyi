@@ -92,18 +92,24 @@ class Running(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     GATES_FIELD_NUMBER: _builtins.int
+    CHANGED_COMPONENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def gates(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The feature gates that were on at the start."""
+
+    @_builtins.property
+    def changed_components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The Components in use that have changed since, in a way that only a restart applies."""
 
     def __init__(
         self,
         *,
         gates: _abc.Iterable[_builtins.str] | None = ...,
+        changed_components: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gates", b"gates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_components", b"changed_components", "gates", b"gates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -181,7 +187,9 @@ class Manifests(_message.Message):
     UNMARKED_STORES_FIELD_NUMBER: _builtins.int
     OTHER_COMPONENTS_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
-    """If set, why there is nothing else: the Configuration is missing, for example."""
+    """If set, why no sidecar can start: the Configuration is missing, for example. One that runs
+    still gets the rest if there is a last good Configuration, so that its credentials follow.
+    """
     configuration: _builtins.str
     """Resources as JSON. Empty if the pod names no Configuration."""
     @_builtins.property

@@ -46,6 +46,12 @@ class Caller:
     """A name, or empty for none."""
     beside_daprd: bool
 
+    @property
+    def reference(self) -> Object:
+        """Its pod, as the subject of an Event."""
+        metadata = {"namespace": self.identity.namespace, "name": self.pod, "uid": self.pod_uid}
+        return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
+
 
 def public_key_of(request: wire.FollowRequest) -> ec.EllipticCurvePublicKey:
     try:

@@ -1,11 +1,8 @@
-"""Selects what one sidecar may be sent, and reads the Secrets that it refers to."""
+"""Selects what one sidecar may be sent."""
 
-import base64
 import json
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
-from http import HTTPStatus
 
 from perdure import delivery
 from perdure.manifests import Configuration, ManifestError, delivered
@@ -13,7 +10,8 @@ from perdure.manifests.problems import quoted
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.identity import Caller
-from perdure_operator.kube import SECRETS, Kube, KubeError
+from perdure_operator.delivery.secrets import Secrets, Undeliverable
+from perdure_operator.kube import KubeError
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +20,6 @@ MAX_SPARES = 32
 MAX_SECRETS = 32
 """The limit applies to what an app needs, and again to its spares. Each Secret costs a request."""
 _MAX_BYTES = delivery.MAX_UPDATE_BYTES - 1024
-
-
-class _Undeliverable(Exception):
-    """The text names the cause and the remedy, and holds no secret."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,22 +44,21 @@ class View:
 
 
 async def manifests_for(
-    caller: Caller, view: View, kube: Kube
+    caller: Caller, view: View, secrets: Secrets
 ) -> tuple[wire.Manifests, frozenset[str]]:
     """Returns the manifests and the feature gates they enable. Retry after a `KubeError`."""
     namespace = caller.identity.namespace
     try:
         if caller.configuration and view.configuration is None:
-            raise _Undeliverable(
+            raise Undeliverable(
                 f"There is no Configuration {quoted(caller.configuration)} in the namespace "
                 f"{namespace}. Apply it, or correct the pod's dapr.io/config annotation."
             )
         configuration = delivered.read_configuration(view.configuration, caller.beside_daprd)
-        secrets = _Secrets(kube, namespace)
         components = delivered.needed(view.components, configuration)
         wanted = delivered.secrets_wanted(components, configuration)
         if len(wanted) > MAX_SECRETS:
-            raise _Undeliverable(
+            raise Undeliverable(
                 f"The app's state and offload Components refer to more than {MAX_SECRETS} "
                 "secrets. Use fewer."
             )
@@ -78,7 +71,7 @@ async def manifests_for(
             unmarked_stores=delivered.unmarked_stores(view.components),
         )
         if manifests.ByteSize() > _MAX_BYTES:
-            raise _Undeliverable(
+            raise Undeliverable(
                 "The app's Configuration, Components and secrets are larger than "
                 f"{delivery.MAX_UPDATE_BYTES >> 20} MiB together. Make them smaller."
             )
@@ -88,7 +81,7 @@ async def manifests_for(
             more = wire.Manifests(other_components=map(delivered.label, others[:MAX_SPARES]))
             if manifests.ByteSize() + more.ByteSize() <= _MAX_BYTES:
                 manifests.MergeFrom(more)
-    except (_Undeliverable, ManifestError) as problem:
+    except (Undeliverable, ManifestError) as problem:
         return wire.Manifests(problem=str(problem)), frozenset()
     except KubeError:
         raise
@@ -106,7 +99,7 @@ def _json(resource: delivered.Resource) -> str:
 
 
 async def _add_spares(
-    manifests: wire.Manifests, view: View, configuration: Configuration, secrets: "_Secrets"
+    manifests: wire.Manifests, view: View, configuration: Configuration, secrets: Secrets
 ) -> None:
     """A broken spare never stops the sidecar, since it may have nothing to do with workflows."""
     allowance = MAX_SECRETS
@@ -120,45 +113,7 @@ async def _add_spares(
             allowance -= len(wanted)
             try:
                 more.secrets.extend(await secrets.read(wanted))
-            except _Undeliverable as problem:
+            except Undeliverable as problem:
                 log.info("sending a Component without its secrets: %s", problem)
         if manifests.ByteSize() + more.ByteSize() <= _MAX_BYTES:
             manifests.MergeFrom(more)
-
-
-class _Secrets:
-    def __init__(self, kube: Kube, namespace: str) -> None:
-        self._kube, self._namespace = kube, namespace
-        self._data: dict[str, dict[str, str]] = {}
-
-    async def read(self, wanted: Sequence[tuple[str, str]]) -> list[wire.SecretValue]:
-        """A missing value is left out, and the sidecar reports it if it needs that value."""
-        values = []
-        for name, key in wanted:
-            if name not in self._data:
-                self._data[name] = await _data_of(name, self._namespace, self._kube)
-            if key in self._data[name]:
-                try:
-                    text = base64.b64decode(self._data[name][key] or "").decode()
-                except UnicodeDecodeError:
-                    raise _Undeliverable(
-                        f"The key {quoted(key)} of the Secret {quoted(name)} is not UTF-8 text. "
-                        "Store the setting as text."
-                    ) from None
-                values.append(wire.SecretValue(name=name, key=key, value=text))
-        return values
-
-
-async def _data_of(name: str, namespace: str, kube: Kube) -> dict[str, str]:
-    try:
-        secret = await kube.get(SECRETS, namespace, name)
-    except KubeError as error:
-        if error.status == HTTPStatus.BAD_REQUEST:  # No Secret can have that name.
-            return {}
-        if error.status == HTTPStatus.FORBIDDEN:
-            raise _Undeliverable(
-                f"The operator may not read the Secret {quoted(name)} in the namespace "
-                f"{namespace}. Grant its service account get on it."
-            ) from None
-        raise
-    return dict((secret or {}).get("data") or {})

@@ -56,7 +56,5 @@ def _is_predecessor(pod: Object, app_id: str) -> bool:
 
 async def post_waiting(caller: Caller, pods: wire.Pods, now: str, kube: Kube) -> None:
     """Tells `kubectl describe pod`, once, why the caller's pod is not ready."""
-    metadata = {"namespace": caller.identity.namespace, "name": caller.pod, "uid": caller.pod_uid}
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata}
     notice = events.Notice("Warning", "ImportWaiting", delivery.why_import_waits(pods))
-    await events.post(kube, pod, notice, notice.reason, now)
+    await events.post(kube, caller.reference, notice, notice.reason, now)

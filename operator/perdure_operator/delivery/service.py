@@ -4,13 +4,15 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import grpc
 
 from perdure import delivery
 from perdure.clock import Clock
+from perdure.manifests import delivered
+from perdure.manifests.problems import listed, quoted
 from perdure.together import wait_at_most
 from perdure.transport import CannotListen
 from perdure.transport.grpc.server import reloading_credentials
@@ -26,6 +28,7 @@ from perdure_operator.delivery.identity import (
 )
 from perdure_operator.delivery.manifests import View, manifests_for
 from perdure_operator.delivery.predecessors import pods_without_perdure, post_waiting
+from perdure_operator.delivery.secrets import Secrets, digest_now
 from perdure_operator.kube import Kube, KubeError
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
@@ -36,6 +39,9 @@ MAX_STREAMS = 10_000
 MAX_STREAMS_PER_POD = 2
 """A pod has its current stream, and perhaps one whose end has not been noticed yet."""
 MAX_GATES = 64
+MAX_CHANGED_COMPONENTS = 8
+SECRET_POLL_PERIOD = 5.0
+"""Seconds between reads of the Secrets in use. A watch would need the right to read them all."""
 _MAX_LOOKUPS = 16
 """How many callers may be looked up in the Kubernetes API at once."""
 _LOOKUP_TIMEOUT_SECONDS = 10.0
@@ -59,6 +65,8 @@ class RunningSidecar:
     pod: str
     gates: frozenset[str]
     """The feature gates that were on when it started."""
+    components_changed: bool = False
+    """Whether a Component has changed in a way that only its restart applies."""
 
 
 @dataclass(slots=True, eq=False)
@@ -66,7 +74,11 @@ class _Stream:
     caller: Caller
     gates: frozenset[str] | None
     """None until the sidecar has been sent manifests that it can start with."""
+    components_changed: bool = False
     superseded: bool = False
+    secrets: dict[str, bytes] = field(default_factory=dict)
+    """The digest of each Secret that its last manifests were made from, by name."""
+    secrets_changed: bool = False
 
 
 class Delivery:
@@ -124,7 +136,9 @@ class Delivery:
         try:
             await server.start()
             self.listening.set()
-            await asyncio.Future()
+            while True:
+                await asyncio.sleep(SECRET_POLL_PERIOD)
+                await self._poll_secrets()
         finally:
             self.listening.clear()
             await server.stop(None)
@@ -135,7 +149,7 @@ class Delivery:
             found = self._by_configuration[namespace] = {}
             for pod, (*_, stream) in sorted(self._streams.get(namespace, {}).items()):
                 if stream.gates is not None:
-                    running = RunningSidecar(pod, stream.gates)
+                    running = RunningSidecar(pod, stream.gates, stream.components_changed)
                     found.setdefault(stream.caller.configuration, []).append(running)
         return list(self._by_configuration[namespace].get(configuration_name, ()))
 
@@ -147,6 +161,23 @@ class Delivery:
         self._by_configuration.clear()
         self._changed.set()
         self._changed = asyncio.Event()
+
+    async def _poll_secrets(self) -> None:
+        readers: dict[tuple[str, str], list[_Stream]] = {}
+        for namespace, pods in self._streams.items():
+            for *_, stream in pods.values():
+                for name in stream.secrets:
+                    readers.setdefault((namespace, name), []).append(stream)
+        for (namespace, name), streams in readers.items():
+            try:
+                digest = await digest_now(name, namespace, self._kube)
+            except KubeError as error:
+                log.warning("cannot check a Secret for changes: %s", error)
+                if not error.status:  # The API is probably down, so the rest would fail too.
+                    return
+            else:
+                for stream in streams:
+                    stream.secrets_changed |= stream.secrets.get(name, digest) != digest
 
     async def _follow(self, request: wire.FollowRequest, context: Any) -> None:
         async with _failures_as_statuses(context):
@@ -177,9 +208,20 @@ class Delivery:
         log.info("issued a certificate", extra={"app": str(caller.identity), "pod": caller.pod})
         gates = frozenset(request.running.gates[:MAX_GATES])
         stream = _Stream(caller, gates if request.HasField("running") else None)
+        if changed := request.running.changed_components[:MAX_CHANGED_COMPONENTS]:
+            stream.components_changed = True
+            await self._post_restart_needed(caller, changed)
         with self._registered(stream):
             await _send(context, wire.Update(certificate=certificate))
             await self._send_updates(stream, certificate, context)
+
+    async def _post_restart_needed(self, caller: Caller, components: list[str]) -> None:
+        """A pod that names no Configuration appears in no status."""
+        names = listed(map(quoted, components))
+        message = f"Restart this pod to apply the change to the Component {names}."
+        notice = events.Notice("Warning", "RestartNeeded", message)
+        now = events.timestamp(self._clock)
+        await events.post(self._kube, caller.reference, notice, notice, now)
 
     async def _send_updates(
         self, stream: _Stream, certificate: wire.Certificate, context: Any
@@ -195,12 +237,12 @@ class Delivery:
             and self._catalog.serves(namespace)
             and self._pki.trust_bundle == certificate.trust_bundle
         ):
-            if (view := View.of(caller, self._catalog)) != seen:
+            if (view := View.of(caller, self._catalog)) != seen or stream.secrets_changed:
                 async with asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS), self._lookups:
                     # The pod may have gone, or lost its annotations, since its call began.
                     if seen is not None and not await is_unchanged(caller, self._kube):
                         return
-                    manifests, gates = await manifests_for(caller, view, self._kube)
+                    manifests, gates = await self._manifests(stream, view)
                 if manifests != sent:
                     await _send(context, wire.Update(manifests=manifests))
                 seen, sent = view, manifests
@@ -215,6 +257,21 @@ class Delivery:
                 await wait_at_most(
                     min(heartbeat_due, expiry) - now(), self._catalog.changed(namespace)
                 )
+
+    async def _manifests(
+        self, stream: _Stream, view: View
+    ) -> tuple[wire.Manifests, frozenset[str]]:
+        caller, namespace = stream.caller, stream.caller.identity.namespace
+        secrets, stream.secrets_changed = Secrets(self._kube, namespace), False
+        manifests, gates = await manifests_for(caller, view, secrets)
+        good = self._catalog.configuration(namespace, caller.configuration)
+        if manifests.problem and good and stream.gates is not None:
+            earlier = replace(view, configuration=delivered.essentials(good))
+            problem = manifests.problem
+            manifests, _ = await manifests_for(caller, earlier, secrets)
+            manifests.problem = problem
+        stream.secrets = secrets.digests
+        return manifests, gates
 
     @contextmanager
     def _registered(self, stream: _Stream) -> Iterator[None]:

@@ -149,11 +149,15 @@ class Reconciler:
         ):
             return  # It is Dapr's, and may well have settings that Perdure would refuse.
         good = self._catalog.configuration(namespace, name)
+        sidecars = self._sidecars(namespace, name)
         inputs = _Inputs(
             version_of(cached),
             version_of(good) if good else None,
             [delivered.essentials(each) for each in self._catalog.components(namespace)],
-            grouped((each.pod, each.gates) for each in self._sidecars(namespace, name)),
+            grouped(
+                ((each.pod, each.gates) for each in sidecars),
+                {each.pod for each in sidecars if each.components_changed},
+            ),
             self._has_status(),
         )
         published = self._published.get((namespace, name))

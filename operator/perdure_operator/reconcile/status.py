@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
 from perdure.logs import printable
@@ -21,15 +21,19 @@ MAX_PODS = 500
 _MAX_MESSAGE_LENGTH = 1000
 
 
-def grouped(sidecars: Iterable[tuple[str, frozenset[str]]]) -> list[Object]:
+def grouped(
+    sidecars: Iterable[tuple[str, frozenset[str]]], components_changed: Container[str] = ()
+) -> list[Object]:
     """One replica's entry in `status.operators`, from each pod's name and gates."""
-    pods: dict[tuple[str, ...], list[str]] = {}
+    pods: dict[tuple[tuple[str, ...], bool], list[str]] = {}
     for pod, gates in sidecars:
-        pods.setdefault(tuple(_workflow_gates(gates)), []).append(pod)
+        key = tuple(_workflow_gates(gates)), pod in components_changed
+        pods.setdefault(key, []).append(pod)
     return [
         {"gates": list(gates), "pods": sorted(names)[:MAX_PODS]}
         | ({"unlisted": len(names) - MAX_PODS} if len(names) > MAX_PODS else {})
-        for gates, names in sorted(pods.items())
+        | ({"componentsChanged": True} if changed else {})
+        for (gates, changed), names in sorted(pods.items())
     ]
 
 
@@ -144,15 +148,20 @@ def _in_effect(
     configuration: Configuration, operators: Mapping[str, list[Object]], scheduler_replicas: int
 ) -> Object:
     # A sidecar that has just moved is listed by two replicas.
-    pods: dict[str, list[str]] = {}
-    unlisted: list[tuple[list[str], int]] = []
+    pods: dict[str, Object] = {}
+    unlisted: list[tuple[Object, int]] = []
     for name in sorted(operators):
         for group in operators[name]:
-            pods |= dict.fromkeys(group.get("pods", ()), group.get("gates", []))
+            pods |= dict.fromkeys(group.get("pods", ()), group)
             if group.get("unlisted"):
-                unlisted.append((group.get("gates", []), group["unlisted"]))
-    running = [*((gates, 1) for gates in pods.values()), *unlisted]
+                unlisted.append((group, group["unlisted"]))
+    groups = [*((group, 1) for group in pods.values()), *unlisted]
+    running = [(group.get("gates", []), count) for group, count in groups]
     wanted = _workflow_gates(configuration.enabled_features())
+
+    def is_outdated(group: Object) -> bool:
+        return bool(group.get("gates", []) != wanted or group.get("componentsChanged"))
+
     limits = list(_limits(configuration, scheduler_replicas))
     periods = configuration.spec.workflow.state_retention_policy.periods()
     kept = [f"{ending}={period}" for ending, period in periods.items() if period]
@@ -163,8 +172,8 @@ def _in_effect(
         "retention": {ending: period or "forever" for ending, period in periods.items()},
         "sidecars": {
             "running": sum(count for _, count in running),
-            "needRestart": sum(count for gates, count in running if gates != wanted),
-            "podsToRestart": sorted(pod for pod in pods if pods[pod] != wanted)[:MAX_LISTED],
+            "needRestart": sum(count for group, count in groups if is_outdated(group)),
+            "podsToRestart": sorted(pod for pod in pods if is_outdated(pods[pod]))[:MAX_LISTED],
         },
         "summary": {
             "limits": _abbreviate([_limit_label(limit) for limit in limits], 3) or "none",
@@ -246,9 +255,9 @@ def _abbreviate(items: Sequence[str], most: int, total: int | None = None) -> st
 
 def _sidecars_current(sidecars: Object) -> tuple[bool, str, str]:
     if not sidecars["needRestart"]:
-        return True, "SidecarsCurrent", "No connected sidecar runs with other feature gates."
+        return True, "SidecarsCurrent", "No connected sidecar needs a restart."
     pods = _abbreviate(sidecars["podsToRestart"], 5, sidecars["needRestart"])
-    return False, "RestartNeeded", f"Feature gates are read at the start. Restart {pods}."
+    return False, "RestartNeeded", f"A feature gate or a Component has changed. Restart {pods}."
 
 
 def _offload_problems(

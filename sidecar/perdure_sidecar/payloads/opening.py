@@ -5,7 +5,7 @@ The cryptography and object store libraries are imported only once something nee
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,8 +21,9 @@ from perdure_sidecar.core.records import ENCRYPTED, Section, Snapshot, Write
 from perdure_sidecar.payloads.protocol import BlobUnavailable, Cipher, Target
 from perdure_sidecar.stores.checking import CheckedStore
 from perdure_sidecar.stores.forwarding import ForwardingStore
-from perdure_sidecar.stores.opening import open_store
+from perdure_sidecar.stores.opening import open_component
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
+from perdure_sidecar.stores.renewable import RenewableStore
 
 if TYPE_CHECKING:
     from perdure_sidecar.payloads.keys import KeyDirectory
@@ -70,6 +71,8 @@ class ComponentBlobStores:
         self._app_id = app_id
         self._clock = clock
         self._openings: dict[str, asyncio.Task[Target]] = {}
+        self._components = dict(app.blob_stores)
+        self._stores: dict[str, RenewableStore] = {}
         self._keys: dict[str, KeyDirectory] = {}
         self._closed = False
 
@@ -110,6 +113,31 @@ class ComponentBlobStores:
             self._keys[component] = KeyDirectory(component, Path(path.strip()))
         return await self._keys[component].cipher(key_name)
 
+    def take_unused(
+        self, latest: Mapping[str, ResolvedComponent | str]
+    ) -> dict[str, ResolvedComponent]:
+        """Takes the latest form of each Component not in use, and returns those in use."""
+        offload = self._app.configuration.offload
+        opened = [name for name, opening in self._openings.items() if not _failed(opening)]
+        names = (*(offload.components if offload else ()), *opened, *self._keys)
+        in_use = {n: c for n in names if isinstance(c := self._components[n], ResolvedComponent)}
+        self._components = {**latest, **in_use}
+        return in_use
+
+    async def renew(self, component: ResolvedComponent) -> None:
+        """Takes new credentials. Raises as `open_store` does, and then the earlier ones stay."""
+        name = component.name
+        if opening := self._openings.get(name):
+            await asyncio.wait([opening])
+        if name in self._stores:
+            await self._stores[name].renew(component)
+        elif not component.type.startswith("state."):
+            # A bucket holds nothing that has to be closed, and opening one contacts nobody.
+            renewed = asyncio.create_task(self._open(component))
+            await renewed
+            self._openings[name] = renewed
+        self._components[name] = component
+
     async def close(self) -> None:
         self._closed = True
         openings, self._openings = list(self._openings.values()), {}
@@ -119,16 +147,13 @@ class ComponentBlobStores:
         await asyncio.gather(*(o.close() for o in outcomes if not isinstance(o, BaseException)))
 
     def _component(self, name: str, types: Collection[str]) -> ResolvedComponent:
-        component = self._app.blob_stores.get(name)
+        component = self._components.get(name)
         if isinstance(component, str):
-            raise BlobUnavailable(
-                f"The Component {quoted(name)} cannot be used: {component} Then restart the "
-                "sidecar."
-            )
+            raise BlobUnavailable(f"The Component {quoted(name)} cannot be used: {component}")
         if component is None or component.type not in types:
             raise BlobUnavailable(
                 f"This app has no Component {quoted(name)} of the type that the payload was "
-                "stored with. Put it back, with the app in its scopes, and restart the sidecar."
+                "stored with. Put it back, with the app in its scopes."
             )
         return component
 
@@ -153,16 +178,14 @@ class ComponentBlobStores:
             return open_bucket(component.type, component.metadata)
         from perdure_sidecar.payloads.targets.state import StateTarget
 
-        store = await open_store(
-            component.type,
-            component.metadata,
-            version=component.version,
+        opened = self._stores[component.name] = await open_component(
+            component,
             data_dir=self._data_dir,
             namespace=self._namespace,
             app_id=f"{self._app_id}.payloads",
         )
         # Its rows are no instances, so they stay out of the sidecar's count of unreadable ones.
-        store = CheckedStore(store, self._clock, Registry(), holds_workflows=False)
+        store = CheckedStore(opened, self._clock, Registry(), holds_workflows=False)
         return StateTarget(_DecryptionCheck(protect(store, component), component.name), self._clock)
 
 

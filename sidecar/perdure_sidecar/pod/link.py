@@ -3,7 +3,7 @@
 import asyncio
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -64,6 +64,9 @@ class OperatorLink:
         self._running: wire.Running | None = None
         self._manifests = wire.Manifests()
         """The last manifests that had no problem."""
+        self._latest = wire.Manifests()
+        """The last that held Components, which may have come with a problem."""
+        self._call_again = False
         self._configuration = Configuration()
         self._changed = asyncio.Event()
         self._last_error = ""
@@ -83,6 +86,18 @@ class OperatorLink:
                 apply(self._configuration)
             except Exception:
                 log.exception("the changed Configuration was not applied. Edit it, or restart")
+
+    def stamp(self) -> object:
+        return self._latest
+
+    def load(self) -> App:
+        return self._build(self._latest)
+
+    def needs_restart_for(self, components: Sequence[str]) -> None:
+        """The operator learns it from a new call, which begins at the next heartbeat."""
+        assert self._running is not None
+        self._running.changed_components[:] = components
+        self._call_again = True
 
     async def pods_without_perdure(self) -> wire.Pods | None:
         """The app's pods in which Dapr may run workflows, or None if the operator did not answer.
@@ -152,7 +167,7 @@ class OperatorLink:
 
     async def _call(self) -> None:
         """Returns when it is time to renew the certificate."""
-        request = self._request()
+        request, self._call_again = self._request(), False
         # A channel for each call, so that the Service can pick another replica.
         async with self._channel() as channel:
             call: Any = channel.unary_stream(
@@ -171,7 +186,7 @@ class OperatorLink:
             self._backoff.reset()
             try:
                 async with asyncio.timeout_at(renew_at):
-                    while True:
+                    while not self._call_again:
                         if (update := await _next(call)).HasField("manifests"):
                             self._receive(update.manifests)
             except TimeoutError:
@@ -212,7 +227,7 @@ class OperatorLink:
         elif manifests.problem:
             raise _Refused(manifests.problem)
         elif not self._started.done():
-            app = self._build(manifests)
+            app, self._latest = self._build(manifests), manifests
             self._manifests, self._configuration = manifests, app.configuration
             self._running = wire.Running(gates=app.configuration.enabled_features())
             self._started.set_result(app)
@@ -238,12 +253,12 @@ class OperatorLink:
         return replace(app, daprd_only=[*app.daprd_only, *unsent])
 
     def _receive_change(self, manifests: wire.Manifests) -> None:
+        if manifests.components or not manifests.problem:
+            self._latest = manifests
         if manifests.problem:
             log.error("the last good Configuration stays: %s", manifests.problem)
             return
         last, self._manifests = self._manifests, manifests
-        if (manifests.components, manifests.secrets) != (last.components, last.secrets):
-            log.warning("a Component or its secrets changed: restart to apply that")
         if manifests.configuration == last.configuration:
             return
         try:

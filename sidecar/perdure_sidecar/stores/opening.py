@@ -2,15 +2,35 @@
 
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from pathlib import Path
 
+from perdure.manifests import ResolvedComponent
 from perdure.manifests.checks.state_store import VERSIONS
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.metadata import Metadata
 from perdure_sidecar.stores.protocol import Store, StoreUnusable
+from perdure_sidecar.stores.renewable import RenewableStore
 
 log = logging.getLogger(__name__)
+
+
+async def open_component(
+    component: ResolvedComponent, *, data_dir: Path, namespace: str, app_id: str
+) -> RenewableStore:
+    """Raises as `open_store` does."""
+
+    def opener(current: ResolvedComponent) -> Awaitable[Store]:
+        return open_store(
+            current.type,
+            current.metadata,
+            version=current.version,
+            data_dir=data_dir,
+            namespace=namespace,
+            app_id=app_id,
+        )
+
+    return RenewableStore(await opener(component), opener)
 
 
 async def open_store(

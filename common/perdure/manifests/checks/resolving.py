@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -33,6 +34,12 @@ _Lookup: TypeAlias = Callable[[str, str], str | None]
 
 def _refusal(where: Location, cause: str, remedy: str) -> ManifestError:
     return ManifestError([where.problem(cause, remedy)])
+
+
+@cache
+def _uuid(setting: str, position: int) -> str:
+    """It stays the same within a process, or each reload would find the Component changed."""
+    return str(uuid.uuid4())
 
 
 def describe(component: Component) -> ComponentInfo:
@@ -82,6 +89,7 @@ class Resolver:
         self._environ = environ
         self._lookups: dict[str, _Lookup | None] = {}
         self.opened: list[tuple[Document, ComponentInfo]] = []
+        self.secret_files: list[Path] = []
 
     def metadata(self, component: Component, document: Document) -> dict[str, str] | None:
         """Returns None if a value cannot be resolved, and adds the reasons to the findings."""
@@ -98,12 +106,12 @@ class Resolver:
                 return self._secret(component.auth.secret_store, item, where)
             if item.env_ref and not item.value:
                 return self._variable(item.env_ref, where)
-            return self._filled(item.value, where)
+            return self._filled(item.value, f"{component.metadata.name}/{index}", where)
         except ManifestError as error:
             self._findings.problems += error.problems
             return None
 
-    def _filled(self, value: str, where: Location) -> str:
+    def _filled(self, value: str, setting: str, where: Location) -> str:
         if "{podName}" in value and not self._environ.get("POD_NAME"):
             raise _refusal(where, "{podName} has no value", "Set the variable POD_NAME.")
         known = {
@@ -112,7 +120,7 @@ class Resolver:
             "podName": self._environ.get("POD_NAME"),
         }
         pattern = r"\{(appID|namespace|podName|uuid)\}"
-        return re.sub(pattern, lambda match: known.get(match[1]) or str(uuid.uuid4()), value)
+        return re.sub(pattern, lambda at: known.get(at[1]) or _uuid(setting, at.start()), value)
 
     def _variable(self, name: str, where: Location) -> str:
         if problem := variable_problem(name, self._environ):
@@ -200,7 +208,9 @@ class Resolver:
                 )
             return self._cluster_secret
         if kind == _FILE:
-            return _file_lookup(settings, document.at("spec", "metadata"))
+            lookup = _file_lookup(settings, document.at("spec", "metadata"))
+            self.secret_files.append(Path(settings["secretsfile"].strip()))
+            return lookup
         prefix = settings.get("prefix", "")
         return lambda name, key: (
             None if key != name or _is_reserved(prefix + name) else self._environ.get(prefix + name)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from obstore.store import AzureStore
 
 from perdure_sidecar.payloads.targets import bucket
+from perdure_sidecar.stores.credentials import azure_connection_parts
 from perdure_sidecar.stores.metadata import Metadata
 
 if TYPE_CHECKING:
@@ -74,8 +75,7 @@ def open_azure(settings: Metadata) -> bucket.BucketTarget:
 
 
 def _from_connection_string(settings: Metadata, text: str) -> "tuple[str, str, AzureCredential]":
-    pairs = (part.partition("=") for part in text.split(";"))
-    parts = Metadata(settings.kind, {name.strip().lower(): value for name, _, value in pairs})
+    parts = Metadata(settings.kind, azure_connection_parts(text))
     key, signature = parts.text("AccountKey"), parts.text("SharedAccessSignature")
     if not (key or signature):
         raise settings.refusal(

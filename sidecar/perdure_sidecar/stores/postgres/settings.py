@@ -84,7 +84,7 @@ def read(metadata: Metadata, version: str) -> Settings:
     metadata.refuse_flags(
         "useAzureAD", "useAWSIAM", remedy="Sign in with a password or a client certificate."
     )
-    options = _parse(metadata, metadata.text("connectionString", "url"))
+    options = connection_options(metadata)
     options |= {key: metadata.text(key) for key in _SEPARATE_KEYS if metadata.text(key)}
     if metadata.secret("password"):
         options["password"] = metadata.secret("password")
@@ -128,7 +128,9 @@ def read(metadata: Metadata, version: str) -> Settings:
     )
 
 
-def _parse(metadata: Metadata, text: str) -> dict[str, str]:
+def connection_options(metadata: Metadata) -> dict[str, str]:
+    """The parts of the connection string, by libpq's names."""
+    text = metadata.text("connectionString", "url")
     try:
         if len(text) > MAX_CONNECTION_STRING:
             raise ValueError
