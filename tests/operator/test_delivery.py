@@ -321,7 +321,7 @@ async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
         await until(lambda: "is not a number" in caplog.text)
         world.catalog.remove_configuration(world.namespace, "flows")
         await until(lambda: "stays: There is no Configuration" in caplog.text)
-        world.put(settings={"redisPassword": "rotated with no Configuration"})
+        world.put(settings={"redisHost": "redis:6379", "redisPassword": "rotated meanwhile"})
         await until(lambda: "redispassword" in sidecar.link.load().state_store.metadata)
         world.put(settings={"redisHost": ("missing", "host")})
         world.limit(2)
