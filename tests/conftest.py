@@ -31,10 +31,23 @@ def is_spare(item, variants):
         return True  # The two clients make the same calls.
     if FULL or (client == "sync" and layout in EMBEDDED):
         return False
-    # By name, so that a test keeps its paths when others are added.
-    heads = (zlib.crc32(name.encode()) + layout.startswith("redis")) % 2
+    # By file, whose tests then share one deployment, and keep their paths when others are added.
+    heads = (zlib.crc32(item.path.name.encode()) + layout.startswith("redis")) % 2
     kept = layout.replace("fast", "default") if heads else layout.replace("default", "fast")
     return kept != layout and (parent, name, client, kept) in variants
+
+
+def left_to_the_full_run(items):
+    """A sampled test keeps one case, chosen by its name, and on a cluster only if it has to be."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("sampled"):
+            cases.setdefault((item.parent, item.originalname), []).append(item)
+    left = {item for item in items if item.get_closest_marker("full_only")}
+    for each in cases.values():
+        each.sort(key=lambda item: (layout_of(item) in CLUSTERED, zlib.crc32(item.name.encode())))
+        left.update(each[1:])
+    return left
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
     """The tests of a layout run together in one xdist worker, so its deployments start once."""
     variants = {variant_of(item) for item in items if layout_of(item)}
     spare = {item for item in items if layout_of(item) and is_spare(item, variants)}
+    if not FULL:
+        spare |= left_to_the_full_run([item for item in items if item not in spare])
     config.hook.pytest_deselected(items=list(spare))
     items[:] = [item for item in items if item not in spare]
     items.sort(key=lambda item: (layout_of(item) in CLUSTERED, layout_of(item) or ""))

@@ -68,6 +68,7 @@ def test_timers_and_retention_outlive_a_wipe_of_etcd(cluster, replica):
 
 
 @both_paths
+@pytest.mark.sampled
 def test_a_new_replica_starts_no_second_body(cluster, replica, fast_path):
     old, new = (replica(fast_path=fast_path, periods={"janitor_period": "3s"}) for _ in range(2))
     # An owner keeps its lowest shards, so the last one moves.

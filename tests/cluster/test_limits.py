@@ -95,6 +95,7 @@ def test_200_overall_with_5_for_one_name(deployment, client):
         assert deployment.metric("limit_in_flight", name="") == 198
 
 
+@pytest.mark.sampled
 def test_killing_schedulers_and_wiping_etcd_never_lifts_it(cluster, deployment, client):
     limit(deployment, [("", 6)], globalMaxConcurrentActivityInvocations=6)
     with filled(deployment, client, "held", sized(usual=100, full=500), 6):

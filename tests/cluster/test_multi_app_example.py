@@ -67,6 +67,7 @@ def apps(cluster, tmp_path):
         yield apps
 
 
+@pytest.mark.full_only
 def test_orders_finish_across_a_restart_of_each_app(apps):
     orders, payments, shipping = apps
     orders.start()

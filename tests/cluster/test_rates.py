@@ -10,7 +10,6 @@ from tests.compatibility.trees import WORKING_TREE, program_of, released_tree, t
 from tests.simulation.rates import excess
 from tests.support.cluster import Cluster
 from tests.support.deployment import ClusterDeployment
-from tests.support.scale import FULL
 from tests.support.sdk import Client, endpoint
 from tests.support.waiting import eventually
 
@@ -54,7 +53,7 @@ def worst_excess(began):
     return max(excess(times[:end], RATE, 1) for end in range(1, len(times) + 1))
 
 
-@pytest.mark.skipif(not FULL, reason="It takes a minute. tests/limits has it in simulation.")
+@pytest.mark.full_only
 @pytest.mark.timeout(400)
 def test_three_replicas_keep_to_the_rate_and_reach_it_through_kills(tmp_path):
     with Cluster(tmp_path, schedulers=3) as cluster, ExitStack() as stack:
@@ -72,7 +71,7 @@ def test_three_replicas_keep_to_the_rate_and_reach_it_through_kills(tmp_path):
         assert sidecars[0].metric("completions_fold_count", status="folded")
 
 
-@pytest.mark.skipif(not FULL, reason="It starts a cluster of its own.")
+@pytest.mark.full_only
 def test_a_scheduler_of_the_first_release_enforces_a_rate(tmp_path):
     release = released_tree()
     with Cluster(tmp_path, program=program_of(release)) as cluster, ExitStack() as stack:

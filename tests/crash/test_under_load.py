@@ -104,6 +104,7 @@ def load(request, sidecar, tmp_path):
     ids=["same gate", "gate flipped"],
     indirect=["load"],
 )
+@pytest.mark.sampled
 def test_the_sidecar_is_killed(sidecar, load, flip):
     sidecar.kill()
     # The worker lives on, with old work in hand, and is only held still while stock is taken.
@@ -122,6 +123,7 @@ def test_the_worker_is_killed(load):
     load.assert_finishes_without_repeating_anything()
 
 
+@pytest.mark.sampled
 def test_the_sidecar_is_asked_to_stop(sidecar, load):
     assert sidecar.stop() == 0
     load.kill_worker()

@@ -87,6 +87,7 @@ def test_the_dumps_reach_the_ends_that_daprd_reached(dapr, tmp_path):
     assert dapr.rows() == before
 
 
+@pytest.mark.sampled
 def test_an_import_that_was_killed_goes_on_and_revives_nothing(dapr, tmp_path):
     before, components = dapr.rows(), [dapr.manifest()]
     killed = perdure_import(tmp_path, components, KILL_AFTER="12")

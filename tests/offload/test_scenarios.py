@@ -37,6 +37,7 @@ def test_an_oversized_history_stalls_alone_and_can_be_terminated(plain):
     assert "many small payloads" in message
 
 
+@pytest.mark.full_only
 def test_with_the_sidecars_limit_raised_it_waits_for_a_worker_that_can_receive_it(tmp_path):
     with Sidecar(tmp_path, fast_path=True, flags=scenarios.RAISED_LIMIT) as sidecar:
         # What one worker could receive says nothing about the next of the same SDK.

@@ -174,6 +174,7 @@ async def test_terminating_a_busy_tree_with_a_childs_host_down(lab, fast_path):
 @both_paths
 @pytest.mark.parametrize("save", ["scheduling", "gathering"])
 @simulated()
+@pytest.mark.sampled
 async def test_fan_out_of_a_thousand_with_a_crash_during_a_save(lab, fast_path, save):
     [sidecar] = await lab.deploy(fast_path=fast_path)
 

@@ -120,6 +120,7 @@ def test_no_payload_reaches_the_logs_or_the_metrics(deployment, sync_client):
     assert secret not in deployment.logs + json.dumps(deployment.samples())
 
 
+@pytest.mark.sampled
 def test_one_oversized_history_leaves_its_neighbours_alone(sync_client):
     big = sync_client.start("gather_text_at_once", [20 * 1024] * 300)
     small = [sync_client.start("call", ["add_one", number]) for number in range(100)]

@@ -60,6 +60,7 @@ def start_a_bystander(hub, directory):
     return instance_id
 
 
+@pytest.mark.sampled
 def test_an_activity_that_kills_its_worker_stalls_only_its_workflow(hub, cli, worker, tmp_path):
     def deliveries():
         return sum(name == "crash" for _, _, name in runs(tmp_path))
@@ -82,6 +83,7 @@ def test_an_activity_that_kills_its_worker_stalls_only_its_workflow(hub, cli, wo
     assert "resolved=byHand" in cli("history", culprit).stdout
 
 
+@pytest.mark.sampled
 def test_a_turn_that_kills_its_worker_stalls_until_it_is_retried(hub, cli, worker, tmp_path):
     culprit, bystander = hub.start("fragile"), start_a_bystander(hub, tmp_path)
     hub.raise_event(culprit, "go")

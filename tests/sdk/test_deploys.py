@@ -42,6 +42,7 @@ def waiting_order(deployment, hub, ran, **code):
     return instance_id
 
 
+@pytest.mark.sampled
 def test_work_goes_to_the_worker_that_has_its_code(deployment, hub):
     ran, one_replica = [], Deployment(deployment.sidecars[-1:])
     with release(deployment, ran), release(one_replica, ran, "added", steps=["greet"]):

@@ -1,5 +1,7 @@
 from datetime import UTC, datetime
 
+import pytest
+
 from tests.support.app import probe
 from tests.support.hub import new_id, pb, refused, status_code
 
@@ -111,6 +113,7 @@ def test_purge_by_filter_takes_finished_instances_by_time_and_status(hub):
     assert statuses == ["COMPLETED", None, "RUNNING", "COMPLETED"]
 
 
+@pytest.mark.sampled
 def test_a_fan_out_of_a_thousand_is_right_and_purges_clean(sync_client, hub):
     instance_id = sync_client.start("call_all", [["add_one", n] for n in range(1000)])
     assert sync_client.kinds(instance_id).count("taskScheduled") == 1000

@@ -40,6 +40,7 @@ def test_a_child_that_is_purged_at_once_still_tells_its_parent(client):
     assert client.finished(parent).runtime_status.name == "FAILED"
 
 
+@pytest.mark.sampled
 def test_an_id_reused_inside_the_window_gets_a_full_window_of_its_own(client):
     instance_id = client.start("echo")
     client.start("wait", instance_id=instance_id)
@@ -52,6 +53,7 @@ def test_an_id_reused_inside_the_window_gets_a_full_window_of_its_own(client):
     assert datetime.now(UTC) - before_its_end >= KEPT_FOR
 
 
+@pytest.mark.sampled
 def test_retention_survives_a_restart(deploy):
     deployment = deploy(workflow={"stateRetentionPolicy": {"anyTerminal": "1s"}})
     with Client(deployment.address) as client:

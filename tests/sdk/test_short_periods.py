@@ -34,6 +34,7 @@ def deployment(deploy):
         yield deployment
 
 
+@pytest.mark.sampled
 def test_slow_work_outlasts_every_period_and_runs_once(sync_client, hub, gate):
     slow = sync_client.start("call", ["held", gate])
     sleeping = sync_client.start("wait")

@@ -59,6 +59,7 @@ def test_a_start_or_an_event_over_the_limit_is_refused(client):
     assert client.output(instance_id) == "small"
 
 
+@pytest.mark.sampled
 def test_a_restart_with_a_larger_limit_lifts_the_stall_and_repeats_nothing(deploy):
     deployment = deploy(flags=SMALL_LIMIT)
     growing, oversized = [100 * KIB] * 4, [2 * LIMIT, 1]

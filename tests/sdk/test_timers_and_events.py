@@ -87,6 +87,7 @@ def test_waiting_for_the_start_ends_with_the_first_turn(client):
     assert state.runtime_status.name == "RUNNING"
 
 
+@pytest.mark.sampled
 def test_a_chat_loop_times_out_only_where_nobody_answered(sync_client, hub):
     # Each turn replays all the earlier ones, so the cost grows with the square of this.
     waits = sized(usual=40, full=200)

@@ -46,6 +46,7 @@ def test_the_python_sdk_survives_repeated_suspends_and_resumes(bare):
         assert client.output(instance_id) == "alive"
 
 
+@pytest.mark.sampled
 def test_a_javascript_stream_has_far_fewer_than_100_unanswered_items(connect):
     worker = connect(javascript=True)
     first = worker.begin()
@@ -116,6 +117,7 @@ def test_a_second_tokenless_answer_to_a_turn_lets_the_worker_ask_again(connect):
     assert worker.activity().instance_id == first.instance_id
 
 
+@pytest.mark.sampled
 def test_keepalive_pings_do_not_end_a_quiet_wait(bare, hub):
     eager = [
         ("grpc.keepalive_time_ms", 50),

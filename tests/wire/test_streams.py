@@ -69,6 +69,7 @@ def test_the_first_javascript_stream_is_ended_cleanly_so_that_it_outlives_a_cras
     assert connect(javascript=True).reconnected
 
 
+@pytest.mark.sampled
 def test_a_stopping_sidecar_ends_only_javascript_streams_with_ok(tmp_path, layout):
     """Any other status can stop that worker for good, and OK keeps .NET from reconnecting."""
     with (
