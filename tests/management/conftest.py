@@ -47,6 +47,15 @@ def fail(ctx, message):
     yield ctx.call_activity("refuse", input=message)
 
 
+def saga(ctx, message):
+    yield ctx.call_activity("double", input=1)
+    try:
+        yield ctx.call_activity("refuse", input=message)
+    except Exception:
+        yield ctx.call_activity("double", input=-1)
+        raise
+
+
 def swell(ctx, _):
     yield ctx.call_activity("double", input="x" * 300_000)
 
@@ -67,7 +76,7 @@ def sidecar(tmp_path_factory):
     policies = {"activityPolicies": [{"name": "absent", "onMissing": "stall"}]}
     with Sidecar(directory, flags=["--max-body-size=256Ki"], env=env, workflow=policies) as sidecar:
         runtime = WorkflowRuntime(**endpoint(sidecar.grpc_address))
-        for workflow in (order, wait, family, restless, nap, fail, swell, absent):
+        for workflow in (order, wait, family, restless, nap, fail, saga, swell, absent):
             runtime.register_workflow(workflow)
         runtime.register_workflow(lambda _, value: value, name="echo")
         runtime.register_activity(lambda _, value: 2 * value, name="double")

@@ -171,7 +171,8 @@ async def test_the_last_error_of_one_that_has_ended(lab):
     await lab.begin("w", "parent", {"child_id": "child"})
     await lab.reaches("w", Status.FAILED, within=2)
     explanation = await lab.call("explain", "w")
-    assert (list(explanation.waits), explanation.headline) == ([], "It failed.")
+    assert not explanation.waits
+    assert "failed is child workflow 'chain' (event 1)" in explanation.headline
     assert "'steps'" in explanation.last_error.message
     with pytest.raises(NotFound):
         await lab.call("explain", "nobody")
@@ -200,7 +201,10 @@ def test_a_retry_and_where_to_rerun_from():
         "Broken",
     )
     core.answer(do.finish("FAILED"))
-    assert explained().headline == "It failed. It can be rerun from event 1."
+    assert explained().headline == (
+        "It failed. The step that failed is activity 'work' (event 1). It can be rerun from "
+        "event 1."
+    )
 
 
 @simulated()

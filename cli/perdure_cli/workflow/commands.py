@@ -9,7 +9,8 @@ import typer
 from perdure_cli.client import Client, Target
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, Output, note, say, to_the_second
-from perdure_cli.workflow import bulk, explanation, export, flags, history, listing
+from perdure_cli.workflow import bulk, explanation, export, flags, history, listing, rerun
+from perdure_cli.workflow.endings import Ending
 from perdure_cli.workflow.flags import Filters, option
 
 workflow = group("workflow", "Find, explain and operate workflows. Also: wf.")
@@ -131,6 +132,8 @@ def raise_event(
         if reply.get("started"):
             say(f"Started {or_start} as {instance_id}.")
         say(f"Raised {event} for {instance_id}.")
+        if event != event.strip():
+            note(f"Warning: {event!r} has a space around it, so it is not {event.strip()!r}.")
 
     target.run(send)
 
@@ -204,32 +207,59 @@ def terminate(
 ) -> None:
     """End workflows, by ID or by filter."""
     fields = {"output": output, "recursive": recursive}
-    action = bulk.Action("terminate", "Terminated", flags.UNFINISHED, fields)
+    announce = Ending("terminate", recursive).announce
+    action = bulk.Action("terminate", "Terminated", flags.UNFINISHED, fields, announce)
     selection = _selection(ids, everything, filters)
     target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 
 
-@workflow.command()
-def rerun(
+@workflow.command("rerun", cls=flags.Filtered)
+def rerun_(
     *,
-    instance_id: flags.Id,
+    instance_id: Annotated[
+        str | None, typer.Argument(metavar="ID", help="In place of filters.")
+    ] = None,
     event_id: Annotated[
-        int,
-        typer.Option("--event-id", "-e", min=0, metavar="N", help="Where from: see `history`."),
-    ] = 0,
+        int | None,
+        typer.Option(
+            "--event-id", "-e", min=0, metavar="N", help="Where from: see `history`.  [default: 0]"
+        ),
+    ] = None,
+    from_failure: Annotated[
+        bool, typer.Option("--from-failure", help="From the step that failed, as with filters.")
+    ] = False,
     new_instance_id: Annotated[
         str | None, option("--new-instance-id", "ID", "The new one's ID.  [default: a UUID]")
     ] = None,
     payload: flags.Input = None,
+    everything: flags.All = False,
+    filters: Filters,
+    include_risky: Annotated[
+        bool, typer.Option("--include-risky", help="Also those likely to repeat completed steps.")
+    ] = False,
+    include_reruns: Annotated[
+        bool, typer.Option("--include-reruns", help="Also those that are reruns themselves.")
+    ] = False,
+    dry_run: flags.DryRun = False,
     target: Target,
 ) -> None:
-    """Run a finished workflow again from one of its events, and print the new ID."""
-    rerun = target.run(
-        lambda client: client.post(
-            "rerun", id=instance_id, eventId=event_id, newId=new_instance_id, input=payload
-        )
-    )
-    say(rerun["id"])
+    """Run a finished workflow again and print the new ID, or rerun failed ones by filter."""
+    selection = _selection(None if instance_id is None else [instance_id], everything, filters)
+    if instance_id is not None:
+        if from_failure and event_id is not None:
+            raise typer.BadParameter("give only one.", param_hint="--event-id and --from-failure")
+        start = None if from_failure else event_id or 0
+        target.run(rerun.One(instance_id, start, new_instance_id, payload, dry_run).run)
+        return
+    if (event_id, new_instance_id, payload) != (None, None, None):
+        hint = "--event-id, --new-instance-id and --input"
+        raise typer.BadParameter("they are for one workflow. Give its ID.", param_hint=hint)
+    if filters.status not in (None, "FAILED"):
+        message = "only failed workflows are rerun by filter. Rerun another by its ID."
+        raise typer.BadParameter(message, param_hint="--filter-status")
+    plan = rerun.Many(include_risky, include_reruns).plan
+    action = bulk.Action("rerun", "Reran", ("FAILED",), {"once": True}, plan)
+    target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 
 
 @workflow.command(cls=flags.Filtered)
@@ -246,7 +276,11 @@ def purge(
 ) -> None:
     """Delete finished workflows for good, by ID or by filter."""
     statuses = ("STALLED",) if filters.stall_reason else flags.FINISHED
-    action = bulk.Action("purge", "Purged", statuses, {"force": force, "recursive": recursive})
+    fields, announce = (
+        {"force": force, "recursive": recursive},
+        Ending("purge", recursive, force).announce,
+    )
+    action = bulk.Action("purge", "Purged", statuses, fields, announce)
     selection = _selection(ids, everything, filters)
     target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
 

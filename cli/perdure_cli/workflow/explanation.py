@@ -18,6 +18,7 @@ _WIDEST = 100
 _SHOWN_WAITS, _SHOWN_REMEDIES, _SHOWN_CONTRIBUTORS, _SHOWN_ERROR_LINES = 5, 3, 3, 4
 _LONGEST_ERROR_LINE = 300
 _KINDS = {"absent_app": "app", "blob": "payload", "suspended": "resume", "max_running": "slot"}
+_KINDS["earlier_event"] = "perhaps event"
 
 
 async def show(client: Client, target: Target, instance_id: str, form: Format) -> None:
@@ -55,7 +56,8 @@ class _Page:
     def title(self, instance: Json) -> Iterator[str]:
         name = printable(f"{instance['id']} ({instance['name']})")
         yield f"{name}  {terminal.coloured(printable(instance['status']))}"
-        facts = [f"Created {relative(instance['createdAt'], self._now)}"]
+        created_at = instance.get("firstCreatedAt") or instance["createdAt"]
+        facts = [f"Created {relative(created_at, self._now)}"]
         last = "ended" if instance["completedAt"] else "last changed"
         facts.append(
             f"{last} {relative(instance['completedAt'] or instance['updatedAt'], self._now)}"
@@ -63,6 +65,16 @@ class _Page:
         if instance["parentId"]:
             facts.append(f"child of {instance['parentId']}")
         yield printable(", ".join(facts))
+        # A sidecar of an earlier release sends none of these.
+        if continued_at := instance.get("continuedAt"):
+            yield (
+                f"Generation {instance['generation']:,}: the one before it continued as new "
+                f"{relative(continued_at, self._now)}"
+            )
+        if source := instance.get("rerunOf"):
+            yield printable(f"Rerun of {source['id']}, from its event {source['eventId']}")
+        for rerun in instance.get("reruns", ()):
+            yield printable(f"Rerun as {rerun['id']}, {relative(rerun['at'], self._now)}")
         if custom := instance["customStatus"]:
             yield terminal.clipped(printable(f"Custom status: {custom['text']}"), self._width)
 

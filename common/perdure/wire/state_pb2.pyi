@@ -107,6 +107,8 @@ class Header(_message.Message):
     SCHEDULE_FIELD_NUMBER: _builtins.int
     SCHEDULE_USED_FIELD_NUMBER: _builtins.int
     SCHEDULE_NAMES_FIELD_NUMBER: _builtins.int
+    RERUN_OF_FIELD_NUMBER: _builtins.int
+    RERUNS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     phase: _builtins.int
     """A `Status` before suspension and stalls are laid over it."""
@@ -180,6 +182,14 @@ class Header(_message.Message):
     def schedule_names(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """In the row that lists the schedules: each name, and when it was last added."""
 
+    @_builtins.property
+    def rerun_of(self) -> Global___RerunLink:
+        """Present in a rerun: its source."""
+
+    @_builtins.property
+    def reruns(self) -> _containers.RepeatedCompositeFieldContainer[Global___RerunLink]:
+        """The latest reruns of this execution, oldest first."""
+
     def __init__(
         self,
         *,
@@ -218,10 +228,12 @@ class Header(_message.Message):
         schedule: _schedules_pb2.Progress | None = ...,
         schedule_used: _schedules_pb2.Used | None = ...,
         schedule_names: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        rerun_of: Global___RerunLink | None = ...,
+        reruns: _abc.Iterable[Global___RerunLink] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "schedule", b"schedule", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "rerun_of", b"rerun_of", "schedule", b"schedule", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "schedule", b"schedule", "schedule_names", b"schedule_names", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "rerun_of", b"rerun_of", "reruns", b"reruns", "schedule", b"schedule", "schedule_names", b"schedule_names", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -245,6 +257,36 @@ class Header(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__version_name) -> _WhichOneofReturnType__version_name | None: ...
 
 Global___Header: _TypeAlias = Header  # noqa: Y015
+
+@_typing.final
+class RerunLink(_message.Message):
+    """Names a rerun to its source, or a source to its rerun."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    SOURCE_EXECUTION_ID_FIELD_NUMBER: _builtins.int
+    EVENT_ID_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    instance_id: _builtins.str
+    source_execution_id: _builtins.str
+    event_id: _builtins.int
+    at: _builtins.int
+    def __init__(
+        self,
+        *,
+        instance_id: _builtins.str = ...,
+        source_execution_id: _builtins.str = ...,
+        event_id: _builtins.int = ...,
+        at: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "event_id", b"event_id", "instance_id", b"instance_id", "source_execution_id", b"source_execution_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RerunLink: _TypeAlias = RerunLink  # noqa: Y015
 
 @_typing.final
 class Signature(_message.Message):
@@ -764,6 +806,7 @@ class Start(_message.Message):
     CHILDREN_SINCE_FIELD_NUMBER: _builtins.int
     PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     INHERITED_PRIORITY_FIELD_NUMBER: _builtins.int
+    RERUN_OF_FIELD_NUMBER: _builtins.int
     unique: _builtins.bool
     """Refuse the id even when the instance that holds it has ended."""
     namespace: _builtins.str
@@ -788,6 +831,10 @@ class Start(_message.Message):
     def then_terminate(self) -> _taskhub_pb2.ExecutionTerminatedEvent:
         """Its parent was terminated before it could be sent, so it must take no turn."""
 
+    @_builtins.property
+    def rerun_of(self) -> Global___RerunLink:
+        """With `history`: where it came from."""
+
     def __init__(
         self,
         *,
@@ -801,10 +848,11 @@ class Start(_message.Message):
         children_since: _builtins.int | None = ...,
         parent_first_execution_id: _builtins.str = ...,
         inherited_priority: _builtins.int = ...,
+        rerun_of: Global___RerunLink | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "origin", b"origin", "propagated", b"propagated", "then_terminate", b"then_terminate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "origin", b"origin", "propagated", b"propagated", "rerun_of", b"rerun_of", "then_terminate", b"then_terminate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "inherited_priority", b"inherited_priority", "namespace", b"namespace", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "propagated", b"propagated", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_children_since", b"_children_since", "children_since", b"children_since", "event", b"event", "history", b"history", "inherited_priority", b"inherited_priority", "namespace", b"namespace", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "propagated", b"propagated", "rerun_of", b"rerun_of", "then_terminate", b"then_terminate", "unique", b"unique"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__children_since: _TypeAlias = _typing.Literal["children_since"]  # noqa: Y015
     _WhichOneofArgType__children_since: _TypeAlias = _typing.Literal["_children_since", b"_children_since"]  # noqa: Y015
@@ -1050,6 +1098,7 @@ class Notice(_message.Message):
     ACTION_ID_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     CHILD_ID_FIELD_NUMBER: _builtins.int
+    RERUN_FIELD_NUMBER: _builtins.int
     execution_id: _builtins.str
     action_id: _builtins.int
     child_id: _builtins.str
@@ -1058,6 +1107,10 @@ class Notice(_message.Message):
     def event(self) -> _taskhub_pb2.HistoryEvent:
         """Absent for a detached workflow, which has no result."""
 
+    @_builtins.property
+    def rerun(self) -> Global___RerunLink:
+        """Alone, it says that the target has been rerun. Earlier releases ignore such a notice."""
+
     def __init__(
         self,
         *,
@@ -1065,10 +1118,11 @@ class Notice(_message.Message):
         action_id: _builtins.int = ...,
         event: _taskhub_pb2.HistoryEvent | None = ...,
         child_id: _builtins.str = ...,
+        rerun: Global___RerunLink | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "rerun", b"rerun"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "child_id", b"child_id", "event", b"event", "execution_id", b"execution_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action_id", b"action_id", "child_id", b"child_id", "event", b"event", "execution_id", b"execution_id", "rerun", b"rerun"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1347,6 +1401,11 @@ class Explanation(_message.Message):
         REMEDY_FIELD_NUMBER: _builtins.int
         INSTANCE_ID_FIELD_NUMBER: _builtins.int
         APP_ID_FIELD_NUMBER: _builtins.int
+        TASK_ID_FIELD_NUMBER: _builtins.int
+        TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+        LOST_DELIVERIES_FIELD_NUMBER: _builtins.int
+        MAX_DELIVERIES_FIELD_NUMBER: _builtins.int
+        PRIORITY_FIELD_NUMBER: _builtins.int
         kind: _builtins.str
         name: _builtins.str
         since: _builtins.int
@@ -1355,6 +1414,13 @@ class Explanation(_message.Message):
         remedy: _builtins.str
         instance_id: _builtins.str
         app_id: _builtins.str
+        task_id: _builtins.int
+        """These four are for an activity."""
+        timeout_seconds: _builtins.float
+        lost_deliveries: _builtins.int
+        max_deliveries: _builtins.int
+        priority: _builtins.int
+        """For queued work, if a policy sets any."""
         def __init__(
             self,
             *,
@@ -1366,12 +1432,19 @@ class Explanation(_message.Message):
             remedy: _builtins.str = ...,
             instance_id: _builtins.str = ...,
             app_id: _builtins.str = ...,
+            task_id: _builtins.int | None = ...,
+            timeout_seconds: _builtins.float = ...,
+            lost_deliveries: _builtins.int = ...,
+            max_deliveries: _builtins.int = ...,
+            priority: _builtins.int = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_task_id", b"_task_id", "task_id", b"task_id"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "detail", b"detail", "instance_id", b"instance_id", "kind", b"kind", "name", b"name", "remedy", b"remedy", "since", b"since", "until", b"until"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_task_id", b"_task_id", "app_id", b"app_id", "detail", b"detail", "instance_id", b"instance_id", "kind", b"kind", "lost_deliveries", b"lost_deliveries", "max_deliveries", b"max_deliveries", "name", b"name", "priority", b"priority", "remedy", b"remedy", "since", b"since", "task_id", b"task_id", "timeout_seconds", b"timeout_seconds", "until", b"until"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__task_id: _TypeAlias = _typing.Literal["task_id"]  # noqa: Y015
+        _WhichOneofArgType__task_id: _TypeAlias = _typing.Literal["_task_id", b"_task_id"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__task_id) -> _WhichOneofReturnType__task_id | None: ...
 
     @_typing.final
     class LastError(_message.Message):
@@ -1475,6 +1548,7 @@ class Explanation(_message.Message):
     MORE_WAITS_FIELD_NUMBER: _builtins.int
     LAST_ERROR_FIELD_NUMBER: _builtins.int
     HISTORY_FIELD_NUMBER: _builtins.int
+    UNAWAITED_FIELD_NUMBER: _builtins.int
     headline: _builtins.str
     more_waits: _builtins.int
     @_builtins.property
@@ -1483,6 +1557,10 @@ class Explanation(_message.Message):
     def last_error(self) -> Global___Explanation.LastError: ...
     @_builtins.property
     def history(self) -> Global___Explanation.HistorySize: ...
+    @_builtins.property
+    def unawaited(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation.Waiting]:
+        """Activities that are still open, although their execution has ended."""
+
     def __init__(
         self,
         *,
@@ -1491,10 +1569,11 @@ class Explanation(_message.Message):
         more_waits: _builtins.int = ...,
         last_error: Global___Explanation.LastError | None = ...,
         history: Global___Explanation.HistorySize | None = ...,
+        unawaited: _abc.Iterable[Global___Explanation.Waiting] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["history", b"history", "last_error", b"last_error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["headline", b"headline", "history", b"history", "last_error", b"last_error", "more_waits", b"more_waits", "waits", b"waits"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["headline", b"headline", "history", b"history", "last_error", b"last_error", "more_waits", b"more_waits", "unawaited", b"unawaited", "waits", b"waits"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

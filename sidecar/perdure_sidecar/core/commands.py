@@ -11,6 +11,7 @@ from perdure_sidecar.core import (
     generations,
     imported,
     receipts,
+    rerun_links,
     restore,
     retention,
     room,
@@ -148,6 +149,8 @@ def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> No
         if draft.exists:
             raise AlreadyExists(f"workflow {draft.id!r} has already been created. Use another ID.")
         begin_rerun(draft, start.history)
+        if start.HasField("rerun_of"):
+            rerun_links.link_to_source(draft, start.rerun_of)
         starts.become_due(draft)
         return
     check_instance(draft.id, start.event.name)
@@ -327,7 +330,9 @@ def _check_readable(draft: Draft) -> None:
 
 def _notice(draft: Draft, notice: st.Notice) -> None:
     if not (notice.execution_id or notice.child_id):
-        return  # Its sender only wants the reply.
+        if notice.HasField("rerun"):
+            rerun_links.note_rerun(draft, notice.rerun)
+        return  # Otherwise its sender only wants the reply.
     if draft.live:
         _check_readable(draft)
     # The work has ended, so the request for it was received, even if the reply was lost.

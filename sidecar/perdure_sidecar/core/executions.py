@@ -92,9 +92,8 @@ def continue_as_new(draft: Draft, action: pb.CompleteWorkflowAction) -> None:
     draft.header.generations.CopyFrom(earlier)
     draft.header.started_at, draft.header.timeout = old_header.started_at, old_header.timeout
     draft.header.times_out_at = old_header.times_out_at
-    copy_fields(
-        old_header, draft.header, "origin", "parent_first_execution_id", "inherited_priority"
-    )
+    kept = ("origin", "parent_first_execution_id", "inherited_priority", "rerun_of")
+    copy_fields(old_header, draft.header, *kept)
     for detail in (Detail.CUSTOM_STATUS, Detail.PROPAGATED):
         draft.set_detail(detail, old_details.get(detail))
 

@@ -8,15 +8,17 @@ from perdure.units import format_duration
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import sizes
+from perdure_sidecar.core.failed_steps import failure_of, steps_of
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.core.waiting import Surroundings, Waiting, timeout_of, waits_of
+from perdure_sidecar.core.waiting import Surroundings, Waiting, timeout_of, unawaited, waits_of
 
 MAX_WAITS = 100
 MAX_CONTRIBUTORS = 8
 MAX_MESSAGE = 2000
 _ENDINGS = {Status.COMPLETED: "It completed", Status.FAILED: "It failed"}
+_STEPS = {"activity": "activity", "child": "child workflow", "event": "the wait for"}
 _STALLS = {
     "PATCH_MISMATCH": "the code lacks a patch that its history has",
     "VERSION_NOT_AVAILABLE": "no worker has its version",
@@ -36,11 +38,12 @@ def explain(instance: Instance, around: Surroundings, policy: Policy) -> st.Expl
     }
     waits = waits_of(instance, events, actions, around, policy)
     return st.Explanation(
-        headline=_headline(instance, waits) + _rerun_hint(instance, events),
+        headline=_headline(instance, waits) + _failed_step(instance, events),
         waits=[*islice(waits, MAX_WAITS), *timeout_of(instance, policy)],
         more_waits=max(0, len(waits) - MAX_WAITS),
         last_error=_last_error([*events, *news], actions),
         history=_history_size(instance, around, policy),
+        unawaited=islice(unawaited(instance, policy), MAX_WAITS),
     )
 
 
@@ -68,17 +71,23 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "event": f"Waiting for event {name!r}" if name else "Waiting for an external event",
         "timer": "Waiting for a timer",
     }[first.kind]
-    others = 0 if first.kind in ("blob", "stall", "suspended") else len(waits) - 1
+    current = sum(wait.kind != "earlier_event" for wait in waits)
+    others = 0 if first.kind in ("blob", "stall", "suspended") else current - 1
     also = f" ({others:,} other {'wait' if others == 1 else 'waits'})" if others else ""
     return f"{headline}{also}."
 
 
-def _rerun_hint(instance: Instance, events: Sequence[pb.HistoryEvent]) -> str:
-    if instance.summary.status != Status.FAILED or instance.summary.parent_id is not None:
+def _failed_step(instance: Instance, events: Sequence[pb.HistoryEvent]) -> str:
+    if instance.summary.status != Status.FAILED:
         return ""
-    failed = (e.taskFailed for e in reversed(events) if e.HasField("taskFailed"))
-    hints = (f" It can be rerun from event {each.taskScheduledId}." for each in failed)
-    return next(hints, "")
+    if (failure := failure_of(events, steps_of(events))) is None:
+        return ""
+    step, start = failure.step, failure.rerun_from
+    what = f"{_STEPS[step.kind]} {step.name[:200]!r} (event {step.event_id})"
+    words = f" The {'last ' if failure.is_doubtful else ''}step that failed is {what}."
+    if instance.summary.parent_id is not None or instance.header.reruns:
+        return words
+    return f"{words} It can be rerun from event {start.event_id}."
 
 
 def _last_error(

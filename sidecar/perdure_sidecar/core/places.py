@@ -48,6 +48,7 @@ def behind_rate(name: str, since: Instant, policies: str, place: QueuePlace, rat
 def with_place(wait: Waiting, place: QueuePlace | None, now: Instant) -> Waiting:
     if place is None:
         return wait
+    wait.priority = place.priority or 0
     at = f" at priority {place.priority}" if place.priority else ""
     wait.detail += f" It is number {place.ahead + 1:,} in this sidecar's queue{at}"
     if place.seconds is not None:

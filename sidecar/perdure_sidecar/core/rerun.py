@@ -33,7 +33,7 @@ def history_to_rerun(
     if source.summary.parent_id is not None:
         raise refusal_of_child(source.summary.parent_id, "", is_root=False)
     events = source.history.events()
-    position = _find_target(events, source_id, request.eventID)
+    position = find_target(events, source_id, request.eventID)
     settled, open_work = _partition(events[:position])
     target = events[position]
     open_work += _timers_of_the_same_turn(events[position + 1 :])
@@ -96,7 +96,7 @@ def _timers_of_the_same_turn(later: Sequence[pb.HistoryEvent]) -> list[pb.Histor
     return [event for event in timers if event.timerCreated.fireAt.seconds < NEVER_SECONDS]
 
 
-def _find_target(events: Sequence[pb.HistoryEvent], source_id: str, event_id: int) -> int:
+def find_target(events: Sequence[pb.HistoryEvent], source_id: str, event_id: int) -> int:
     position = next((i for i, event in enumerate(events) if event.eventId == event_id), None)
     if position is None:
         raise NotFound(f"{source_id!r} does not have history event with ID '{event_id}'")

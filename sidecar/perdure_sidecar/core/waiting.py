@@ -14,6 +14,7 @@ from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
 from perdure.wire.peers_pb2 import SlotHolders
 from perdure_sidecar.core import deliveries, retention, stalls, starts
+from perdure_sidecar.core.earlier_waits import left_behind
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
 from perdure_sidecar.core.places import QueuePlace, behind_rate, roughly, with_place
@@ -25,7 +26,7 @@ Waiting = st.Explanation.Waiting
 
 _MOST_PRESSING_FIRST = (
     *("blob", "stall", "suspended", "max_running", "absent_app", "worker", "limit", "rate"),
-    *("start", "turn", "activity", "child", "event", "timer"),
+    *("start", "turn", "activity", "child", "event", "timer", "earlier_event"),
 )
 
 
@@ -73,9 +74,10 @@ def waits_of(
             _of_turn(instance, around, policy),
             _of_activities(instance, actions, around, policy),
             _of_children(instance, actions, around),
-            _of_events_and_timers(instance, actions),
+            _of_events_and_timers(instance, actions, left_behind(instance, events)),
         )
-        waits = waits or [_unnamed_event(instance)]
+        if all(wait.kind == "earlier_event" for wait in waits):
+            waits.append(_unnamed_event(instance))
     return sorted(waits, key=lambda wait: (_MOST_PRESSING_FIRST.index(wait.kind), wait.since))
 
 
@@ -249,18 +251,17 @@ def _of_activities(
             wait = Waiting(kind="activity", name=task.name, since=since, detail="It is held.")
             if record.held.remedy != instance.header.stall.remedy:  # The stall names only one.
                 wait.detail, wait.remedy = record.held.cause, record.held.remedy
-            yield wait
         elif not around.can_run_activities:
-            yield _no_worker(task.name, since, policy)
+            wait = _no_worker(task.name, since, policy)
         elif (place := around.activity_places.get(key)) and place.rate:
             wait = behind_rate(task.name, since, "activityPolicies", place, place.rate)
-            yield with_place(wait, place, around.now)
+            wait = with_place(wait, place, around.now)
         elif setting := around.activity_limit(key) or _full_window(around, key):
             wait = with_place(_limited(task.name, since, setting), place, around.now)
-            yield _with_holders(wait, around.slot_holders)
+            wait = _with_holders(wait, around.slot_holders)
         else:
             detail = "A worker has it." if around.is_running(key) else "It is queued."
-            yield Waiting(
+            wait = Waiting(
                 kind="activity",
                 name=task.name,
                 since=since,
@@ -268,6 +269,7 @@ def _of_activities(
                 detail=detail + _losses(record),
                 remedy=_if_overdue(instance.id, key, policy.for_activity(task.name).timeout),
             )
+        yield _with_deliveries(wait, instance, key, policy)
     for task_id in instance.ledger.remote_activities:
         event = actions[task_id]
         if not around.is_absent(app_id := other_app(event)):
@@ -276,9 +278,30 @@ def _of_activities(
                 name=event.taskScheduled.name,
                 since=_at(event),
                 app_id=app_id,
+                task_id=task_id,
                 detail=f"App {app_id!r} is to run it.",
                 remedy="If it should be done by now, check that app's workers and limits.",
             )
+
+
+def unawaited(instance: Instance, policy: Policy) -> Iterator[Waiting]:
+    """The activities that still run for an execution of this workflow that has ended."""
+    for key, task in instance.ledger.stragglers().items():
+        own = TaskKey(instance.execution_id, key.task_id)
+        # A resolve names only the task id, and would take the present execution's.
+        if not task.caller and (key == own or own not in instance.ledger.activities):
+            since = _at(pb.HistoryEvent.FromString(task.scheduled))
+            detail = "It is still to finish, although nothing waits for its result."
+            wait = Waiting(kind="activity", name=task.name, since=since, detail=detail)
+            yield _with_deliveries(wait, instance, key, policy)
+
+
+def _with_deliveries(wait: Waiting, instance: Instance, key: TaskKey, policy: Policy) -> Waiting:
+    record = deliveries.of_activity(instance, key)
+    wait.task_id, wait.lost_deliveries = key.task_id, record.lost if record else 0
+    wait.max_deliveries = deliveries.limit_for(policy, wait.name)
+    wait.timeout_seconds = policy.for_activity(wait.name).timeout or 0
+    return wait
 
 
 def _of_children(
@@ -319,7 +342,7 @@ def _of_absent_apps(
 
 
 def _of_events_and_timers(
-    instance: Instance, actions: dict[int, pb.HistoryEvent]
+    instance: Instance, actions: dict[int, pb.HistoryEvent], earlier: set[int]
 ) -> Iterator[Waiting]:
     ledger = instance.ledger
     raised = (pb.HistoryEvent.FromString(raw).eventRaised for raw in instance.inbox.values())
@@ -330,6 +353,11 @@ def _of_events_and_timers(
             continue
         timer, created = ledger.timers.get(timer_id), actions[timer_id].timerCreated
         name = created.externalEvent.name or created.name or wait.name
+        if timer_id in earlier:
+            detail = "The workflow has gone on to other steps, and may no longer wait for it."
+            since = _at(actions[timer_id])
+            yield Waiting(kind="earlier_event", name=name, since=since, detail=detail)
+            continue
         yield Waiting(
             kind="event",
             name=name,

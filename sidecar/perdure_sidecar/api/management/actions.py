@@ -8,9 +8,11 @@ from perdure_sidecar.api.management import requests
 from perdure_sidecar.api.management.reads import existing
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core import generations
-from perdure_sidecar.core.errors import InvalidRequest, NotFound
+from perdure_sidecar.core.errors import AlreadyExists, InvalidRequest, NotFound
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import TERMINAL, Status
+from perdure_sidecar.core.rerun_links import first_rerun_id
+from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.runtime.engine import Engine
 
 _START_WAIT = 5.0
@@ -35,12 +37,26 @@ async def rerun(engine: Engine, asked: requests.Rerun) -> Json:
         input=text(asked.input),
         overwriteInput=asked.input is not None,
     )
-    await existing(engine, asked.id)
+    await _check_if_asked(engine, asked)
+    source = (await existing(engine, asked.id)).summary
+    if asked.once and (earlier := (read_header(source) or st.Header()).reruns):
+        raise _already_rerun(asked.id, earlier[-1].instance_id)
+    if is_only_id := asked.once and not asked.new_id:
+        request.newInstanceID = first_rerun_id(asked.id, source.execution_id)
     try:
         return {"id": await engine.workflows().rerun(request)}
+    except AlreadyExists:
+        if is_only_id:  # The source has yet to hear of it.
+            raise _already_rerun(asked.id, request.newInstanceID) from None
+        raise
     except NotFound as error:
         advice = "Its history gives the event IDs, which some SDKs count from 1."
         raise NotFound(f"{str(error).rstrip('.')}. {advice}") from None
+
+
+def _already_rerun(source_id: str, rerun_id: str) -> ApiError:
+    message = f"{source_id!r} has been rerun already, as {rerun_id!r}. Look at that one first."
+    return ApiError(409, "ERR_ALREADY_RERUN", message)
 
 
 async def raise_event(engine: Engine, asked: requests.RaiseEvent) -> Json:

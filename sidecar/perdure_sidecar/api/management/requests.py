@@ -137,6 +137,12 @@ class OfHistory(OfInstance):
     limit: int = Field(1000, ge=1, le=20_000)
 
 
+class OfRerun(OfInstance):
+    """The parameters of the `rerun-plan` route. Without an `eventId`, it proposes one."""
+
+    event_id: int | None = Field(None, ge=0, lt=2**31)
+
+
 class Paged(Parameters):
     """The base of the parameters of every route that lists."""
 
@@ -203,15 +209,6 @@ class Start(Body):
     id_reuse: Literal["reject"] | None = None
 
 
-class Rerun(Body):
-    """The body of the `rerun` route, which starts a new instance from an event of an old one."""
-
-    id: Name
-    event_id: int = Field(0, ge=0, lt=2**31)
-    new_id: str | None = None
-    input: str | None = None
-
-
 class Target(Body):
     """The body of the `retry` route, and the base of the others that act on one instance.
 
@@ -222,6 +219,18 @@ class Target(Body):
     id: Name
     created_at: Time | None = None
     status: Statuses | None = None
+
+
+class Rerun(Target):
+    """The body of the `rerun` route, which starts a new instance from an event of an old one.
+
+    With `once`, it is refused if the old one has been rerun before.
+    """
+
+    event_id: int = Field(0, ge=0, lt=2**31)
+    new_id: str | None = None
+    input: str | None = None
+    once: bool = False
 
 
 class RaiseEvent(Target):

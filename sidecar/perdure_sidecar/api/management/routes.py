@@ -9,7 +9,7 @@ from perdure.jobs import SchedulerUnavailable
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.bodies import Bodies
 from perdure_sidecar.api.errors import ApiError
-from perdure_sidecar.api.management import actions, clock, reads, requests, schedules
+from perdure_sidecar.api.management import actions, clock, previews, reads, requests, schedules
 from perdure_sidecar.api.management.browsers import refuse_web_pages
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core import errors
@@ -28,6 +28,8 @@ _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "history": (requests.OfHistory, reads.history),
     "export": (requests.OfInstance, reads.export),
     "explain": (requests.OfInstance, reads.explain),
+    "family": (requests.OfInstance, previews.family),
+    "rerun-plan": (requests.OfRerun, previews.rerun_plan),
     "reminders": (requests.OfReminders, reads.reminders),
     "clock": (requests.Parameters, clock.read),
     "schedules": (schedules.OfSchedules, schedules.page),

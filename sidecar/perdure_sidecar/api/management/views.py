@@ -11,6 +11,7 @@ from perdure.instants import SECOND, Instant, from_timestamp
 from perdure.jobs import Job
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import generations
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.limits import FIRST_SECOND, LAST_SECOND
@@ -90,13 +91,18 @@ def _stall_remedy(summary: Summary) -> str | None:
 
 
 def instance(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
-    state = view(summary, details)
+    state, header = view(summary, details), read_header(summary) or st.Header()
 
     def time_in(field: Any) -> str | None:
         return time_of(from_timestamp(getattr(state, field))) if state.HasField(field) else None
 
     return _row(summary, state, limit) | {
         "executionId": summary.execution_id,
+        "generation": generations.number(header),
+        "firstCreatedAt": time_of(generations.first_created_at(header, summary.created_at)),
+        "continuedAt": time_of(summary.created_at) if header.generations.earlier else None,
+        "suspended": header.suspended,
+        **rerun_links(header),
         "startedAt": time_in("startedAt"),
         "completedAt": time_in("completedTimestamp"),
         "scheduledStartAt": time_in("scheduledStartTimestamp"),
@@ -118,19 +124,8 @@ def explanation(explained: st.Explanation) -> Json:
     }
     return {
         "headline": explained.headline,
-        "waits": [
-            {
-                "kind": wait.kind,
-                "name": wait.name,
-                "since": _time_or_none(wait.since),
-                "until": _time_or_none(wait.until),
-                "detail": wait.detail,
-                "remedy": wait.remedy,
-                "instanceId": wait.instance_id or None,
-                "appId": wait.app_id or None,
-            }
-            for wait in explained.waits
-        ],
+        "waits": list(map(_wait, explained.waits)),
+        "unawaited": list(map(_wait, explained.unawaited)),
         "moreWaits": explained.more_waits,
         "lastError": last_error if explained.HasField("last_error") else None,
         "history": {
@@ -148,6 +143,34 @@ def explanation(explained: st.Explanation) -> Json:
                 for each in history.contributors
             ],
         },
+    }
+
+
+def _wait(wait: st.Explanation.Waiting) -> Json:
+    return {
+        "kind": wait.kind,
+        "name": wait.name,
+        "since": _time_or_none(wait.since),
+        "until": _time_or_none(wait.until),
+        "detail": wait.detail,
+        "remedy": wait.remedy,
+        "instanceId": wait.instance_id or None,
+        "appId": wait.app_id or None,
+        "task": wait.task_id if wait.HasField("task_id") else None,
+        "timeoutSeconds": wait.timeout_seconds or None,
+        "lostDeliveries": wait.lost_deliveries,
+        "maxDeliveries": wait.max_deliveries or None,
+        "priority": wait.priority or None,
+    }
+
+
+def rerun_links(header: st.Header) -> Json:
+    def link(other: st.RerunLink) -> Json:
+        return {"id": other.instance_id, "eventId": other.event_id, "at": time_of(other.at)}
+
+    return {
+        "rerunOf": link(header.rerun_of) if header.HasField("rerun_of") else None,
+        "reruns": list(map(link, header.reruns)),
     }
 
 

@@ -247,6 +247,13 @@ class WorkflowClient:
         command.explain.SetInParent()
         return (await self._send(command)).explanation
 
+    async def tree(self, instance_id: str, skip_unreachable: bool) -> list[st.Relative]:
+        """The instance and then its descendants, in every app. Empty if it does not exist."""
+        names.check_name("instance ID", instance_id)
+        command = self._command(instance_id)
+        command.tree.CopyFrom(st.Tree(skip_unreachable=skip_unreachable))
+        return list((await self._send(command)).tree)
+
     async def list_ids(
         self, page_size: int | None, token: str | None, prefix: str = ""
     ) -> tuple[list[str], str | None]:
@@ -323,7 +330,7 @@ class WorkflowClient:
     ) -> list[_Address]:
         """Checks the whole tree first. The root's commit then makes the rest certain to follow."""
         names.check_name("instance ID", instance_id)
-        tree = await self._tree(instance_id, force) if recursive else []
+        tree = await self.tree(instance_id, force) if recursive else []
         for relative in () if force else tree:
             if relative.live and not (relative is tree[0] and relative.stalled):
                 raise not_finished(relative.instance_id)
@@ -351,11 +358,6 @@ class WorkflowClient:
                 pass
             purged.append(address)
         return purged
-
-    async def _tree(self, instance_id: str, skip_unreachable: bool) -> list[st.Relative]:
-        command = self._command(instance_id)
-        command.tree.CopyFrom(st.Tree(skip_unreachable=skip_unreachable))
-        return list((await self._send(command)).tree)
 
     async def _purge_one(self, app_id: str, instance_id: str, purge: st.Purge) -> int:
         reply = await self._send(st.Command(app_id=app_id, instance_id=instance_id, purge=purge))

@@ -18,6 +18,10 @@ async def as_start(context: Context, router: Router, rerun: st.Command) -> st.Co
     start = st.Command()
     start.CopyFrom(rerun)
     start.start.history.extend(history_to_rerun(source, rerun.rerun, rerun.instance_id))
+    if source:
+        link = start.start.rerun_of
+        link.instance_id, link.source_execution_id = source.id, source.execution_id
+        link.event_id = rerun.rerun.eventID
     await context.payloads.restore(start)  # It will outlive its source.
     return start
 

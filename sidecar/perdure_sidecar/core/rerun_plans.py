@@ -1,0 +1,90 @@
+"""What a rerun would keep and what it would run again, worked out before anything is started."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.failed_steps import Failure, Kind, Outcome, Step, failure_of, steps_of
+from perdure_sidecar.core.rerun import find_target
+
+
+class Alike(NamedTuple):
+    """The steps of the source that have one kind, name and outcome."""
+
+    kind: Kind
+    name: str
+    outcome: Outcome
+    times: int
+
+
+class Plan(NamedTuple):
+    """What `plan` says of one rerun, for the management API to show."""
+
+    failure: Failure | None
+    start: Step | None
+    """None if no event was named, and there is none to propose."""
+    kept: Sequence[Alike] = ()
+    """They ended before `start` was scheduled, so the rerun has their outcomes."""
+    alongside: Sequence[Alike] = ()
+    """They were under way then, or began in the same turn, so they run again at once."""
+    later: Sequence[Alike] = ()
+    """They came afterwards, and run again if the code reaches them."""
+
+    @property
+    def is_risky(self) -> bool:
+        """Whether a person should look first, because completed work is likely to be repeated."""
+        is_doubtful = self.failure is not None and self.failure.is_doubtful
+        work = (each for each in self.alongside if each.kind in ("activity", "child"))
+        return is_doubtful or any(each.outcome == "completed" for each in work)
+
+
+def plan(source_id: str, events: Sequence[pb.HistoryEvent], event_id: int | None) -> Plan:
+    """Raises what the rerun itself would if `event_id` is not a step."""
+    steps = steps_of(events)
+    failure = failure_of(events, steps)
+    if event_id is not None:
+        position = find_target(events, source_id, event_id)
+        start = next((step for step in steps if step.position == position), None)
+    else:
+        start = failure.rerun_from if failure else _where_it_was_terminated(events, steps)
+    if start is None:
+        return Plan(failure, None)
+    at = start.position
+    before = [step for step in steps if step.position < at]
+    own, later = {start}, []
+    for step in steps[len(before) + 1 :]:
+        if step.previous in own:
+            own.add(step)
+        else:
+            later.append(step)
+    following = range(at, len(events))
+    next_turn = next((p for p in following if events[p].HasField("workflowStarted")), len(events))
+    under_way = [step for step in before if (step.ended_at or at) >= at]
+    together = dict.fromkeys(under_way + [step for step in later if step.position < next_turn])
+    for step in later:  # Their retries, so that each is shown with how it ended at last.
+        if step.previous in together:
+            together[step] = None
+    return Plan(
+        failure,
+        start,
+        _alike(step for step in before if (step.ended_at or at) < at),
+        _alike(together),
+        _alike(step for step in later if step not in together),
+    )
+
+
+def _where_it_was_terminated(
+    events: Sequence[pb.HistoryEvent], steps: Sequence[Step]
+) -> Step | None:
+    if not any(event.HasField("executionTerminated") for event in reversed(events)):
+        return None
+    return next((step for step in reversed(steps) if step.outcome == "unfinished"), None)
+
+
+def _alike(steps: Iterable[Step]) -> list[Alike]:
+    """Retried attempts and the delays between them are left out."""
+    chosen = [step for step in steps if not step.is_back_off]
+    retried = {step.previous for step in chosen}
+    counts = Counter((s.kind, s.name, s.outcome) for s in chosen if s not in retried)
+    return [Alike(*key, times) for key, times in counts.items()]
