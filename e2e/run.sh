@@ -7,6 +7,15 @@ cd "$(dirname "$0")/.."
 cache=${PERDURE_E2E_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/perdure/e2e}
 mkdir -p "$cache"
 
+# Unpacks the first release, which the upgrade test starts from, and prints its directory.
+released_source() {
+  local commit
+  commit=$(.venv/bin/python -c 'from tests.compatibility.trees import RELEASE; print(RELEASE)')
+  mkdir -p "$cache/released"
+  git archive "$commit" | tar -x -C "$cache/released"
+  echo "$cache/released"
+}
+
 # ---- kind
 
 kind_up() { kind create cluster --name perdure-e2e --kubeconfig "$cache/kubeconfig" --wait 3m; }
@@ -16,7 +25,8 @@ kind_exec() { KUBECONFIG=$cache/kubeconfig "$@"; }
 kind_images() {
   docker build -t perdure:dev .
   docker build -t orders:dev examples/kubernetes
-  kind load docker-image --name perdure-e2e perdure:dev orders:dev
+  docker build -t perdure:released "$(released_source)"
+  kind load docker-image --name perdure-e2e perdure:dev orders:dev perdure:released
 }
 
 # ---- The node that needs no Docker
@@ -55,8 +65,14 @@ node_images() {
       --python-version 3.11 --no-deps -r constraints.txt async-timeout  # redis needs it before 3.11.3
     cp constraints.txt "$cache/wheels/"
   fi
+  if ! cmp -s "$(released_source)/constraints.txt" "$cache/wheels/released.txt"; then
+    .venv/bin/pip download --quiet --disable-pip-version-check --dest "$cache/wheels" \
+      --python-version 3.11 --no-deps -r "$cache/released/constraints.txt"
+    cp "$cache/released/constraints.txt" "$cache/wheels/released.txt"
+  fi
   local offline=(--build-arg BASE_IMAGE=localhost/python-base:local -v "$cache/wheels:/wheels:ro")
   node_image perdure:dev "${offline[@]}" .
+  node_image perdure:released "${offline[@]}" "$(released_source)"
   node_image orders:dev "${offline[@]}" examples/kubernetes
 }
 

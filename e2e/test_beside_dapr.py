@@ -128,7 +128,6 @@ def test_activities_reach_daprd_at_the_usual_ports_even_while_the_pod_stops(
 ):
     name, token = f"dapr-{order}", {"name": "DAPR_API_TOKEN", "value": "sesame"}
     annotations = ENABLED | annotations | {"dapr.io/api-token-secret": "token"}
-    annotations["perdure.io/graceful-shutdown-seconds"] = "10"
     worker = manifests.deployment(name, 1, "python", "beside.py", "work", app_id=name)
     worker["spec"]["template"]["spec"]["containers"][0]["env"] = [token]
     secret = manifests.resource("v1", "Secret", "token", stringData={"token": token["value"]})
@@ -143,8 +142,9 @@ def test_activities_reach_daprd_at_the_usual_ports_even_while_the_pod_stops(
     assert "without a daprd" not in apps.kubectl("logs", first, "-c", "perdure")
 
     apps.ask(first, "start", "late", first)
-    eventually(lambda: "waiting for SIGTERM" in apps.kubectl("logs", first))
-    apps.kubectl("delete", "pod", first)
+    eventually(lambda: "waiting for the pod to end" in apps.kubectl("logs", first))
+    apps.kubectl("delete", "pod", first, "--wait=false")
+    apps.kubectl("exec", first, "--", "touch", "/tmp/ending")
     [second] = apps.wait_for_pods(name, 1)
     assert apps.ask(name_of(second), "output", "late") == first
     apps.kubectl("delete", "deployment", name, "--wait=false")

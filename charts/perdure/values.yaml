@@ -45,6 +45,9 @@ operator:
   # after it, and lets a Job finish. A pod can choose with `dapr.io/enable-native-sidecar`. In a pod
   # with a daprd, the sidecar is always the same kind of container as that.
   nativeSidecar: true
+  # What each sidecar requests, such as {cpu: 100m, memory: 128Mi}. A pod's annotation overrides it,
+  # and it is never more than the sidecar's limit. A pod that sets `spec.resources` does not get it.
+  sidecarRequests: {}
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 

@@ -22,6 +22,12 @@ def operator(
     sidecar_image_pull_policy: Annotated[
         str, typer.Option(help="Always, IfNotPresent or Never.")
     ] = "IfNotPresent",
+    sidecar_cpu_request: Annotated[
+        str, typer.Option(metavar="CPU", help="For sidecars whose pods request none, like 100m.")
+    ] = "",
+    sidecar_memory_request: Annotated[
+        str, typer.Option(metavar="SIZE", help="For sidecars whose pods request none, like 128Mi.")
+    ] = "",
     scheduler_replica_count: Annotated[
         int, typer.Option(min=1, help="How many schedulers share each global limit.")
     ] = 1,
@@ -70,6 +76,7 @@ def operator(
     import uvloop
 
     from perdure import logs
+    from perdure_operator.inject import values
     from perdure_operator.settings import OperatorSettings
 
     if not (namespace := os.environ.get("NAMESPACE", "").strip()):
@@ -78,11 +85,19 @@ def operator(
         raise typer.BadParameter(
             f"Write one of {', '.join(_PULL_POLICIES)}.", param_hint="--sidecar-image-pull-policy"
         )
+    requests = {}
+    if cpu := sidecar_cpu_request.strip():
+        checked("--sidecar-cpu-request", values.cores, cpu)
+        requests["cpu"] = cpu
+    if memory := sidecar_memory_request.strip():
+        checked("--sidecar-memory-request", values.memory, memory)
+        requests["memory"] = memory
     settings = OperatorSettings(
         namespace=namespace,
         pod_name=os.environ.get("POD_NAME") or socket.gethostname(),
         sidecar_image=sidecar_image,
         sidecar_image_pull_policy=sidecar_image_pull_policy,
+        sidecar_requests=requests,
         scheduler_host_address=scheduler_host_address,
         scheduler_replica_count=scheduler_replica_count,
         namespace_selector=namespace_selector.strip(),

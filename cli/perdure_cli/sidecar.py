@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure import logs
+from perdure import logs, pre_stop
 from perdure.units import parse_duration, parse_quantity
 from perdure_cli.daprd_flags import UNUSED
 from perdure_cli.server_flags import checked, file_option, port_option, tls_files
@@ -149,6 +149,9 @@ def sidecar(
     with_stdin: Annotated[bool, typer.Option("--stop-with-stdin", hidden=True)] = False,
     identity_token_file: Annotated[Path, typer.Option(hidden=True)] = _TOKEN_FILE,
     certificate_dir: Annotated[Path, typer.Option(hidden=True)] = _CERTIFICATE_DIR,
+    drain_seconds: Annotated[
+        int, typer.Option(hidden=True, min=0, envvar=pre_stop.SECONDS_VARIABLE)
+    ] = 0,
     termination_log: Annotated[str, typer.Option(hidden=True)] = "/dev/termination-log",
 ) -> None:
     """Run the sidecar that Dapr Workflow SDKs connect to.
@@ -225,6 +228,7 @@ def sidecar(
             token_file=identity_token_file,
             tls=tls,
             import_from_dapr=import_from_dapr,
+            drain_seconds=drain_seconds,
         )
 
     def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:

@@ -2,18 +2,15 @@
 
 import os
 import signal
-import socket
 import sys
 import threading
 import time
-from contextlib import suppress
 
 import dapr.ext.workflow as wf
-import grpc
 from dapr.clients import DaprClient
 from shop import finished, tell, until_acknowledged
 
-stopping, held = threading.Event(), []
+stopping = threading.Event()
 
 
 def checkout(ctx, held_in):
@@ -21,12 +18,12 @@ def checkout(ctx, held_in):
 
 
 def save(ctx, held_in):
-    """In the pod named `held_in`, it calls daprd only once that pod is stopping."""
+    """In the pod named `held_in`, it calls daprd only once that pod is ending."""
     if held_in == os.environ["HOSTNAME"]:
-        held.append(ctx.workflow_id)
-        tell("waiting for SIGTERM")
-        stopping.wait()
-        time.sleep(1.5)  # A daprd that stopped along with the app would be gone by now.
+        tell("waiting for the pod to end")
+        while not os.path.exists("/tmp/ending"):
+            time.sleep(0.1)
+        time.sleep(7)  # A daprd that was told to stop when the pod was would be gone by now.
     with DaprClient() as client:
         client.save_state("statestore", "saved-by", os.environ["HOSTNAME"])
         return client.get_state("statestore", "saved-by").text()
@@ -41,21 +38,10 @@ def start_worker():
     return runtime
 
 
-def may_need_this_worker(instance_id):
-    """A sidecar that is stopping answers no queries, and exits once it has the results."""
-    with suppress(grpc.RpcError):
-        state = wf.DaprWorkflowClient().get_workflow_state(instance_id)
-        return state.runtime_status.name == "RUNNING"
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", int(os.environ["DAPR_GRPC_PORT"]))) == 0
-
-
 def work():
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     runtime = start_worker()
     stopping.wait()
-    while any(map(may_need_this_worker, held)):  # The SDK's shutdown would drop a result.
-        time.sleep(0.1)
     runtime.shutdown()
 
 

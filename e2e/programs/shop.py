@@ -30,6 +30,17 @@ def crowd(ctx, size):
     return (yield wf.when_all([ctx.call_activity(linger) for _ in range(size)]))
 
 
+def long_job(ctx, seconds):
+    return (yield ctx.call_activity(toil, input=seconds))
+
+
+def toil(ctx, seconds):
+    """It notes its runs in the log, since the workflow hears of only one of them."""
+    tell({"began": time.time(), "id": ctx.workflow_id})
+    time.sleep(seconds)
+    tell({"ended": time.time(), "id": ctx.workflow_id})
+
+
 def double(ctx, number):
     return 2 * number
 
@@ -41,17 +52,17 @@ def linger(ctx):
 
 
 def start_worker():
-    runtime = wf.WorkflowRuntime()
-    for workflow in (order, ship, crowd):
+    runtime = wf.WorkflowRuntime(maximum_thread_pool_workers=32)
+    for workflow in (order, ship, crowd, long_job):
         runtime.register_workflow(workflow)
-    for activity in (double, linger):
+    for activity in (double, linger, toil):
         runtime.register_activity(activity)
     runtime.start()
     return runtime
 
 
 def tell(finding):
-    print(json.dumps(finding), flush=True)
+    print(json.dumps(finding) + "\n", end="", flush=True)  # One write, as threads share the log.
 
 
 def finished(client, instance_id):
@@ -92,6 +103,32 @@ def ship_one(instance_id):
     tell(finished(client, client.schedule_new_workflow(ship, input=21, instance_id=instance_id)))
 
 
+def start_long_jobs(seconds, *instance_ids):
+    client = wf.DaprWorkflowClient()
+    for each in instance_ids:
+        until_acknowledged(
+            client.schedule_new_workflow, long_job, input=int(seconds), instance_id=each
+        )
+    tell(len(instance_ids))
+
+
+def start_waiting(instance_id):
+    client = wf.DaprWorkflowClient()
+    until_acknowledged(client.schedule_new_workflow, order, input=0, instance_id=instance_id)
+    tell(client.wait_for_workflow_start(instance_id).runtime_status.name)
+
+
+def tip(instance_id):
+    client = wf.DaprWorkflowClient()
+    until_acknowledged(client.raise_workflow_event, instance_id, "tip", data=1)
+    tell(until_acknowledged(finished, client, instance_id))
+
+
+def outputs(*instance_ids):
+    client = wf.DaprWorkflowClient()
+    tell([until_acknowledged(finished, client, each) for each in instance_ids])
+
+
 def status(instance_id):
     state = wf.DaprWorkflowClient().get_workflow_state(instance_id)
     tell(state and state.runtime_status.name)
@@ -123,5 +160,6 @@ def load():
 
 
 if __name__ == "__main__":
-    commands = {each.__name__: each for each in (work, work_once, ship_one, status, peak, load)}
+    offered = work, work_once, ship_one, start_long_jobs, outputs, start_waiting, tip
+    commands = {each.__name__: each for each in (*offered, status, peak, load)}
     commands[sys.argv[1]](*sys.argv[2:])

@@ -1,6 +1,7 @@
 """The settings of `perdure operator`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
@@ -18,6 +19,8 @@ class OperatorSettings:
     """Identifies this replica in a Configuration's status."""
     sidecar_image: str = ""
     sidecar_image_pull_policy: str = "IfNotPresent"
+    sidecar_requests: Mapping[str, str] = field(default_factory=dict)
+    """The `cpu` and `memory` that a sidecar requests if its pod does not say."""
     scheduler_host_address: str = ""
     """HOST:PORT of each scheduler, separated by commas, as a sidecar's flag takes them."""
     scheduler_replica_count: int = 1

@@ -77,6 +77,8 @@ class PodOptions:
     """Where the sidecar writes its key and the certificates that it is given."""
     import_from_dapr: bool = False
     """Whether to import daprd's workflows before the first turn."""
+    drain_seconds: float = 0
+    """How long the pod's preStop hooks wait for running activities. With 0, it has no hooks."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -14,6 +14,7 @@ from perdure.jobs import Jobs
 from perdure.manifests import App, Configuration, ManifestError
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
+from perdure.pre_stop import SOCKET_NAME
 from perdure.randomness import Backoff
 from perdure.status_ports import metrics_application
 from perdure.tasks import Tasks
@@ -49,6 +50,7 @@ from perdure_sidecar.options import (
 )
 from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
 from perdure_sidecar.payloads.protocol import BlobStores
+from perdure_sidecar.pod.drain import PodDrain
 from perdure_sidecar.reloading import ConfigurationWatch
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.skipping.clock import clock_for
@@ -153,6 +155,9 @@ class Sidecar:
         if options.daprd:
             self._daprd = Daprd(options.daprd, options.app_id, self._access.token, self._registry)
         self._shutdown = ShutdownApi(stopper, self._daprd)
+        self._drain = None
+        if (pod := options.pod) and pod.drain_seconds:
+            self._drain = PodDrain(pod.drain_seconds, pod.tls.cert.with_name(SOCKET_NAME))
 
     async def run(
         self,
@@ -249,6 +254,8 @@ class Sidecar:
                 rng=rng,
                 registry=registry,
             )
+            if self._drain:
+                await self._drain.listen(replica.finish_work, stack)
             return replica.engine, replica.refusal
         engine = Engine(
             self._settings,
@@ -312,8 +319,11 @@ class Sidecar:
         }
         if options.public:
             # In a pod, every namespace can reach this port.
-            public = http.public_application(with_metadata=options.pod is None)
-            ports["public_port"] = await listeners.serve_http(public, options.public)
+            hooks = [self._drain.route()] if self._drain else []
+            public = http.public_application(hooks, with_metadata=options.pod is None)
+            ports["public_port"] = await listeners.serve_http(
+                public, options.public, read_only=True
+            )
         if options.metrics and configuration.metrics.enabled:
             metrics = metrics_application(self._registry)
             ports["metrics_port"] = await listeners.serve_http(metrics, options.metrics)

@@ -32,7 +32,11 @@ TUNED = {
     "nodeSelector": {"pool": "true"},
     "tolerations": [{"operator": "Exists"}],
     "priorityClassName": "high",
-    "operator": {"nativeSidecar": False, "certificateLifetime": "1h30m"},
+    "operator": {
+        "nativeSidecar": False,
+        "certificateLifetime": "1h30m",
+        "sidecarRequests": {"cpu": 0.1, "memory": 134217728},
+    },
     "monitoring": {"podMonitor": True, "prometheusRule": True, "labels": {"release": "metrics"}},
 }
 both = pytest.mark.parametrize("values", [{}, TUNED], ids=["default", "tuned"])
@@ -157,6 +161,8 @@ def test_values_reach_the_operator_and_the_webhook():
         ),
         "--scheduler-replica-count": "3",
         "--no-native-sidecar": "",
+        "--sidecar-cpu-request": "0.1",
+        "--sidecar-memory-request": "134217728",
         "--certificate-lifetime": "1h30m",
         "--cluster-domain": "corp.internal",
         "--listen-address": "0.0.0.0",

@@ -3,8 +3,10 @@
 import base64
 import http.client
 import json
+import subprocess
 import sys
 from contextlib import ExitStack, closing
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -119,6 +121,8 @@ def test_a_limit_a_policy_and_a_password_change_with_no_restart(api_server, clus
         sidecar = cluster.sidecar(tmp_path / "pod", "orders", "flows", flags=flags)
         sidecar.env["DAPR_HOST_IP"] = HOST
         sidecar.flags += ["--dapr-public-port", public_port := free_port()]
+        sidecar.env["PERDURE_DRAIN_SECONDS"] = str(TIMEOUT_SECONDS)
+        sidecar.certificates = Path("certificates")  # A socket's path has to be short.
         stack.enter_context(sidecar)
         statuses = [call(public_port, "GET", f"/v1.0/{x}").status for x in ("healthz", "metadata")]
         assert statuses[0] == 204
@@ -185,6 +189,18 @@ def test_a_limit_a_policy_and_a_password_change_with_no_restart(api_server, clus
         scheduler.restart()
         eventually(lambda: "loaded a new certificate" in sidecar.logs)
         assert client.run("sleep", 0.01) > 0
+
+        # The pod ends. Its hooks wait for a running activity, and clients are served meanwhile.
+        hook = sys.executable, "-m", "perdure_sidecar.pod.pre_stop", "certificates/drain.sock"
+        with app.probe.closed(gate := f"{namespace}-ending"):
+            last = client.start("call", ["held", gate])
+            app.probe.holds(gate, 1)
+            draining = stack.enter_context(subprocess.Popen(hook, cwd=sidecar.directory))
+            eventually(lambda: "the pod is ending" in sidecar.logs)
+            assert call(sidecar.http_port, "GET", "/v1.0/healthz/outbound").status == 204
+            assert (client.status(last), draining.poll()) == ("RUNNING", None)
+        assert call(public_port, "GET", "/perdure/pre-stop").status == 204
+        assert draining.wait(TIMEOUT_SECONDS) == 0
 
     assert sidecar.logs.count("sidecar is ready") == 1
     assert "keeping the previous certificate" not in sidecar.logs

@@ -111,6 +111,26 @@ def test_the_real_command_reads_every_annotation(parsed):
     assert (options.metrics, options.max_body_size) == (None, 8 << 20)
 
 
+@pytest.mark.parametrize(
+    ("annotations", "of_pod", "requests"),
+    [
+        ({}, None, {"cpu": "100m", "memory": "128Mi"}),
+        ({"sidecar-cpu-request": "0"}, None, {"cpu": "0", "memory": "128Mi"}),
+        ({"sidecar-memory-request": "1Gi"}, None, {"cpu": "100m", "memory": "1Gi"}),
+        ({"sidecar-cpu-limit": "0.05"}, None, {"cpu": "0.05", "memory": "128Mi"}),
+        ({"sidecar-memory-limit": "128M"}, None, {"cpu": "100m", "memory": "128M"}),
+        ({"sidecar-memory-limit": "1Gi"}, None, {"cpu": "100m", "memory": "128Mi"}),
+        ({}, {"limits": {"memory": "100Mi"}}, {"cpu": "100m"}),
+        ({}, {"requests": {"cpu": "50m"}}, {"memory": "128Mi"}),
+    ],
+)
+def test_default_requests_give_way_to_what_the_pod_says(annotations, of_pod, requests):
+    operator = replace(SETTINGS, sidecar_requests={"cpu": "100m", "memory": "128Mi"})
+    pod = admitted(pod_with(annotations, resources=of_pod), operator)
+    assert container_named("daprd", pod)["resources"]["requests"] == requests
+    assert sidecar_for()["resources"] == {}
+
+
 def test_annotations_shape_the_container():
     sidecar = sidecar_for(EVERYTHING)
     assert warnings_for(EVERYTHING) == []

@@ -274,7 +274,7 @@ class Sidecar(_Node):
             rng=rng,
         )
         parts |= {"transport": self.host, "membership": self._membership}
-        replica = Replica(self.settings, jobs=self.jobs, **parts)
+        replica = self.replica = Replica(self.settings, jobs=self.jobs, **parts)
         self.engine, self._stop = replica.engine, replica.stop
         self._report_order(parts["store"])
         restored = replica.contact_restored

@@ -27,6 +27,9 @@ spec:
             - --scheduler-host-address={{ include "perdure.addresses" (list $ "scheduler" 50006) }}
             - --scheduler-replica-count=3
             - --{{ if not .Values.operator.nativeSidecar }}no-{{ end }}native-sidecar
+            {{- range $resource, $amount := .Values.operator.sidecarRequests }}
+            - {{ printf "--sidecar-%s-request=%s" $resource (toJson $amount | trimAll "\"") | quote }}
+            {{- end }}
             {{- if .Values.besideDapr }}
             - --beside-dapr
             {{- end }}

@@ -5,6 +5,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any
 
+from perdure.pre_stop import SECONDS_VARIABLE
 from perdure.units import parse_bool, parse_duration, parse_quantity
 from perdure_operator.annotations import (
     IMPORT,
@@ -14,7 +15,7 @@ from perdure_operator.annotations import (
     TOKEN_AUDIENCE,
     TRUST_ANCHORS,
 )
-from perdure_operator.inject import daprd, values
+from perdure_operator.inject import daprd, hooks, values
 from perdure_operator.inject.values import Annotations, shown
 from perdure_operator.settings import OperatorSettings
 
@@ -86,6 +87,7 @@ class SidecarPlan:
         *,
         beside: Object | None,
         imports: bool,
+        drain_seconds: int | None,
     ) -> None:
         self._annotations = annotations
         self._read = annotations.read
@@ -93,6 +95,8 @@ class SidecarPlan:
         self._spec = spec
         self._settings = settings
         self.warnings: list[str] = []
+        self._grace_period: int = spec.get("terminationGracePeriodSeconds", 30)
+        self._drain_seconds = self._checked_drain(drain_seconds)
         self.metrics = self._read("enable-metrics", parse_bool, True)
         self.ports = self._ports(apps)
         if self._read("unix-domain-socket-path", str, None):
@@ -122,6 +126,18 @@ class SidecarPlan:
             "livenessProbe": listening | self._probe_timing("liveness", 180, 3, 10, 5),
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
+        if self._drain_seconds:
+            self.container["lifecycle"] = hooks.sidecar_lifecycle(_SCRATCH_DIR)
+
+    def _checked_drain(self, asked: int | None) -> int:
+        if asked is None:
+            return hooks.default_drain_seconds(self._grace_period)
+        if asked and asked >= self._grace_period:
+            self.warnings.append(
+                f"Activities may take {asked} s to finish, and the pod is killed after "
+                f"{self._grace_period} s. Raise terminationGracePeriodSeconds."
+            )
+        return asked
 
     def _ports(self, apps: Sequence[Object]) -> dict[str, int]:
         holders = {
@@ -196,7 +212,7 @@ class SidecarPlan:
         grace = self._read("graceful-shutdown-seconds", values.whole_number(-1), -1)
         block = self._read("block-shutdown-duration", parse_duration, 0.0)
         needed = max(block, 0) + (_DEFAULT_GRACE if grace < 0 else grace)
-        allowed = self._spec.get("terminationGracePeriodSeconds", 30)
+        allowed = self._grace_period
         self.stop_seconds: float = min(needed, allowed) if grace else allowed  # 0 is no limit.
         if needed > allowed:
             self.warnings.append(
@@ -214,6 +230,8 @@ class SidecarPlan:
             for name, path in _FROM_POD.items()
         }
         variables[TRUST_ANCHORS] = {"value": trust_anchors}
+        if self._drain_seconds:
+            variables[SECONDS_VARIABLE] = {"value": str(self._drain_seconds)}
         if secret := self._read("api-token-secret", values.object_name, None):
             variables["DAPR_API_TOKEN"] = _from_secret(secret, "token")
         plain = self._read("env", values.variables, ())
@@ -272,10 +290,21 @@ class SidecarPlan:
                     f"it is more than {self._annotations.full_name(names['limit'])}. Lower it, or "
                     "raise the limit.",
                 )
-            for kind, name in names.items():
-                if text := self._read(name, str, None):
+            texts = {kind: self._read(name, str, None) for kind, name in names.items()}
+            if request is None and (default := self._default_request(resource)):
+                is_too_much = limit is not None and parse(default) > limit
+                texts["request"] = texts["limit"] if is_too_much else default
+            for kind, text in texts.items():
+                if text:
                     resources.setdefault(f"{kind}s", {})[resource] = text
         return resources
+
+    def _default_request(self, resource: str) -> str | None:
+        """Kubernetes refuses a pod whose containers together ask for more than the pod does."""
+        of_pod = self._spec.get("resources") or {}
+        if any(resource in (of_pod.get(kind) or {}) for kind in ("requests", "limits")):
+            return None
+        return self._settings.sidecar_requests.get(resource)
 
     def _security(self) -> Object:
         of_pod = self._spec.get("securityContext") or {}

@@ -16,7 +16,7 @@ from perdure_operator.annotations import (
     is_on,
     sidecar_name,
 )
-from perdure_operator.inject import daprd, values
+from perdure_operator.inject import daprd, hooks, values
 from perdure_operator.inject.container import (
     IDENTITY_VOLUME,
     SCRATCH_VOLUME,
@@ -31,6 +31,7 @@ LABEL = f"{OWN_PREFIX}sidecar"
 """On pods with `perdure.io/enabled`. The chart's admission policy and PodMonitors select by it."""
 
 _APP_PROTOCOLS = values.one_of("http", "https", "grpc", "grpcs", "h2c")
+_DRAIN = "drain-seconds"
 _NOT_BESIDE_DAPRD = {
     "http-port": f"Dapr tells the app to use port {daprd.HTTP_PORT}",
     "public-port": f"use {OWN_PREFIX}public-port",
@@ -62,6 +63,7 @@ def inject(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injec
         *(annotations, app_id, spec, list(apps.values()), settings, trust_anchors),
         beside=None,
         imports=own.read(IMPORT, parse_bool, False),
+        drain_seconds=own.read(_DRAIN, values.whole_number(0), None),
     )
     native = annotations.read("enable-native-sidecar", parse_bool, settings.native_sidecar)
     protocol = annotations.read("app-protocol", _APP_PROTOCOLS, "http")
@@ -72,6 +74,7 @@ def inject(pod: Object, settings: OperatorSettings, trust_anchors: str) -> Injec
     }
     patch = _set_labels(pod["metadata"], labels | ({LABEL: "alone"} if asked else {}))
     patch += _tell_apps(apps, plan, APP_PROTOCOL=protocol)
+    patch += _hold_apps(pod, apps, plan, native, settings)
     patch += _add_or_refresh(pod, plan.container, native, trust_anchors)
     warnings = [*plan.warnings, *_dns_warnings(spec), *annotations.ignored(), *own.ignored()]
     return Injection(patch, warnings)
@@ -95,15 +98,19 @@ def _inject_beside_daprd(pod: Object, settings: OperatorSettings, trust_anchors:
         *(settings, trust_anchors),
         beside=container,
         imports=annotations.read(IMPORT, parse_bool, False),
+        drain_seconds=annotations.read(_DRAIN, values.whole_number(0), None),
     )
     # Activities call daprd, so it has to outlive Perdure. Native sidecars stop in reverse order,
     # and ordinary containers all at once. Perdure is therefore of the same kind as daprd, which
     # cannot be moved: before 1.18, Dapr's injector would not find it again, and add a second.
     native = container.get("restartPolicy") == "Always"
     hidden = daprd.hidden(container, plan.ports, None if native else plan.stop_seconds)
+    if not native and _drains(pod, plan):
+        hidden = hooks.held(hidden, plan.ports["public-port"], replaces_sleep=False)
     if hidden != container:
         patch.append({"op": "replace", "path": path, "value": hidden})
     patch += _tell_apps(apps, plan)
+    patch += _hold_apps(pod, apps, plan, native, settings)
     patch += _add_or_refresh(pod, plan.container, native, trust_anchors)
     warnings = [*plan.warnings, *annotations.ignored()]
     warnings += [
@@ -138,6 +145,28 @@ def _tell_apps(apps: dict[str, Object], plan: SidecarPlan, **more: str) -> list[
         defined = [variable.get("name") for variable in app.get("env") or ()]
         missing = [{"name": n, "value": v} for n, v in variables.items() if n not in defined]
         patch += _append(app, path, "env", missing)
+    return patch
+
+
+def _drains(pod: Object, plan: SidecarPlan) -> bool:
+    """A pod that is restored from a backup keeps the sidecar that it had."""
+    found = _find(pod, plan.container["name"])
+    return "lifecycle" in (found[1] if found else plan.container)
+
+
+def _hold_apps(
+    pod: Object,
+    apps: dict[str, Object],
+    plan: SidecarPlan,
+    native: bool,
+    settings: OperatorSettings,
+) -> list[Object]:
+    if not _drains(pod, plan):
+        return []
+    # To sleep for the app, the sidecar has to outlive it, and be of a release that serves the hook.
+    can_sleep = native and plan.container["image"] == settings.sidecar_image
+    patch, warnings = hooks.hold_apps(apps, plan.ports["public-port"], replaces_sleep=can_sleep)
+    plan.warnings += warnings
     return patch
 
 

@@ -1,7 +1,7 @@
 """Dapr's HTTP API: workflows, metadata, health and shutdown. The management API shares its port."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -88,21 +88,28 @@ class HttpApi:
             ]
         return self._application(routes, self._daprd)
 
-    def public_application(self, *, with_metadata: bool) -> web.Application:
-        """For probes from outside a pod. Nothing can be changed through it.
+    def public_application(
+        self, hooks: Sequence[web.RouteDef] = (), *, with_metadata: bool
+    ) -> web.Application:
+        """For the kubelet's probes and `hooks`, which have no token. They can change nothing.
 
         It speaks for Perdure alone, because a daprd may start only after these probes have passed.
         """
         metadata = self._route("GET", "v1.0", "metadata", self._get_metadata)
-        return self._application([metadata] if with_metadata else [], None)
+        routes = [*hooks, metadata] if with_metadata else hooks
+        return self._application(routes, None, [hook.path for hook in hooks])
 
     def _application(
-        self, routes: Iterable[web.RouteDef], daprd: HttpRelay | None
+        self,
+        routes: Iterable[web.RouteDef],
+        daprd: HttpRelay | None,
+        open_paths: Sequence[str] = (),
     ) -> web.Application:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             is_probe = request.method in ("GET", "HEAD") and request.path in _HEALTH_PATHS
-            if not is_probe and not self._access.accepts(request.headers.get(TOKEN_HEADER, "")):
+            is_open = is_probe or request.path in open_paths
+            if not is_open and not self._access.accepts(request.headers.get(TOKEN_HEADER, "")):
                 raise ApiError(401, "ERR_UNAUTHENTICATED", BAD_TOKEN)
             if daprd and _is_for_daprd(request):
                 return await daprd.serve(request)

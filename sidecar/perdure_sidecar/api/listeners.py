@@ -79,9 +79,17 @@ class Listeners:
         return int(port)
 
     async def serve_http(
-        self, app: web.Application, endpoint: Endpoint, *, relaying: bool = False
+        self,
+        app: web.Application,
+        endpoint: Endpoint,
+        *,
+        relaying: bool = False,
+        read_only: bool = False,
     ) -> int:
-        """Returns the port. A server that is `relaying` reads requests as daprd does."""
+        """Returns the port. A server that is `relaying` reads requests as daprd does.
+
+        On one that is `read_only`, a caller that hangs up cancels its request.
+        """
         sockets = _bind(endpoint)
         runner = web.AppRunner(
             app,
@@ -89,7 +97,7 @@ class Listeners:
             read_bufsize=_READ_AHEAD_BYTES,
             logger=_ServerLog(log),
             shutdown_timeout=_CLOSING_GRACE,
-            **(_RELAYING if relaying else {}),
+            **(_RELAYING if relaying else {"handler_cancellation": read_only}),
         )
         await runner.setup()
         if server := runner.server:

@@ -104,13 +104,19 @@ class Replica:
         context.tasks.spawn_critical(self._own_claims.keep_fresh(), "claim heartbeats")
         return member
 
+    async def finish_work(self) -> None:
+        """Ahead of a stop, gives its shards away and returns when its workers are idle."""
+        self._membership.drain()
+        await self.engine.finish_work()
+
     async def stop(self, grace: float) -> None:
         """Its shards move at once, while the activities that run here get the time to finish."""
         deadline, self._stopping = asyncio.get_running_loop().time() + grace, True
         leaving = min(1.0, grace * LEAVING_SHARE)
         self._membership.drain()
         await self.engine.drain(grace - leaving)
-        if self._active and not self._own_claims.cut_off:
+        owned = self._active and self._active.shards_of(self._context.member_id)
+        if owned and not self._own_claims.cut_off:
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline - leaving):
                     await self._handed_over.wait()

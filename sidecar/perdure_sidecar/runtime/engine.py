@@ -239,21 +239,30 @@ class Engine:
         await self.drain(grace)
         await self.close()
 
+    async def finish_work(self) -> None:
+        """Hands out no new work, and returns when no worker has any. Clients are still served."""
+        self._pause()
+        await self._pool.until_idle()
+
     async def drain(self, grace: float) -> None:
         """Hands out no new work, and waits up to `grace` for what workers have to be saved."""
         deadline = asyncio.get_running_loop().time() + grace
         self._serving = False
         if self._skipper:
             self._skipper.stop()
-        self._dispatcher.pause()
-        self._batcher.flush()
-        self.workers_changed(False)
+        self._pause()
+        self._pool.release_departed()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline - min(1.0, grace * SAVING_SHARE)):
                 await self._dispatcher.drained()
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
                 await self._activities.delivered()
+
+    def _pause(self) -> None:
+        self._dispatcher.pause()
+        self._batcher.flush()
+        self.workers_changed(False)
 
     async def close(self) -> None:
         self._serving = False

@@ -413,6 +413,9 @@ class Dispatcher:
         among = self._pool.remote_workers if worker.is_remote else self.workers
         if worker not in among:
             return
+        if self._pool.departed is not None and worker.activities:
+            self._pool.departed.append(worker)
+            return
         among.remove(worker)
         unanswered = list(worker.assigned.values())
         for work in unanswered:

@@ -1,11 +1,14 @@
 """The connected workers, and the work that waits for them."""
 
+import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from perdure.limits import WORKFLOW
 from perdure_sidecar.runtime.dispatch.queue import WorkQueue
 from perdure_sidecar.runtime.dispatch.workers import TURN_WINDOW, Work, Worker
+
+IDLE_CHECK_SECONDS = 0.05
 
 
 @dataclass(slots=True)
@@ -21,10 +24,27 @@ class WorkerPool:
     workers: list[Worker] = field(default_factory=list)
     remote_workers: list[Worker] = field(default_factory=list)
     paused: bool = False
+    departed: list[Worker] | None = None
+    """From `until_idle` to `release_departed`, the workers that have left with activities.
+
+    An SDK that is shut down closes its stream first, and goes on running those until it is killed.
+    So they keep their slots and claims, and no other replica starts them meanwhile.
+    """
 
     @property
     def has_worker(self) -> bool:
         return bool(self.workers) and not self.paused
+
+    async def until_idle(self) -> None:
+        """Returns when no connected worker has any work."""
+        departed = self.departed = self.departed or []
+        while any(w.assigned and w not in departed for w in self.workers):  # noqa: ASYNC110
+            await asyncio.sleep(IDLE_CHECK_SECONDS)
+
+    def release_departed(self) -> None:
+        departed, self.departed = self.departed, None
+        for worker in departed or ():
+            worker.close()
 
     def everyone(self) -> list[Worker]:
         return self.workers + self.remote_workers
