@@ -10,6 +10,7 @@ import pytest
 
 from tests.compatibility.stored_app import APPS, LARGE, sidecar_of, worker
 from tests.compatibility.stores import FIXTURES, KINDS
+from tests.support.http import call
 from tests.support.hub import Hub, kinds, pb
 from tests.support.sdk import Client
 from tests.support.waiting import eventually
@@ -66,6 +67,9 @@ def test_finished_workflows_are_whole_and_live_ones_finish(tmp_path, kind, app):
             assert client.status(name) == status
             assert (hub.state(name), hub.history(name)) == released[name]
         assert client.output("completed-offloaded") == LARGE
+        ended = call(sidecar.http_port, "GET", "/perdure/v1/instances?sort=ended").body
+        ends = {name: released[name][0].completedTimestamp.ToMicroseconds() for name in FINISHED}
+        assert [row["id"] for row in ended["instances"]] == sorted(ends, key=ends.get)[::-1]
         assert sidecar.metric("payload_offload_total", direction="get", result="success")
         for name in OUTPUTS.keys() - {"working", "sleeping"}:
             assert (hub.state(name), hub.history(name)) == released[name]

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from perdure.placement import ALL_SHARDS, shard_of
-from perdure_sidecar.core.records import Fence, Section, Status, Summary, Write
+from perdure_sidecar.core.records import TERMINAL, Fence, Section, Status, Summary, Write
 from perdure_sidecar.stores import listing
 from perdure_sidecar.stores.memory import MemoryStore
 from perdure_sidecar.stores.opening import open_store
@@ -34,6 +34,7 @@ def few(*parts):
 
 def write_of(row, expected, deletes, fenced, *changes):
     """A write, and whether to give it the fence that will match."""
+    row = row._replace(stall_reason=None) if row.status in TERMINAL else row
     return Write(row.instance_id, expected, None if deletes else row, *changes), fenced
 
 
@@ -59,6 +60,9 @@ FILTERS = {
     "id_prefix": ids | texts,
     "parent_id": texts,
     "stall_reason": reasons,
+    "ended_from": numbers,
+    "ended_to": numbers,
+    "by_end": st.just(True),
 }
 
 
@@ -96,6 +100,7 @@ async def play(store, batch, put, remove, queries, shards, until, limit):
     for query in queries:
         seen += [await store.find(query, after, limit) for after in (None, IDS[0])]
         seen += [await store.newest(query, after, limit) for after in (None, (until, IDS[1]))]
+        seen += [sorted((await store.tally(query, by)).items()) for by in (None, "name")]
     for only in (None, batch[0][0].summary and batch[0][0].summary.status):
         seen.append(sorted(map(repr, (await store.counts(only)).items())))
     for fetch in (

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -9,7 +10,14 @@ import pytest
 from perdure.placement import ALL_SHARDS, shard_of
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Fence, Section, Status, Write
 from perdure_sidecar.stores import listing
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Conflict,
+    Intervals,
+    Query,
+    StoreUnavailable,
+)
 from tests.support.scale import sized
 from tests.support.store_records import EVERYTHING, create, deleting, following, summary
 
@@ -48,8 +56,8 @@ async def all_pages(fetch, limit, cursor=lambda row: row):
 
 
 async def newest(store, limit, **filters):
-    fetch = partial(store.newest, Query(**filters))
-    return await all_pages(fetch, limit, lambda row: (row.created_at, row.instance_id))
+    query = Query(**filters)
+    return await all_pages(partial(store.newest, query), limit, query.position)
 
 
 @every_store
@@ -268,7 +276,7 @@ async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeyp
             status=statuses[n // 2 % 4],
             name=["", "x", "y"][n // 8 % 3],
             parent_id=[None, "", "p"][n // 3 % 3],
-            stall_reason=[None, 0, 1, None, None][n % 5],
+            stall_reason=[None, 0, 1, None, None][n % 5] if n // 2 % 4 < 3 else None,
         )
         for n in range(72)
     ]
@@ -291,6 +299,49 @@ async def test_newest_pages_by_creation_and_id_under_every_filter(store, monkeyp
             assert await newest(store, 7, id_prefix=prefix, **filters) == expected, filters
     assert await newest(store, 7, id_prefix="a", name="absent") == []
     assert await newest(store, 7, statuses=frozenset({Status.PURGED})) == []
+
+
+@every_store
+async def test_finished_instances_are_paged_and_counted_by_when_they_ended(store):
+    statuses = [Status.FAILED, Status.COMPLETED, Status.TERMINATED, Status.RUNNING, Status.PURGED]
+    writes = [
+        create(
+            f"{'ab'[n % 2]}{n}",
+            created_at=n % 11,
+            updated_at=100 - n // 2,
+            status=statuses[n % 5],
+            name="xyz"[n % 3],
+            parent_id="p" if n % 4 else None,
+        )
+        for n in range(60)
+    ]
+    await asyncio.gather(*map(store.commit, writes))
+    # One ends only now, and one is started again, so that it has not ended.
+    writes[3] = following(writes[3], status=Status.FAILED, updated_at=90)
+    writes[0] = following(writes[0], status=Status.PENDING, execution_id="e2")
+    await asyncio.gather(store.commit(writes[3]), store.commit(writes[0]))
+    failed, spans = frozenset({Status.FAILED}), Intervals(-5, 7, 20)
+    at_90 = await newest(store, 2, statuses=failed, ended_from=90, ended_to=90, by_end=True)
+    assert at_90 == ["b3", "a20"]
+    assert await newest(store, 2, ended_from=100) == ["b1"]
+    for filters in (
+        {},
+        {"statuses": failed | {Status.RUNNING}},
+        {"name": "x"},
+        {"id_prefix": "a"},
+        {"parent_id": "p"},
+        {"created_from": 3, "created_to": 8},
+    ):
+        for ends in ({}, {"ended_from": 75, "ended_to": 92}):
+            for by_end in (False, True):
+                asked = filters | ends | {"by_end": by_end}
+                query = Query(**asked)
+                matches = [w.summary for w in writes if query.matches(w.summary)]
+                places = sorted(map(query.position, matches), reverse=True)
+                assert await newest(store, 7, **asked) == [i for _, i in places] != [], asked
+                assert await store.tally(query, None) == {None: len(matches)}, asked
+                assert await store.tally(query, "name") == Counter(row.name for row in matches)
+                assert await store.tally(query, spans) == Counter((t + 5) // 7 for t, _ in places)
 
 
 @every_store

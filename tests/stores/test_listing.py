@@ -24,6 +24,11 @@ SELECTIVE = [
     Query(id_prefix="old"),
     Query(parent_id="p3"),
     Query(stall_reason=1),
+    Query(by_end=True),
+    Query(frozenset({Status.FAILED}), by_end=True),
+    Query(name="wf1", ended_to=COUNT * 10**5, by_end=True),
+    Query(ended_from=(COUNT - 20) * 10**6),
+    Query(parent_id="p3", by_end=True),
 ]
 
 
@@ -34,6 +39,7 @@ async def fill(store):
             name=f"wf{n % 2}",
             status=Status.COMPLETED,
             created_at=n * 10**6,
+            updated_at=n * 10**6,
             parent_id=f"p{n // 5}",
         )
         for n in range(COUNT)
@@ -61,6 +67,9 @@ async def test_sqlite_reads_a_page_and_not_the_table(opened, monkeypatch):
     for query in SELECTIVE:
         for after in (None, (COUNT * 10**6 // 2, "")):
             assert await cost(store.newest(query, after, 3)) < COUNT, query
+    lately = (COUNT - 20) * 10**6
+    for query in (Query(ended_from=lately), Query(created_from=lately), Query(id_prefix="0-0001")):
+        assert await cost(store.tally(query, "name")) < COUNT, query
 
 
 async def test_a_slow_listing_holds_up_no_work_in_sqlite(opened):

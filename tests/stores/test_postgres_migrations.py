@@ -9,15 +9,16 @@ from functools import cache
 import asyncpg
 import pytest
 
-from perdure_sidecar.core.records import Section
+from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.stores.postgres import migrations
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, StoreUnavailable
+from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Query, StoreUnavailable
 from tests.compatibility.trees import program_of, released_tree
 from tests.support import app
 from tests.support.cluster import state_store
 from tests.support.deployment import Deployment
 from tests.support.hub import Hub
 from tests.support.proxy import Proxy
+from tests.support.scale import sized
 from tests.support.sdk import workers
 from tests.support.servers import Postgres
 from tests.support.sidecar import Sidecar
@@ -232,6 +233,51 @@ async def test_building_the_index_holds_up_no_start_or_write_and_survives_an_int
     await migrated(first, second)
     assert postgres.sql(INDEX_IS_VALID, released) == "t"
     await assert_whole(second, *"abc")
+
+
+async def test_ends_are_found_before_during_and_after_their_migration(
+    opened, postgres, released, monkeypatch
+):
+    with monkeypatch.context() as as_released:
+        as_released.setattr(migrations, "MIGRATIONS", (migrations.UNIQUE_NUMBERS,))
+        await migrated(earlier := await opened(KIND, url=released))
+    count = sized(usual=3, full=400) * migrations.ROWS_PER_BATCH
+    postgres.sql(
+        "INSERT INTO perdure_instances OVERRIDING SYSTEM VALUE SELECT -n, 1, 0, "
+        "convert_to('old-' || n, 'UTF8'), 'e', 1, 'wf', n % 2 * 2 + 1, NULL, NULL, 0, n, false, "
+        f"NULL, '' FROM generate_series(1, {count}) n",
+        released,
+    )
+    ended = Query(by_end=True)
+    # A backup holds this lock, which keeps the column from being added.
+    holder = await asyncpg.connect(released)
+    await holder.execute("BEGIN; LOCK perdure_instances IN ACCESS SHARE MODE")
+    store = await opened(KIND, url=released)
+    await until(lambda: postgres.sql("SELECT count(*) FROM pg_locks WHERE NOT granted") != "0")
+    await earlier.commit(create("before", status=Status.FAILED, updated_at=count + 1))
+    assert await store.tally(ended, None) == {None: count + 1}
+    await holder.close()
+    while store._migrator.pending:
+        await earlier.commit(write := create(f"during-{(count := count + 1)}"))
+        await earlier.commit(following(write, status=Status.COMPLETED, updated_at=0))
+    await earlier.commit(create("after", status=Status.TERMINATED, updated_at=2**40))
+
+    assert await store.tally(ended, None) == {None: count + 2}
+    assert [row.instance_id for row in await store.newest(ended, None, 2)] == ["after", "before"]
+    differing = "SELECT count(*) FROM perdure_instances WHERE ended_at IS DISTINCT FROM updated_at"
+    assert postgres.sql(differing, released) == "0"
+
+
+async def test_the_index_of_ends_leaves_a_running_workflows_writes_out_of_every_index(
+    opened, postgres
+):
+    store = await opened(KIND, url=(database := postgres.new_database()))
+    await store.commit(write := create(needs_worker=True))
+    for step in range(1, 6):
+        await store.commit(write := following(write, updated_at=step))
+    await store.close()  # A session reports its statistics when it ends.
+    in_place = "SELECT n_tup_hot_upd FROM pg_stat_user_tables WHERE relname = 'perdure_instances'"
+    await until(lambda: postgres.sql(in_place, database) == "5")
 
 
 async def test_a_user_that_may_not_migrate_is_told_what_to_do_and_overwrites_nothing(

@@ -9,7 +9,7 @@ import typer
 from perdure_cli.client import Client, Target
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, Output, note, say, to_the_second
-from perdure_cli.workflow import bulk, explanation, export, flags, history, listing, rerun
+from perdure_cli.workflow import bulk, explanation, export, flags, history, listing, overview, rerun
 from perdure_cli.workflow.endings import Ending
 from perdure_cli.workflow.flags import Filters, option
 
@@ -24,6 +24,13 @@ class ListFormat(StrEnum):
     YAML = "yaml"
     JSON = "json"
     IDS = "ids"
+
+
+class Order(StrEnum):
+    """The values of `--sort` for `list`."""
+
+    CREATED = "created"
+    ENDED = "ended"
 
 
 @workflow.command()
@@ -68,6 +75,10 @@ def list_(
             help=f"The newest N. 0 is all.  [default: {listing.TABLE_ROWS} in a table, or all]",
         ),
     ] = None,
+    sort: Annotated[
+        Order | None,
+        typer.Option(help="Only finished ones have an end.  [default: ended, if filtered by it]"),
+    ] = None,
     output: Annotated[
         ListFormat, typer.Option("--output", "-o", help="The form of the output.")
     ] = ListFormat.SHORT,
@@ -75,7 +86,19 @@ def list_(
     target: Target,
 ) -> None:
     """List workflows, the newest last. Also: ls."""
-    target.run(partial(listing.show, filters=filters, limit=limit, form=output))
+    target.run(partial(listing.show, filters=filters, limit=limit, form=output, sort=sort))
+
+
+@workflow.command("overview")
+def overview_(
+    *,
+    period: Annotated[str, option("--period", "AGE", "How far back to look.")] = "1h",
+    name: Annotated[str | None, option("--filter-name -w", "NAME", "Only this workflow.")] = None,
+    output: Output = Format.SHORT,
+    target: Target,
+) -> None:
+    """Show what has started and ended lately, and group failures and stalls by cause."""
+    target.run(partial(overview.show, period=period, name=name, form=output))
 
 
 @workflow.command("history")

@@ -147,6 +147,17 @@ class Filters(NamedTuple):
     stall_reason: Annotated[
         str | None, option("--filter-stall-reason", "REASON", "Only those stalled for this reason.")
     ] = None
+    ended_after: Annotated[
+        str | None,
+        option("--filter-ended-after", "AGE|TIME", "Only those that ended since, as in 1h.", past),
+    ] = None
+    ended_before: Annotated[
+        str | None,
+        option("--filter-ended-before", "AGE|TIME", "Only those that ended before.", past),
+    ] = None
+    cause: Annotated[
+        str | None, option("--filter-cause", "KEY", "Only failures of a cause in the overview.")
+    ] = None
 
     def parameters(self) -> dict[str, str]:
         named = {
@@ -157,6 +168,9 @@ class Filters(NamedTuple):
             "idPrefix": self.id_prefix,
             "parent": self.parent,
             "stallReason": self.stall_reason,
+            "endedAfter": self.ended_after,
+            "endedBefore": self.ended_before,
+            "cause": self.cause,
         }
         return {name: value for name, value in named.items() if value is not None}
 

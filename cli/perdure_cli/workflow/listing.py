@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from perdure_cli import terminal
-from perdure_cli.client import Client, Json
+from perdure_cli.client import Client, Json, Refused
 from perdure_cli.terminal import Format
 from perdure_cli.workflow.flags import Filters
 
@@ -30,14 +30,18 @@ _WIDE = {
     "CUSTOM STATUS": "customStatus",
     "FAILURE MESSAGE": "failureMessage",
 }
+_ENDED = {"ENDED": "ended"}
 _REASON, _REMEDY = {"REASON": "stallReason"}, {"REMEDY": "stallRemedy"}
 _SHOWN_REMEDIES = 10
 
 
-async def show(client: Client, filters: Filters, limit: int | None, form: str) -> None:
+async def show(
+    client: Client, filters: Filters, limit: int | None, form: str, sort: str | None
+) -> None:
     as_table = form in (Format.SHORT, Format.WIDE)
     most = TABLE_ROWS if limit is None and as_table else limit or 0
-    asked = {"details": form != "ids", "payloadLimit": None if as_table else 0}
+    asked = {"details": form != "ids", "payloadLimit": None if as_table else 0, "sort": sort}
+    by_end = sort == "ended" or bool(filters.ended_after or filters.ended_before)
     rows, more = [], False
     async for page in client.pages("instances", most, **asked, **filters.parameters()):
         rows += page["instances"]
@@ -55,14 +59,28 @@ async def show(client: Client, filters: Filters, limit: int | None, form: str) -
         terminal.note(f"No workflows of {app['appId']} {found}.")
     elif form == Format.WIDE:
         columns = _WIDE | _REASON | _REMEDY if filters.only_stalled() else _WIDE
-        terminal.print_table(columns, [_cells(row, app, _WIDE_CELL) for row in rows])
+        terminal.print_table(
+            columns | _ENDED if by_end else columns, [_cells(row, app, _WIDE_CELL) for row in rows]
+        )
     elif filters.only_stalled():
         terminal.print_table(_SHORT | _REASON, [_cells(row, app, _SHORT_CELL) for row in rows])
         _print_remedies(rows)
+    elif by_end:
+        terminal.print_table(_SHORT | _ENDED, [_cells(row, app, _SHORT_CELL) for row in rows])
     else:
         print_short(rows, app)
-    if more and limit is None:
-        terminal.note(f"These are the newest {most}. Add a filter, or --limit 0 for all.")
+    if more and as_table:
+        advice = " Add a filter, or --limit 0 for all." if limit is None else ""
+        total = await _of_total(client, filters, sort)
+        terminal.note(f"These are the newest {len(rows):,}{total}.{advice}")
+
+
+async def _of_total(client: Client, filters: Filters, sort: str | None) -> str:
+    try:
+        counted = await client.get("total", sort=sort, **filters.parameters())
+    except Refused:  # The first release cannot count, and the rows are right without it.
+        return ""
+    return f" of {counted['total']:,}" if counted["exact"] else ""
 
 
 def print_short(rows: Sequence[Json], app: Json) -> None:
@@ -94,6 +112,7 @@ def _record(row: Json, app: Json) -> Json:
         "instanceID": row["id"],
         "created": terminal.to_the_second(row["createdAt"]),
         "lastUpdate": terminal.to_the_second(row["updatedAt"]),
+        "ended": terminal.to_the_second(ended) if (ended := row.get("endedAt")) else None,
         "runtimeStatus": row["status"],
         "customStatus": row["customStatus"]["text"] if row["customStatus"] else "",
         "failureMessage": row["failureMessage"] or "",

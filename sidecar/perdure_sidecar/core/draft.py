@@ -400,7 +400,7 @@ class Draft:
             parent_id=header.origin.instance_id if is_child else None,
             stall_reason=header.stall.reason if header.HasField("stall") else None,
             created_at=self.created_at,
-            updated_at=self.now,
+            updated_at=header.ended_at or self.now,
             needs_worker=False,
             due_at=None,
             header=b"",

@@ -80,8 +80,10 @@ class Summary(NamedTuple):
     status: Status
     parent_id: str | None
     stall_reason: int | None
+    """A finished instance has none."""
     created_at: Instant
     updated_at: Instant
+    """When it was last written. Once it has finished, this stays at the time when it ended."""
     needs_worker: bool
     """Whether it owes a turn or has an activity with no outcome."""
     due_at: Instant | None

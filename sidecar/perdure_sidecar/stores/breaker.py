@@ -16,12 +16,14 @@ from perdure_sidecar.stores.protocol import (
     Claim,
     ClaimKey,
     Counts,
+    Grouping,
     Position,
     Query,
     Store,
     StoreFull,
     StoreUnavailable,
     StoreUnreachable,
+    Tally,
 )
 
 log = logging.getLogger(__name__)
@@ -121,6 +123,9 @@ class CircuitBreaker(ForwardingStore):
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         return await self._call(self._store.newest, query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        return await self._call(self._store.tally, query, by)
 
     async def counts(self, only: Status | None = None) -> Counts:
         return await self._call(self._store.counts, only)

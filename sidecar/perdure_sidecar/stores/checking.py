@@ -64,7 +64,8 @@ class CheckedStore(ForwardingStore):
         return await self._page(partial(self._store.find, query, after), limit)
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
-        return await self._page(partial(self._store.newest, query, after), limit, "created_at")
+        sorted_by = "updated_at" if query.by_end else "created_at"
+        return await self._page(partial(self._store.newest, query, after), limit, sorted_by)
 
     async def due(
         self, shards: frozenset[int], until: Instant, after: Summary | None, limit: int

@@ -4,7 +4,16 @@ from collections.abc import Collection, Sequence
 
 from perdure.instants import Instant
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Counts, Position, Query, Store
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Counts,
+    Grouping,
+    Position,
+    Query,
+    Store,
+    Tally,
+)
 
 
 class ForwardingStore:
@@ -32,6 +41,9 @@ class ForwardingStore:
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         return await self._store.newest(query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        return await self._store.tally(query, by)
 
     async def counts(self, only: Status | None = None) -> Counts:
         return await self._store.counts(only)

@@ -2,7 +2,8 @@
 
 One index, on (status, name, creation, id), serves most queries. Each pair of a status and a name
 is a *run* that is already in order, so a page is a merge of the runs' heads, and it costs the same
-for a rare value as for a common one. A parent and a stall reason each have a partial index.
+for a rare value as for a common one. A parent and a stall reason each have a partial index, and so
+has the time at which finished instances ended.
 
 No index can give an id prefix in order of creation. The nearest is one that sorts the ids within
 each *period* of about five hours, and a prefix needs the plan made here.
@@ -12,13 +13,15 @@ from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeAlias
 
-from perdure_sidecar.core.records import Summary
+from perdure_sidecar.core.records import Status, Summary
 from perdure_sidecar.stores import rows
 from perdure_sidecar.stores.protocol import Position, Query
 
 PERIOD_BITS = 34
 PERIOD = f"(created_at >> {PERIOD_BITS})"
 """Stored indexes are built on this expression."""
+FINISHED = f"status BETWEEN {Status.COMPLETED:d} AND {Status.TERMINATED:d}"
+"""The condition of the index of ends, which a statement has to repeat to use that index."""
 FEW_IDS = 2000
 """So many instances can simply be read and sorted."""
 SPANS = tuple(1_000_000 * 8**power for power in range(10))
@@ -47,12 +50,17 @@ class Indexes(Protocol):
     def by_time(self, query: Query, after: Position | None, limit: int) -> Page:
         """Reads each run backwards until it has `limit` matches."""
 
+    def finished(self, query: Query, after: Position | None, limit: int) -> Page:
+        """Serves a query that is `only_finished`, in either order, from the index of ends."""
+
 
 async def newest(
     indexes: Indexes, query: Query, after: Position | None, limit: int
 ) -> Sequence[Summary]:
     if not rows.wanted_statuses(query):
         return []
+    if query.only_finished:
+        return await indexes.finished(query, after, limit)
     if not query.id_prefix or query.parent_id is not None or query.stall_reason is not None:
         return await indexes.by_time(query, after, limit)
     if not await indexes.has_more_ids(query.id_prefix, FEW_IDS):

@@ -11,7 +11,17 @@ from heapq import nlargest, nsmallest
 from perdure.instants import Instant
 from perdure.placement import shard_of
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Conflict, Counts, Position, Query
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Conflict,
+    Counts,
+    Grouping,
+    Position,
+    Query,
+    Tally,
+)
+from perdure_sidecar.stores.rows import group_of
 
 
 class MemoryStore:
@@ -70,9 +80,14 @@ class MemoryStore:
         matches = (
             row
             for row in self._summaries.values()
-            if query.matches(row) and (after is None or _position(row) < after)
+            if query.matches(row) and (after is None or query.position(row) < after)
         )
-        return nlargest(limit, matches, key=_position)
+        return nlargest(limit, matches, key=query.position)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        await asyncio.sleep(0)
+        matches = filter(query.matches, self._summaries.values())
+        return dict(Counter(group_of(row, query, by) for row in matches))
 
     async def counts(self, only: Status | None = None) -> Counts:
         await asyncio.sleep(0)

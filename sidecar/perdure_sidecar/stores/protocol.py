@@ -2,10 +2,10 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from perdure.instants import Instant
-from perdure_sidecar.core.records import Section, Snapshot, Status, Summary, Write
+from perdure_sidecar.core.records import TERMINAL, Section, Snapshot, Status, Summary, Write
 
 
 class Conflict(Exception):
@@ -41,7 +41,7 @@ class StoreUnusable(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Query:
-    """The filters of a listing, for `Store.find` and `Store.newest`.
+    """The filters of a listing, for `Store.find`, `Store.newest` and `Store.tally`.
 
     An instance must match every filter that is set. Purged instances never match.
     """
@@ -55,6 +55,18 @@ class Query:
     parent_id: str | None = None
     """These three are compared as text, and no character in them is a wildcard."""
     stall_reason: int | None = None
+    ended_from: Instant | None = None
+    ended_to: Instant | None = None
+    """Inclusive bounds on the `updated_at` of a finished instance. No other instance matches."""
+    by_end: bool = False
+    """Orders by that time in place of creation, and so matches only finished instances too."""
+
+    @property
+    def only_finished(self) -> bool:
+        return self.by_end or self.ended_from is not None or self.ended_to is not None
+
+    def position(self, row: Summary) -> "Position":
+        return row.updated_at if self.by_end else row.created_at, row.instance_id
 
     def matches(self, row: Summary) -> bool:
         return (
@@ -66,13 +78,32 @@ class Query:
             and row.instance_id.startswith(self.id_prefix or "")
             and self.parent_id in (None, row.parent_id)
             and self.stall_reason in (None, row.stall_reason)
+            and (not self.only_finished or row.status in TERMINAL)
+            and (self.ended_from is None or row.updated_at >= self.ended_from)
+            and (self.ended_to is None or row.updated_at <= self.ended_to)
         )
 
 
 Position: TypeAlias = tuple[Instant, str]
-"""A row's `created_at` and id."""
+"""The time by which a query orders a row, and the row's id."""
 Counts: TypeAlias = Mapping[tuple[Status, int | None], int]
 """By status and stall reason."""
+
+
+class Intervals(NamedTuple):
+    """Consecutive spans of time, each `length` microseconds long and numbered from 0."""
+
+    start: Instant
+    length: int
+    number: int
+
+    @property
+    def last_instant(self) -> Instant:
+        return self.start + self.length * self.number - 1
+
+
+Grouping: TypeAlias = Literal["name"] | Intervals | None
+Tally: TypeAlias = Mapping[Any, int]
 
 
 class ClaimKey(NamedTuple):
@@ -122,7 +153,14 @@ class Store(Protocol):
         """In order of id; `after` is an id."""
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
-        """In descending order of (created_at, id)."""
+        """In descending order of `query.position`."""
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        """Counts the matches by name, by the number of their interval, or all under the key None.
+
+        Intervals divide the time that the query orders by, and its bounds on that time have to lie
+        within them. The result holds no zero.
+        """
 
     async def counts(self, only: Status | None = None) -> Counts:
         """Leaves out purged rows, and holds no zero."""

@@ -6,8 +6,18 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.records import UNREADABLE, Section, Snapshot, Status, Summary
-from perdure_sidecar.stores.protocol import Claim, ClaimKey, Counts, Position, Query, StoreUnusable
+from perdure_sidecar.core.records import TERMINAL, UNREADABLE, Section, Snapshot, Status, Summary
+from perdure_sidecar.stores.protocol import (
+    Claim,
+    ClaimKey,
+    Counts,
+    Grouping,
+    Intervals,
+    Position,
+    Query,
+    StoreUnusable,
+    Tally,
+)
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +55,8 @@ def text(value: bytes | None) -> str | bytes | None:
 
 def wanted_statuses(query: Query) -> list[int]:
     statuses = Status if query.statuses is None else query.statuses
-    return sorted(int(status) for status in statuses if status != Status.PURGED)
+    possible = TERMINAL if query.only_finished else set(Status) - {Status.PURGED}
+    return sorted(int(status) for status in statuses if status in possible)
 
 
 def creation_bounds(query: Query) -> tuple[int, int]:
@@ -53,6 +64,18 @@ def creation_bounds(query: Query) -> tuple[int, int]:
         EARLIEST if query.created_from is None else query.created_from,
         LATEST if query.created_to is None else query.created_to,
     )
+
+
+def end_bounds(query: Query) -> tuple[int, int]:
+    return (
+        EARLIEST if query.ended_from is None else query.ended_from,
+        LATEST if query.ended_to is None else query.ended_to,
+    )
+
+
+def order_bounds(query: Query) -> tuple[int, int]:
+    """The bounds on the time by which the query orders."""
+    return end_bounds(query) if query.by_end else creation_bounds(query)
 
 
 def id_bounds(query: Query) -> tuple[bytes, bytes]:
@@ -68,8 +91,8 @@ def exact_filters(query: Query) -> dict[str, str | int]:
 
 
 def ceiling(query: Query, after: Position | None) -> tuple[int, bytes]:
-    """The one (created_at, id) that every row of a newest-first page lies below."""
-    latest = (creation_bounds(query)[1], BEYOND_TEXT)
+    """The one position that every row of a newest-first page lies below."""
+    latest = (order_bounds(query)[1], BEYOND_TEXT)
     return latest if after is None else min(latest, (after[0], after[1].encode()))
 
 
@@ -85,6 +108,20 @@ def counts(found: Iterable[tuple[int, int | None, int]]) -> Counts:
         counted[Status(status), known] += count
         if reason is not None:
             counted[Status(status), None] -= count
+    return dict(+counted)
+
+
+def group_of(row: Summary, query: Query, by: Grouping) -> str | int | None:
+    if isinstance(by, Intervals):
+        return (query.position(row)[0] - by.start) // by.length
+    return by and row.name
+
+
+def tally(found: Iterable[tuple[Any, int]], by: Grouping) -> Tally:
+    """`found` holds (group, count), in which a name may be damaged."""
+    counted: Counter[Any] = Counter()
+    for group, count in found:
+        counted[UNREADABLE if by == "name" and not isinstance(group, str) else group] += count
     return dict(+counted)
 
 

@@ -9,12 +9,12 @@ from perdure_sidecar.api.management.requests import malformed
 from perdure_sidecar.core.records import MAX_NAME_BYTES
 
 
-def after_instance(created_at: Instant, instance_id: str) -> str:
-    return _encode("instances", str(created_at), instance_id)
+def after_instance(at: Instant, instance_id: str, *, by_end: bool = False) -> str:
+    return _encode("ended" if by_end else "instances", str(at), instance_id)
 
 
-def instance_before(cursor: str) -> tuple[Instant, str]:
-    digits, instance_id = _decode("instances", cursor)
+def instance_before(cursor: str, *, by_end: bool = False) -> tuple[Instant, str]:
+    digits, instance_id = _decode("ended" if by_end else "instances", cursor)
     if not (digits.isdecimal() and len(digits) <= 18):
         raise _foreign()
     return int(digits), instance_id

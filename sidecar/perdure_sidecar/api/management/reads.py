@@ -9,14 +9,10 @@ from perdure_sidecar.api.management import cursors, events, requests, views
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core import exports
 from perdure_sidecar.core.errors import NoSuchInstance, NotFound, Unsupported
-from perdure_sidecar.core.records import Section, Snapshot, Summary
+from perdure_sidecar.core.records import Section, Snapshot
 from perdure_sidecar.core.schedule_ids import is_row
 from perdure_sidecar.runtime.engine import Engine
 
-_READS_AT_ONCE = 8
-"""A custom status is read along with the input and the output, which may be large."""
-_PAGE_TEXT = 8 << 20
-"""Characters of custom statuses and failures, past which a page ends early."""
 _EVENTS_PER_PASS = 250
 """The event loop runs workflows between two passes."""
 
@@ -65,45 +61,6 @@ async def overview(engine: Engine, _: requests.Parameters) -> Json:
             for use in inspector.priorities()
         ],
     }
-
-
-async def counts(engine: Engine, _: requests.Parameters) -> Json:
-    by_status, by_reason = dict.fromkeys(views.STATUSES, 0), dict[str, int]()
-    for (status, number), count in (await engine.inspector().counts()).items():
-        by_status[status.name] += count
-        if reason := views.reason_of(number):
-            by_reason[reason] = by_reason.get(reason, 0) + count
-    return {"byStatus": by_status, "byStallReason": by_reason}
-
-
-async def instances(engine: Engine, asked: requests.OfInstances) -> Json:
-    inspector = engine.inspector()
-
-    async def row(summary: Summary) -> Json:
-        if asked.details:
-            now = await inspector.snapshot(summary.instance_id, (Section.DETAILS,))
-            if now and now.summary.execution_id == summary.execution_id:
-                return views.row(summary, now.entries[Section.DETAILS], asked.payload_limit)
-        return views.row(summary, {}, asked.payload_limit)
-
-    after = cursors.instance_before(asked.cursor) if asked.cursor else None
-    # One more than is asked for tells whether there is another page.
-    found = await inspector.newest(asked.query(), after, asked.limit + 1)
-    page, rows, text = found[: asked.limit], list[Json](), 0
-    while len(rows) < len(page) and text <= _PAGE_TEXT:
-        more = await asyncio.gather(*map(row, page[len(rows) : len(rows) + _READS_AT_ONCE]))
-        rows += more
-        text += sum(map(_text_in, more))
-    cursor = None
-    if len(found) > len(rows):
-        last = page[len(rows) - 1]
-        cursor = cursors.after_instance(last.created_at, last.instance_id)
-    return {"instances": rows, "next": cursor}
-
-
-def _text_in(row: Json) -> int:
-    custom = row["customStatus"]
-    return len(row["failureMessage"] or "") + (len(custom["text"]) if custom else 0)
 
 
 async def instance(engine: Engine, asked: requests.OfInstance) -> Json:

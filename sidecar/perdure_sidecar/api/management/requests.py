@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Annotated, Literal, Self
@@ -12,8 +12,10 @@ from pydantic.alias_generators import to_camel
 from pydantic_core import from_json
 
 from perdure.instants import Instant
+from perdure.units import parse_duration
 from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management.views import EPOCH, STALL_REASONS, STATUSES
+from perdure_sidecar.core.causes import KEY_DIGITS
 from perdure_sidecar.core.limits import MAX_CHOICES
 from perdure_sidecar.core.records import MAX_NAME_BYTES, Status
 from perdure_sidecar.stores.protocol import Query
@@ -22,6 +24,7 @@ MAX_JSON_TOKENS = 200
 """The strings, commas and opening brackets of a body, which is a flat object of a few fields."""
 MAX_OUTPUT_TOKENS = 200_000
 """The same for the output that `resolve` gives an activity, which is parsed to check it."""
+MAX_PERIOD_HOURS = 366 * 24
 _JSON_TOKEN = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|[\[{,]', re.DOTALL)
 
 
@@ -52,6 +55,19 @@ def _statuses(text: object) -> frozenset[Status]:
     return frozenset(
         Status(_one_of(STATUSES, name)) for name in str(text).split(",", MAX_CHOICES - 1)
     )
+
+
+def _cause_key(text: str) -> str:
+    if not re.fullmatch(f"[0-9a-f]{{{KEY_DIGITS}}}", text):
+        raise ValueError("it is not the key of a cause. Copy one from the overview")
+    return text
+
+
+def _period(text: object) -> float:
+    with suppress(ValueError):
+        if 60 <= (seconds := parse_duration(str(text))) <= MAX_PERIOD_HOURS * 3600:
+            return seconds
+    raise ValueError(f"it is not a duration from 1m to {MAX_PERIOD_HOURS}h. Write it like 90m")
 
 
 def _has_more_tokens(json: bytes, most: int) -> bool:
@@ -156,8 +172,8 @@ class OfReminders(Paged):
     id: Name | None = None
 
 
-class OfInstances(Paged):
-    """The parameters of the `instances` route. An instance must match every filter given."""
+class Filters(Parameters):
+    """The parameters of the `total` route. An instance must match every filter given."""
 
     status: Statuses | None = None
     name: Name | None = None
@@ -166,10 +182,14 @@ class OfInstances(Paged):
     stall_reason: StallReason | None = None
     created_after: Time | None = None
     created_before: Time | None = None
-    details: bool = True
-    """False saves a read for each row, which then has no custom status or failure."""
+    ended_after: Time | None = None
+    ended_before: Time | None = None
+    cause: Annotated[str, AfterValidator(_cause_key)] | None = None
+    """No store can apply this one, so it is not part of the `query`."""
+    sort: Literal["created", "ended"] | None = None
 
     def query(self) -> Query:
+        bounds_end = self.ended_after is not None or self.ended_before is not None
         return Query(
             statuses=self.status,
             created_from=self.created_after,
@@ -178,7 +198,24 @@ class OfInstances(Paged):
             id_prefix=self.id_prefix,
             parent_id=self.parent,
             stall_reason=self.stall_reason,
+            ended_from=self.ended_after,
+            ended_to=self.ended_before,
+            by_end=self.sort == "ended" if self.sort else bounds_end,
         )
+
+
+class OfInstances(Filters, Paged):
+    """The parameters of the `instances` route."""
+
+    details: bool = True
+    """False saves a read for each row, which then has no custom status or failure."""
+
+
+class OfStats(Parameters):
+    """The parameters of the `stats` route: how far back to look, and optionally at which name."""
+
+    period: Annotated[float, PlainValidator(_period)] = 3600.0
+    name: Name | None = None
 
 
 class Body(_Request):

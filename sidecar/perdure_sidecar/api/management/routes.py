@@ -9,7 +9,16 @@ from perdure.jobs import SchedulerUnavailable
 from perdure_sidecar.api.backend import Backend
 from perdure_sidecar.api.bodies import Bodies
 from perdure_sidecar.api.errors import ApiError
-from perdure_sidecar.api.management import actions, clock, previews, reads, requests, schedules
+from perdure_sidecar.api.management import (
+    actions,
+    clock,
+    lists,
+    previews,
+    reads,
+    requests,
+    schedules,
+    stats,
+)
 from perdure_sidecar.api.management.browsers import refuse_web_pages
 from perdure_sidecar.api.management.views import Json
 from perdure_sidecar.core import errors
@@ -22,8 +31,10 @@ _Answer: TypeAlias = Callable[[Engine, Any], Awaitable[Json]]
 
 _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "overview": (requests.Parameters, reads.overview),
-    "counts": (requests.Parameters, reads.counts),
-    "instances": (requests.OfInstances, reads.instances),
+    "counts": (requests.Parameters, lists.counts),
+    "instances": (requests.OfInstances, lists.instances),
+    "total": (requests.Filters, lists.total),
+    "stats": (requests.OfStats, stats.stats),
     "instance": (requests.OfInstance, reads.instance),
     "history": (requests.OfHistory, reads.history),
     "export": (requests.OfInstance, reads.export),

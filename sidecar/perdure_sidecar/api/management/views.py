@@ -12,10 +12,11 @@ from perdure.jobs import Job
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import generations
+from perdure_sidecar.core.causes import Cause
 from perdure_sidecar.core.envelopes import ref_of
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.limits import FIRST_SECOND, LAST_SECOND
-from perdure_sidecar.core.records import Status, Summary
+from perdure_sidecar.core.records import TERMINAL, Status, Summary
 from perdure_sidecar.core.restore import read_header
 from perdure_sidecar.core.view import reason_name, view
 
@@ -58,6 +59,10 @@ def failure(details: pb.TaskFailureDetails) -> Json:
     }
 
 
+def cause(found: Cause) -> Json:
+    return {"errorType": found.error_type, "step": found.step}
+
+
 def row(summary: Summary, details: Mapping[int, bytes], limit: int) -> Json:
     """One line of a list. An instance that a newer release wrote must not fail the others."""
     try:
@@ -75,6 +80,7 @@ def _row(summary: Summary, state: pb.WorkflowState, limit: int) -> Json:
         "status": Status(summary.status).name,
         "createdAt": time_of(summary.created_at),
         "updatedAt": time_of(summary.updated_at),
+        "endedAt": time_of(summary.updated_at) if summary.status in TERMINAL else None,
         "parentId": summary.parent_id,
         "stallReason": reason_of(summary.stall_reason),
         "stallRemedy": _stall_remedy(summary),

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from perdure.instants import Instant
 from perdure.jobs import Job, JobKey, Jobs
@@ -11,6 +12,7 @@ from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import NoSuchInstance, WorkflowError
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
 from perdure_sidecar.core.stalls import unreadable
+from perdure_sidecar.runtime.commands.failures import Causes, Scan
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.permits import LimitUse, Permits
 from perdure_sidecar.runtime.dispatch.pool import WorkerPool
@@ -22,7 +24,7 @@ from perdure_sidecar.runtime.dispatch.queue_reports import (
 )
 from perdure_sidecar.runtime.instances.reads import read_instance, read_snapshot
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.stores.protocol import Query
+from perdure_sidecar.stores.protocol import Grouping, Position, Query, Tally
 
 
 @dataclass(eq=False, repr=False)
@@ -57,13 +59,26 @@ class Inspector:
     def priorities(self) -> list[PriorityUse]:
         return list(priority_uses(self._pool, self._context.clock.monotonic()))
 
-    async def counts(self) -> Mapping[tuple[Status, int | None], int]:
-        return await self._context.store.counts()
+    async def counts(self, only: Status | None = None) -> Mapping[tuple[Status, int | None], int]:
+        return await self._context.store.counts(only)
 
     async def newest(
         self, query: Query, after: tuple[Instant, str] | None, limit: int
     ) -> Sequence[Summary]:
         return await self._context.store.newest(query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        return await self._context.store.tally(query, by)
+
+    def failures(self, query: Query, after: Position | None = None) -> Scan:
+        return Scan(self._causes, query, after)
+
+    @cached_property
+    def _causes(self) -> Causes:
+        return Causes(self._context)
+
+    def now(self) -> Instant:
+        return self._context.clock.now()
 
     async def snapshot(self, instance_id: str, sections: Collection[Section]) -> Snapshot | None:
         return await read_snapshot(self._context.store, instance_id, sections)

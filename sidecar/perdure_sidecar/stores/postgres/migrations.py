@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from perdure.randomness import Backoff
+from perdure_sidecar.core.records import TERMINAL
 from perdure_sidecar.stores import rows
 from perdure_sidecar.stores.pool import Pool
 from perdure_sidecar.stores.postgres import schema
@@ -30,6 +31,9 @@ SOONEST_RETRY = 0.5
 LATEST_RETRY = 600.0
 MIGRATION_TIMEOUT_SECONDS = 24 * 3600.0
 NAMED_DUPLICATES = 10
+LOCK_WAIT_MS = 200
+"""Writes queue behind a migration that waits for the table's lock, so it soon gives up."""
+ROWS_PER_BATCH = 500
 AS_THE_OWNER = (
     "Run one sidecar once as the user that owns Perdure's tables, or make this user a member of "
     "that role. The other sidecars need no restart."
@@ -49,7 +53,7 @@ class Migration(NamedTuple):
     """A condition that holds once this change, or a later one in its place, has been made."""
     statements: tuple[str, ...]
     """Each is a transaction of its own. They must be safe to repeat, and for several sidecars to
-    run at once, and must neither block writes nor leave anything in the session."""
+    run at once, and must neither hold up writes for long nor leave anything in the session."""
     quick: bool
     """Whether a start waits for it."""
     under_way: str = "false"
@@ -78,13 +82,20 @@ async def _shared_numbers(connection: Any, settings: Settings) -> str | None:
     )
 
 
+_REVISION = """(SELECT substring(prosrc FROM '-- revision ([0-9]+)')::integer
+    FROM pg_proc WHERE oid = '{commit}'::regproc)"""
+# Two replacements at once would fail with "tuple concurrently updated".
+_LOCK_PROCEDURE = "SELECT pg_advisory_xact_lock('{commit}'::regproc::oid::bigint);"
+_BUILDING = """EXISTS (SELECT FROM pg_stat_progress_create_index
+    WHERE datname = current_database() AND relid = '{instances}'::regclass)"""
+
 SKIP_USED_NUMBERS = Migration(
     "replace the procedure that, after a move by logical replication, overwrites old workflows",
-    applied="""(SELECT substring(prosrc FROM '-- revision ([0-9]+)')::integer >= 2
-        FROM pg_proc WHERE oid = '{commit}'::regproc)""",
-    # Two replacements at once would fail with "tuple concurrently updated".
+    applied=f"{_REVISION} >= 2",
+    # A sidecar that has waited for the lock must not undo what a quicker one has done since.
     statements=(
-        "SELECT pg_advisory_xact_lock('{commit}'::regproc::oid::bigint);" + schema.COMMIT_PROCEDURE,
+        f"{_LOCK_PROCEDURE} DO $once$ BEGIN IF ({_REVISION} >= 2) IS NOT TRUE THEN "
+        f"{schema.commit_procedure(sets_end=False)} END IF; END $once$",
     ),
     quick=True,
 )
@@ -97,11 +108,73 @@ UNIQUE_NUMBERS = Migration(
         "CREATE UNIQUE INDEX CONCURRENTLY {numbers_index} ON {instances} (instance)",
     ),
     quick=False,
-    under_way="""EXISTS (SELECT FROM pg_stat_progress_create_index
-        WHERE datname = current_database() AND relid = '{instances}'::regclass)""",
+    under_way=_BUILDING,
     obstacle=_shared_numbers,
 )
-MIGRATIONS = (SKIP_USED_NUMBERS, UNIQUE_NUMBERS)
+RECORD_ENDS = Migration(
+    "record when workflows end",
+    applied=f"{_REVISION} >= 3",
+    statements=(
+        f"{_LOCK_PROCEDURE} SET LOCAL lock_timeout = {LOCK_WAIT_MS};"
+        "ALTER TABLE {instances} ADD COLUMN IF NOT EXISTS ended_at bigint;"
+        + schema.commit_procedure(sets_end=True),
+    ),
+    quick=False,
+    under_way=_BUILDING,
+)
+INDEX_ENDS = Migration(
+    "build the index of when workflows ended",
+    applied="(SELECT indisvalid FROM pg_index WHERE indexrelid = to_regclass('{ends}'))",
+    statements=(
+        "DROP INDEX CONCURRENTLY IF EXISTS {ends}",
+        f"CREATE INDEX CONCURRENTLY {schema.ENDS_INDEX}",
+    ),
+    quick=False,
+    under_way=_BUILDING,
+)
+_EVERY_GROUP = f"{{apps}} a, unnest(ARRAY[{rows.listed(TERMINAL)}]::smallint[]) s (wanted)"
+_LACKING_AN_END = "{finished} AND status = g.wanted AND app = g.app AND ended_at IS NULL"
+FILL_IN_ENDS = Migration(
+    "record when the workflows that had already finished ended",
+    # The order makes the planner use the index, whatever it believes about the nulls.
+    applied=f"""CASE WHEN {INDEX_ENDS.applied} THEN NOT EXISTS (
+        SELECT FROM (SELECT app, wanted FROM {_EVERY_GROUP}) g, LATERAL (
+            SELECT FROM {{instances}} WHERE {_LACKING_AN_END} ORDER BY ended_at, instance_id LIMIT 1
+        ) lacking) END""",
+    # It waits for no row, so it cannot deadlock with a write, and that write sets the end itself.
+    statements=(
+        f"""DO $$
+        DECLARE
+            g record;
+            reached bytea;
+        BEGIN
+            FOR g IN SELECT app, wanted FROM {_EVERY_GROUP} LOOP
+                reached := '';
+                WHILE reached IS NOT NULL LOOP
+                    SET LOCAL synchronous_commit = off;
+                    SET LOCAL enable_seqscan = off;
+                    SET LOCAL enable_sort = off;
+                    SET LOCAL jit = off;
+                    WITH batch AS (
+                        SELECT ARRAY(
+                            SELECT instance_id FROM {{instances}}
+                            WHERE {_LACKING_AN_END} AND instance_id >= reached
+                            ORDER BY ended_at, instance_id LIMIT {ROWS_PER_BATCH}
+                            FOR UPDATE SKIP LOCKED
+                        ) AS ids
+                    ), filled AS (
+                        UPDATE {{instances}} SET ended_at = updated_at
+                        WHERE app = g.app AND instance_id = ANY ((SELECT ids FROM batch)::bytea[])
+                    ) SELECT ids[cardinality(ids)] INTO reached FROM batch;
+                    COMMIT;
+                END LOOP;
+            END LOOP;
+        END $$""",
+    ),
+    quick=False,
+)
+FOR_ENDS = (RECORD_ENDS, INDEX_ENDS, FILL_IN_ENDS)
+MIGRATIONS = (SKIP_USED_NUMBERS, UNIQUE_NUMBERS, *FOR_ENDS)
 
 # Reading the sequence takes a privilege that an insert does not.
 _CHECK_NEXT_NUMBER = f"""
@@ -137,6 +210,10 @@ class Migrator:
         self._driver = driver
         self.pending = list(MIGRATIONS)
         self._reported = ""
+
+    def has_ends(self) -> bool:
+        """Whether every finished row has its `ended_at`, and that is indexed."""
+        return not any(migration in self.pending for migration in FOR_ENDS)
 
     async def begin(self, connection: Any) -> None:
         """Finds what is pending, and applies the quick migrations that come first."""
@@ -191,12 +268,20 @@ class Migrator:
                 asyncpg.UniqueViolationError,
             ):
                 return False  # Another sidecar began at the same moment, or an obstacle is new.
+            except asyncpg.LockNotAvailableError:
+                log.info("a long transaction or a vacuum delays a migration of the tables")
+                return False
+            if not await check(migration.applied):
+                return False
             log.info("migrated the tables in %s, to %s", self._driver.where, migration.purpose)
         del self.pending[0]
         return True
 
     async def _holds(self, connection: Any, condition: str) -> bool:
-        return await holds(connection, schema.filled_in(condition, self._settings))
+        try:
+            return await holds(connection, schema.filled_in(condition, self._settings))
+        except asyncpg.UndefinedColumnError:  # An earlier migration has yet to add it.
+            return False
 
     def _report(self, level: int, cause: str) -> None:
         where, purpose = self._driver.where, self.pending[0].purpose

@@ -12,7 +12,7 @@ from typing import Any
 import asyncpg
 
 from perdure_sidecar.core.records import Summary
-from perdure_sidecar.stores.listing import PERIOD
+from perdure_sidecar.stores.listing import FINISHED, PERIOD
 from perdure_sidecar.stores.postgres.settings import Settings
 from perdure_sidecar.stores.protocol import StoreUnusable
 from perdure_sidecar.stores.rows import check_format, text
@@ -25,6 +25,10 @@ LISTED = "status >= 0"
 """Only a statement that says this can use the index of runs. While the table is small, that index
 would look as good as the primary key for finding an id, and the plan would be kept. The
 index of periods has a condition that always holds, for the same reason."""
+
+ENDS_INDEX = "{ends_index} ON {instances} (app, status, ended_at, instance_id) WHERE {finished}"
+"""The column `ended_at` repeats the `updated_at` of a finished instance, and is null in any other.
+An index on `updated_at` itself would make every write add an entry to each of the row's indexes."""
 
 _TABLES = """
 CREATE TABLE {format} (version integer PRIMARY KEY);
@@ -52,6 +56,7 @@ CREATE TABLE {instances} (
     needs_worker boolean NOT NULL,
     due_at bigint,
     header bytea NOT NULL,
+    ended_at bigint,
     PRIMARY KEY (app, instance_id)
 ) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02);
 CREATE UNIQUE INDEX {numbers_index} ON {instances} (instance);
@@ -95,7 +100,7 @@ _PREAMBLE = """
 # No two calls can deadlock. Each locks its instances in order of id, an instance's row guards its
 # entries, and the app's row, which guards all of its claims, is always the last lock taken.
 # Older releases call these procedures too, so their parameters must stay as they are.
-COMMIT_PROCEDURE = """
+_COMMIT_PROCEDURE = """
 CREATE OR REPLACE PROCEDURE {commit}(
     our_app integer, patience integer,
     ids bytea[], expected_executions bytea[], expected_versions bigint[], cleared integer[],
@@ -106,7 +111,7 @@ CREATE OR REPLACE PROCEDURE {commit}(
     put_writes integer[], put_sections smallint[], put_numbers bigint[], put_data bytea[],
     INOUT applied boolean[]
 ) LANGUAGE plpgsql AS $$
--- revision 2
+-- revision <revision>
 DECLARE
     w record;
     touched bigint;
@@ -141,7 +146,7 @@ BEGIN
             END IF;
             touched := NULL;
         ELSIF w.expected_version IS NULL THEN
-            INSERT INTO {instances} VALUES (DEFAULT, {new_row})
+            INSERT INTO {instances} VALUES (DEFAULT, {new_row}<insert_end>)
                 ON CONFLICT DO NOTHING RETURNING instance INTO touched;
             -- Logical replication copies rows but not sequences, so that number may be in use.
             -- A spare one comes from the transaction's ID, which takes no lock and no privilege,
@@ -153,14 +158,14 @@ BEGIN
                 CONTINUE writes WHEN FOUND;
                 spares := spares + 1;
                 INSERT INTO {instances} OVERRIDING SYSTEM VALUE
-                    VALUES (-(txid_current() * 65536 + spares), {new_row})
+                    VALUES (-(txid_current() * 65536 + spares), {new_row}<insert_end>)
                     ON CONFLICT DO NOTHING RETURNING instance INTO touched;
             END LOOP;
         ELSE
             UPDATE {instances} SET execution_id = w.execution_id, version = w.version,
                 name = w.name, status = w.status, parent_id = w.parent_id,
                 stall_reason = w.stall_reason, created_at = w.created_at, updated_at = w.updated_at,
-                needs_worker = w.needs_worker, due_at = w.due_at, header = w.header
+                needs_worker = w.needs_worker, due_at = w.due_at, header = w.header<set_end>
                 WHERE app = our_app AND instance_id = w.id
                 AND execution_id = w.expected_execution AND version = w.expected_version
                 RETURNING instance INTO touched;
@@ -192,6 +197,7 @@ BEGIN
     COMMIT;
 END $$;
 """
+_END = f"CASE WHEN w.{FINISHED} THEN w.updated_at END"
 _NEW_ROW = (
     "our_app, w.shard, w.id, w.execution_id, w.version, w.name, w.status, w.parent_id, "
     "w.stall_reason, w.created_at, w.updated_at, w.needs_worker, w.due_at, w.header"
@@ -226,11 +232,20 @@ END $$;
 """
 
 
+def commit_procedure(*, sets_end: bool) -> str:
+    """A template for `filled_in`. Revision 2 is for tables that lack the column `ended_at`."""
+    return (
+        _COMMIT_PROCEDURE.replace("<revision>", "3" if sets_end else "2")
+        .replace("<insert_end>", f", {_END}" if sets_end else "")
+        .replace("<set_end>", f", ended_at = {_END}" if sets_end else "")
+    )
+
+
 def names(settings: Settings) -> dict[str, str]:
     """Our objects' quoted names. `settings` has made sure that no part holds a quote."""
     schema = f'"{settings.schema}".' if settings.schema else ""
     tables = ("format", "apps", "instances", "entries", "claims")
-    objects = (*tables, "commit", "write_claims", "numbers")
+    objects = (*tables, "commit", "write_claims", "numbers", "ends")
     return {name: f'{schema}"{settings.prefix}perdure_{name}"' for name in objects}
 
 
@@ -238,6 +253,8 @@ def filled_in(template: str, settings: Settings) -> str:
     return template.format(
         **names(settings),
         numbers_index=f'"{settings.prefix}perdure_numbers"',  # CREATE INDEX takes no schema.
+        ends_index=f'"{settings.prefix}perdure_ends"',
+        finished=FINISHED,
         version=FORMAT,
         preamble=_PREAMBLE,
         new_row=_NEW_ROW,
@@ -267,7 +284,8 @@ async def register(
             "SELECT to_regnamespace($1) IS NULL", schema
         ):
             await _create(connection, f"CREATE SCHEMA {schema}")
-        definitions = _TABLES + COMMIT_PROCEDURE + _CLAIMS_PROCEDURE
+        procedures = commit_procedure(sets_end=True) + _CLAIMS_PROCEDURE
+        definitions = f"{_TABLES} CREATE INDEX {ENDS_INDEX}; {procedures}"
         await _create(connection, filled_in(definitions, settings))
     version = await connection.fetchval(f"SELECT max(version) FROM {named['format']}")
     check_format(version, FORMAT, where)

@@ -21,9 +21,11 @@ from perdure_sidecar.stores.protocol import (
     ClaimKey,
     Conflict,
     Counts,
+    Grouping,
     Position,
     Query,
     StoreUnavailable,
+    Tally,
 )
 
 log = logging.getLogger(__name__)
@@ -77,7 +79,7 @@ class PostgresStore:
         self._pool = pool
         self._app = app
         self._names = schema.names(settings)
-        self._lister = Lister(pool, self._names["instances"], app)
+        self._lister = Lister(pool, self._names["instances"], app, migrator.has_ends)
         # The server stops waiting for a lock when we do, so that abandoned calls do not pile up.
         self._lock_timeout_ms = max(1, round(min(settings.timeout, 3600) * 1000))
         self._commit = f"CALL {self._names['commit']}({_parameters(25)}, NULL)"
@@ -106,6 +108,9 @@ class PostgresStore:
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         return await listing.newest(self._lister, query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        return await self._lister.tally(query, by)
 
     async def counts(self, only: Status | None = None) -> Counts:
         return await self._lister.counts(only)

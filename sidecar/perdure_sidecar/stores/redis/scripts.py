@@ -217,6 +217,47 @@ end
 return reply
 """)
 
+# How many members lie between each pair of bounds, all read at one moment.
+BETWEEN = Script("""
+local reply = {}
+for i = 2, #ARGV, 3 do
+  reply[#reply + 1] = redis.call('ZLEXCOUNT', ARGV[1] .. ARGV[i], ARGV[i + 1], ARGV[i + 2])
+end
+return reply
+""")
+
+# Goes back through a bounded part of one status's group. It returns where to go on from, or '' at
+# the end, and then each row whose member of `stalled` is not in the given group of ends.
+WITHOUT_ENDS = Script(
+    _READING
+    + """
+local group, most, reply = ARGV[4], 1000, {''}
+local members = redis.call(
+  'ZREVRANGEBYLEX', ARGV[1] .. 'statuses', ARGV[2], ARGV[3], 'LIMIT', 0, most)
+for _, member in ipairs(members) do
+  local id = string.sub(member, 10)
+  local held = redis.pcall('HMGET', ARGV[1] .. 'instance:' .. id, 'stalled')[1]
+  if string.sub(held or '', 1, #group) ~= group then reply[#reply + 1] = read(id) end
+end
+if #members == most then reply[1] = members[most] end
+return reply
+"""
+)
+
+# Each id comes with a fence and a member. A row that has changed since it was read is left alone.
+ADD_ENDS = Script("""
+local index = ARGV[1] .. 'stalled'
+for i = 2, #ARGV, 3 do
+  local key = ARGV[1] .. 'instance:' .. ARGV[i]
+  local stored = redis.pcall('HMGET', key, 'fence', 'stalled')
+  if stored[1] == ARGV[i + 1] then
+    redis.call('HSET', key, 'stalled', ARGV[i + 2])
+    if stored[2] then redis.call('ZREM', index, stored[2]) end
+    redis.call('ZADD', index, 0, ARGV[i + 2])
+  end
+end
+""")
+
 CLAIMS = Script("return redis.call('HGETALL', ARGV[1] .. 'claims:' .. ARGV[2])")
 
 WRITE_CLAIMS = Script("""

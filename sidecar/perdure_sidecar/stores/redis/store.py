@@ -1,6 +1,8 @@
 """The Redis store. Every read and write is a script, and so is atomic."""
 
+import asyncio
 import json
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from heapq import nlargest
 from typing import Any, NamedTuple, Self
@@ -20,10 +22,13 @@ from perdure_sidecar.stores.protocol import (
     ClaimKey,
     Conflict,
     Counts,
+    Grouping,
+    Intervals,
     Position,
     Query,
     StoreFull,
     StoreUnavailable,
+    Tally,
 )
 from perdure_sidecar.stores.redis import members, scripts
 from perdure_sidecar.stores.redis.driver import Argument, RedisDriver
@@ -60,6 +65,7 @@ class RedisStore:
     def __init__(self, settings: Settings, driver: RedisDriver) -> None:
         self._driver = driver
         self._tasks = Tasks()
+        self._adding_ends = asyncio.Lock()
         self._pool: Pool[Connection] = Pool(
             driver, settings.pool_size, settings.timeout, settings.max_idle
         )
@@ -94,10 +100,60 @@ class RedisStore:
         return await self._scan(("ids", 0), (b"[" + start, b"(" + beyond), wanted, limit, query)
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
+        await self._add_missing_ends(query)
+        return await self._newest(query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        await self._add_missing_ends(query)
+        index, groups = members.groups(query)
+        if by == "name" or not members.hold_only_matches(query):
+            counted, after = Counter[Any](), None
+            while page := await self._newest(query, after, MAX_MEMBERS_PER_READ):
+                counted.update(rows.group_of(row, query, by) for row in page)
+                if len(page) < MAX_MEMBERS_PER_READ or after == query.position(page[-1]):
+                    break
+                after = query.position(page[-1])
+            return dict(counted)
+        first, last = rows.order_bounds(query)
+        spans: dict[int | None, tuple[int, int]] = {None: (first, last)}
+        if isinstance(by, Intervals):
+            starts = enumerate(range(by.start, by.last_instant + 1, by.length))
+            spans = {n: (max(at, first), min(at + by.length - 1, last)) for n, at in starts}
+        ranges = [(index, *members.between(g, *span)) for span in spans.values() for g in groups]
+        labels = (label for label in spans for _ in groups)
+        return rows.tally(zip(labels, await self._sizes(ranges), strict=True), by)
+
+    async def _sizes(self, ranges: Iterable[tuple[str, bytes, bytes]]) -> Any:
+        arguments: list[Argument] = [part for each in ranges for part in each]
+        return await self._run(scripts.BETWEEN, *arguments, low_priority=True)
+
+    async def _add_missing_ends(self, query: Query) -> None:
+        """Indexes the finished instances that the first release wrote, if the query needs them."""
+        for status in rows.wanted_statuses(query) if query.by_end else ():
+            group = members.ended_group(status)
+            least, below = members.between(bytes([status]))
+            ranges = (("statuses", least, below), ("stalled", *members.between(group)))
+            async with self._adding_ends:
+                finished, indexed = await self._sizes(ranges)
+                while finished > indexed and below:
+                    last, *lacking = await self._run(
+                        scripts.WITHOUT_ENDS, below, least, group, low_priority=True
+                    )
+                    arguments: list[Argument] = []
+                    for stored, row in zip(lacking, map(_summary, lacking), strict=True):
+                        instance_id, _, _, fence, *_ = stored
+                        end = group + members.number(row.updated_at) + instance_id
+                        arguments += (instance_id, fence or b"", end)
+                    if arguments:
+                        await self._run(scripts.ADD_ENDS, *arguments, low_priority=True)
+                        finished, indexed = await self._sizes(ranges)
+                    below = last and b"(" + last
+
+    async def _newest(self, query: Query, after: Position | None, limit: int) -> list[Summary]:
         index, groups = members.groups(query)
         at, instance_id = rows.ceiling(query, after)
         below = members.number(at) + instance_id
-        least = members.number(rows.creation_bounds(query)[0])
+        least = members.number(rows.order_bounds(query)[0])
         page: list[Summary] = []
         count = min(limit, MAX_MEMBERS_PER_READ)
         while len(page) < limit:
@@ -223,8 +279,7 @@ class RedisStore:
             for row in map(_summary, stored)
             if query.matches(row)
             and (
-                isinstance(row, rows.DamagedSummary)
-                or members.timed(row.created_at, row.instance_id) in asked
+                isinstance(row, rows.DamagedSummary) or members.timed(*query.position(row)) in asked
             )
         ]
 

@@ -1,13 +1,24 @@
 """The tables. The file may be Dapr's too, so the format version has a table of its own."""
 
+import logging
 import sqlite3
 import uuid
 from pathlib import Path
 
-from perdure_sidecar.stores.listing import PERIOD
+from perdure_sidecar.stores.listing import FINISHED, PERIOD
 from perdure_sidecar.stores.rows import check_format
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
+ENDS_INDEX = "perdure_instances_ended"
+IN_ENDS_INDEX = f"+{FINISHED}"
+"""The sign keeps SQLite from seeking by this range, in place of the statuses that are asked for."""
+_CREATE_ENDS_INDEX = f"""
+CREATE INDEX IF NOT EXISTS {ENDS_INDEX}
+    ON perdure_instances (app, status, updated_at, instance_id, name, created_at)
+    WHERE {IN_ENDS_INDEX}
+"""
 
 # Entries keep their rowid: in a table without one, each search would read the large values that
 # it passes on the way.
@@ -53,6 +64,7 @@ CREATE INDEX IF NOT EXISTS perdure_instances_children
 CREATE INDEX IF NOT EXISTS perdure_instances_stalled
     ON perdure_instances (app, stall_reason, created_at, instance_id, status, name)
     WHERE stall_reason IS NOT NULL;
+{_CREATE_ENDS_INDEX};
 CREATE TABLE IF NOT EXISTS perdure_entries (
     instance INTEGER NOT NULL,
     section INTEGER NOT NULL,
@@ -76,6 +88,25 @@ COMMIT;
 
 def create(connection: sqlite3.Connection) -> None:
     connection.executescript(_CREATE)
+
+
+def has_ends_index(connection: sqlite3.Connection) -> bool:
+    select = "SELECT 1 FROM sqlite_master WHERE name = ?"
+    return bool(connection.execute(select, (ENDS_INDEX,)).fetchall())
+
+
+def add_ends_index(connection: sqlite3.Connection, path: Path) -> None:
+    """Adds what the first release's tables lack. That release keeps the index up to date too."""
+    try:
+        if not has_ends_index(connection):
+            log.info("indexing the finished workflows in %s, which is done once", path)
+            connection.execute(_CREATE_ENDS_INDEX)
+    except sqlite3.Error as error:
+        log.warning(
+            "cannot index the finished workflows in %s (%s), so finding them by when they ended "
+            "is slow. Check that the disk has room. The next start tries again",
+            *(path, error),
+        )
 
 
 def check(connection: sqlite3.Connection, path: Path) -> bool:

@@ -7,7 +7,7 @@ counts. So a load never waits for a sync, and no workflow waits for somebody's l
 import asyncio
 import sqlite3
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -19,10 +19,12 @@ from perdure_sidecar.stores.protocol import (
     Claim,
     ClaimKey,
     Counts,
+    Grouping,
     Position,
     Query,
     StoreUnavailable,
     StoreUnusable,
+    Tally,
 )
 from perdure_sidecar.stores.sqlite import files, schema
 from perdure_sidecar.stores.sqlite.errors import explain
@@ -55,9 +57,15 @@ class SqliteStore:
                 held.close()
                 raise
 
+        def migrate() -> None:
+            # The writer's connection would sort the whole index in memory.
+            with closing(files.connect(location)) as connection:
+                schema.add_ends_index(connection, location.path)
+
         thread = JobThread("sqlite-writer")
         try:
             opened = await _bounded(location, thread.run(connect))
+            await thread.run(migrate)  # A large store may need longer than the timeout.
         except BaseException:
             thread.finish(held.close)
             raise
@@ -94,6 +102,9 @@ class SqliteStore:
 
     async def newest(self, query: Query, after: Position | None, limit: int) -> Sequence[Summary]:
         return await listing.newest(self._indexes, query, after, limit)
+
+    async def tally(self, query: Query, by: Grouping) -> Tally:
+        return await self._call(self._listing, lambda: self._lister.tally(query, by))
 
     async def counts(self, only: Status | None = None) -> Counts:
         return await self._call(self._listing, lambda: self._lister.counts(only))
