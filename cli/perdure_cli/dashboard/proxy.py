@@ -9,8 +9,28 @@ from yarl import URL
 
 from perdure_cli.connect.base import Connection
 
-READS = ("overview", "counts", "instances", "instance", "history", "explain")
-ACTIONS = ("start", "raise-event", "suspend", "resume", "terminate", "purge", "rerun")
+READS = (
+    "overview",
+    "counts",
+    "instances",
+    "instance",
+    "history",
+    "explain",
+    "family",
+    "rerun-plan",
+    "verify",
+)
+ACTIONS = (
+    "start",
+    "raise-event",
+    "suspend",
+    "resume",
+    "terminate",
+    "purge",
+    "rerun",
+    "retry",
+    "resolve",
+)
 APP_HEADER = "X-Perdure-App"
 MAX_BODY_BYTES = 16 << 20
 TIMEOUT = aiohttp.ClientTimeout(total=60, sock_connect=5)

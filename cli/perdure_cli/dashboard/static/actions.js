@@ -1,11 +1,13 @@
 // What can be done to one workflow. Each action asks first.
 
 import { post } from "./api.js";
-import { Dialog, checkField, jsonField, textField } from "./dialog.js";
+import { Dialog, jsonField, labelled, textField } from "./dialog.js";
 import { h } from "./dom.js";
-import { plural } from "./format.js";
-import { FINISHED, notify } from "./parts.js";
-import { go, instanceUrl, listUrl } from "./router.js";
+import { purge, target, terminate } from "./ending.js";
+import { FINISHED, select } from "./parts.js";
+import { canRerun, rerun } from "./rerun.js";
+import { go, instanceUrl } from "./router.js";
+import { canRerunFrom } from "./steps.js";
 
 const named = (instance) => h("code", {}, instance.id);
 
@@ -26,22 +28,27 @@ export function start(names) {
       jsonField("input", "Input"),
     ],
     confirm: "Start",
-    submit: async (values) => go(instanceUrl((await post("start", values)).id)),
+    submit: async ({ name, id, input }) => {
+      const started = await post("start", { name: name?.trim(), id: id?.trim(), input });
+      go(instanceUrl(started.id));
+    },
   });
 }
 
-export function raiseEvent(instance, done, name) {
+export function raiseEvent(instance, done, awaited) {
   new Dialog({
     title: "Raise an event",
     body: [
       h("p", {}, "It goes to ", named(instance), ", which keeps it until it waits for that name."),
-      textField("name", "Event name", { required: true, value: name }),
+      textField("name", "Event name", { required: true, value: awaited }),
       jsonField("input", "Data"),
     ],
     confirm: "Raise event",
-    submit: async (values) => {
-      await post("raise-event", { id: instance.id, ...values });
-      done(`Raised ${values.name}.`);
+    submit: async ({ name: typed, input }) => {
+      // A space around the name is a slip, unless the workflow's own name for it has one.
+      const name = typed === awaited ? typed : typed?.trim();
+      await post("raise-event", { id: instance.id, name, input });
+      done(`Raised ${name}.`);
     },
   });
 }
@@ -81,106 +88,73 @@ function resume(instance, done) {
   });
 }
 
-/** `createdAt` protects a new workflow that took the ID while the dialog was open. */
-export const target = ({ id, createdAt }) => ({ id, createdAt });
-
-function terminate(instance, done) {
+function retry(instance, done) {
   new Dialog({
-    title: "Terminate this workflow?",
-    body: [
-      h(
-        "p",
-        {},
-        named(instance),
-        " ends for good, and none of its clean-up code runs. Activities that are running are not interrupted.",
-      ),
-      jsonField("output", "Output", "Optional."),
-      checkField("recursive", "Terminate its children too", true),
-    ],
-    confirm: "Terminate",
-    danger: true,
-    submit: async ({ output, recursive }) => {
-      // By ID alone, or one that keeps continuing as new could never be stopped.
-      await post("terminate", { id: instance.id, output, recursive: !!recursive });
-      done("Asked it to terminate.");
+    title: "Retry this workflow?",
+    body: h(
+      "p",
+      {},
+      named(instance),
+      " tries its stalled step again now. Completed steps are not repeated. If the cause is still there, it stalls again.",
+    ),
+    confirm: "Retry",
+    submit: async () => {
+      await post("retry", target(instance));
+      done("Asked it to try again.");
     },
   });
 }
 
-function purge(instance) {
-  const unfinished = !FINISHED.includes(instance.status);
+/** `activity` is one of the explanation's waits. */
+export function resolve(instance, done, activity) {
+  const outcomes = { output: "Completed, with an output", error: "Failed, with an error" };
   new Dialog({
-    title: "Purge this workflow?",
-    body: [
+    title: "Resolve this activity?",
+    body: ({ outcome }) => [
       h(
         "p",
         {},
-        "This deletes ",
-        named(instance),
-        " with its history and payloads. It cannot be undone.",
+        ["This gives the activity ", h("code", {}, activity.name), ` (event ${activity.task}) of `],
+        [named(instance), " its outcome by hand, and it is not run again. "],
+        "A worker that has it is not interrupted, but its answer is dropped.",
       ),
-      checkField("recursive", "Purge its children too", true),
-      unfinished && checkField("force", "Force it, although it has not finished", false),
+      labelled("Outcome", null, select({ name: "outcome" }, outcomes)),
+      outcome === "error"
+        ? textField("error", "Error message", {
+            required: true,
+            pattern: ".*\\S.*",
+            hint: "The workflow's retry policy applies, and may make another attempt.",
+          })
+        : jsonField("output", "Output", "If it is empty, the output is null."),
     ],
-    confirm: "Purge",
-    danger: true,
-    submit: async ({ recursive, force }) => {
-      const { purged } = await post("purge", {
-        ...target(instance),
-        recursive: !!recursive,
-        force: !!force,
-      });
-      notify(`Purged ${plural(purged, "workflow")}.`);
-      go(listUrl(), { replace: true });
+    confirm: "Resolve",
+    submit: async ({ error, output = "null" }) => {
+      const outcome = error ? { error } : { output };
+      await post("resolve", { ...target(instance), task: activity.task, ...outcome });
+      done(`Resolved event ${activity.task}.`);
     },
   });
 }
 
-export const canRerun = (instance) => FINISHED.includes(instance.status) && !instance.parentId;
-
-/** `event` is the one that scheduled an activity, a timer or a child. */
-export function rerun(instance, event) {
-  new Dialog({
-    title: "Rerun from this step?",
-    body: [
-      h(
-        "p",
-        {},
-        ["A new workflow keeps the results that ", named(instance), " had before "],
-        [
-          h("code", {}, event.name || "the timer"),
-          ` (event ${event.eventId}), and runs everything from there again.`,
-        ],
-      ),
-      textField("newId", "New instance ID", { placeholder: "Generated if empty" }),
-      event.type !== "timerCreated" &&
-        jsonField("input", "New input for this step", "Leave it empty to keep the input."),
-    ],
-    confirm: "Rerun",
-    submit: async (values) => {
-      go(
-        instanceUrl(
-          (await post("rerun", { id: instance.id, eventId: event.eventId, ...values })).id,
-        ),
-      );
-    },
-  });
-}
-
-export function actionButtons(instance, { done, awaited, rerunFrom }) {
+/** Every action that the workflow's state allows. */
+export function actionButtons(instance, { done, awaited, steps }) {
   const button = (label, onclick, kind) => h("button", { key: label, class: kind, onclick }, label);
   const unfinished = !FINISHED.includes(instance.status);
+  const trusted = instance.stallReason !== "HISTORY_TAMPERED";
+  const hasSteps = steps.some((step) => canRerunFrom(step.spans[0].opened));
   return h(
     ".actions",
     { role: "group", "aria-label": "Actions" },
-    unfinished && [
-      button("Raise event", () => raiseEvent(instance, done, awaited)),
-      instance.status === "SUSPENDED"
-        ? button("Resume", () => resume(instance, done))
-        : button("Suspend", () => suspend(instance, done)),
-      button("Terminate", () => terminate(instance, done), "risky"),
-    ],
-    canRerun(instance) && rerunFrom && button("Rerun", () => rerun(instance, rerunFrom)),
+    instance.status === "STALLED" && button("Retry", () => retry(instance, done)),
+    unfinished &&
+      trusted && [
+        button("Raise event", () => raiseEvent(instance, done, awaited)),
+        instance.suspended || instance.status === "SUSPENDED"
+          ? button("Resume", () => resume(instance, done))
+          : button("Suspend", () => suspend(instance, done)),
+      ],
+    unfinished && button("Terminate", () => terminate(instance, done), "risky"),
+    canRerun(instance) && hasSteps && button("Rerun", () => rerun(instance, steps)),
     button("Purge", () => purge(instance), "risky"),
   );
 }

@@ -4,10 +4,12 @@ import { h } from "./dom.js";
 import { count, duration, percent, relative } from "./format.js";
 import { ago, prose } from "./parts.js";
 import { failureView } from "./payload.js";
+import { pageUrl } from "./router.js";
 import { childLink } from "./step-row.js";
 
 const SHOWN_WAITS = 3;
-const KINDS = { absent_app: "absent app", max_running: "maxRunning" };
+const KINDS = { absent_app: "absent app", max_running: "maxRunning", earlier_event: "earlier wait" };
+const POLICIES = { limit: "this limit", rate: "this rate", max_running: "this maxRunning" };
 /** These do not end by themselves. */
 const TROUBLE = ["worker", "absent_app", "blob", "stall"];
 
@@ -23,11 +25,21 @@ function grouped(waits, orMore) {
   return [...groups.values()];
 }
 
-function waitView(wait, appId, raise) {
+/** The policies of an activity, and what has become of its deliveries. */
+export const deliveryFacts = ({ timeoutSeconds, lostDeliveries, maxDeliveries, priority }) =>
+  [
+    timeoutSeconds && `timeout ${duration(timeoutSeconds * 1000)}`,
+    lostDeliveries > 0 && `${count(lostDeliveries)} of ${count(maxDeliveries)} deliveries lost`,
+    priority && `priority ${priority}`,
+  ].filter(Boolean);
+
+function waitView(wait, { appId, raise, resolve }) {
+  const timesOut = wait.kind === "event" || (wait.kind === "activity" && wait.timeoutSeconds);
+  const policy = POLICIES[wait.kind] ?? (wait.priority && "the priorities");
+  const isActivity = Number.isInteger(wait.task);
   const times = [
     wait.since && `for ${duration(Date.now() - Date.parse(wait.since))}`,
-    wait.until &&
-      `${wait.kind === "event" ? "times out" : "due"} ${relative(Date.parse(wait.until))}`,
+    wait.until && `${timesOut ? "times out" : "due"} ${relative(Date.parse(wait.until))}`,
   ];
   return h(
     "li",
@@ -41,6 +53,8 @@ function waitView(wait, appId, raise) {
         {},
         wait.name && h("strong", {}, wait.name),
         wait.times > 1 && h("span.tag", {}, `×${wait.times}${wait.orMore ? "+" : ""}`),
+        isActivity && wait.times === 1 && h("span.muted", {}, `event ${wait.task}`),
+        deliveryFacts(wait).map((text) => h("span.tag", {}, text)),
         wait.kind === "child" && childLink(wait, appId),
         wait.appId && wait.appId !== appId && h("span.tag", {}, wait.appId),
         h(
@@ -49,8 +63,17 @@ function waitView(wait, appId, raise) {
           times.filter(Boolean).join(", "),
         ),
       ),
-      h("p", {}, prose(wait.detail), " ", remedy(wait.remedy)),
+      h(
+        "p",
+        {},
+        [prose(wait.detail), " ", remedy(wait.remedy), " "],
+        policy && h("a", { href: pageUrl("/limits") }, `See ${policy}`),
+      ),
     ),
+    // Each of several activities has its button on the timeline.
+    isActivity &&
+      wait.times === 1 &&
+      h("button", { onclick: () => resolve(wait), "aria-label": `Resolve ${wait.name}` }, "Resolve"),
     wait.kind === "event" &&
       h(
         "button",
@@ -73,14 +96,15 @@ const lastErrorView = ({ type, message, source, at }) =>
     h("span.muted", {}, ` · ${source}`, at && [", ", ago(at)]),
   );
 
-export function explanationView(instance, explanation, appId, raise) {
+export function explanationView(explanation, context) {
+  const { instance } = context;
   const { headline, moreWaits, lastError, history } = explanation;
-  const waits = grouped(explanation.waits, moreWaits > 0);
+  const waits = grouped([...explanation.waits, ...(explanation.unawaited ?? [])], moreWaits > 0);
   const list = (some) =>
     h(
       "ul.waits",
       {},
-      some.map((wait) => waitView(wait, appId, raise)),
+      some.map((wait) => waitView(wait, context)),
     );
   const rest = waits.slice(SHOWN_WAITS);
   const stalled = instance.status === "STALLED";

@@ -1,18 +1,21 @@
 // The page of one workflow.
 
-import { actionButtons, raiseEvent } from "./actions.js";
+import { actionButtons, raiseEvent, resolve } from "./actions.js";
 import { apps, get } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { explanationView } from "./explanation.js";
-import { duration } from "./format.js";
+import { count, duration } from "./format.js";
 import { History } from "./history.js";
 import { FINISHED, ago, card, copyButton, empty, fact, notify, statusPill, when } from "./parts.js";
 import { SHOWN_BYTES, payloadView } from "./payload.js";
 import { Poll } from "./poll.js";
+import { rerunLinks } from "./rerun.js";
 import { instanceUrl, listUrl } from "./router.js";
+import { Signature } from "./signature.js";
 import { sizeView } from "./size.js";
-import { canRerunFrom } from "./steps.js";
 import { Timeline } from "./timeline.js";
+
+const isTampered = (instance) => instance.stallReason === "HISTORY_TAMPERED";
 
 /** Loads and draws one workflow. `main.js` makes a new one for each visit. */
 export class InstancePage {
@@ -22,6 +25,7 @@ export class InstancePage {
   #now = Date.now();
   /** The instance as it was when everything else was last loaded. */
   #caughtUpWith = null;
+  #signature = new Signature();
   #history;
   #timeline;
 
@@ -41,13 +45,15 @@ export class InstancePage {
     const changed = version !== this.#caughtUpWith;
     this.#now = Date.now();
     if (changed) this.#instance = instance;
-    else if (FINISHED.includes(instance.status)) return;
+    this.#signature.follow(instance);
+    const isOver = FINISHED.includes(instance.status) && !this.#explanation?.unawaited?.length;
+    if (isOver && !changed) return;
     try {
       this.#explanation = await get("explain", { id: this.id });
     } finally {
       redraw();
-      if (changed || this.#explanation?.history.events !== this.#history.events.length)
-        await this.#history.catchUp(redraw);
+      const behind = this.#explanation?.history.events !== this.#history.events.length;
+      if ((changed || behind) && !isTampered(instance)) await this.#history.catchUp(redraw);
     }
     this.#caughtUpWith = version;
   }
@@ -73,25 +79,35 @@ export class InstancePage {
         : empty("Loading…");
     const appId = overview?.appId;
     const steps = this.#timeline.steps(instance);
+    const waits = [...(explanation?.waits ?? []), ...(explanation?.unawaited ?? [])];
+    const context = {
+      instance,
+      appId,
+      steps,
+      now: this.#now,
+      loaded: this.#caughtUpWith !== null,
+      // An explanation lists only the first waits of a large fan-out.
+      openActivity: ({ opened: { eventId, name }, state }) =>
+        waits.find((wait) => wait.task === eventId) ??
+        (state === "open" && explanation?.moreWaits > 0 && { task: eventId, name }),
+      raise: (name) => raiseEvent(instance, this.#done, name),
+      resolve: (activity) => resolve(instance, this.#done, activity),
+    };
     return [
       this.#heading(instance, steps),
       this.#facts(instance, steps, appId),
       error && !error.outage && h("p.problem", { role: "alert" }, error.message),
-      explanation &&
-        explanationView(instance, explanation, appId, (name) =>
-          raiseEvent(instance, this.#done, name),
-        ),
-      this.#timeline.view({ instance, appId, now: this.#now, loaded: this.#caughtUpWith !== null }),
-      h(".columns", {}, this.#payloads(instance), explanation && sizeView(explanation.history)),
+      this.#signature.problem(instance),
+      explanation && explanationView(explanation, context),
+      !isTampered(instance) && [
+        this.#timeline.view(context),
+        h(".columns", {}, this.#payloads(instance), explanation && sizeView(explanation.history)),
+      ],
     ];
   }
 
   #heading(instance, steps) {
     const awaited = this.#explanation?.waits.find((wait) => wait.kind === "event")?.name;
-    const fits = (step) => canRerunFrom(step.spans[0].opened);
-    const failed =
-      instance.status === "FAILED" &&
-      steps.findLast((step) => step.state === "failed" && fits(step));
     return h(
       ".heading",
       {},
@@ -110,24 +126,26 @@ export class InstancePage {
           {},
           h("h1", {}, instance.id),
           statusPill(instance.status),
+          instance.suspended && instance.status === "STALLED" && statusPill("SUSPENDED"),
           copyButton("the ID", instance.id),
         ),
       ),
-      actionButtons(instance, {
-        done: this.#done,
-        awaited,
-        rerunFrom: (failed || steps.find(fits))?.spans[0].opened,
-      }),
+      actionButtons(instance, { done: this.#done, awaited, steps }),
     );
   }
 
   #facts(instance, steps, appId) {
-    const { createdAt, completedAt, parentId, parentAppId } = instance;
+    const { completedAt, continuedAt, parentId, parentAppId, rerunOf, reruns } = instance;
+    const createdAt = instance.firstCreatedAt ?? instance.createdAt;
     const elsewhere = parentAppId && parentAppId !== appId;
     return h(
       "dl.facts",
       {},
-      fact("Created", when(createdAt)),
+      fact(continuedAt ? "First created" : "Created", when(createdAt)),
+      continuedAt && [
+        fact("Generation", count(instance.generation)),
+        fact("Last continued as new", when(continuedAt)),
+      ],
       instance.scheduledStartAt && fact("Scheduled for", when(instance.scheduledStartAt)),
       completedAt
         ? fact("Finished", when(completedAt))
@@ -147,6 +165,9 @@ export class InstancePage {
         ),
       steps.some((step) => step.kind === "child") &&
         fact("Children", h("a", { href: listUrl({ parent: instance.id }) }, "List them")),
+      rerunOf && fact("Rerun of", rerunLinks([rerunOf]), ` from event ${rerunOf.eventId}`),
+      reruns?.length > 0 && fact("Rerun as", rerunLinks(reruns)),
+      this.#signature.fact(),
     );
   }
 

@@ -158,6 +158,8 @@ export class ListPage {
       h(
         ".actions",
         {},
+        button("retry", "Retry matching"),
+        button("rerun", "Rerun matching"),
         button("terminate", "Terminate matching"),
         button("purge", "Purge matching"),
       )

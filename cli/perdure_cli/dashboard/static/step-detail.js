@@ -1,10 +1,11 @@
 // The panel beside the timeline: one step's input, and the result or failure of each attempt.
 
-import { canRerun, rerun } from "./actions.js";
 import { h, redraw } from "./dom.js";
+import { deliveryFacts } from "./explanation.js";
 import { duration, plural } from "./format.js";
 import { fact, when } from "./parts.js";
 import { SHOWN_BYTES, failureView, payloadView } from "./payload.js";
+import { canRerun, rerun } from "./rerun.js";
 import { byHand, childLink, stateOf } from "./step-row.js";
 import { canRerunFrom } from "./steps.js";
 
@@ -64,7 +65,7 @@ export class StepDetail {
             "summary",
             {},
             `Attempt ${hidden + index + 1} `,
-            h("span.tag.state", {}, stateOf(step, span.state)),
+            h("span.tag.state", {}, stateOf(step, span)),
             h("span.muted", {}, ` ${duration((span.end ?? now) - span.start)}`),
           ),
           childLink(span.opened, appId),
@@ -78,9 +79,11 @@ export class StepDetail {
     ];
   }
 
-  view(step, { instance, now, appId }, close) {
+  view(step, { instance, now, appId, steps, openActivity, resolve }, close) {
     const [{ opened }, last] = [step.spans[0], step.spans.at(-1)];
     const pause = step.pauses.at(-1);
+    const open = last.opened.type === "taskScheduled" && openActivity(last);
+    const deliveries = open ? deliveryFacts(open) : [];
     return h(
       "aside.detail",
       { key: step.key, "aria-label": "Step" },
@@ -102,6 +105,7 @@ export class StepDetail {
         step.state === "retrying" &&
           pause.opened.fireAt &&
           fact("Next attempt", when(pause.opened.fireAt)),
+        deliveries.length > 0 && fact("Delivery", deliveries.join(", ")),
         opened.appId && fact("App", opened.appId),
         last.opened.instanceId && fact("Instance", childLink(last.opened, appId)),
       ),
@@ -111,7 +115,8 @@ export class StepDetail {
       this.#payload(opened),
       canRerun(instance) &&
         canRerunFrom(opened) &&
-        h("button", { onclick: () => rerun(instance, opened) }, "Rerun from here"),
+        h("button", { onclick: () => rerun(instance, steps, opened.eventId) }, "Rerun from here"),
+      open && h("button", { key: "resolve", onclick: () => resolve(open) }, "Resolve"),
     );
   }
 }

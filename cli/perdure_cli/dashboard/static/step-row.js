@@ -7,7 +7,13 @@ import { instanceUrl } from "./router.js";
 
 const OPEN = { activity: "pending", child: "pending", timer: "sleeping", event: "waiting" };
 
-export const stateOf = (step, state = step.state) => (state === "open" ? OPEN[step.kind] : state);
+/** Of one attempt, or else of the whole step. */
+export function stateOf(step, span) {
+  const { state } = span ?? step;
+  const { closed } = span ?? step.spans.at(-1);
+  if (state === "failed" && closed?.failure?.type === "ActivityTimeout") return "timed out";
+  return state === "open" ? OPEN[step.kind] : state;
+}
 
 /** Under Events, the outcome is itself the span's first event. */
 export const byHand = (span) => Boolean((span.closed ?? span.opened).resolvedByHand);
@@ -49,14 +55,20 @@ export function stepRow(step, { axis, now, appId }, props) {
     h(
       ".what",
       {},
-      step.raw && h("span.position", {}, step.key),
+      h(
+        "span.position",
+        { title: "Event ID" },
+        step.spans[0].opened.eventId ?? step.spans[0].opened.scheduledId,
+      ),
       h("span.glyph", { role: "img", "aria-label": step.kind, title: step.kind }),
       h("span.name", { title: step.name }, step.name),
       step.spans.length > 1 && h("span.tag.attempts", {}, `${step.spans.length} attempts`),
       opened.appId && opened.appId !== appId && h("span.tag", {}, opened.appId),
       state !== "done" && step.kind !== "workflow" && !step.raw && h("span.tag.state", {}, state),
       step.spans.some(byHand) && h("span.tag", {}, "by hand"),
-      step.kind === "child" && childLink(opened, appId, { tabindex: -1 }),
+      step.kind === "child" &&
+        opened.instanceId &&
+        h("span.tail", { title: opened.instanceId }, childLink(opened, appId, { tabindex: -1 })),
     ),
     h(
       ".took",

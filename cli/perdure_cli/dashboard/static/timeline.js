@@ -126,7 +126,7 @@ export class Timeline {
     this.#select(rows[index].key);
   }
 
-  /** `context` is {instance, now, appId, loaded}. */
+  /** `context` is what `InstancePage.view` puts together. */
   view(context) {
     const { raw, kind, state, text } = this.#choices;
     const all = raw ? this.#rawSteps(this.#history.events) : this.steps(context.instance);
@@ -229,7 +229,7 @@ export class Timeline {
     };
     return h(
       ".chart",
-      {},
+      { class: context.steps.some((step) => step.kind === "child") && "with-children" },
       this.#ruler(axis),
       h(
         ".rows",
