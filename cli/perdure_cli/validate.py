@@ -12,7 +12,7 @@ from perdure.logs import printable
 from perdure.units import format_duration
 
 if TYPE_CHECKING:
-    from perdure.manifests import Component, Configuration
+    from perdure.manifests import Component, Configuration, WorkflowAccessPolicy
     from perdure.manifests.schema.workflow import WorkflowSpec
 
 
@@ -28,8 +28,8 @@ def validate(
         typer.Option("--beside-daprd", help="A daprd will serve everything but workflows."),
     ] = False,
 ) -> None:
-    """Check Configuration and Component files offline, and show the resulting settings."""
-    from perdure.manifests import Configuration, ManifestError
+    """Check manifest files offline, and show the resulting settings."""
+    from perdure.manifests import Configuration, ManifestError, WorkflowAccessPolicy
     from perdure.manifests.offline import survey
 
     try:
@@ -41,6 +41,8 @@ def validate(
     for file, resource in result.understood:
         if isinstance(resource, Configuration):
             kind, lines = "Configuration", _configuration_lines(resource)
+        elif isinstance(resource, WorkflowAccessPolicy):
+            kind, lines = "WorkflowAccessPolicy", _access_lines(resource)
         else:
             kind, lines = "Component", _store_lines(resource)
         print(printable(f"{file}: {kind} {resource.metadata.name}".rstrip()))
@@ -109,6 +111,22 @@ def _policy_lines(written: "WorkflowSpec") -> Iterator[str]:
         yield f"workflows named {entry.name}: {settings_in_words(entry)}"
     if written.activities_per_worker:
         yield f"activities per worker: {written.activities_per_worker}"
+
+
+def _access_lines(policy: "WorkflowAccessPolicy") -> Iterator[str]:
+    namespace = policy.metadata.namespace
+    apps = ", ".join(policy.scopes) or "all apps"
+    yield f"protects: {apps}" + (f" in the namespace {namespace}" if namespace else "")
+    for rule in policy.spec.rules:
+        callers = ", ".join(caller.app_id for caller in rule.callers)
+        for what, entry in (
+            *((f"{', '.join(each.operations)} workflows", each) for each in rule.workflows),
+            *(("schedule activities", each) for each in rule.activities),
+        ):
+            events = ", ".join(f"{e.event_type} {e.name} in {e.app_id}" for e in entry.requires)
+            yield f"{callers} may {what} named {entry.name}" + (events and f", after {events}")
+    if not policy.spec.rules:
+        yield "no other app may call"
 
 
 def _limits(per_sidecar: int | None, overall: int | None, by_name: Mapping[str, int]) -> str:

@@ -11,6 +11,8 @@ HEARTBEAT_PERIOD = 3.0
 SILENCE_LIMIT = 12.0
 """Seconds without an update after which a sidecar calls again."""
 MAX_UPDATE_BYTES = 4 << 20
+MAX_POLICY_BYTES = 1 << 20
+"""An update may hold this much more, in an app's WorkflowAccessPolicies."""
 
 
 def why_import_waits(pods: wire.Pods) -> str:

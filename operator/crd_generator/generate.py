@@ -14,6 +14,7 @@ import yaml
 from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 
+from crd_generator import access_policy
 from crd_generator.status import COLUMNS, STATUS
 from perdure.manifests import Component, Configuration
 from perdure.manifests.schema import model as fields
@@ -236,7 +237,7 @@ def _rate_not_too_slow() -> Schema:
 
 
 def _definition(model: type[Resource], description: str, columns: list[Schema]) -> Schema:
-    kind, singular = model.__name__, model.__name__.lower()
+    kind = model.__name__
     schema = {"description": description, **_properties(model, skipped=("metadata",))}
     schema["properties"]["metadata"] = {"type": "object"}
     age = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
@@ -245,21 +246,25 @@ def _definition(model: type[Resource], description: str, columns: list[Schema]) 
     if model is Configuration:
         schema["properties"]["status"] = STATUS
         version["subresources"] = {"status": {}}
+    return _named(kind, f"{kind.lower()}s", version | {"schema": {"openAPIV3Schema": schema}})
+
+
+def _named(kind: str, plural: str, version: Schema) -> Schema:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{singular}s.dapr.io"},
+        "metadata": {"name": f"{plural}.dapr.io"},
         "spec": {
             "group": "dapr.io",
             "scope": "Namespaced",
             "names": {
                 "kind": kind,
                 "listKind": f"{kind}List",
-                "singular": singular,
-                "plural": f"{singular}s",
+                "singular": kind.lower(),
+                "plural": plural,
                 "categories": ["dapr"],
             },
-            "versions": [version | {"schema": {"openAPIV3Schema": schema}}],
+            "versions": [version],
         },
     }
 
@@ -278,6 +283,7 @@ def files() -> dict[str, str]:
             "A state store, a secret store or another service that sidecars use.",
             [{"name": "Type", "type": "string", "jsonPath": ".spec.type"}],
         ),
+        _named("WorkflowAccessPolicy", "workflowaccesspolicies", access_policy.version()),
     )
     return {
         f"{each['spec']['names']['plural']}.yaml": _HEADER

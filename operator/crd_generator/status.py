@@ -1,4 +1,4 @@
-"""The schema of a Configuration's status, and the columns that `kubectl get` takes from it."""
+"""The schema of each status, and the columns that `kubectl get` takes from it."""
 
 from typing import Any
 
@@ -97,4 +97,39 @@ COLUMNS: list[_Schema] = [
     {"name": "Sidecars", "type": "integer", "jsonPath": ".status.sidecars.running"},
     {"name": "To-Restart", "type": "integer", "jsonPath": ".status.sidecars.needRestart"},
     {"name": "Message", "type": "string", "jsonPath": f"{_ACCEPTED}.message", "priority": 1},
+]
+
+ACCESS_POLICY_STATUS = _record(
+    "Whether the policy is in effect, as the operator reports it.",
+    observedGeneration=_of("integer", "The generation that the operator last checked."),
+    conditions=_of("array", "Accepted and Enforced.", items=_CONDITION),
+    problems=_texts("Why a sidecar refuses this generation."),
+    sidecars=_record(
+        "The sidecars that are connected to the operator, and whose apps are in the scopes.",
+        running=_of("integer"),
+        needUpgrade=_of("integer", "How many are of a release that enforces no policy."),
+        podsToUpgrade=_texts("The first few of the pods that enforce no policy."),
+    ),
+    scopesWithoutSidecars=_texts("The apps in the scopes that have no sidecar connected."),
+    operators=_of(
+        "object",
+        "The sidecars that each operator replica serves.",
+        additionalProperties=_record(
+            running=_of("integer"),
+            needUpgrade=_of("integer"),
+            podsToUpgrade=_texts("The first few of the pods that enforce no policy."),
+            apps=_texts("The apps of these sidecars that the scopes name."),
+        ),
+    ),
+)
+
+_ENFORCED = '.status.conditions[?(@.type=="Enforced")]'
+
+ACCESS_POLICY_COLUMNS: list[_Schema] = [
+    {"name": "Accepted", "type": "string", "jsonPath": f"{_ACCEPTED}.status"},
+    {"name": "Enforced", "type": "string", "jsonPath": f"{_ENFORCED}.status"},
+    {"name": "Why", "type": "string", "jsonPath": f"{_ENFORCED}.reason"},
+    {"name": "Sidecars", "type": "integer", "jsonPath": ".status.sidecars.running"},
+    {"name": "Message", "type": "string", "jsonPath": f"{_ACCEPTED}.message", "priority": 1},
+    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
 ]

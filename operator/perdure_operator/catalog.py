@@ -23,6 +23,7 @@ class Catalog:
         self._beside_daprd = beside_daprd
         self._written: dict[str, dict[str, Object]] = {}
         self._components: dict[str, dict[str, Object]] = {}
+        self._access_policies: dict[str, list[Object]] = {}
         self._good: dict[tuple[str, str], Object] = {}
         self._deleted: dict[tuple[str, str], None] = {}
         self._served: frozenset[str] | None = None
@@ -56,6 +57,19 @@ class Catalog:
     def components(self, namespace: str) -> list[Object]:
         found = self._components.get(namespace, {}) if self.serves(namespace) else {}
         return [found[name] for name in sorted(found)]
+
+    def access_policies(self, namespace: str) -> list[Object]:
+        return self._access_policies.get(namespace, [])
+
+    def put_access_policies(self, resources: list[Object]) -> None:
+        """These replace those of every namespace."""
+        before, self._access_policies = self._access_policies, {}
+        for resource in sorted(resources, key=_key):
+            self._access_policies.setdefault(_key(resource)[0], []).append(resource)
+        for namespace in before.keys() | self._access_policies.keys():
+            earlier = map(_content, before.get(namespace, ()))
+            if list(earlier) != list(map(_content, self.access_policies(namespace))):
+                self._notify(namespace)
 
     def put_configuration(self, resource: Object) -> None:
         key = namespace, name = _key(resource)

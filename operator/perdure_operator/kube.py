@@ -8,7 +8,7 @@ import asyncio
 import json
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,7 @@ _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|[\[\]{}]')
 
 def _kind(group: str, version: str, kind: str) -> Resource:
     # With `namespaced`, a path includes a namespace only if the caller gives one.
-    prefix, plural = "apis" if group else "api", f"{kind.lower()}s"
+    prefix, plural = "apis" if group else "api", re.sub("y$", "ie", kind.lower()) + "s"
     return Resource(prefix, group, version, kind, name=plural, namespaced=True)
 
 
@@ -43,6 +43,7 @@ EVENTS = _kind("", "v1", "Event")
 NAMESPACES = _kind("", "v1", "Namespace")
 CONFIGURATIONS = _kind("dapr.io", "v1alpha1", "Configuration")
 COMPONENTS = _kind("dapr.io", "v1alpha1", "Component")
+ACCESS_POLICIES = _kind("dapr.io", "v1alpha1", "WorkflowAccessPolicy")
 TOKEN_REVIEWS = _kind("authentication.k8s.io", "v1", "TokenReview")
 MUTATING_WEBHOOKS = _kind("admissionregistration.k8s.io", "v1", "MutatingWebhookConfiguration")
 
@@ -108,6 +109,18 @@ class Kube:
     async def list(self, kind: Resource, namespace: str | None, labels: str = "") -> list[Object]:
         found = await self.request("GET", path_of(kind, namespace), label_selector=labels or None)
         return list(found["items"] or ())
+
+    async def wait_for_change(self, kind: Resource, version: str, seconds: float) -> None:
+        """Returns once one has changed since that version of their list, or after `seconds`."""
+        watch = {"watch": "true", "resource_version": version, "serialize": False}
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    reply = await self._client.request("GET", path_of(kind, None), **watch)
+                    with closing(reply):
+                        await reply.content.readany()
+        except (DynamicApiError, aiohttp.ClientError, OSError, config.ConfigException) as error:
+            raise KubeError(0, f"cannot watch {kind.name}: {type(error).__name__}") from error
 
     async def request(self, method: str, path: str, body: object = None, **options: Any) -> Object:
         """`options` are those of the dynamic client, such as `label_selector`."""

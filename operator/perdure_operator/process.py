@@ -15,6 +15,8 @@ from perdure.metrics import Registry
 from perdure.status_ports import health_application, listen, metrics_application, serve_until_closed
 from perdure.tasks import Tasks, supervise
 from perdure.transport import CannotListen
+from perdure_operator.access.feed import PolicyFeed
+from perdure_operator.access.reconciler import PolicyReconciler
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery
 from perdure_operator.inject import webhook
@@ -98,6 +100,11 @@ class _Replica:
             clock,
             self.registry,
         )
+        self._policy_feed = PolicyFeed(kube, self._catalog)
+        self._policy_reconciler = PolicyReconciler(
+            kube, self._catalog, self._policy_feed, self._delivery, settings, clock
+        )
+        self._policy_feed.on_read = self._policy_reconciler.wake
         self._feed.on_read = self._reconciler.wake
         self._admitting = asyncio.Event()
         self._tasks = Tasks()
@@ -106,6 +113,8 @@ class _Replica:
     async def run(self) -> None:
         self._spawn(self._feed.run, "resource feed")
         self._spawn(self._watch, "watches")
+        self._spawn(self._policy_feed.run, "access policy feed")
+        self._spawn(self._policy_reconciler.run, "access policy reconciler")
         self._spawn(self._reconciler.run, "reconciler")
         self._spawn(self._start_serving_pods, "start-up")
         try:
@@ -134,7 +143,8 @@ class _Replica:
     def why_not_ready(self) -> str | None:
         is_open = self._admitting.is_set() and self._delivery.listening.is_set()
         closed = None if is_open else "the webhook and delivery ports are not both open"
-        return self._pki_problem or self._feed.why_not_ready or closed
+        unread = self._feed.why_not_ready or self._policy_feed.why_not_ready
+        return self._pki_problem or unread or closed
 
     async def _watch(self) -> None:
         await self._catalog.synced()
@@ -160,6 +170,7 @@ class _Replica:
         self._spawn(self._pki.keep_server_certificate, "certificate renewal")
         self._spawn(self._pki.keep_secrets, "Secret renewal")
         self._spawn(lambda: webhook.serve(self._settings, self._pki, self._admitting), "webhook")
+        await self._policy_feed.synced.wait()  # Or a sidecar would start with its app open.
         self._spawn(self._delivery.run, "delivery")
         self._spawn(self._follow_sidecars, "connected sidecars")
 
@@ -169,4 +180,5 @@ class _Replica:
         log.info("the operator is ready")
         while True:
             self._reconciler.wake()
+            self._policy_reconciler.wake()
             await self._delivery.changed()

@@ -5,6 +5,7 @@ import gc
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any, TypeAlias, TypeVar
@@ -12,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
 from perdure.manifests import App, Configuration, ManifestError
+from perdure.manifests.checks.access_policies import FoundPolicies
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.pre_stop import SOCKET_NAME
@@ -21,6 +23,7 @@ from perdure.tasks import Tasks
 from perdure.together import until_one_ends
 from perdure.wire import dapr_api_pb2 as api
 from perdure_sidecar import tracing
+from perdure_sidecar.access_policies import AccessPolicies, PolicyFileWatch
 from perdure_sidecar.allocator import return_large_blocks
 from perdure_sidecar.api.access import Access
 from perdure_sidecar.api.backend import Backend
@@ -74,6 +77,8 @@ _CLOSING_TIME = 1.5
 
 Changes: TypeAlias = Callable[[Callable[[Configuration], None]], Coroutine[Any, Any, None]]
 """Hands each changed Configuration to a callback, until it is cancelled."""
+PolicyChanges: TypeAlias = Callable[[Callable[[FoundPolicies], None]], Coroutine[Any, Any, None]]
+"""The same, for the app's WorkflowAccessPolicies."""
 Prepare: TypeAlias = Callable[[Store, BlobStores, Policy], Coroutine[Any, Any, None]]
 """Work on the open store that has to end before any workflow runs. A stop cancels it."""
 
@@ -90,6 +95,7 @@ async def serve(
     async with AsyncExitStack() as stack:
         changes: Changes
         components: ComponentSource
+        policy_changes: PolicyChanges
         prepare: Prepare | None = None
         if options.pod:
             from perdure_sidecar.pod.link import OperatorLink  # Standalone starts without it.
@@ -101,6 +107,7 @@ async def serve(
             if stop.done():
                 return
             app, changes, components = started.result(), link.follow, link
+            policy_changes = link.policies.follow
             if options.pod.import_from_dapr:
                 from perdure_sidecar.pod.switch_over import switch_over
 
@@ -108,12 +115,16 @@ async def serve(
         else:
             changes = ConfigurationWatch(options, environ).run
             components = ComponentFiles(options, environ)
+            policy_files = PolicyFileWatch(options, environ)
             app = components.load()
+            policy_changes = partial(policy_files.run, app.access_policies)
         for note in app.notes:
             log.info("%s", note)
         for warning in (*app.warnings, *(() if options.daprd else app.daprd_only)):
             log.warning("%s", warning)
-        sidecar = Sidecar(options, app, changes, components, environ, embedded_jobs, stopper)
+        sidecar = Sidecar(
+            options, app, changes, components, policy_changes, environ, embedded_jobs, stopper
+        )
         await sidecar.run(stop, on_ready, prepare)
 
 
@@ -130,6 +141,7 @@ class Sidecar:
         app: App,
         changes: Changes,
         components: ComponentSource,
+        policy_changes: PolicyChanges,
         environ: Mapping[str, str],
         embedded_jobs: Callable[[Clock], Jobs],
         stopper: Stop,
@@ -138,6 +150,7 @@ class Sidecar:
         self._embedded_jobs = embedded_jobs
         self._changes = changes
         self._components = components
+        self._policy_changes = policy_changes
         self._app = app
         self._environ = environ
         self._settings = settings_for(options, app.configuration, environ)
@@ -146,6 +159,8 @@ class Sidecar:
         self._registry = Registry(labels, app.configuration.metrics.relabel)
         self._clock = SystemClock()
         self._signer = signer_for(options, app.configuration, self._clock)
+        self._policies = AccessPolicies(options, app.access_policies, signs=bool(self._signer))
+        self._settings = replace(self._settings, access=self._policies.access)
         self._rng = Random()
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         self._backend = Backend(self._engine)
@@ -210,6 +225,7 @@ class Sidecar:
             tasks = Tasks()
             stack.push_async_callback(tasks.close)
             tasks.spawn_critical(reloading, "configuration")
+            tasks.spawn_critical(self._policy_changes(partial(self._protect, engine)), "policies")
             if self._daprd:
                 tasks.spawn_critical(self._daprd.watch(in_pod=bool(options.pod)), "daprd")
             await _first_of(engine.begun(), stop, refusal)
@@ -285,6 +301,12 @@ class Sidecar:
         engine.reconfigure(self._settings)
         log.info("applied the changed Configuration", extra={"fast_path": configuration.fast_path})
 
+    def _protect(self, engine: Engine, found: FoundPolicies) -> None:
+        self._policies.update(found)
+        if self._policies.access != self._settings.access:
+            self._settings = replace(self._settings, access=self._policies.access)
+            engine.reconfigure(self._settings)
+
     async def _listen(self) -> dict[str, int]:
         options, backend, access = self._options, self._backend, self._access
         configuration, listeners = self._app.configuration, self._listeners
@@ -295,7 +317,11 @@ class Sidecar:
         ]
         workflows = WorkflowApi(backend, self._rng)
         metadata = MetadataApi(
-            backend, options.app_id, configuration.enabled_features(), components
+            backend,
+            options.app_id,
+            configuration.enabled_features(),
+            components,
+            self._policies.names,
         )
         handlers = {
             **TaskHub(backend, self._polls, daprd).handlers(),

@@ -229,8 +229,3 @@ def test_unrelated_resources_never_stop_start_up(files):
     for name in ("pubsub", "actorstatestore", "broken", "retries", "patch", "theirs"):
         assert f"{name} (" in note
     assert (app.state_store.name, app.warnings) == ("store", [])
-
-
-def test_an_access_policy_for_this_app_is_refused(files):
-    files.resource("apiVersion: dapr.io/v1alpha1\nkind: WorkflowAccessPolicy\nscopes: [orders]")
-    assert "resource.yaml:2: WorkflowAccessPolicy is not built yet" in files.refusal()

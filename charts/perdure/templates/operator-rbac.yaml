@@ -11,10 +11,10 @@ metadata:
     {{- include "perdure.labels" (list $ "operator") | nindent 4 }}
 rules:
   - apiGroups: [dapr.io]
-    resources: [configurations, components]
+    resources: [configurations, components, workflowaccesspolicies]
     verbs: [get, list, watch]
   - apiGroups: [dapr.io]
-    resources: [configurations/status]
+    resources: [configurations/status, workflowaccesspolicies/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]

@@ -17,8 +17,10 @@ def form_cluster(plans: Sequence[AppPlan]) -> tuple[list[str], list[AppPlan]]:
     port = reserve_port()
     own: Flags = {}
     certificates: list[Flags] = [{} for _ in plans]
-    # Without TLS, the sidecars' internal ports would be a way around the token.
-    if os.environ.get("DAPR_API_TOKEN") or any(plan.enables_mtls() for plan in plans):
+    # Without TLS, the sidecars' internal ports would be a way around the token or a policy.
+    if os.environ.get("DAPR_API_TOKEN") or any(
+        plan.enables_mtls() or plan.has_access_policy() for plan in plans
+    ):
         from perdure.transport.identity import SCHEDULER, Identity
         from perdure_cli.run.certificates import issue
 

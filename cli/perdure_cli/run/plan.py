@@ -61,6 +61,22 @@ class AppPlan:
             return configuration.spec.mtls.enabled
         return False
 
+    def has_access_policy(self) -> bool:
+        from perdure.manifests.checks.access_policies import in_files
+        from perdure.manifests.problems import Findings
+        from perdure.manifests.source.files import find
+
+        findings = Findings()  # The sidecar reports them, and the run ends.
+        found = in_files(
+            self.paths("config"),
+            find(self.paths("resources-path"), findings),
+            findings,
+            app_id=self.app_id,
+            namespace=namespace(),
+            environ=os.environ,
+        )
+        return bool(found.valid)
+
 
 def namespace() -> str:
     return os.environ.get("NAMESPACE") or "default"

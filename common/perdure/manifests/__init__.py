@@ -10,6 +10,7 @@ The entry points are `app` for files, `delivered` for Kubernetes and `offline` f
 from perdure.manifests.app import App, load_app, load_configuration
 from perdure.manifests.problems import Location, ManifestError
 from perdure.manifests.schema.access import ApiSpec
+from perdure.manifests.schema.access_policy import WorkflowAccessPolicy
 from perdure.manifests.schema.component import Component, ResolvedComponent
 from perdure.manifests.schema.configuration import Configuration
 from perdure.manifests.schema.workflow import OffloadSettings
@@ -23,6 +24,7 @@ __all__ = [
     "ManifestError",
     "OffloadSettings",
     "ResolvedComponent",
+    "WorkflowAccessPolicy",
     "load_app",
     "load_configuration",
 ]

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from perdure.manifests.checks import blob_stores, daprd, features, offload, state_store
+from perdure.manifests.checks import (
+    access_policies,
+    blob_stores,
+    daprd,
+    features,
+    offload,
+    state_store,
+)
+from perdure.manifests.checks.access_policies import FoundPolicies
 from perdure.manifests.checks.resolving import Resolver, check_allowed
 from perdure.manifests.problems import Findings, ManifestError
 from perdure.manifests.schema.component import Component, ComponentInfo, ResolvedComponent
@@ -40,6 +48,7 @@ class App:
     """A warning for each resource that only a daprd serves. A sidecar without one logs them."""
     secret_files: Sequence[Path] = ()
     """The files that secrets were read from, which a running sidecar watches."""
+    access_policies: FoundPolicies = field(default_factory=FoundPolicies)
 
 
 def load_configuration(
@@ -70,11 +79,10 @@ def load_app(
     as_resources = [files.identity(file) for file in resource_files]
     as_configuration = [files.identity(file) for file in config_files]
 
-    layers, policies = [], []
+    layers = []
     for file, identity in zip(config_files, as_configuration, strict=True):
         documents = files.read(file, findings, environ)
         layers += _configurations(documents, identity in as_resources, findings)
-        policies += [d for d in documents if kinds.kind_of(d) == kinds.ACCESS_POLICY]
     configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
 
     components, out_of_scope, for_daprd = [], [], []
@@ -83,27 +91,28 @@ def load_app(
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION and identity in as_configuration:
                 continue
+            if kind == kinds.ACCESS_POLICY:
+                continue
             if not kinds.applies(document, app_id, namespace):
                 out_of_scope.append(document)
                 findings.ignored_resources.append(f"{kinds.label(document)} of another app")
             elif kind == kinds.COMPONENT:
                 components.append(document)
-            elif kind == kinds.ACCESS_POLICY:
-                policies.append(document)
             elif kind == kinds.CONFIGURATION:
                 findings.warn(document.at(), "this Configuration is not used: pass it to --config")
             elif daprd.serves(document):
                 for_daprd.append(daprd.warning_for(document))
             else:
                 findings.ignored_resources.append(kinds.label(document))
-    for policy in policies:
-        if kinds.applies(policy, app_id, namespace):
-            features.refuse_access_policy(policy, findings)
+    policies = access_policies.in_files(
+        config_files, resource_files, findings, app_id=app_id, namespace=namespace, environ=environ
+    )
 
     resolvers = partial(
         Resolver, components, configuration, app_id=app_id, namespace=namespace, environ=environ
     )
     app = assemble(offload.OffloadCheck(configuration, layers, findings), components, resolvers)
+    app = replace(app, access_policies=policies)
     if app.state_store is None:
         state_store.warn_unmarked(components, findings)
         _warn_out_of_scope(out_of_scope, app_id, namespace, findings)
@@ -194,7 +203,8 @@ def _configurations(
     found = [
         document
         for document in documents
-        if kinds.kind_of(document) == kinds.CONFIGURATION or not document.text("kind")
+        if kinds.kind_of(document) == kinds.CONFIGURATION
+        or not (document.text("kind") or kinds.kind_of(document) == kinds.ACCESS_POLICY)
     ]
     if documents and not found:
         findings.refuse(
@@ -210,7 +220,7 @@ def _configurations(
                     f"this file also holds {kinds.label(found[0])}, and a sidecar has only one",
                     "Put each in its own file, and repeat --config to overlay them.",
                 )
-        elif also_resources:
+        elif also_resources or kinds.kind_of(document) == kinds.ACCESS_POLICY:
             continue
         elif kinds.kind_of(document) == kinds.COMPONENT and state_store.may_be_marked(document):
             if found:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from perdure.manifests.app import App, assemble
-from perdure.manifests.checks import blob_stores, features, offload, state_store
+from perdure.manifests.checks import access_policies, blob_stores, features, offload, state_store
 from perdure.manifests.checks.resolving import BUILT_IN_STORE, KUBERNETES, ClusterSecrets, Resolver
 from perdure.manifests.problems import Findings, KeyPath, Location, ManifestError
+from perdure.manifests.schema.access_policy import WorkflowAccessPolicy
 from perdure.manifests.schema.configuration import Configuration
 from perdure.manifests.source import annotation, kinds
 from perdure.manifests.source.documents import Document
@@ -61,6 +62,14 @@ def read_configuration(resource: Resource | None, beside_daprd: bool = False) ->
     configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
     findings.raise_problems()
     return configuration
+
+
+def read_access_policy(resource: Resource) -> WorkflowAccessPolicy:
+    """Raises `ManifestError` with every problem found."""
+    findings = Findings()
+    if policy := access_policies.read(_document(resource), findings):
+        return policy
+    raise ManifestError(findings.problems)
 
 
 def build_app(

@@ -4,8 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from perdure.manifests.checks import blob_stores, daprd, features, offload, state_store
+from perdure.manifests.checks import (
+    access_policies,
+    blob_stores,
+    daprd,
+    features,
+    offload,
+    state_store,
+)
 from perdure.manifests.problems import Findings, Location, ManifestError
+from perdure.manifests.schema.access_policy import WorkflowAccessPolicy
 from perdure.manifests.schema.component import Component
 from perdure.manifests.schema.configuration import Configuration
 from perdure.manifests.source import files, kinds
@@ -19,8 +27,8 @@ class Survey:
     `perdure validate` prints it. References to secrets are left unresolved.
     """
 
-    understood: list[tuple[Path, Configuration | Component]]
-    """The Configurations and the actor state stores."""
+    understood: list[tuple[Path, Configuration | Component | WorkflowAccessPolicy]]
+    """The Configurations, the actor state stores and the access policies."""
     notes: list[str]
     warnings: list[str]
 
@@ -28,7 +36,7 @@ class Survey:
 def survey(paths: Sequence[Path], environ: Mapping[str, str], beside_daprd: bool = False) -> Survey:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
-    understood: list[tuple[Path, Configuration | Component]] = []
+    understood: list[tuple[Path, Configuration | Component | WorkflowAccessPolicy]] = []
     stores: list[tuple[Component, Document]] = []
     others = []
     checks: list[offload.OffloadCheck] = []
@@ -44,7 +52,8 @@ def survey(paths: Sequence[Path], environ: Mapping[str, str], beside_daprd: bool
                 understood.append((file, configuration))
                 checks.append(offload.OffloadCheck(configuration, [document], findings))
             elif kind == kinds.ACCESS_POLICY:
-                features.refuse_access_policy(document, findings)
+                if policy := access_policies.read(document, findings):
+                    understood.append((file, policy))
             elif kind == kinds.COMPONENT and state_store.may_be_marked(document):
                 if store := _store(document, stores, findings):
                     stores.append((store, document))

@@ -371,6 +371,7 @@ class GetMetadataResponse(_message.Message):
     ACTOR_RUNTIME_FIELD_NUMBER: _builtins.int
     SCHEDULER_FIELD_NUMBER: _builtins.int
     WORKFLOWS_FIELD_NUMBER: _builtins.int
+    WORKFLOW_ACCESS_POLICIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     runtime_version: _builtins.str
     @_builtins.property
@@ -387,6 +388,8 @@ class GetMetadataResponse(_message.Message):
     def scheduler(self) -> Global___MetadataScheduler: ...
     @_builtins.property
     def workflows(self) -> Global___MetadataWorkflows: ...
+    @_builtins.property
+    def workflow_access_policies(self) -> _containers.RepeatedCompositeFieldContainer[Global___MetadataWorkflowAccessPolicy]: ...
     def __init__(
         self,
         *,
@@ -399,10 +402,11 @@ class GetMetadataResponse(_message.Message):
         actor_runtime: Global___ActorRuntime | None = ...,
         scheduler: Global___MetadataScheduler | None = ...,
         workflows: Global___MetadataWorkflows | None = ...,
+        workflow_access_policies: _abc.Iterable[Global___MetadataWorkflowAccessPolicy] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_scheduler", b"_scheduler", "_workflows", b"_workflows", "actor_runtime", b"actor_runtime", "scheduler", b"scheduler", "workflows", b"workflows"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scheduler", b"_scheduler", "_workflows", b"_workflows", "active_actors_count", b"active_actors_count", "actor_runtime", b"actor_runtime", "enabled_features", b"enabled_features", "extended_metadata", b"extended_metadata", "id", b"id", "registered_components", b"registered_components", "runtime_version", b"runtime_version", "scheduler", b"scheduler", "workflows", b"workflows"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scheduler", b"_scheduler", "_workflows", b"_workflows", "active_actors_count", b"active_actors_count", "actor_runtime", b"actor_runtime", "enabled_features", b"enabled_features", "extended_metadata", b"extended_metadata", "id", b"id", "registered_components", b"registered_components", "runtime_version", b"runtime_version", "scheduler", b"scheduler", "workflow_access_policies", b"workflow_access_policies", "workflows", b"workflows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__scheduler: _TypeAlias = _typing.Literal["scheduler"]  # noqa: Y015
     _WhichOneofArgType__scheduler: _TypeAlias = _typing.Literal["_scheduler", b"_scheduler"]  # noqa: Y015
@@ -414,6 +418,25 @@ class GetMetadataResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__workflows) -> _WhichOneofReturnType__workflows | None: ...
 
 Global___GetMetadataResponse: _TypeAlias = GetMetadataResponse  # noqa: Y015
+
+@_typing.final
+class MetadataWorkflowAccessPolicy(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MetadataWorkflowAccessPolicy: _TypeAlias = MetadataWorkflowAccessPolicy  # noqa: Y015
 
 @_typing.final
 class MetadataWorkflows(_message.Message):

@@ -29,6 +29,7 @@ class FollowRequest(_message.Message):
     PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     IMPORTS_FROM_DAPR_FIELD_NUMBER: _builtins.int
+    ENFORCES_ACCESS_POLICIES_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """The pod's projected service account token."""
     namespace: _builtins.str
@@ -39,6 +40,8 @@ class FollowRequest(_message.Message):
     """DER SubjectPublicKeyInfo, on P-256."""
     imports_from_dapr: _builtins.bool
     """Whether it imports from Dapr before it runs a workflow. It has to, if its pod asks for that."""
+    enforces_access_policies: _builtins.bool
+    """The first release does not."""
     @_builtins.property
     def running(self) -> Global___Running:
         """Absent while the sidecar starts, which it does on the first `Manifests` that it is sent."""
@@ -53,10 +56,11 @@ class FollowRequest(_message.Message):
         public_key: _builtins.bytes = ...,
         running: Global___Running | None = ...,
         imports_from_dapr: _builtins.bool = ...,
+        enforces_access_policies: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "configuration", b"configuration", "imports_from_dapr", b"imports_from_dapr", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "configuration", b"configuration", "enforces_access_policies", b"enforces_access_policies", "imports_from_dapr", b"imports_from_dapr", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -186,6 +190,7 @@ class Manifests(_message.Message):
     SECRETS_FIELD_NUMBER: _builtins.int
     UNMARKED_STORES_FIELD_NUMBER: _builtins.int
     OTHER_COMPONENTS_FIELD_NUMBER: _builtins.int
+    ACCESS_POLICIES_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """If set, why no sidecar can start: the Configuration is missing, for example. One that runs
     still gets the rest if there is a last good Configuration, so that its credentials follow.
@@ -206,6 +211,10 @@ class Manifests(_message.Message):
     def other_components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """For a sidecar with no daprd: the app's Components that were not sent, each as "NAME (TYPE)"."""
 
+    @_builtins.property
+    def access_policies(self) -> Global___AccessPolicies:
+        """It is there even beside a `problem`. Only an operator that knows of no policies leaves it out."""
+
     def __init__(
         self,
         *,
@@ -215,14 +224,85 @@ class Manifests(_message.Message):
         secrets: _abc.Iterable[Global___SecretValue] | None = ...,
         unmarked_stores: _abc.Iterable[_builtins.str] | None = ...,
         other_components: _abc.Iterable[_builtins.str] | None = ...,
+        access_policies: Global___AccessPolicies | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access_policies", b"access_policies"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "configuration", b"configuration", "other_components", b"other_components", "problem", b"problem", "secrets", b"secrets", "unmarked_stores", b"unmarked_stores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access_policies", b"access_policies", "components", b"components", "configuration", b"configuration", "other_components", b"other_components", "problem", b"problem", "secrets", b"secrets", "unmarked_stores", b"unmarked_stores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Manifests: _TypeAlias = Manifests  # noqa: Y015
+
+@_typing.final
+class AccessPolicies(_message.Message):
+    """The WorkflowAccessPolicies that may apply to the app, by name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ResourcesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As JSON. They may be invalid."""
+
+    @_builtins.property
+    def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Why each of the others could not be sent."""
+
+    def __init__(
+        self,
+        *,
+        resources: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problems", b"problems", "resources", b"resources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AccessPolicies: _TypeAlias = AccessPolicies  # noqa: Y015
 
 @_typing.final
 class SecretValue(_message.Message):

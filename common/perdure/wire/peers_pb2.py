@@ -27,7 +27,7 @@ from perdure.wire import state_pb2 as perdure_dot_wire_dot_state__pb2
 from perdure.wire import taskhub_pb2 as perdure_dot_wire_dot_taskhub__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/peers.proto\x12\rperdure.peers\x1a\x1dperdure/wire/deliveries.proto\x1a\x18perdure/wire/state.proto\x1a\x1aperdure/wire/taskhub.proto\"E\n\x07\x46orward\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x16.perdure.state.Command\"@\n\tForwarded\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x14.perdure.state.Reply\x12\x0e\n\x06raised\x18\x02 \x01(\x08\"\x8e\x01\n\x05Relay\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x31\n\x04turn\x18\x02 \x01(\x0b\x32!.perdure.taskhub.WorkflowResponseH\x00\x12\x35\n\x08\x61\x63tivity\x18\x03 \x01(\x0b\x32!.perdure.taskhub.ActivityResponseH\x00\x42\x08\n\x06\x61nswer\"E\n\x07TaskRef\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\x05\"Z\n\x08Greeting\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12+\n\x0boutstanding\x18\x03 \x03(\x0b\x32\x16.perdure.peers.TaskRef\"J\n\x05Offer\x12-\n\x04past\x18\xe9\x07 \x01(\x0b\x32\x1e.perdure.deliveries.Deliveries\x12\x12\n\thas_token\x18\x9a\x08 \x01(\x08\"o\n\x0cWorkerReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nuser_agent\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x65\x61\x66\x18\x03 \x01(\x08\x12\x17\n\x0flacks_workflows\x18\x04 \x03(\t\x12\x18\n\x10lacks_activities\x18\x05 \x03(\t\"\xf2\x02\n\nHostReport\x12\x0f\n\x07workers\x18\x01 \x01(\r\x12\x12\n\nactivities\x18\x02 \x01(\r\x12\x0c\n\x04room\x18\x03 \x01(\r\x12\x10\n\x08received\x18\x04 \x01(\x04\x12(\n\x08\x64\x65\x63lined\x18\x05 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x12$\n\x04lost\x18\x06 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x12?\n\x0croom_by_name\x18\x07 \x03(\x0b\x32).perdure.peers.HostReport.RoomByNameEntry\x12\x33\n\x0eworker_reports\x18\x08 \x03(\x0b\x32\x1b.perdure.peers.WorkerReport\x12&\n\x06unsent\x18\x32 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x1a\x31\n\x0fRoomByNameEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"c\n\nRemoteTurn\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\x12\x0c\n\x04item\x18\x05 \x01(\x0c\"C\n\x0cRemoteAnswer\x12\x33\n\x08response\x18\x01 \x01(\x0b\x32!.perdure.taskhub.WorkflowResponse\"U\n\tSlotQuery\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\'\n\x07release\x18\x03 \x01(\x0b\x32\x16.perdure.peers.TaskRef\"\x90\x01\n\x0bSlotHolders\x12\x32\n\x07holders\x18\x01 \x03(\x0b\x32!.perdure.peers.SlotHolders.Holder\x1aM\n\x06Holder\x12$\n\x04task\x18\x01 \x01(\x0b\x32\x16.perdure.peers.TaskRef\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18perdure/wire/peers.proto\x12\rperdure.peers\x1a\x1dperdure/wire/deliveries.proto\x1a\x18perdure/wire/state.proto\x1a\x1aperdure/wire/taskhub.proto\"\\\n\x07\x46orward\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\'\n\x07\x63ommand\x18\x02 \x01(\x0b\x32\x16.perdure.state.Command\x12\x15\n\rsender_app_id\x18n \x01(\t\"@\n\tForwarded\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x14.perdure.state.Reply\x12\x0e\n\x06raised\x18\x02 \x01(\x08\"\x8e\x01\n\x05Relay\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x31\n\x04turn\x18\x02 \x01(\x0b\x32!.perdure.taskhub.WorkflowResponseH\x00\x12\x35\n\x08\x61\x63tivity\x18\x03 \x01(\x0b\x32!.perdure.taskhub.ActivityResponseH\x00\x42\x08\n\x06\x61nswer\"E\n\x07TaskRef\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x14\n\x0c\x65xecution_id\x18\x02 \x01(\t\x12\x0f\n\x07task_id\x18\x03 \x01(\x05\"Z\n\x08Greeting\x12\x10\n\x08owner_id\x18\x01 \x01(\t\x12\x0f\n\x07host_id\x18\x02 \x01(\t\x12+\n\x0boutstanding\x18\x03 \x03(\x0b\x32\x16.perdure.peers.TaskRef\"J\n\x05Offer\x12-\n\x04past\x18\xe9\x07 \x01(\x0b\x32\x1e.perdure.deliveries.Deliveries\x12\x12\n\thas_token\x18\x9a\x08 \x01(\x08\"o\n\x0cWorkerReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x12\n\nuser_agent\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x65\x61\x66\x18\x03 \x01(\x08\x12\x17\n\x0flacks_workflows\x18\x04 \x03(\t\x12\x18\n\x10lacks_activities\x18\x05 \x03(\t\"\xf2\x02\n\nHostReport\x12\x0f\n\x07workers\x18\x01 \x01(\r\x12\x12\n\nactivities\x18\x02 \x01(\r\x12\x0c\n\x04room\x18\x03 \x01(\r\x12\x10\n\x08received\x18\x04 \x01(\x04\x12(\n\x08\x64\x65\x63lined\x18\x05 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x12$\n\x04lost\x18\x06 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x12?\n\x0croom_by_name\x18\x07 \x03(\x0b\x32).perdure.peers.HostReport.RoomByNameEntry\x12\x33\n\x0eworker_reports\x18\x08 \x03(\x0b\x32\x1b.perdure.peers.WorkerReport\x12&\n\x06unsent\x18\x32 \x03(\x0b\x32\x16.perdure.peers.TaskRef\x1a\x31\n\x0fRoomByNameEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"c\n\nRemoteTurn\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x11\n\tworker_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x13\n\x0binstance_id\x18\x04 \x01(\t\x12\x0c\n\x04item\x18\x05 \x01(\x0c\"C\n\x0cRemoteAnswer\x12\x33\n\x08response\x18\x01 \x01(\x0b\x32!.perdure.taskhub.WorkflowResponse\"U\n\tSlotQuery\x12\x11\n\tmember_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\'\n\x07release\x18\x03 \x01(\x0b\x32\x16.perdure.peers.TaskRef\"\x90\x01\n\x0bSlotHolders\x12\x32\n\x07holders\x18\x01 \x03(\x0b\x32!.perdure.peers.SlotHolders.Holder\x1aM\n\x06Holder\x12$\n\x04task\x18\x01 \x01(\x0b\x32\x16.perdure.peers.TaskRef\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,31 +37,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._loaded_options = None
   _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._serialized_options = b'8\001'
   _globals['_FORWARD']._serialized_start=128
-  _globals['_FORWARD']._serialized_end=197
-  _globals['_FORWARDED']._serialized_start=199
-  _globals['_FORWARDED']._serialized_end=263
-  _globals['_RELAY']._serialized_start=266
-  _globals['_RELAY']._serialized_end=408
-  _globals['_TASKREF']._serialized_start=410
-  _globals['_TASKREF']._serialized_end=479
-  _globals['_GREETING']._serialized_start=481
-  _globals['_GREETING']._serialized_end=571
-  _globals['_OFFER']._serialized_start=573
-  _globals['_OFFER']._serialized_end=647
-  _globals['_WORKERREPORT']._serialized_start=649
-  _globals['_WORKERREPORT']._serialized_end=760
-  _globals['_HOSTREPORT']._serialized_start=763
-  _globals['_HOSTREPORT']._serialized_end=1133
-  _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._serialized_start=1084
-  _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._serialized_end=1133
-  _globals['_REMOTETURN']._serialized_start=1135
-  _globals['_REMOTETURN']._serialized_end=1234
-  _globals['_REMOTEANSWER']._serialized_start=1236
-  _globals['_REMOTEANSWER']._serialized_end=1303
-  _globals['_SLOTQUERY']._serialized_start=1305
-  _globals['_SLOTQUERY']._serialized_end=1390
-  _globals['_SLOTHOLDERS']._serialized_start=1393
-  _globals['_SLOTHOLDERS']._serialized_end=1537
-  _globals['_SLOTHOLDERS_HOLDER']._serialized_start=1460
-  _globals['_SLOTHOLDERS_HOLDER']._serialized_end=1537
+  _globals['_FORWARD']._serialized_end=220
+  _globals['_FORWARDED']._serialized_start=222
+  _globals['_FORWARDED']._serialized_end=286
+  _globals['_RELAY']._serialized_start=289
+  _globals['_RELAY']._serialized_end=431
+  _globals['_TASKREF']._serialized_start=433
+  _globals['_TASKREF']._serialized_end=502
+  _globals['_GREETING']._serialized_start=504
+  _globals['_GREETING']._serialized_end=594
+  _globals['_OFFER']._serialized_start=596
+  _globals['_OFFER']._serialized_end=670
+  _globals['_WORKERREPORT']._serialized_start=672
+  _globals['_WORKERREPORT']._serialized_end=783
+  _globals['_HOSTREPORT']._serialized_start=786
+  _globals['_HOSTREPORT']._serialized_end=1156
+  _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._serialized_start=1107
+  _globals['_HOSTREPORT_ROOMBYNAMEENTRY']._serialized_end=1156
+  _globals['_REMOTETURN']._serialized_start=1158
+  _globals['_REMOTETURN']._serialized_end=1257
+  _globals['_REMOTEANSWER']._serialized_start=1259
+  _globals['_REMOTEANSWER']._serialized_end=1326
+  _globals['_SLOTQUERY']._serialized_start=1328
+  _globals['_SLOTQUERY']._serialized_end=1413
+  _globals['_SLOTHOLDERS']._serialized_start=1416
+  _globals['_SLOTHOLDERS']._serialized_end=1560
+  _globals['_SLOTHOLDERS_HOLDER']._serialized_start=1483
+  _globals['_SLOTHOLDERS_HOLDER']._serialized_end=1560
 # @@protoc_insertion_point(module_scope)

@@ -31,7 +31,10 @@ class Forward(_message.Message):
 
     MEMBER_ID_FIELD_NUMBER: _builtins.int
     COMMAND_FIELD_NUMBER: _builtins.int
+    SENDER_APP_ID_FIELD_NUMBER: _builtins.int
     member_id: _builtins.str
+    sender_app_id: _builtins.str
+    """The sender's app. It counts only where there is no certificate to say so."""
     @_builtins.property
     def command(self) -> _state_pb2.Command: ...
     def __init__(
@@ -39,10 +42,11 @@ class Forward(_message.Message):
         *,
         member_id: _builtins.str = ...,
         command: _state_pb2.Command | None = ...,
+        sender_app_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "member_id", b"member_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "member_id", b"member_id", "sender_app_id", b"sender_app_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

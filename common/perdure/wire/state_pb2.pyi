@@ -663,6 +663,7 @@ class Command(_message.Message):
     RECEIPT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     SENDER_FIELD_NUMBER: _builtins.int
+    CHECKED_NAME_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     EVENT_FIELD_NUMBER: _builtins.int
     TERMINATE_FIELD_NUMBER: _builtins.int
@@ -694,6 +695,8 @@ class Command(_message.Message):
     """Set on a command that may be repeated and is not harmless to repeat."""
     expires_at: _builtins.int
     """With `receipt`: after this instant the command is refused, as its receipt may be gone."""
+    checked_name: _builtins.str
+    """The workflow's name for which an access policy allowed the command. Its receiver sets it."""
     @_builtins.property
     def sender(self) -> Global___Origin:
         """With `event`: the action that sent it, if a workflow did."""
@@ -756,6 +759,7 @@ class Command(_message.Message):
         receipt: _builtins.str = ...,
         expires_at: _builtins.int = ...,
         sender: Global___Origin | None = ...,
+        checked_name: _builtins.str | None = ...,
         start: Global___Start | None = ...,
         event: _taskhub_pb2.EventRaisedEvent | None = ...,
         terminate: Global___Terminate | None = ...,
@@ -782,12 +786,17 @@ class Command(_message.Message):
         schedule: _schedules_pb2.Change | None = ...,
         schedule_index: _schedules_pb2.IndexChange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_checked_name", b"_checked_name", "activity", b"activity", "admit", b"admit", "checked_name", b"checked_name", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "explain", b"explain", "hand_over", b"hand_over", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activity", b"activity", "admit", b"admit", "app_id", b"app_id", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_checked_name", b"_checked_name", "activity", b"activity", "admit", b"admit", "app_id", b"app_id", "checked_name", b"checked_name", "discard", b"discard", "event", b"event", "event_or_start", b"event_or_start", "expires_at", b"expires_at", "explain", b"explain", "hand_over", b"hand_over", "instance_id", b"instance_id", "kind", b"kind", "notice", b"notice", "purge", b"purge", "read", b"read", "receipt", b"receipt", "reconcile", b"reconcile", "rerun", b"rerun", "resolve", b"resolve", "result", b"result", "resume", b"resume", "retry", b"retry", "schedule", b"schedule", "schedule_index", b"schedule_index", "sender", b"sender", "slots", b"slots", "stall_report", b"stall_report", "start", b"start", "suspend", b"suspend", "terminate", b"terminate", "tree", b"tree", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__checked_name: _TypeAlias = _typing.Literal["checked_name"]  # noqa: Y015
+    _WhichOneofArgType__checked_name: _TypeAlias = _typing.Literal["_checked_name", b"_checked_name"]  # noqa: Y015
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start", "event", "terminate", "suspend", "resume", "purge", "notice", "result", "wait", "reconcile", "activity", "read", "tree", "rerun", "stall_report", "discard", "explain", "hand_over", "retry", "resolve", "event_or_start", "admit", "slots", "schedule", "schedule_index"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checked_name) -> _WhichOneofReturnType__checked_name | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Command: _TypeAlias = Command  # noqa: Y015
@@ -1689,6 +1698,7 @@ class Relative(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     PARENT_FIRST_EXECUTION_ID_FIELD_NUMBER: _builtins.int
     LEFT_CHILDREN_FIELD_NUMBER: _builtins.int
+    PURGE_DENIED_FIELD_NUMBER: _builtins.int
     app_id: _builtins.str
     instance_id: _builtins.str
     execution_id: _builtins.str
@@ -1699,6 +1709,8 @@ class Relative(_message.Message):
     created_at: _builtins.int
     parent_first_execution_id: _builtins.str
     left_children: _builtins.bool
+    purge_denied: _builtins.bool
+    """An access policy would not let a purge of the tree's root reach it."""
     @_builtins.property
     def origin(self) -> Global___Origin:
         """These three are its header's."""
@@ -1716,10 +1728,11 @@ class Relative(_message.Message):
         origin: Global___Origin | None = ...,
         parent_first_execution_id: _builtins.str = ...,
         left_children: _builtins.bool = ...,
+        purge_denied: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["origin", b"origin"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "created_at", b"created_at", "execution_id", b"execution_id", "instance_id", b"instance_id", "left_children", b"left_children", "live", b"live", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "created_at", b"created_at", "execution_id", b"execution_id", "instance_id", b"instance_id", "left_children", b"left_children", "live", b"live", "origin", b"origin", "parent_first_execution_id", b"parent_first_execution_id", "purge_denied", b"purge_denied", "stalled", b"stalled", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1253,11 +1253,19 @@ class PropagatedHistoryChunk(_message.Message):
     APPID_FIELD_NUMBER: _builtins.int
     INSTANCEID_FIELD_NUMBER: _builtins.int
     WORKFLOWNAME_FIELD_NUMBER: _builtins.int
+    RAWSIGNATURES_FIELD_NUMBER: _builtins.int
+    SIGNINGCERTCHAINS_FIELD_NUMBER: _builtins.int
     appId: _builtins.str
     instanceId: _builtins.str
     workflowName: _builtins.str
     @_builtins.property
     def rawEvents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
+    @_builtins.property
+    def rawSignatures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Perdure puts one `state.Signature` in the first, and that signature's certificates in the second."""
+
+    @_builtins.property
+    def signingCertChains(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
@@ -1265,10 +1273,12 @@ class PropagatedHistoryChunk(_message.Message):
         appId: _builtins.str = ...,
         instanceId: _builtins.str = ...,
         workflowName: _builtins.str = ...,
+        rawSignatures: _abc.Iterable[_builtins.bytes] | None = ...,
+        signingCertChains: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["appId", b"appId", "instanceId", b"instanceId", "rawEvents", b"rawEvents", "workflowName", b"workflowName"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["appId", b"appId", "instanceId", b"instanceId", "rawEvents", b"rawEvents", "rawSignatures", b"rawSignatures", "signingCertChains", b"signingCertChains", "workflowName", b"workflowName"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,6 +19,7 @@ from perdure.transport.grpc.server import reloading_credentials
 from perdure.wire import operator_pb2 as wire
 from perdure_operator import events
 from perdure_operator.catalog import Catalog
+from perdure_operator.delivery.access_policies import Target, policies_for
 from perdure_operator.delivery.identity import (
     Caller,
     Refusal,
@@ -75,6 +76,7 @@ class _Stream:
     gates: frozenset[str] | None
     """None until the sidecar has been sent manifests that it can start with."""
     components_changed: bool = False
+    enforces_policies: bool = False
     superseded: bool = False
     secrets: dict[str, bytes] = field(default_factory=dict)
     """The digest of each Secret that its last manifests were made from, by name."""
@@ -153,6 +155,14 @@ class Delivery:
                     found.setdefault(stream.caller.configuration, []).append(running)
         return list(self._by_configuration[namespace].get(configuration_name, ()))
 
+    def policy_targets(self, namespace: str) -> list[Target]:
+        """The running sidecars on this replica, sorted by pod."""
+        return [
+            Target(pod, stream.caller.identity.app_id, stream.enforces_policies)
+            for pod, (*_, stream) in sorted(self._streams.get(namespace, {}).items())
+            if stream.gates is not None
+        ]
+
     def changed(self) -> Coroutine[Any, Any, object]:
         """Waits for a sidecar to connect or leave after this call, even if it is awaited later."""
         return self._changed.wait()
@@ -208,6 +218,7 @@ class Delivery:
         log.info("issued a certificate", extra={"app": str(caller.identity), "pod": caller.pod})
         gates = frozenset(request.running.gates[:MAX_GATES])
         stream = _Stream(caller, gates if request.HasField("running") else None)
+        stream.enforces_policies = request.enforces_access_policies
         if changed := request.running.changed_components[:MAX_CHANGED_COMPONENTS]:
             stream.components_changed = True
             await self._post_restart_needed(caller, changed)
@@ -237,15 +248,20 @@ class Delivery:
             and self._catalog.serves(namespace)
             and self._pki.trust_bundle == certificate.trust_bundle
         ):
-            if (view := View.of(caller, self._catalog)) != seen or stream.secrets_changed:
+            view = View.of(caller, self._catalog)
+            policies = policies_for(caller, self._catalog) if stream.enforces_policies else None
+            if (view, policies) != seen or stream.secrets_changed:
                 async with asyncio.timeout(_LOOKUP_TIMEOUT_SECONDS), self._lookups:
                     # The pod may have gone, or lost its annotations, since its call began.
                     if seen is not None and not await is_unchanged(caller, self._kube):
                         return
                     manifests, gates = await self._manifests(stream, view)
+                if policies is not None:
+                    manifests.access_policies.SetInParent()
+                    manifests.access_policies.MergeFrom(policies)
                 if manifests != sent:
                     await _send(context, wire.Update(manifests=manifests))
-                seen, sent = view, manifests
+                seen, sent = (view, policies), manifests
                 if stream.gates is None and not manifests.problem:
                     stream.gates = gates
                     self._notify()

@@ -23,12 +23,14 @@ _CODES: Mapping[type[errors.WorkflowError], Codes] = {
     errors.NotFound: Codes(Code.NOT_FOUND, 404),
     errors.AlreadyExists: Codes(Code.ALREADY_EXISTS, 500),
     errors.NotFinished: Codes(Code.UNKNOWN, 500),
+    errors.WorkflowAccessPolicyDenied: Codes(Code.PERMISSION_DENIED, 403),
     errors.Unavailable: Codes(Code.UNAVAILABLE, 503),
     errors.WorkflowError: Codes(Code.UNKNOWN, 500),
 }
 
 _GRPC_FOR_HTTP: Mapping[int, Code] = {
     400: Code.INVALID_ARGUMENT,
+    403: Code.PERMISSION_DENIED,
     404: Code.NOT_FOUND,
     413: Code.RESOURCE_EXHAUSTED,
     429: Code.RESOURCE_EXHAUSTED,

@@ -162,8 +162,7 @@ class HttpApi:
         return _json(200, _renamed(MessageToDict(self._metadata.get()), names))
 
     async def _merged_metadata(self, daprd: HttpRelay, request: web.Request) -> web.StreamResponse:
-        workflows = MessageToDict(self._metadata.workflows())
-        return await daprd.serve_amended(request, {"workflows": workflows})
+        return await daprd.serve_amended(request, MessageToDict(self._metadata.workflows()))
 
     async def _shutdown(self, request: web.Request) -> web.Response:
         await self._shut_down("http", request.headers)

@@ -1,6 +1,6 @@
 """Dapr's metadata API: what this sidecar is, and the attributes that its app has set."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 
 from perdure.wire import dapr_api_pb2 as api
@@ -25,16 +25,18 @@ class MetadataApi:
         app_id: str,
         features: Sequence[str],
         components: Sequence[api.RegisteredComponents],
+        policy_names: Callable[[], Sequence[str]] = tuple,
     ) -> None:
         self.app_id = app_id
         self._backend = backend
         self._features = features
         self._components = components
+        self._policy_names = policy_names
         self._attributes: dict[str, str] = {}
 
     def get(self) -> api.GetMetadataResponse:
         ready, schedulers = self._backend.ready, self._backend.schedulers()
-        return api.GetMetadataResponse(
+        metadata = api.GetMetadataResponse(
             id=self.app_id,
             runtime_version=version("perdure"),
             enabled_features=self._features,
@@ -45,12 +47,16 @@ class MetadataApi:
                 host_ready=ready,
             ),
             scheduler=api.MetadataScheduler(connected_addresses=schedulers) if schedulers else None,
-            workflows=self.workflows(),
         )
+        metadata.MergeFrom(self.workflows())
+        return metadata
 
-    def workflows(self) -> api.MetadataWorkflows:
+    def workflows(self) -> api.GetMetadataResponse:
         """Beside a daprd, this is the only part of the metadata that is Perdure's."""
-        return api.MetadataWorkflows(connected_workers=self._backend.connected_workers)
+        return api.GetMetadataResponse(
+            workflows=api.MetadataWorkflows(connected_workers=self._backend.connected_workers),
+            workflow_access_policies=[{"name": name} for name in self._policy_names()],
+        )
 
     def set(self, key: str, value: str) -> None:
         if not key:

@@ -8,6 +8,7 @@ from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.cluster.directory import Directory
+from perdure_sidecar.cluster.gate import AccessGate, Caller
 from perdure_sidecar.cluster.roster import Roster
 from perdure_sidecar.core.envelopes import refs_in
 from perdure_sidecar.core.errors import Unavailable, Unsupported, WorkflowError
@@ -47,7 +48,7 @@ class Forwarding:
     """Sends commands and workers' answers to other sidecars, and takes theirs. `Replica` owns it.
 
     It performs a command only if this sidecar owns the instance, and lets another app send only
-    what a client of this app could, or ask for work in its own name.
+    what a client of this app could, or ask for work in its own name. An access policy narrows that.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Forwarding:
         self._context = context
         self._engine = engine
         self._roster = roster
+        self._gate = AccessGate(context, engine)
         for method in dict.fromkeys((FORWARD, *METHODS.values())):
             handlers.add_unary(method, self._take_command)
         handlers.add_unary(RELAY, self._take_answer)
@@ -92,7 +94,7 @@ class Forwarding:
             raise Unavailable("No scheduler has answered this sidecar yet. Try again.")
         read = st.Command(app_id=roster.identity.app_id, instance_id="-", read=st.Read())
         for peer in list(roster.peers.values()):
-            request = wire.Forward(member_id=peer.id, command=read).SerializeToString()
+            request = self._request(peer, read)
             try:
                 await roster.call(peer, METHODS[kind], request, FORWARD_TIMEOUT)
             except UnknownMethod as error:
@@ -106,8 +108,12 @@ class Forwarding:
                     f"{error}. Try again."
                 ) from error
 
+    def _request(self, to: Member, command: st.Command) -> bytes:
+        own = self._roster.identity.app_id
+        return wire.Forward(member_id=to.id, command=command, sender_app_id=own).SerializeToString()
+
     async def _call(self, owner: Member, command: st.Command) -> st.Reply:
-        request = wire.Forward(member_id=owner.id, command=command).SerializeToString()
+        request = self._request(owner, command)
         timeout = FORWARD_TIMEOUT + command.wait.seconds
         kind = str(command.WhichOneof("kind"))
         method = METHODS.get(kind, FORWARD)
@@ -165,8 +171,16 @@ class Forwarding:
         if caller and caller != self._roster.identity:
             check_open_to(caller.app_id, request.command)
         self._check_owner(request.command)
+        context, command = self._context, request.command
+        sender = caller.app_id if caller else request.sender_app_id
         try:
-            answer = wire.Forwarded(reply=await self._engine.perform(request.command))
+            if sender == self._roster.identity.app_id or not (
+                context.settings.access or context.signer
+            ):
+                reply = await self._engine.perform(command)
+            else:
+                reply = await self._gate.perform(command, Caller(sender, bool(caller)))
+            answer = wire.Forwarded(reply=reply)
         except WorkflowError as error:
             self._check_owner(request.command)
             answer = wire.Forwarded(reply=refusal_reply(error), raised=True)
@@ -192,6 +206,7 @@ def check_open_to(app_id: str, command: st.Command) -> None:
         command.start.origin.app_id,
         command.terminate.only_from.app_id,
         command.activity.caller,
+        command.sender.app_id,
     )
     # An envelope would make this app read, and later delete, the blob that it names.
     is_open = command.WhichOneof("kind") in OPEN_TO_OTHER_APPS and not refs_in(command)

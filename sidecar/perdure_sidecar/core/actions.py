@@ -82,10 +82,10 @@ def request(draft: Draft, event: pb.HistoryEvent) -> None:
         elif event.HasField("childWorkflowInstanceCreated"):
             _start_child(draft, event)
     except (InvalidRequest, Unsupported) as refusal:
-        _fail(draft, event, type(refusal).__name__, str(refusal))
+        fail(draft, event, type(refusal).__name__, str(refusal))
 
 
-def _fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: str) -> None:
+def fail(draft: Draft, scheduled: pb.HistoryEvent, error_type: str, message: str) -> None:
     if scheduled.HasField("childWorkflowInstanceCreated"):
         draft.enqueue(child_outcome(draft, scheduled.eventId, failed(error_type, message)))
         return

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import (
+    actions,
     children,
     executions,
     generations,
@@ -27,6 +28,7 @@ from perdure_sidecar.core.errors import (
     NoSuchInstance,
     NotFinished,
     Unavailable,
+    WorkflowAccessPolicyDenied,
     WorkflowError,
 )
 from perdure_sidecar.core.instance import Detail, origin_key
@@ -93,6 +95,8 @@ def _decide(
     match command.WhichOneof("kind"):
         case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
             raise imported.not_yet(draft.id)
+        case kind if kind in _NEED_AN_INSTANCE and _was_allowed_for_another(draft, command):
+            raise Unavailable(f"Instance {draft.id!r} has just been started. Try again.")
         case "purge" if command.purge.HasField("only_from"):
             if command.purge.start_withdrawn:
                 receipts.forestall(draft, command.purge.only_from)
@@ -142,6 +146,10 @@ def _decide(
             _set_suspended(draft, command)
         case kind:
             raise AssertionError(f"The command {kind!r} is listed, but has no case.")
+
+
+def _was_allowed_for_another(draft: Draft, command: st.Command) -> bool:
+    return command.HasField("checked_name") and draft.exists and draft.name != command.checked_name
 
 
 def _start(draft: Draft, start: st.Start, descendants: Descendants | None) -> None:
@@ -368,7 +376,14 @@ def settle_message(draft: Draft, number: int, sent: st.Command, reply: st.Reply)
         children.page_found(draft, copy(sent), reply.tree)
     elif sent.HasField("start") and not reply.error:
         children.note_started(draft, sent)
-    elif sent.HasField("activity") and reply.error:  # Only a corrupt input is ever refused.
+    elif sent.HasField("activity") and reply.error == WorkflowAccessPolicyDenied.__name__:
+        scheduled, is_ours = (
+            sent.activity.scheduled,
+            sent.activity.execution_id == draft.execution_id,
+        )
+        if is_ours and draft.live and scheduled.eventId in draft.ledger.remote_activities:
+            actions.fail(draft, scheduled, reply.error, reply.message)
+    elif sent.HasField("activity") and reply.error:  # Otherwise only a corrupt input is refused.
         asked = sent.activity
         failed = st.StallReport(execution_id=asked.execution_id, action_id=asked.scheduled.eventId)
         failed.corruption = reply.message

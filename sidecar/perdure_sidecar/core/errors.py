@@ -57,6 +57,13 @@ class NotFinished(WorkflowError):
     """A purge that was not forced found an instance still running, and left it alone."""
 
 
+class WorkflowAccessPolicyDenied(WorkflowError):
+    """The target app's WorkflowAccessPolicy does not allow the request.
+
+    Its name is Dapr's type for the failure of a denied activity or child workflow.
+    """
+
+
 class Unavailable(WorkflowError):
     """A temporary failure: the store is failing, or the sidecar is overloaded or stopping.
 

@@ -17,6 +17,7 @@ from perdure.randomness import Backoff
 from perdure.tasks import Tasks
 from perdure.wire import operator_pb2 as wire
 from perdure_sidecar.options import BadOption, Options, PodOptions
+from perdure_sidecar.pod.access_policies import DeliveredPolicies
 from perdure_sidecar.pod.credentials import PodCredentials
 from perdure_sidecar.pod.durability import require_durable, require_durable_target
 
@@ -69,6 +70,7 @@ class OperatorLink:
         self._call_again = False
         self._configuration = Configuration()
         self._changed = asyncio.Event()
+        self.policies = DeliveredPolicies()
         self._last_error = ""
         """Why the last call failed, so that a repeat is not logged."""
 
@@ -209,6 +211,7 @@ class OperatorLink:
             public_key=self._credentials.public_key,
             running=self._running,
             imports_from_dapr=self._pod.import_from_dapr,
+            enforces_access_policies=True,
         )
 
     def _channel(self) -> grpc.aio.Channel:
@@ -216,18 +219,23 @@ class OperatorLink:
             ("grpc.enable_http_proxy", 0),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.service_config_disable_resolution", 1),
-            ("grpc.max_receive_message_length", delivery.MAX_UPDATE_BYTES),
+            (
+                "grpc.max_receive_message_length",
+                delivery.MAX_UPDATE_BYTES + delivery.MAX_POLICY_BYTES,
+            ),
         ]
         tls = grpc.ssl_channel_credentials(self._credentials.roots)
         return grpc.aio.secure_channel(f"dns:///{self._pod.operator}", tls, options)
 
     def _receive(self, manifests: wire.Manifests) -> None:
+        self.policies.receive(manifests)
         if self._running is not None:
             self._receive_change(manifests)
         elif manifests.problem:
             raise _Refused(manifests.problem)
         elif not self._started.done():
             app, self._latest = self._build(manifests), manifests
+            app = replace(app, access_policies=self.policies.take())
             self._manifests, self._configuration = manifests, app.configuration
             self._running = wire.Running(gates=app.configuration.enabled_features())
             self._started.set_result(app)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from random import Random
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from perdure.clock import Clock
 from perdure.jobs import Jobs
@@ -17,6 +17,7 @@ from perdure.wire import peers_pb2 as wire
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import intake
+from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import Unavailable
 from perdure_sidecar.core.instance import CommitWatcher, Instance
 from perdure_sidecar.core.names import check_target
@@ -70,6 +71,8 @@ from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
 if TYPE_CHECKING:
     from perdure_sidecar.signing.signer import Signer
+
+T = TypeVar("T")
 
 SAVING_SHARE = 0.25
 """The share of a stop's grace that is kept for saving outcomes that workers have already given."""
@@ -366,6 +369,10 @@ class Engine:
         """Reads the instance from the store, and then starts whatever it owes."""
         await self._cache.verified(instance_id)
         self.request_reconcile(instance_id)
+
+    async def examine(self, instance_id: str, question: Callable[[Draft], T]) -> T:
+        """Asks about an instance that it owns, after the changes that are already queued."""
+        return await self._cache.change(instance_id, question)
 
     def connect_remote_worker(self, worker_id: str, user_agent: str) -> Worker:
         return self._dispatcher.connect_remote(worker_id, user_agent)

@@ -203,6 +203,16 @@ class Metrics:
             "schedule",
             "cause",
         )
+        self.access_allowed = counter(
+            "acl_action_allowed_total",
+            "Calls from other apps that a WorkflowAccessPolicy allowed.",
+            *("src_app_id", "type", "operation"),
+        )
+        self.access_denied = counter(
+            "acl_action_denied_total",
+            "Calls from other apps that were denied, since no WorkflowAccessPolicy allows them.",
+            *("src_app_id", "type", "operation"),
+        )
         self.undelivered = gauge(
             "undelivered_messages",
             "Calls and results that this sidecar has yet to deliver to the target app.",

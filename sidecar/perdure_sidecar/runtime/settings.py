@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 
 from perdure.metrics import DEFAULT_LATENCY_BUCKETS
+from perdure_sidecar.core.access import Access
 from perdure_sidecar.core.policy import Policy
 
 
@@ -69,6 +70,8 @@ class Settings:
     """These two are this sidecar's, and the next two its whole app's."""
     global_workflow_limit: Limit = Limit()
     global_activity_limit: Limit = Limit()
+    access: Access | None = None
+    """What other apps may do. None lets them do anything."""
     periods: Periods = Periods()
     cache_bytes: int = 64 << 20
     """For instances kept in memory. Past it, the least recently used are unloaded."""

@@ -60,14 +60,6 @@ def configure(
     return configuration or Configuration()
 
 
-def refuse_access_policy(document: Document, findings: Findings) -> None:
-    findings.refuse(
-        document.at("kind"),
-        f"{kinds.ACCESS_POLICY} is not built yet, so its rules would not be enforced",
-        "Remove it, or use scopes to keep it to other apps.",
-    )
-
-
 def _is_on(text: str) -> bool:
     with suppress(ValueError):
         return parse_bool(text)

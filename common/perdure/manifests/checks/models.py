@@ -99,6 +99,10 @@ def _cause_and_remedy(detail: ErrorDetails) -> tuple[str, str]:
         return f"{name}: {cause}", remedy
     if detail["type"] == "literal_error":
         return f"{name} is not a known choice", f"Write {detail['ctx']['expected']}."
+    if detail["type"] == "too_short":
+        return f"{name} is empty", "Add an item."
+    if detail["type"] == "too_long":
+        return f"{name} has more than {detail['ctx']['max_length']} items", "Split it."
     if detail["type"] in _SHAPES:
         shape, remedy = _SHAPES[detail["type"]]
         return f"{name} must be {shape}", remedy

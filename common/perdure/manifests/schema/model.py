@@ -43,7 +43,8 @@ class Model(BaseModel):
     @classmethod
     def written_fields(cls) -> dict[str, Any]:
         """Each field's type, by the key that a manifest uses for it."""
-        return {to_camel(name): field.annotation for name, field in cls.model_fields.items()}
+        fields = cls.model_fields.items()
+        return {field.alias or to_camel(name): field.annotation for name, field in fields}
 
     @model_validator(mode="before")
     @classmethod

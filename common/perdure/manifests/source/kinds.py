@@ -12,6 +12,9 @@ ACCESS_POLICY = "WorkflowAccessPolicy"
 
 def kind_of(document: Document) -> str | None:
     """The kind that was meant, if it is one that Perdure reads."""
+    has_callers = any(document.get(*rule, "callers") for rule in document.items("spec", "rules"))
+    if has_callers or document.text("kind") == ACCESS_POLICY:
+        return ACCESS_POLICY  # Whatever its header says: to overlook one would leave an app open.
     group = document.text("apiVersion").partition("/")[0]
     if "." in group and "dapr" not in group.lower() and not near_miss(group, ["dapr.io"]):
         return None  # Kustomize has Components too, and Knative has Configurations.

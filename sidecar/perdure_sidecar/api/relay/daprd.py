@@ -93,11 +93,14 @@ class Daprd:
                 self._report(f"What answers at {self._address} is not a daprd. Check the address.")
             await asyncio.sleep(_CHECK_PERIOD_SECONDS)
 
-    def with_workflows(self, workflows: Callable[[], api.MetadataWorkflows], reply: bytes) -> bytes:
+    def with_workflows(self, ours: Callable[[], api.GetMetadataResponse], reply: bytes) -> bytes:
         """daprd's metadata, with this sidecar's workers. Fields that Perdure does not know stay."""
         metadata = api.GetMetadataResponse.FromString(reply)
         self._check(metadata)
-        metadata.workflows.CopyFrom(workflows())
+        own = ours()
+        for field, _ in own.ListFields():
+            metadata.ClearField(field.name)  # type: ignore[arg-type]
+        metadata.MergeFrom(own)
         return metadata.SerializeToString()
 
     async def shut_down(self, protocol: Protocol, *, force: bool) -> None:

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import children, generations, intake, limits, names
+from perdure_sidecar.core import access, children, generations, intake, limits, names
 from perdure_sidecar.core.commands import not_finished
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import (
@@ -22,6 +22,7 @@ from perdure_sidecar.core.errors import (
     TooLarge,
     Unavailable,
     Unsupported,
+    WorkflowAccessPolicyDenied,
     WorkflowError,
 )
 from perdure_sidecar.core.history import parse_chunks
@@ -188,7 +189,7 @@ class WorkflowClient:
 
         async def purge_one(row: Summary) -> list[_Address]:
             # The store has already warned of a row that it cannot read, or that is too new.
-            with suppress(NoSuchInstance, NotFinished, Unsupported):
+            with suppress(NoSuchInstance, NotFinished, Unsupported, WorkflowAccessPolicyDenied):
                 if row.execution_id != UNREADABLE:
                     only = generations.first_execution_of_row(row)
                     return await self._purge(row.instance_id, recursive, force, only)
@@ -334,12 +335,18 @@ class WorkflowClient:
         for relative in () if force else tree:
             if relative.live and not (relative is tree[0] and relative.stalled):
                 raise not_finished(relative.instance_id)
+            if relative.purge_denied:
+                raise WorkflowAccessPolicyDenied(
+                    f"{access.DENIED}: app {relative.app_id!r} does not allow the purge of the "
+                    f"descendant {relative.instance_id!r}. Purge it in that app first, or purge "
+                    "without descendants."
+                )
         purge = st.Purge(force=force, recursive=recursive, only_execution=execution_id)
         purge.abandon_children = force and recursive
         if not await self._purge_one(self.app_id, instance_id, purge):
             return []
         # One that is yet to be started has no execution, and what holds its id is somebody else's.
-        below = [relative for relative in tree[1:] if relative.execution_id]
+        below = [each for each in tree[1:] if each.execution_id and not each.purge_denied]
         return [(self.app_id, instance_id), *await self._purge_descendants(below, force)]
 
     async def _purge_descendants(self, tree: list[st.Relative], force: bool) -> list[_Address]:
@@ -354,7 +361,7 @@ class WorkflowClient:
                     await self._purge_one(*address, purge)
             except Unavailable:
                 away.add(relative.app_id)
-            except NoSuchInstance:
+            except (NoSuchInstance, WorkflowAccessPolicyDenied):  # Its own parent may purge it.
                 pass
             purged.append(address)
         return purged

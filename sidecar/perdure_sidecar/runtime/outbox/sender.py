@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AbstractAsyncContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass, field
@@ -12,13 +12,14 @@ from math import inf
 from perdure.byte_semaphore import ByteSemaphore
 from perdure.instants import Instant, after, seconds_between
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import receipts, schedule_ids
+from perdure_sidecar.core import propagation, receipts, schedule_ids
 from perdure_sidecar.core.commands import settle_message
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.envelopes import may_hold_one, refs_in
 from perdure_sidecar.core.errors import (
     PayloadCorrupt,
     PayloadUnavailable,
+    WorkflowAccessPolicyDenied,
     WorkflowError,
 )
 from perdure_sidecar.core.instance import Message
@@ -44,6 +45,12 @@ LARGE_MESSAGE_BYTES = 64 << 10
 LONGEST_RETRY_DELAY = 1.0
 FRESH_SECONDS = 10
 """For this long after a commit, its outbox is sent without asking the store again."""
+_DENIABLE = {
+    "activity": "an activity",
+    "start": "the start of a child workflow",
+    "terminate": "the terminate of a child workflow, which goes on running",
+    "purge": "the purge of a child workflow, which is kept",
+}
 
 
 @dataclass(slots=True)
@@ -225,9 +232,19 @@ class OutboxSender:
         except WorkflowError as refusal:
             return receipts.refusal_reply(refusal)
         if not may_hold_one(command.SerializeToString()):
-            return await self._router.send(command, timeout=0)
+            return await self._sign_and_send(command)
         async with self._restoring.holding(sum(ref.size for ref in refs_in(command))):
-            return await self._router.send(await self._restored(command), timeout=0)
+            return await self._sign_and_send(await self._restored(command))
+
+    def _sign_and_send(self, command: st.Command) -> Awaitable[st.Reply]:
+        """Each attempt signs afresh, and only this instance's own chunk: the rest are others' word.
+
+        A child in this app is sent a signature too, since it may pass the chunk on.
+        """
+        if (signer := self._context.signer) and (chunks := propagation.history_in(command).chunks):
+            digest = propagation.digest_of(chunks[-1])
+            propagation.attach(chunks[-1], signer.sign(propagation.SIGNING_PURPOSE, digest))
+        return self._router.send(command, timeout=0)
 
     async def _restored(self, command: st.Command) -> st.Command:
         """Its receiver offloads the payloads again, and so depends on no blob of this instance."""
@@ -277,6 +294,10 @@ class OutboxSender:
                 what = "a detached workflow was not started"
             elif reply.error and sent.HasField("event"):
                 what = "an event that a workflow sent was not delivered"
+            elif reply.error == WorkflowAccessPolicyDenied.__name__ and (
+                denied := _DENIABLE.get(str(sent.WhichOneof("kind")))
+            ):
+                what = f"app {sent.app_id!r} denied {denied}"
             else:
                 continue
             log.warning("%s: %s", what, reply.message, extra={"instance_id": instance_id})

@@ -1,0 +1,1 @@
+"""Reads the cluster's WorkflowAccessPolicies, and publishes whether each is in effect."""
