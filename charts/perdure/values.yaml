@@ -14,7 +14,7 @@ imagePullSecrets: []
 besideDapr: false
 
 crds:
-  # Install and upgrade the Configuration and Component CRDs. With besideDapr, they never are.
+  # Install and upgrade the CRDs. With besideDapr, they never are.
   install: true
 
 # Serve only the namespaces that match: a label selector, with `matchLabels` or `matchExpressions`.

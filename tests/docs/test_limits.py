@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from perdure import logs, metrics, status_ports
+from perdure import delivery, logs, metrics, status_ports
+from perdure.manifests import delivered
+from perdure.manifests.schema import access_policy
 from perdure.manifests.source import documents, files
 from perdure.transport import protocol
 from perdure_cli.replay import lines
@@ -104,6 +106,11 @@ FIGURES = {
         *(files.MAX_FILE_BYTES, documents.MAX_DOCUMENTS),
         *(documents.MAX_VALUES, documents.MAX_DEPTH),
     ],
+    "A `WorkflowAccessPolicy`": [
+        *(access_policy.MAX_ENTRIES, access_policy.MAX_REQUIRED_EVENTS),
+        access_policy.LONGEST_NAME,
+    ],
+    "An app's access policies": [delivered.MAX_VALUES, delivery.MAX_POLICY_BYTES],
     "A line of an export": [lines.MAX_LINE_CHARACTERS],
     "An instance that is imported": [rows.MAX_EVENTS, limits.MAX_NAME_BYTES],
 }

@@ -14,7 +14,7 @@ from perdure_sidecar.core.errors import Unavailable, WorkflowAccessPolicyDenied
 from perdure_sidecar.core.records import Status
 from perdure_sidecar.signing.signer import Signer
 from tests.recovery.lab import both_paths, simulated
-from tests.simulation import workflows
+from tests.simulation import worker, workflows
 from tests.simulation.blobs import offload
 from tests.simulation.clients import request
 from tests.simulation.loop import until
@@ -25,7 +25,7 @@ DENIED = ["WorkflowAccessPolicyDenied", "access denied by workflow access policy
 EVERYTHING = "schedule terminate raise pause resume purge get rerun"
 
 
-def attempt(ctx, plan):
+def guarded(ctx, plan):
     """Does its `first` step, if any, and returns how the call that follows ends."""
     if "first" in plan:
         yield workflows.step(ctx, plan["first"])
@@ -38,13 +38,9 @@ def attempt(ctx, plan):
         return [error.details.error_type, error.details.message]
 
 
-@pytest.fixture(autouse=True)
-def _registered(monkeypatch):
-    monkeypatch.setattr(workflows, "ALL", (*workflows.ALL, attempt))
-
-
 async def deploy(lab, *rules, fast_path=True, **policy):
     """The caller has a policy too, which allows nothing, and which no reply has to meet."""
+    worker._REGISTRY.orchestrators["guarded"] = guarded
     [orders] = await lab.deploy(fast_path=fast_path, access=access(), **policy)
     mailer = lab.world.app("mailer", **policy)
     mailer = mailer.add_sidecar(fast_path=fast_path, access=access(*rules))
@@ -53,7 +49,7 @@ async def deploy(lab, *rules, fast_path=True, **policy):
 
 
 async def outcome(lab, instance_id, **plan):
-    await lab.start(instance_id, "attempt", {"app": "mailer"} | plan)
+    await lab.start(instance_id, "guarded", {"app": "mailer"} | plan)
     return await lab.output(instance_id, within=5)
 
 
@@ -138,7 +134,7 @@ async def test_a_workflow_that_takes_an_id_after_the_check_is_not_reached(lab):
 @simulated(schedulers=1)
 async def test_work_that_was_accepted_is_not_checked_again(lab):
     orders, mailer = await deploy(lab, may_call("echo"))
-    await lab.start("w", "attempt", {"app": "mailer", "seconds": 40})
+    await lab.start("w", "guarded", {"app": "mailer", "seconds": 40})
     await lab.bodies_running(1)
     await grant(mailer)
     orders.start()  # It no longer knows that its request arrived, and sends it again.
@@ -151,7 +147,7 @@ async def test_a_denied_detached_workflow_or_scheduled_run_is_reported_and_given
     orders, mailer = await deploy(lab, may("schedule", "other"))
     spec = pb.WorkflowSchedule(name="s", workflowName="chain", targetAppID="mailer", repeats=1)
     spec.schedule = "@every 1s"
-    await orders.process.call(orders.engine.schedules().create, spec)
+    await orders.process.call(orders.engine.schedules().create, spec, False)
 
     def detach(draft):
         start = st.Start(event={"name": "fan"}, origin=children.origin_of(draft, 9))
@@ -230,7 +226,7 @@ async def test_replies_repairs_and_trees_concern_only_the_senders_own_work(lab):
 async def test_under_an_invalid_policy_a_call_waits_visibly_and_does_not_fail(lab):
     orders, mailer = await deploy(lab)
     await grant(mailer, incomplete=True)
-    await lab.start("w", "attempt", {"app": "mailer"})
+    await lab.start("w", "guarded", {"app": "mailer"})
     await until(lambda: any("invalid WorkflowAccessPolicy" in line for line in lab.warnings), 15)
     assert orders.metric("undelivered_messages", target_app_id="mailer") == 1
     await grant(mailer, may_call("echo"))
@@ -241,6 +237,7 @@ async def test_under_an_invalid_policy_a_call_waits_visibly_and_does_not_fail(la
 async def test_without_mtls_other_apps_are_denied_and_replicas_and_replies_are_not(lab):
     network, host = lab.world.network, lab.world.network.host
     network.host = lambda name, _identity: host(name)
+    await asyncio.sleep(0.1)
     lab.world.schedulers[0].start()
     orders, mailer = await deploy(lab, may_call("echo"))
     assert await outcome(lab, "a") == DENIED
@@ -248,7 +245,7 @@ async def test_without_mtls_other_apps_are_denied_and_replicas_and_replies_are_n
     mailer.reconfigure(access=None)
     replica = await lab.add_replica()
     instance_id = lab.id_on(replica)
-    await orders.call("start", request(instance_id, "attempt", {"app": "mailer"}))
+    await orders.call("start", request(instance_id, "guarded", {"app": "mailer"}))
     assert await lab.output(instance_id, within=5) == "done"
 
 
@@ -266,8 +263,8 @@ async def test_requires_counts_only_history_that_its_app_has_signed(lab, tmp_pat
 
     async def through_mailer(instance_id, **plan):
         """The history that counts is the grandparent's. Both apps on the way offload its result."""
-        in_mailer = {"app": "mailer", "child": "attempt", "input": {"app": "bank"}}
-        return await outcome(lab, instance_id, app=None, child="attempt", input=in_mailer, **plan)
+        in_mailer = {"app": "mailer", "child": "guarded", "input": {"app": "bank"}}
+        return await outcome(lab, instance_id, app=None, child="guarded", input=in_mailer, **plan)
 
     sign(orders)
     assert await through_mailer("the target does not sign", first="x") == DENIED
@@ -284,7 +281,7 @@ async def test_requires_counts_only_history_that_its_app_has_signed(lab, tmp_pat
     assert await through_mailer("the source does not sign", first="x") == DENIED
 
     bank.kill()  # The request is stored while nothing signs, and is signed when it is sent again.
-    await lab.start("sent again", "attempt", {"app": "bank", "first": "x"})
+    await lab.start("sent again", "guarded", {"app": "bank", "first": "x"})
     await asyncio.sleep(2)
     sign(orders)
     bank.start(access=access(checked | {"callers": [{"appID": "orders"}]}))

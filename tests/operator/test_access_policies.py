@@ -22,15 +22,30 @@ from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
-CRD = "workflowaccesspolicies.dapr.io"
+DEFINITIONS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+CRD = f"{DEFINITIONS}/workflowaccesspolicies.dapr.io"
 
 
-def without_status():
-    """As Dapr's own CRD is."""
-    definition = yaml.safe_load((CRDS / "workflowaccesspolicies.yaml").read_text())
-    [version] = definition["spec"]["versions"]
-    del version["subresources"], version["schema"]["openAPIV3Schema"]["properties"]["status"]
-    return definition
+def definition(*, with_status):
+    """Dapr's own has no status."""
+    written = yaml.safe_load((CRDS / "workflowaccesspolicies.yaml").read_text())
+    [version] = written["spec"]["versions"]
+    if not with_status:
+        del version["subresources"], version["schema"]["openAPIV3Schema"]["properties"]["status"]
+    return written
+
+
+def put(api_server, path, resource):
+    """Creates or replaces it, however often the server or the operator writes its status."""
+
+    def attempt():
+        own = f"{path}/{resource['metadata']['name']}"
+        status, found = api_server.request("GET", own)
+        if status == 404:
+            return api_server.request("POST", path, resource)[0] == 201
+        return api_server.request("PUT", own, resource | {"metadata": found["metadata"]})[0] == 200
+
+    eventually(attempt)
 
 
 def follow_as_the_first_release(stack, operator, trust, pod, token):
@@ -51,8 +66,9 @@ def follow_as_the_first_release(stack, operator, trust, pod, token):
 def test_from_no_crd_through_daprs_to_a_status(api_server, tmp_path):
     install_crds(api_server)
     with ExitStack() as stack:
-        stack.callback(install_crds, api_server)
-        api_server.kubectl("delete", "crd", CRD)
+        stack.callback(put, api_server, DEFINITIONS, definition(with_status=True))
+        api_server.request("DELETE", CRD)
+        eventually(lambda: api_server.request("GET", CRD)[0] == 404)
         operator = Operator(tmp_path / "operator", api_server)
         namespace = operator.namespace()
         trust = stack.enter_context(operator).secret("perdure-scheduler-tls")["ca.crt"]
@@ -70,13 +86,13 @@ def test_from_no_crd_through_daprs_to_a_status(api_server, tmp_path):
             return [each["name"] for each in metadata.get("workflowAccessPolicies", ())]
 
         def apply(*rules, **rest):
-            api_server.kubectl(
-                "apply", "-f", "-", input=policy(*rules, namespace=namespace, **rest)
-            )
+            put(api_server, path, policy(*rules, **rest))
 
         def status(*reasons):
             def check():
-                found = api_server.request("GET", f"{path}/guard")[1].get("status", {})
+                written = api_server.request("GET", f"{path}/guard")[1]
+                found = written.get("status", {})
+                assert found.get("observedGeneration") == written["metadata"]["generation"]
                 assert [each["reason"] for each in found.get("conditions", ())] == list(reasons)
                 return found
 
@@ -87,13 +103,13 @@ def test_from_no_crd_through_daprs_to_a_status(api_server, tmp_path):
             return {each["reason"] for each in found if each["involvedObject"]["name"] == "guard"}
 
         assert enforced() == []
-        api_server.kubectl("apply", "-f", "-", input=without_status())
-        eventually(lambda: api_server.request("POST", path, policy(name="guard"))[0] == 201)
+        put(api_server, DEFINITIONS, definition(with_status=False))
+        apply()
         api_server.create(path, policy(name="theirs", scopes=["billing"]))
         eventually(lambda: enforced() == ["guard"])
         eventually(lambda: events() == {"Accepted", "Enforced"})
 
-        install_crds(api_server)
+        put(api_server, DEFINITIONS, definition(with_status=True))
         apply(may_call("charge"), scopes=["orders", "ordres"])
         found = status("Accepted", "Enforced")
         assert (found["sidecars"]["running"], found["scopesWithoutSidecars"]) == (1, ["ordres"])

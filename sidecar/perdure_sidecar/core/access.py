@@ -136,6 +136,8 @@ def subject_of(command: st.Command) -> str:
 def is_reply_of(draft: Draft, command: st.Command, caller: str) -> bool:
     """Whether a notice or a stall report concerns nothing but work that was sent to that app."""
     about = command.notice if command.HasField("notice") else command.stall_report
+    if command.notice.HasField("rerun"):  # A rerun is always in the app of its source.
+        return False
     if command.notice.HasField("event"):
         kind = command.notice.event.WhichOneof("eventType")
         if kind not in _OUTCOMES:
