@@ -9,6 +9,7 @@ from dapr.ext.workflow._durabletask import task
 from perdure.transport import Identity
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.schedules_pb2 import Definition
 from perdure_sidecar.core import children
 from perdure_sidecar.core.errors import Unavailable, WorkflowAccessPolicyDenied
 from perdure_sidecar.core.records import Status
@@ -147,7 +148,7 @@ async def test_a_denied_detached_workflow_or_scheduled_run_is_reported_and_given
     orders, mailer = await deploy(lab, may("schedule", "other"))
     spec = pb.WorkflowSchedule(name="s", workflowName="chain", targetAppID="mailer", repeats=1)
     spec.schedule = "@every 1s"
-    await orders.process.call(orders.engine.schedules().create, spec, False)
+    await orders.process.call(orders.engine.schedules().create, Definition(spec=spec), False)
 
     def detach(draft):
         start = st.Start(event={"name": "fan"}, origin=children.origin_of(draft, 9))

@@ -55,7 +55,9 @@ class MetadataApi:
         """Beside a daprd, this is the only part of the metadata that is Perdure's."""
         return api.GetMetadataResponse(
             workflows=api.MetadataWorkflows(connected_workers=self._backend.connected_workers),
-            workflow_access_policies=[{"name": name} for name in self._policy_names()],
+            workflow_access_policies=[
+                api.MetadataWorkflowAccessPolicy(name=name) for name in self._policy_names()
+            ],
         )
 
     def set(self, key: str, value: str) -> None:
