@@ -198,7 +198,7 @@ def test_the_crds_are_the_generated_ones_and_can_be_left_out():
         return [found["spec"] for found in objects if found["kind"] == "CustomResourceDefinition"]
 
     files = sorted((CHART / "files" / "crds").glob("*.yaml"))
-    assert len(files) == 2
+    assert len(files) == 3
     assert specs({}) == [yaml.safe_load(path.read_text())["spec"] for path in files]
     assert specs(TUNED) == []
 
