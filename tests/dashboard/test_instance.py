@@ -21,7 +21,7 @@ from tests.support.dashboard import (
     visit,
 )
 from tests.support.hub import new_id
-from tests.support.waiting import TIMEOUT_SECONDS, eventually
+from tests.support.waiting import eventually
 
 WORKFLOW = {
     "activityConcurrencyLimits": [{"name": "hold", "maxConcurrent": 1}],
@@ -83,7 +83,7 @@ def register(runtime):
     for name in ("debit", "ship", "refund", HOSTILE):
         runtime.register_activity(lambda ctx, asked: work(ctx, asked), name=name)
     for name in ("hold", "dawdle"):
-        runtime.register_activity(lambda ctx, _: released.wait(TIMEOUT_SECONDS), name=name)
+        runtime.register_activity(lambda ctx, _: released.wait(), name=name)
     for workflow in (saga, brood, rounds, race, call, hostile_parent, solo):
         runtime.register_workflow(workflow)
     runtimes.append(runtime)
@@ -95,9 +95,9 @@ def p(app):
     prefix = new_id()[:8]
     released.clear()
     yield prefix
+    released.set()
     for row in rows(app, idPrefix=prefix, status="PENDING,RUNNING,SUSPENDED,STALLED"):
         app.client.terminate_workflow(row["id"])
-    released.set()
 
 
 def begin(app, name, instance_id, value=None, until="RUNNING"):

@@ -16,7 +16,7 @@ def reruns(api, instance_id):
 
 def test_a_rerun_from_the_failure_says_what_it_repeats_and_is_linked(cli, api, p):
     api.start("saga", p, "no stock", until="FAILED")
-    assert "failed is activity 'refuse' (event 2)" in cli("wf", "explain", p).stdout
+    assert "failed is activity 'refuse'" in cli("wf", "explain", p).stdout
 
     preview = cli("wf", "rerun", p, "--from-failure", "--dry-run")
     assert (preview.stdout, api.ids(idPrefix=p)) == ("", [p])
@@ -24,6 +24,7 @@ def test_a_rerun_from_the_failure_says_what_it_repeats_and_is_linked(cli, api, p
         "The rerun begins at activity refuse (event 2).",
         "It keeps the outcomes of: activity double (completed).",
         "If the code reaches them, it runs again: activity double (completed).",
+        "If one of those undid an earlier step, as a refund undoes a charge, it stays undone.",
     ]
     copy = cli("wf", "rerun", p, "--from-failure").stdout.strip()
 
@@ -41,6 +42,7 @@ def test_a_rerun_by_filter_makes_one_copy_however_often_it_runs(cli, api, p):
 
     first = cli(*rerun)
     assert "starts 2 new workflows, from: activity refuse (2)." in first.stderr
+    assert "may run again: activity double (2)." in first.stderr
     assert first.stdout.startswith("Reran 2 workflows.\nSkipped 1 (likely to repeat")
     copies = [eventually(lambda n=n: reruns(api, p + n))[0] for n in "12"]
     for copy in copies:

@@ -172,7 +172,7 @@ async def test_the_last_error_of_one_that_has_ended(lab):
     await lab.reaches("w", Status.FAILED, within=2)
     explanation = await lab.call("explain", "w")
     assert not explanation.waits
-    assert "failed is child workflow 'chain' (event 1)" in explanation.headline
+    assert "failed is child workflow 'chain'" in explanation.headline
     assert "'steps'" in explanation.last_error.message
     with pytest.raises(NotFound):
         await lab.call("explain", "nobody")
@@ -202,8 +202,7 @@ def test_a_retry_and_where_to_rerun_from():
     )
     core.answer(do.finish("FAILED"))
     assert explained().headline == (
-        "It failed. The step that failed is activity 'work' (event 1). It can be rerun from "
-        "event 1."
+        "It failed. The step that failed is activity 'work'. It can be rerun from event 1."
     )
 
 

@@ -14,6 +14,7 @@ _UNPLANNED = {
     "ERR_MALFORMED_REQUEST": "started again since the listing",
     **dict.fromkeys(("ERR_WORKFLOW", "ERR_UNSUPPORTED"), "its history cannot be read"),
 }
+_UNDONE = "If one of those undid an earlier step, as a refund undoes a charge, it stays undone."
 _LISTS = {
     "kept": "It keeps the outcomes of",
     "alongside": "It also runs again",
@@ -57,6 +58,8 @@ class One(NamedTuple):
         for name, words in _LISTS.items():
             if plan[name]["steps"]:
                 note(f"{words}: {_listed(plan[name])}.")
+        if any(step["outcome"] == "completed" for step in plan["later"]["steps"]):
+            note(_UNDONE)
         if plan["doubtful"]:
             note(
                 "The workflow's error does not quote that of any step, so its code may be at fault."
@@ -93,6 +96,7 @@ class Many(NamedTuple):
             note(f"This starts {counted(starts.total(), 'new workflow')}, from: {_tally(starts)}.")
         if repeated:
             note(f"These steps had completed, and may run again: {_tally(repeated)}.")
+            note(_UNDONE)
         return planned
 
     def _reason_to_skip(self, plan: Json) -> str | None:

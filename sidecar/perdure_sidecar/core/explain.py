@@ -83,7 +83,7 @@ def _failed_step(instance: Instance, events: Sequence[pb.HistoryEvent]) -> str:
     if (failure := failure_of(events, steps_of(events))) is None:
         return ""
     step, start = failure.step, failure.rerun_from
-    what = f"{_STEPS[step.kind]} {step.name[:200]!r} (event {step.event_id})"
+    what = f"{_STEPS[step.kind]} {step.name[:200]!r}"
     words = f" The {'last ' if failure.is_doubtful else ''}step that failed is {what}."
     if instance.summary.parent_id is not None or instance.header.reruns:
         return words

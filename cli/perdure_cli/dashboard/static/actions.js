@@ -145,7 +145,7 @@ export function actionButtons(instance, { done, awaited, steps }) {
   return h(
     ".actions",
     { role: "group", "aria-label": "Actions" },
-    instance.status === "STALLED" && button("Retry", () => retry(instance, done)),
+    instance.status === "STALLED" && trusted && button("Retry", () => retry(instance, done)),
     unfinished &&
       trusted && [
         button("Raise event", () => raiseEvent(instance, done, awaited)),

@@ -8,7 +8,7 @@ import { get } from "./api.js";
 import { checkField, sample, textField, warning } from "./dialog.js";
 import { h } from "./dom.js";
 import { familyOf, reachOf, reachView, target } from "./ending.js";
-import { count } from "./format.js";
+import { count, plural } from "./format.js";
 import { FINISHED, UNFINISHED } from "./parts.js";
 import { stepName } from "./rerun.js";
 
@@ -52,7 +52,7 @@ function ending(action, verb, rows, { recursive, reason }) {
 }
 
 /** For each row, its steps. Says in how many rows each step is. */
-function tally(title, stepsOfRows) {
+function tally(title, stepsOfRows, hint) {
   const found = new Map();
   for (const steps of stepsOfRows) {
     for (const [key, step] of new Map(steps.map((each) => [`${each.kind} ${each.name}`, each])))
@@ -60,10 +60,16 @@ function tally(title, stepsOfRows) {
   }
   const lines = [...found.values()]
     .sort((one, other) => other.rows - one.rows)
-    .map(({ step, rows }) => [stepName(step), ` in ${count(rows)}`]);
+    .map(({ step, rows }) => [stepName(step), ` in ${plural(rows, "workflow")}`]);
   return (
     lines.length > 0 &&
-    h("section.plan", { key: title, "aria-label": title }, h("h3", {}, title), sample(lines))
+    h(
+      "section.plan",
+      { key: title, "aria-label": title },
+      h("h3", {}, title),
+      sample(lines),
+      hint && h("small", {}, hint),
+    )
   );
 }
 
@@ -100,7 +106,11 @@ function reruns(rows, values) {
         "Begins at",
         plans.map((plan) => [plan.from]),
       ),
-      tally("Had completed, and may run again", plans.map(completed)),
+      tally(
+        "Had completed, and may run again",
+        plans.map(completed),
+        "If one of these undid an earlier step, as a refund undoes a charge, it stays undone.",
+      ),
       exceptions,
     ],
   };

@@ -4,6 +4,7 @@ import { apps } from "./api.js";
 import { h } from "./dom.js";
 import { clock, duration } from "./format.js";
 import { instanceUrl } from "./router.js";
+import { canRerunFrom } from "./steps.js";
 
 const OPEN = { activity: "pending", child: "pending", timer: "sleeping", event: "waiting" };
 
@@ -26,6 +27,9 @@ export function childLink({ instanceId, appId: app }, shownApp, props) {
     ? h("span.id.muted", {}, instanceId)
     : h("a.id", { href: instanceUrl(instanceId, elsewhere && { app }), ...props }, instanceId);
 }
+
+/** The number that a rerun or a resolve takes. An outcome shows that of its step. */
+const numberOf = (event) => (canRerunFrom(event) ? event.eventId : event.scheduledId);
 
 export const between = (axis, from, to) =>
   `left:${(axis.place(from) * 100).toFixed(3)}%;width:${((axis.place(to) - axis.place(from)) * 100).toFixed(3)}%`;
@@ -55,11 +59,7 @@ export function stepRow(step, { axis, now, appId }, props) {
     h(
       ".what",
       {},
-      h(
-        "span.position",
-        { title: "Event ID" },
-        step.spans[0].opened.eventId ?? step.spans[0].opened.scheduledId,
-      ),
+      h("span.position", { title: "Event ID" }, numberOf(step.spans[0].opened)),
       h("span.glyph", { role: "img", "aria-label": step.kind, title: step.kind }),
       h("span.name", { title: step.name }, step.name),
       step.spans.length > 1 && h("span.tag.attempts", {}, `${step.spans.length} attempts`),
