@@ -1,8 +1,10 @@
-"""`perdure workflow -k` and `perdure reminders -k`, from outside the cluster."""
+"""The commands that take `-k`, from outside the cluster."""
 
 import json
 import subprocess
 import sys
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
 
 from e2e import manifests
 from e2e.cluster import TIMEOUT_SECONDS, eventually, run
@@ -55,3 +57,40 @@ def test_a_pods_token_and_port_are_picked_up(shop):
         assert "runs several apps" in unchosen.stderr
     finally:
         shop.kubectl("delete", "pod/guarded", "secret/guarded-token")
+
+
+def test_a_dashboard_covers_the_namespace_and_reaches_a_new_pod(shop):
+    def start_pod(name):
+        pod = manifests.pod(name, app_id="billing")
+        pod["metadata"]["annotations"]["dapr.io/api-token-secret"] = "billing-token"
+        shop.apply(pod)
+        shop.wait_for_pods(name, 1)
+
+    def ask(route, app_id=""):
+        headers = {"X-Perdure-Dashboard": "1", "X-Perdure-App": app_id}
+        request = Request(f"{url}api/{route}", headers=headers)
+        try:
+            with build_opener(ProxyHandler({})).open(request, timeout=TIMEOUT_SECONDS) as reply:
+                return json.load(reply)
+        except HTTPError as refusal:
+            return json.load(refusal)
+
+    shop.apply(manifests.resource("v1", "Secret", "billing-token", stringData={"token": "sesame"}))
+    command = (*PERDURE, "dashboard", "-k", "-n", shop.name, "--port=0")
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as dashboard:
+        try:
+            url = dashboard.stdout.readline().split()[-1]
+            assert "shop" in ask("apps")
+            eventually(lambda: ask("limits", "shop").get("workers") == 2)
+
+            start_pod("billing-old")
+            eventually(lambda: ask("overview", "billing").get("appId") == "billing")
+            shop.kubectl("delete", "pod/billing-old")
+            assert "errorCode" in ask("overview", "billing")
+            start_pod("billing-new")
+            eventually(lambda: ask("overview", "billing").get("appId") == "billing")
+        finally:
+            dashboard.terminate()
+            gone = ("pod/billing-old", "pod/billing-new", "secret/billing-token")
+            shop.kubectl("delete", "--ignore-not-found", *gone)
+    assert dashboard.returncode == 0

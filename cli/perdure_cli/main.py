@@ -21,11 +21,12 @@ _LOADED_ON_USE = {
     "workflow": "perdure_cli.workflow.commands",
     "schedule": "perdure_cli.schedule",
     "reminders": "perdure_cli.reminders",
+    "limits": "perdure_cli.limits",
     "clock": "perdure_cli.clock",
     "replay": "perdure_cli.replay.command:commands",
     "import": "perdure_cli.importing:commands",
 }
-_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders", "clock")
+_WORK_ON_WINDOWS = ("validate", "workflow", "wf", "schedule", "reminders", "limits", "clock")
 """The others need uvloop, file locks or signals that Windows lacks."""
 
 

@@ -12,6 +12,8 @@ from tests.compatibility import trees
 from tests.compatibility.load import Load
 from tests.compatibility.trees import WORKING_TREE, program_of, released_tree, tree_of
 from tests.support.cluster import Cluster, await_even_placement, start_together
+from tests.support.http import call
+from tests.support.waiting import eventually
 
 SETTINGS = {
     # Long enough, even on a busy machine, that no activity has to run twice.
@@ -33,6 +35,16 @@ def replace(process, tree):
     assert tree_of(process) == tree
 
 
+def check_that_old_replicas_are_named(sidecars):
+    new = [each for each in sidecars if tree_of(each) == WORKING_TREE]
+
+    def named_by(sidecar):
+        unanswered = call(sidecar.http_port, "GET", "/perdure/v1/limits").body["unanswered"]
+        return sum("older release" in each["problem"] for each in unanswered)
+
+    eventually(lambda: all(named_by(each) == len(sidecars) - len(new) for each in new))
+
+
 def roll(cluster, load, tree):
     for scheduler in cluster.schedulers:
         load.add_ledger_entry()
@@ -42,6 +54,7 @@ def roll(cluster, load, tree):
         with load.without(sidecar):
             replace(sidecar, tree)
         await_even_placement(cluster.sidecars)
+        check_that_old_replicas_are_named(cluster.sidecars)
         load.add_ledger_entry()
         load.await_progress()
 

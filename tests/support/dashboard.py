@@ -9,6 +9,7 @@ from urllib.parse import urlencode, urlsplit
 import pytest
 from dapr.ext.workflow import RetryPolicy
 
+from tests.support.http import call
 from tests.support.scale import sized
 from tests.support.waiting import TIMEOUT_SECONDS
 
@@ -107,6 +108,14 @@ def request(app, method, path, headers, body=None):
         link.request(method, path, body and json.dumps(body), headers)
         response = link.getresponse()
         return response.status, response.headers, response.read()
+
+
+def ask(app, route, **body):
+    """Calls the sidecar itself, with a POST if there is a body. Only a read may be refused."""
+    sent = (json.dumps(body), {"Content-Type": "application/json"}) if body else ()
+    reply = call(app.sidecar.http_port, "POST" if body else "GET", f"/perdure/v1/{route}", *sent)
+    assert reply.status == 200 or not body, reply
+    return reply.body
 
 
 def rows(app, **filters):

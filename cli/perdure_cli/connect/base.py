@@ -1,7 +1,11 @@
 """The result and the error that every way of reaching a sidecar shares."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from asyncio import Future
 
 
 class CannotConnect(Exception):
@@ -19,5 +23,7 @@ class Connection:
     base_url: str
     """Such as http://127.0.0.1:3500, with no path."""
     headers: Mapping[str, str] = field(repr=False)
-    lost: Awaitable[CannotConnect]
-    """Completes with the reason if the address stops working for good, as when kubectl exits."""
+    lost: "Future[None]"
+    """Completes if the address stops working for good, as when kubectl exits."""
+    pod: str = ""
+    """The pod that the address is forwarded to, if any."""

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import signal
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -30,13 +30,12 @@ class _Sidecar(NamedTuple):
 @asynccontextmanager
 async def forwarded(
     namespace: str, app_id: str | None
-) -> AsyncIterator[tuple[str, str, Awaitable[CannotConnect]]]:
+) -> AsyncIterator[tuple[str, str, str, asyncio.Future[None]]]:
     """Forwards a loopback port to a ready sidecar of the app.
 
-    Yields the address, the pod's API token if the user may read it, and `Connection.lost`.
+    Yields the address, the pod, its API token if the user may read it, and `Connection.lost`.
     """
-    pods = (await _get(namespace, "pods"))["items"]
-    sidecar = _choose([found for pod in pods if (found := _sidecar_in(pod))], namespace, app_id)
+    sidecar = _choose(await _sidecars(namespace), namespace, app_id)
     token = await _token(namespace, sidecar.token)
     target = f"pod/{sidecar.pod}", f":{sidecar.port}"
     # One pipe for both, so that reading it keeps kubectl from ever blocking on its own output.
@@ -45,11 +44,31 @@ async def forwarded(
     ) as process:
         assert process.stdout
         address = await _forwarding_address(process.stdout, sidecar.pod)
-        lost = asyncio.create_task(_until_exit(process.stdout, sidecar.pod))
+        lost = asyncio.create_task(_until_exit(process.stdout))
         try:
-            yield address, token, lost
+            yield address, sidecar.pod, token, lost
         finally:
             lost.cancel()
+
+
+async def serving_pods(namespace: str) -> dict[str, set[str]]:
+    """For each app of the namespace, in order of name, the pods whose sidecar is ready."""
+    sidecars = await _sidecars(namespace)
+    return {
+        app_id: {each.pod for each in sidecars if each.app_id == app_id and each.serving}
+        for app_id in sorted({each.app_id for each in sidecars})
+    }
+
+
+async def _sidecars(namespace: str) -> list[_Sidecar]:
+    pods = (await _get(namespace, "pods"))["items"]
+    sidecars = [found for pod in pods if (found := _sidecar_in(pod)) and found.app_id]
+    if not sidecars:
+        raise CannotConnect(
+            f"No pod in namespace {namespace!r} has a Perdure sidecar. Check -n, and kubectl's "
+            "current context."
+        )
+    return sidecars
 
 
 def _sidecar_in(pod: dict[str, Any]) -> _Sidecar | None:
@@ -73,12 +92,7 @@ def _sidecar_in(pod: dict[str, Any]) -> _Sidecar | None:
 
 
 def _choose(sidecars: list[_Sidecar], namespace: str, app_id: str | None) -> _Sidecar:
-    apps = sorted({each.app_id for each in sidecars if each.app_id})
-    if not apps:
-        raise CannotConnect(
-            f"No pod in namespace {namespace!r} has a Perdure sidecar. Check -n, and kubectl's "
-            "current context."
-        )
+    apps = sorted({each.app_id for each in sidecars})
     if app_id is None and len(apps) == 1:
         app_id = apps[0]
     if app_id not in apps:
@@ -126,13 +140,9 @@ async def _forwarding_address(output: asyncio.StreamReader, pod: str) -> str:
     raise _failed(f"forward a port to {pod}", last_line)
 
 
-async def _until_exit(output: asyncio.StreamReader, pod: str) -> CannotConnect:
-    tail = b""
-    while chunk := await output.read(1 << 16):
-        tail = (tail + chunk)[-1024:]
-    return _with_last_line(
-        f"kubectl has stopped forwarding a port to the pod {pod!r}. Run this command again.", tail
-    )
+async def _until_exit(output: asyncio.StreamReader) -> None:
+    while await output.read(1 << 16):
+        pass
 
 
 @asynccontextmanager
@@ -161,9 +171,5 @@ async def _kubectl(
 
 def _failed(to_do: str, output: bytes) -> CannotConnect:
     message = f"kubectl could not {to_do}. Check its context and your rights there."
-    return _with_last_line(message, output)
-
-
-def _with_last_line(message: str, output: bytes) -> CannotConnect:
     last_line = output.decode(errors="replace").strip().rpartition("\n")[2]
     return CannotConnect(f"{message} It said: {last_line or 'nothing'}")

@@ -1,7 +1,7 @@
 """Chooses the sidecar that a command talks to. Slow imports wait until `connect` is called."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Annotated
 from urllib.parse import urlsplit
@@ -36,6 +36,19 @@ AppId = Annotated[
 ]
 
 
+def check_flags(
+    address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
+) -> None:
+    if kubernetes and address is not None:
+        raise CannotConnect("--address and -k each choose a sidecar. Give only one of them.")
+    if "" in (namespace, app_id):  # As from a shell variable that is unset.
+        raise CannotConnect("-a or -n is empty. Give a value, or leave it out.")
+
+
+def namespace_in_cluster(namespace: str | None) -> str:
+    return namespace or _DEFAULT_NAMESPACE
+
+
 @asynccontextmanager
 async def connect(
     address: str | None, kubernetes: bool, namespace: str | None, app_id: str | None
@@ -47,15 +60,12 @@ async def connect(
     from perdure_cli.connect.probe import probe
 
     token = os.environ.get("DAPR_API_TOKEN", "")
-    lost: Awaitable[CannotConnect] = asyncio.Future()  # Only a port forward ever completes it.
+    pod, lost = "", asyncio.Future[None]()  # Only a port forward ever completes it.
+    check_flags(address, kubernetes, namespace, app_id)
     async with AsyncExitStack() as stack:
-        if kubernetes and address is not None:
-            raise CannotConnect("--address and -k each choose a sidecar. Give only one of them.")
-        if "" in (namespace, app_id):  # As from a shell variable that is unset.
-            raise CannotConnect("-a or -n is empty. Give a value, or leave it out.")
         if kubernetes:
-            pod = forwarded(namespace or _DEFAULT_NAMESPACE, app_id)
-            address, pods_token, lost = await stack.enter_async_context(pod)
+            forward = forwarded(namespace_in_cluster(namespace), app_id)
+            address, pod, pods_token, lost = await stack.enter_async_context(forward)
             token = pods_token or token
         elif address is None:
             address = _local_address(namespace, app_id)
@@ -64,7 +74,7 @@ async def connect(
                 "DAPR_API_TOKEN holds a character that a header cannot carry. Use printable ASCII."
             )
         connection = Connection(
-            _base_url(address), {"dapr-api-token": token} if token else {}, lost
+            _base_url(address), {"dapr-api-token": token} if token else {}, lost, pod
         )
         found = await probe(connection)
         # Without this, a forgotten -k would run the command against any sidecar on this machine.
@@ -79,20 +89,18 @@ async def connect(
 
 @asynccontextmanager
 async def connect_to_apps(
-    addresses: Sequence[str], kubernetes: bool, namespace: str | None, app_id: str | None
+    addresses: Sequence[str], namespace: str | None, app_id: str | None
 ) -> AsyncIterator[dict[str, Connection]]:
     """Yields a connection by app ID. If nothing chooses a sidecar, every local one is taken."""
     from perdure_cli.connect.discovery import running
     from perdure_cli.connect.probe import probe
 
-    if not (addresses or kubernetes or app_id is not None or _inherited_address()):
+    if not (addresses or app_id is not None or _inherited_address()):
         addresses = [each.address for each in running() if namespace in (None, each.namespace)]
     connections: dict[str, Connection] = {}
     async with AsyncExitStack() as stack:
         for address in dict.fromkeys(addresses) or [None]:
-            connection = await stack.enter_async_context(
-                connect(address, kubernetes, namespace, app_id)
-            )
+            connection = await stack.enter_async_context(connect(address, False, namespace, app_id))
             name, _ = await probe(connection)
             if (other := connections.setdefault(name, connection)) is not connection:
                 raise CannotConnect(

@@ -7,7 +7,7 @@ import typer
 
 from perdure import logs
 from perdure_cli.connect.base import CannotConnect
-from perdure_cli.connect.target import AppId, Kubernetes, Namespace, connect_to_apps
+from perdure_cli.connect.target import AppId, Kubernetes, Namespace
 
 log = logging.getLogger(__name__)
 
@@ -56,11 +56,14 @@ def dashboard(
 ) -> None:
     """See and operate the workflows of one or more apps in a browser.
 
+    With -k and no -a, it covers every app of the namespace.
+
     It sends DAPR_API_TOKEN to the sidecar itself, so the token never reaches the browser.
     """
     import asyncio
 
     from perdure.transport.addresses import ip_of
+    from perdure_cli.dashboard.apps import covered
     from perdure_cli.dashboard.guard import Guard, host_name
     from perdure_cli.dashboard.server import serve
     from perdure_sidecar.api.listeners import CannotListen, Endpoint
@@ -94,8 +97,8 @@ def dashboard(
         say(logging.INFO, f"The dashboard is at {url}")
 
     async def main() -> None:
-        async with connect_to_apps(addresses or (), kubernetes, namespace, app_id) as connections:
-            await serve(connections, endpoint, guard, announce)
+        async with covered(addresses or (), kubernetes, namespace, app_id) as apps:
+            await serve(apps, endpoint, guard, announce)
 
     try:
         asyncio.run(main())

@@ -1,8 +1,8 @@
-"""Serves the pages and the proxy behind the guard, until a signal or a lost connection."""
+"""Serves the pages and the proxy behind the guard, until a signal."""
 
 import asyncio
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -10,8 +10,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from perdure.together import until_one_ends
-from perdure_cli.connect.base import Connection
+from perdure_cli.dashboard.apps import Apps
 from perdure_cli.dashboard.guard import RESPONSE_HEADERS, Guard
 from perdure_cli.dashboard.proxy import MAX_BODY_BYTES, TIMEOUT, Proxy, problem
 from perdure_sidecar.api.listeners import Endpoint, Listeners, host_and_port
@@ -27,7 +26,7 @@ _LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def serve(
-    connections: Mapping[str, Connection],
+    apps: Apps,
     endpoint: Endpoint,
     guard: Guard,
     announce: Callable[[str], None],
@@ -36,20 +35,15 @@ async def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
-    async def fail_when_lost(connection: Connection) -> None:
-        error = await connection.lost
-        if not stop.is_set():  # Ctrl-C ends kubectl too, and that is not a failure.
-            raise error
-
     listeners = Listeners()
     async with aiohttp.ClientSession(
         timeout=TIMEOUT, cookie_jar=aiohttp.DummyCookieJar()
     ) as session:
         try:
-            port = await listeners.serve_http(_app(Proxy(connections, session), guard), endpoint)
+            port = await listeners.serve_http(_app(Proxy(apps, session), guard), endpoint)
             [host] = endpoint.hosts
             announce(f"http://{host_and_port(_LOOPBACK_OF.get(host, host), port)}/")
-            await until_one_ends(stop.wait(), *map(fail_when_lost, connections.values()))
+            await stop.wait()
         finally:
             await listeners.close()
 

@@ -436,3 +436,163 @@ class SlotHolders(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SlotHolders: _TypeAlias = SlotHolders  # noqa: Y015
+
+@_typing.final
+class UseQuery(_message.Message):
+    """---- A replica's workers and its use of limits, for an operator who asks about the whole app"""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBER_ID_FIELD_NUMBER: _builtins.int
+    BEHIND_FIELD_NUMBER: _builtins.int
+    member_id: _builtins.str
+    behind: _builtins.str
+    """The key of the queue whose oldest work is to be listed, if any."""
+    def __init__(
+        self,
+        *,
+        member_id: _builtins.str = ...,
+        behind: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["behind", b"behind", "member_id", b"member_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UseQuery: _TypeAlias = UseQuery  # noqa: Y015
+
+@_typing.final
+class ReplicaUse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Queue(_message.Message):
+        """The work under one limit, rate, priority or maxRunning."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TYPE_FIELD_NUMBER: _builtins.int
+        KIND_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        CONFIGURED_FIELD_NUMBER: _builtins.int
+        EFFECTIVE_FIELD_NUMBER: _builtins.int
+        PER_SECONDS_FIELD_NUMBER: _builtins.int
+        IN_FLIGHT_FIELD_NUMBER: _builtins.int
+        WAITING_FIELD_NUMBER: _builtins.int
+        OLDEST_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+        type: _builtins.str
+        """"app" or "sidecar" for a concurrency limit, or else "rate", "priority" or "maxRunning"."""
+        kind: _builtins.str
+        name: _builtins.str
+        configured: _builtins.int
+        effective: _builtins.int
+        per_seconds: _builtins.float
+        in_flight: _builtins.int
+        """Absent for a maxRunning that another replica looks after."""
+        waiting: _builtins.int
+        oldest_wait_seconds: _builtins.float
+        def __init__(
+            self,
+            *,
+            type: _builtins.str = ...,
+            kind: _builtins.str = ...,
+            name: _builtins.str = ...,
+            configured: _builtins.int = ...,
+            effective: _builtins.int = ...,
+            per_seconds: _builtins.float = ...,
+            in_flight: _builtins.int | None = ...,
+            waiting: _builtins.int = ...,
+            oldest_wait_seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_in_flight", b"_in_flight", "in_flight", b"in_flight"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_in_flight", b"_in_flight", "configured", b"configured", "effective", b"effective", "in_flight", b"in_flight", "kind", b"kind", "name", b"name", "oldest_wait_seconds", b"oldest_wait_seconds", "per_seconds", b"per_seconds", "type", b"type", "waiting", b"waiting"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        _WhichOneofReturnType__in_flight: _TypeAlias = _typing.Literal["in_flight"]  # noqa: Y015
+        _WhichOneofArgType__in_flight: _TypeAlias = _typing.Literal["_in_flight", b"_in_flight"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__in_flight) -> _WhichOneofReturnType__in_flight | None: ...
+
+    @_typing.final
+    class Waiter(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INSTANCE_ID_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        SECONDS_FIELD_NUMBER: _builtins.int
+        instance_id: _builtins.str
+        name: _builtins.str
+        seconds: _builtins.float
+        def __init__(
+            self,
+            *,
+            instance_id: _builtins.str = ...,
+            name: _builtins.str = ...,
+            seconds: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "name", b"name", "seconds", b"seconds"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Worker(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        REPORT_FIELD_NUMBER: _builtins.int
+        TURNS_FIELD_NUMBER: _builtins.int
+        ACTIVITIES_FIELD_NUMBER: _builtins.int
+        turns: _builtins.int
+        activities: _builtins.int
+        @_builtins.property
+        def report(self) -> Global___WorkerReport: ...
+        def __init__(
+            self,
+            *,
+            report: Global___WorkerReport | None = ...,
+            turns: _builtins.int = ...,
+            activities: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["activities", b"activities", "report", b"report", "turns", b"turns"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    SHARDS_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
+    WAITERS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """The replica that asks fills in these two. With a problem, the rest is empty."""
+    problem: _builtins.str
+    version: _builtins.str
+    shards: _builtins.int
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaUse.Worker]: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaUse.Queue]: ...
+    @_builtins.property
+    def waiters(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaUse.Waiter]: ...
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        problem: _builtins.str = ...,
+        version: _builtins.str = ...,
+        shards: _builtins.int = ...,
+        workers: _abc.Iterable[Global___ReplicaUse.Worker] | None = ...,
+        queues: _abc.Iterable[Global___ReplicaUse.Queue] | None = ...,
+        waiters: _abc.Iterable[Global___ReplicaUse.Waiter] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "problem", b"problem", "queues", b"queues", "shards", b"shards", "version", b"version", "waiters", b"waiters", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplicaUse: _TypeAlias = ReplicaUse  # noqa: Y015

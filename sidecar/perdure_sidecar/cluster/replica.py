@@ -21,6 +21,7 @@ from perdure_sidecar.cluster.forwarding import Forwarding
 from perdure_sidecar.cluster.hosting import Hosting
 from perdure_sidecar.cluster.remote_workers import RemoteWorkers
 from perdure_sidecar.cluster.roster import Roster
+from perdure_sidecar.cluster.uses import Uses
 from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.activities.state import Run
@@ -82,6 +83,7 @@ class Replica:
         self._forwarding = Forwarding(context, engine, roster, self._directory, handlers)
         self._hosting = Hosting(activities, roster, handlers)
         self._remote_workers = remote = RemoteWorkers(context, engine, roster, handlers)
+        self._uses = Uses(engine, roster, handlers)
         self._delegating = Delegating(
             context, activities, roster, engine.hosts_changed, remote.follow
         )
@@ -202,6 +204,9 @@ class Replica:
 
     async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
         return await self._remote_workers.slot_holders(query)
+
+    async def with_other_uses(self, own: wire.ReplicaUse, behind: str) -> list[wire.ReplicaUse]:
+        return await self._uses.with_others(own, behind)
 
     def delegate(self, run: Run, load: float, *, needs_code: bool) -> bool:
         return not self._stopping and self._delegating.delegate(run, load, needs_code=needs_code)

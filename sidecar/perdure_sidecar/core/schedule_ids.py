@@ -47,8 +47,13 @@ def check_name(name: str) -> None:
         )
 
 
-def run_id(policy: Policy, name: str, at: Instant, *, manual: bool = False) -> str:
+def run_prefix(policy: Policy, name: str) -> str:
     """Dapr's form, which keeps apart the runs of two apps' schedules that share a target."""
     owner = hashlib.sha256(f"{policy.namespace}/{policy.app_id}".encode()).hexdigest()[:6]
+    return f"{name}_{owner}_"
+
+
+def run_id(policy: Policy, name: str, at: Instant, *, manual: bool = False) -> str:
     time = f"{datetime.fromtimestamp(at // SECOND, UTC):%Y%m%dT%H%M%S}"
-    return f"{name}_{owner}_{time}" + (f"{at % SECOND // 1000:03d}Z_manual" if manual else "Z")
+    ending = f"{at % SECOND // 1000:03d}Z_manual" if manual else "Z"
+    return run_prefix(policy, name) + time + ending

@@ -34,6 +34,7 @@ from perdure_sidecar.runtime.commands.handler import LocalHandler
 from perdure_sidecar.runtime.commands.inspection import Inspector
 from perdure_sidecar.runtime.commands.repairs import Repairs
 from perdure_sidecar.runtime.commands.schedules import ScheduleClient
+from perdure_sidecar.runtime.commands.usage import Usage
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.admission import Admission
 from perdure_sidecar.runtime.dispatch.batching import CompletionBatcher
@@ -297,6 +298,9 @@ class Engine:
 
     def inspector(self) -> Inspector:
         return self._inspector
+
+    def usage(self) -> Usage:
+        return Usage(self._context, self._pool, self._permits, self._slots, self._peers)
 
     def skipper(self) -> TimeSkipper | None:
         """None unless the sidecar skips time."""

@@ -49,6 +49,9 @@ class Peers(Protocol):
     async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
         """Asks every other replica, and leaves out those that do not answer."""
 
+    async def with_other_uses(self, own: wire.ReplicaUse, behind: str) -> list[wire.ReplicaUse]:
+        """Adds every other replica's report, or why it has none, and gives each its address."""
+
     def workers_changed(self) -> None:
         """A worker has connected to this sidecar or left it."""
 
@@ -91,6 +94,9 @@ class Alone:
 
     async def slot_holders(self, query: wire.SlotQuery) -> list[wire.SlotHolders.Holder]:
         return []
+
+    async def with_other_uses(self, own: wire.ReplicaUse, behind: str) -> list[wire.ReplicaUse]:
+        return [own]
 
     def workers_changed(self) -> None:
         pass

@@ -2,7 +2,7 @@
 
 /** The app that this page shows. Without one, the server chooses its first. */
 export const app = new URLSearchParams(location.search).get("app") ?? "";
-/** Every app that this dashboard covers, once `main.js` has asked. */
+/** Every app that this dashboard covers, once `main.js` has asked. It only grows. */
 export const apps = [];
 
 /** A failed call, with a message that the pages can show as it is. Status 0 means no answer. */
@@ -23,12 +23,12 @@ export function queryOf(params) {
   return given.length ? `?${new URLSearchParams(given)}` : "";
 }
 
-async function call(path, options) {
+async function call(path, options, inApp) {
   let response, body;
   try {
     const headers = {
       "X-Perdure-Dashboard": "1",
-      "X-Perdure-App": encodeURIComponent(app),
+      "X-Perdure-App": encodeURIComponent(inApp || app || (apps[0] ?? "")),
       "Content-Type": "application/json",
     };
     response = await fetch(`/api/${path}`, { ...options, headers });
@@ -46,5 +46,6 @@ async function call(path, options) {
   return body;
 }
 
-export const get = (route, params = {}, signal = null) => call(route + queryOf(params), { signal });
+export const get = (route, params = {}, signal = null, inApp = null) =>
+  call(route + queryOf(params), { signal }, inApp);
 export const post = (route, body) => call(route, { method: "POST", body: JSON.stringify(body) });

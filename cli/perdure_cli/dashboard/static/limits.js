@@ -1,74 +1,99 @@
-// How full each concurrency limit is, and what queues behind it, behind each rate and by priority.
+// How full each limit is across the app's replicas, with a link to what waits behind it.
 
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
+import { pageUrl } from "./router.js";
 
-function limitView(limit) {
-  const everything = limit.kind === "workflow" ? "All workflows" : "All activities";
-  const use = limit.effective ? Math.min(limit.inFlight / limit.effective, 1) : 0;
-  // Other sidecars may fill an app's limit, but this one alone fills its own.
-  const elsewhere = limit.scope === "sidecar" && use < 1;
-  const queue = elsewhere
-    ? "waiting for something else"
-    : `waiting, the oldest for ${duration(limit.oldestWaitSeconds * 1000)}`;
-  return h(
+const everything = (kind) => (kind === "workflow" ? "All workflows" : "All activities");
+
+// Each of these gives one sort of entry a title, a note, a figure, and how full it is.
+const SORTS = {
+  limits: (limit) => ({
+    heading: "Concurrency limits",
+    title: limit.name || everything(limit.kind),
+    note: [
+      limit.name && `${limit.kind}, `,
+      limit.scope === "app" ? "per app" : `${count(limit.configured)} per sidecar`,
+    ],
+    figure: `${count(limit.inFlight)} / ${count(limit.effective)}`,
+    hint: `Configured: ${limit.configured}`,
+    use: limit.effective ? limit.inFlight / limit.effective : 0,
+    hasRoom: limit.full === false,
+  }),
+  rateLimits: (rate) => ({
+    heading: "Rate limits",
+    title: rate.name,
+    note: rate.kind,
+    figure: `${count(rate.count)} per ${duration(rate.perSeconds * 1000)}`,
+  }),
+  maxRunning: (limit) => ({
+    heading: "Running workflows",
+    title: limit.name,
+    note: "maxRunning",
+    figure: `${limit.running === null ? "?" : count(limit.running)} / ${count(limit.limit)}`,
+    use: limit.running / limit.limit,
+  }),
+  priorities: (queue) => ({
+    heading: "Priorities",
+    title: `Priority ${queue.priority}`,
+    note: queue.kind,
+  }),
+};
+
+/** Every entry of a reply of the `limits` route, ready to be drawn. */
+export const queuesIn = (reply) =>
+  Object.entries(SORTS).flatMap(([sort, describe]) =>
+    (reply?.[sort] ?? []).map((entry) => ({ ...entry, ...describe(entry) })),
+  );
+
+function waitingView({ key, waiting, oldestWaitSeconds, hasRoom }) {
+  if (waiting === null) return "The replica that counts them has not reported";
+  if (!waiting) return "Nothing waiting";
+  const text = hasRoom
+    ? `${count(waiting)} waiting, although it has room`
+    : `${count(waiting)} waiting, the oldest for ${duration(oldestWaitSeconds * 1000)}`;
+  // A sidecar of an older release gives no key.
+  return key ? h("a", { href: pageUrl("/limits", { behind: key }) }, text) : text;
+}
+
+export const queueView = (queue) =>
+  h(
     "li",
-    {
-      key: `${limit.kind} ${limit.scope} ${limit.name}`,
-      class: limit.waiting && !elsewhere ? "queued" : "",
-    },
+    { key: queue.key, class: queue.waiting && !queue.hasRoom ? "queued" : "" },
     h(
       ".line",
       {},
-      h("strong.clip", {}, limit.name || everything),
-      h("span.muted.grow", {}, limit.name && `${limit.kind}, `, `per ${limit.scope}`),
+      h("strong.clip", { title: queue.title }, queue.title),
+      h("span.muted.grow", {}, queue.note),
+      h("span", { title: queue.hint }, queue.figure),
+    ),
+    "use" in queue &&
+      h(".meter", {}, h("span", { style: `width:${Math.min(queue.use, 1) * 100}%` })),
+    h("small", {}, waitingView(queue)),
+  );
+
+/** Says which replicas the figures leave out. */
+export const unansweredView = (reply) =>
+  (reply?.unanswered ?? []).map(({ address, problem }) =>
+    h(
+      "p.advice",
+      { key: `unanswered ${address}` },
+      h("strong", {}, `The figures leave out ${address ? `the replica at ${address}` : "replicas"}.`),
+      ` ${problem}`,
+    ),
+  );
+
+export function limitsView(reply) {
+  const shown = queuesIn(reply).filter((queue) => queue.waiting || !queue.priority);
+  return [
+    ...unansweredView(reply),
+    ...[...Map.groupBy(shown, (queue) => queue.heading)].map(([heading, queues]) =>
       h(
-        "span",
-        { title: `Configured: ${limit.configured}` },
-        `${count(limit.inFlight)} / ${count(limit.effective)}`,
+        "section.card.limits",
+        { key: heading, "aria-label": heading },
+        h("h2", {}, heading),
+        h("ul", {}, queues.map(queueView)),
       ),
     ),
-    h(".meter", {}, h("span", { style: `width:${use * 100}%` })),
-    h("small", {}, limit.waiting ? `${count(limit.waiting)} ${queue}` : "Nothing waiting"),
-  );
+  ];
 }
-
-function queueView(title, figure, queue) {
-  const oldest = duration(queue.oldestWaitSeconds * 1000);
-  return h(
-    "li",
-    { key: `${queue.kind} ${title}`, class: queue.waiting ? "queued" : "" },
-    h(
-      ".line",
-      {},
-      h("strong.clip", {}, title),
-      h("span.muted.grow", {}, queue.kind),
-      h("span", {}, figure),
-    ),
-    h(
-      "small",
-      {},
-      queue.waiting ? `${count(queue.waiting)} waiting, the oldest for ${oldest}` : "Nothing waiting",
-    ),
-  );
-}
-
-const rateView = (rate) =>
-  queueView(rate.name, `${count(rate.count)} per ${duration(rate.perSeconds * 1000)}`, rate);
-
-const priorityView = (queue) => queueView(`Priority ${queue.priority}`, "", queue);
-
-const card = (title, items = []) =>
-  items.length > 0 &&
-  h(
-    "section.card.limits",
-    { key: title, "aria-label": title },
-    h("h2", {}, `${title} `, h("span.muted", {}, "as this sidecar uses them")),
-    h("ul", {}, items),
-  );
-
-export const limitsView = (overview) => [
-  card("Concurrency limits", overview?.limits.map(limitView)),
-  card("Rate limits", overview?.rateLimits?.map(rateView)),
-  card("Priorities", overview?.priorities?.filter((queue) => queue.waiting).map(priorityView)),
-];

@@ -17,8 +17,14 @@ let heardAt = null;
 let page = null;
 
 const poll = new Poll(async () => {
-  if (!apps.length) apps.push(...(await get("apps", {}, AbortSignal.timeout(SILENCE_MS))));
-  overview = await get("overview", {}, AbortSignal.timeout(SILENCE_MS));
+  const read = (route) => get(route, {}, AbortSignal.timeout(SILENCE_MS));
+  apps.push(...(await read("apps")).filter((name) => !apps.includes(name)));
+  const [own, ofApp] = await Promise.all([
+    read("overview"),
+    // A sidecar of an older release has only its own figures.
+    read("limits").catch((error) => (error.status === 501 ? {} : Promise.reject(error))),
+  ]);
+  overview = { ...own, ...ofApp };
   heardAt = Date.now();
 });
 
@@ -73,6 +79,14 @@ const appSwitch = () =>
     apps.map((name) => h("option", { value: name }, name)),
   );
 
+const workersSignal = ({ workers, unanswered = [] }) =>
+  h(
+    "a.signal",
+    { href: pageUrl("/limits"), class: workers && !unanswered.length ? "good" : "warn" },
+    workers ? plural(workers, "worker") : "No worker",
+    unanswered.length > 0 && " known",
+  );
+
 const header = (outage) =>
   h(
     "header.top",
@@ -86,13 +100,7 @@ const header = (outage) =>
         switchable() ? appSwitch() : overview.appId,
       ),
     navigation(),
-    overview &&
-      !outage &&
-      h(
-        "span.signal",
-        { class: overview.workers ? "good" : "warn" },
-        overview.workers ? plural(overview.workers, "worker") : "No worker",
-      ),
+    overview && !outage && workersSignal(overview),
     (overview || outage) &&
       h("span.signal", { class: outage ? "bad" : "good" }, outage ? "Offline" : "Live"),
     h("button.primary", { onclick: () => start(page.names ?? []) }, "Start workflow"),

@@ -1,7 +1,9 @@
 // Small pieces that several views share.
 
+import { apps } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { moment, relative, words } from "./format.js";
+import { listUrl } from "./router.js";
 
 export const UNFINISHED = ["PENDING", "RUNNING", "SUSPENDED", "STALLED"];
 export const FINISHED = ["COMPLETED", "FAILED", "TERMINATED", "CANCELED"];
@@ -23,6 +25,24 @@ export const fact = (label, ...value) =>
 
 export const card = (title, props, ...children) =>
   h("section.card", { key: title, "aria-label": title, ...props }, h("h2", {}, title), children);
+
+/** A page's title. `back` is a link to the page above it. */
+export const heading = (title, back, pill, actions) =>
+  h(
+    ".heading",
+    {},
+    h(
+      ".grow",
+      {},
+      back && h("nav.crumbs", { "aria-label": "Breadcrumbs" }, back),
+      h(".line", {}, h("h1", {}, title), pill),
+    ),
+    actions,
+  );
+
+/** An app's name, which leads to its workflows if this dashboard covers it. */
+export const appLink = (app) =>
+  apps.includes(app) ? h("a", { href: listUrl({ app }) }, app) : h("span.name", {}, app);
 
 export const empty = (title, ...detail) =>
   h(".empty", {}, h("strong", {}, title), h("p", {}, detail));

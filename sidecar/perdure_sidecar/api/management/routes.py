@@ -12,6 +12,7 @@ from perdure_sidecar.api.errors import ApiError
 from perdure_sidecar.api.management import (
     actions,
     clock,
+    limits,
     lists,
     previews,
     reads,
@@ -42,6 +43,7 @@ _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "family": (requests.OfInstance, previews.family),
     "rerun-plan": (requests.OfRerun, previews.rerun_plan),
     "reminders": (requests.OfReminders, reads.reminders),
+    "limits": (limits.OfLimits, limits.read),
     "clock": (requests.Parameters, clock.read),
     "schedules": (schedules.OfSchedules, schedules.page),
     "schedule": (schedules.OfSchedule, schedules.get),

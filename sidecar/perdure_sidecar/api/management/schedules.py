@@ -15,6 +15,7 @@ from perdure_sidecar.api.management.views import Json, time_of
 from perdure_sidecar.core.errors import AlreadyExists, NotFound
 from perdure_sidecar.core.messages import text
 from perdure_sidecar.core.records import Status
+from perdure_sidecar.core.schedule_ids import run_prefix
 from perdure_sidecar.runtime.commands.schedules import Schedule
 from perdure_sidecar.runtime.engine import Engine
 
@@ -52,12 +53,15 @@ class Create(Named):
 
 async def get(engine: Engine, asked: OfSchedule) -> Json:
     with _of_a_schedule():
-        return _view(await engine.schedules().get(asked.name), asked.payload_limit)
+        return _view(engine, await engine.schedules().get(asked.name), asked.payload_limit)
 
 
 async def page(engine: Engine, asked: OfSchedules) -> Json:
     found, cursor = await engine.schedules().page(asked.limit, asked.cursor)
-    return {"schedules": [_view(each, asked.payload_limit) for each in found], "next": cursor}
+    return {
+        "schedules": [_view(engine, each, asked.payload_limit) for each in found],
+        "next": cursor,
+    }
 
 
 async def create(engine: Engine, asked: Create) -> Json:
@@ -112,7 +116,7 @@ def _of_a_schedule() -> Iterator[None]:
         raise ApiError(409, "ERR_SCHEDULE_EXISTS", str(error)) from None
 
 
-def _view(schedule: Schedule, limit: int) -> Json:
+def _view(engine: Engine, schedule: Schedule, limit: int) -> Json:
     spec, progress = schedule.definition.spec, schedule.progress
     start_at, end_at = (
         time_of(from_timestamp(getattr(spec, bound))) if spec.HasField(bound) else None
@@ -133,6 +137,7 @@ def _view(schedule: Schedule, limit: int) -> Json:
         "skipOverlap": schedule.definition.skip_overlap,
         "createdAt": time_of(progress.created_at) if progress.created_at else None,
         "nextRuns": list(map(time_of, schedule.upcoming)),
+        "runIdPrefix": run_prefix(engine.inspector().settings().policy, spec.name),
         "runs": progress.run_count,
         "missed": progress.missed,
         "overlapped": progress.overlapped,

@@ -101,14 +101,8 @@ class Dispatcher:
         report.activities = self.activities.out
         report.room = self._activity_room()
         report.room_by_name.update(self.activities.rooms_by_name())
-        for worker in self.workers if self.has_worker else ():
-            report.worker_reports.add(
-                id=worker.id,
-                user_agent=worker.profile.user_agent,
-                deaf=worker.is_deaf,
-                lacks_workflows=worker.missing_workflows.names,
-                lacks_activities=worker.missing_activities.names,
-            )
+        if self.has_worker:
+            report.worker_reports.extend(worker.report() for worker in self.workers)
 
     def out(self) -> list[Work]:
         """The work that workers have been given and have not answered."""

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from perdure.together import raise_if_cancelled
 from perdure.wire import taskhub_pb2 as pb
+from perdure.wire.peers_pb2 import WorkerReport
 from perdure_sidecar.core.policy import DEFAULT_PRIORITY, Policy, Rate
 from perdure_sidecar.core.sdks import traits_of
 from perdure_sidecar.runtime.context import Context
@@ -224,6 +225,15 @@ class Worker:
     def end(self) -> None:
         self._ended = True
         self._woken.set()
+
+    def report(self) -> WorkerReport:
+        return WorkerReport(
+            id=self.id,
+            user_agent=self.profile.user_agent,
+            deaf=self.is_deaf,
+            lacks_workflows=self.missing_workflows.names,
+            lacks_activities=self.missing_activities.names,
+        )
 
     def ping(self) -> None:
         if pb.WORKER_CAPABILITY_HEALTH_PING in self.profile.capabilities:

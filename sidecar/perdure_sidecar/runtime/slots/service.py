@@ -38,6 +38,10 @@ class Slots:
         """Whether a queued workflow may be about to start."""
         return bool(self._unsent) or any(each.is_busy for each in self._allocators.values())
 
+    def allocator_of(self, glob: str) -> SlotAllocator | None:
+        """None if another sidecar runs it."""
+        return self._allocators.get(slots.row_id(glob))
+
     def reconsider(self, *, read_again: bool) -> None:
         """After an edit, or a takeover from a sidecar that may have died with reports unsent."""
         context = self._context
