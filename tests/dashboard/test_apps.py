@@ -5,6 +5,7 @@ import shutil
 
 from playwright.sync_api import expect
 
+from tests.support.dashboard import region, step
 from tests.support.run import EXAMPLES, Run
 from tests.support.waiting import TIMEOUT_SECONDS
 
@@ -41,8 +42,12 @@ def test_one_dashboard_follows_a_workflow_from_app_to_app(tmp_path, chromium):
         expect(switch).to_have_value("orders")
         expect(page.locator("main")).to_contain_text("paid $7; delivered to Quay 1")
 
-        switch.select_option("payments")
+        step(page, "payments").first.locator(".track").click()
+        region(page, "Step").get_by_role("link", name="payments").click()
         expect(page).to_have_title(re.compile("payments"))
+        follow("Limits")
+        switch.select_option("shipping")
+        expect(page).to_have_title("Limits and workers · shipping · Perdure")
         page.goto("/?app=gone")
         expect(page.get_by_role("alert")).to_contain_text("does not cover the app 'gone'")
         page.close()

@@ -12,7 +12,7 @@ from perdure_cli.main import app as perdure
 from tests.support.cluster import await_even_placement
 from tests.support.dashboard import ask, journey, region, visit
 from tests.support.scale import FULL
-from tests.support.waiting import TIMEOUT_SECONDS, eventually
+from tests.support.waiting import eventually
 
 WORKFLOW = {
     "activityConcurrencyLimits": [{"name": "print_label", "maxConcurrent": 2}],
@@ -26,7 +26,7 @@ def register(runtime):
         yield ctx.call_activity("print_label")
 
     runtime.register_workflow(label)
-    runtime.register_activity(lambda *_: printer_works.wait(TIMEOUT_SECONDS), name="print_label")
+    runtime.register_activity(lambda *_: printer_works.wait(600), name="print_label")
 
 
 def command(app, *arguments, status=0):

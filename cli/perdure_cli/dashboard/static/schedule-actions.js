@@ -5,7 +5,7 @@ import { Dialog } from "./dialog.js";
 import { h } from "./dom.js";
 import { plural } from "./format.js";
 import { UNFINISHED, notify, when } from "./parts.js";
-import { go, pageUrl } from "./router.js";
+import { go, pageUrl, params } from "./router.js";
 
 const code = (text) => h("code", {}, text);
 const paragraph = (...text) => h("p", {}, text);
@@ -74,7 +74,10 @@ const remove = ({ name, targetAppId, undelivered }) => ({
       undelivered.length > 0 &&
       h("p.advice", {}, `It gives up ${plural(undelivered.length, "undelivered start")}.`),
   ],
-  done: () => (go(pageUrl("/schedules")), `Deleted ${name}.`),
+  done: () => {
+    if (params().name === name) go(pageUrl("/schedules"));
+    return `Deleted ${name}.`;
+  },
 });
 
 const ACTIONS = {

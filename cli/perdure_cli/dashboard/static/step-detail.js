@@ -3,7 +3,7 @@
 import { h, redraw } from "./dom.js";
 import { deliveryFacts } from "./explanation.js";
 import { duration, plural } from "./format.js";
-import { fact, when } from "./parts.js";
+import { appLink, fact, when } from "./parts.js";
 import { SHOWN_BYTES, failureView, payloadView } from "./payload.js";
 import { canRerun, rerun } from "./rerun.js";
 import { byHand, childLink, stateOf } from "./step-row.js";
@@ -106,7 +106,7 @@ export class StepDetail {
           pause.opened.fireAt &&
           fact("Next attempt", when(pause.opened.fireAt)),
         deliveries.length > 0 && fact("Delivery", deliveries.join(", ")),
-        opened.appId && fact("App", opened.appId),
+        opened.appId && fact("App", appLink(opened.appId)),
         last.opened.instanceId && fact("Instance", childLink(last.opened, appId)),
       ),
       opened.detail && h("p", {}, opened.detail),
