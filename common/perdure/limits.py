@@ -8,6 +8,9 @@ WORKFLOW = "workflow"
 ACTIVITY = "activity"
 _RATE = "-rate"
 
+MAX_CALLED_APPS = 32
+"""A sidecar reports its undelivered messages for this many apps: those with the most."""
+
 
 class LimitKey(NamedTuple):
     """Names one concurrency limit: on all workflows or activities, or on those of one name.

@@ -12,6 +12,7 @@ from perdure.clock import Clock
 from perdure.metrics import Registry
 from perdure.tasks import Tasks
 from perdure.transport import Handlers
+from perdure_scheduler.backlog import BacklogGauge
 from perdure_scheduler.jobs.service import JobService
 from perdure_scheduler.kv.protocol import KeyValue
 from perdure_scheduler.placement import PlacementService
@@ -43,6 +44,7 @@ class Scheduler:
             replica_id, kv=kv, clock=clock, rng=rng, registry=registry, replica_count=replica_count
         )
         self._placement.register(self.handlers)
+        BacklogGauge(registry, self._placement.accounts, self._jobs.parked)
         self._stopping = asyncio.Event()
 
     @property

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from perdure import delivery, logs, metrics, status_ports
+from perdure.limits import MAX_CALLED_APPS
 from perdure.manifests import delivered
 from perdure.manifests.schema import access_policy
 from perdure.manifests.source import documents, files
@@ -90,6 +91,7 @@ FIGURES = {
     "Calls that are waiting": [long_polls.MAX_OPEN],
     "Queued work, behind which": [sweep.MAX_BACKLOG],
     "One message to another sidecar": [protocol.MAX_MESSAGE_BYTES],
+    "The apps for which one sidecar": [MAX_CALLED_APPS],
     "The series of one metric": [metrics.MAX_SERIES],
     "Further series": [metrics.MAX_OVERFLOW_SERIES],
     "A label's value": [metrics.MAX_LABEL_CHARACTERS],

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/wire/limits.proto\x12\x0eperdure.limits\"&\n\x08LimitKey\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\xad\x01\n\x05Usage\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12!\n\x04uses\x18\x03 \x03(\x0b\x32\x13.perdure.limits.Use\x12\x33\n\x07\x62\x61\x63klog\x18\x04 \x03(\x0b\x32\".perdure.limits.Usage.BacklogEntry\x1a.\n\x0c\x42\x61\x63klogEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd5\x01\n\x03Use\x12%\n\x03key\x18\x01 \x01(\x0b\x32\x18.perdure.limits.LimitKey\x12\x12\n\nconfigured\x18\x02 \x01(\r\x12\x0e\n\x06lowest\x18\x03 \x01(\r\x12\x0f\n\x07permits\x18\x04 \x01(\r\x12\x11\n\tin_flight\x18\x05 \x01(\r\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\r\x12\x0f\n\x07started\x18\x08 \x01(\x04\x12\x0f\n\x07waiting\x18\t \x01(\x04\x12\x1b\n\x13oldest_wait_seconds\x18\n \x01(\x01\"Y\n\nAllowances\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12-\n\nallowances\x18\x03 \x03(\x0b\x32\x19.perdure.limits.Allowance\"\x8c\x01\n\tAllowance\x12%\n\x03key\x18\x01 \x01(\x0b\x32\x18.perdure.limits.LimitKey\x12\x0e\n\x06lowest\x18\x02 \x01(\r\x12\x11\n\teffective\x18\x03 \x01(\r\x12\x0f\n\x07permits\x18\x04 \x01(\r\x12\x11\n\tcontended\x18\x05 \x01(\x08\x12\x11\n\taccounted\x18\x06 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19perdure/wire/limits.proto\x12\x0eperdure.limits\"&\n\x08LimitKey\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x9f\x02\n\x05Usage\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12!\n\x04uses\x18\x03 \x03(\x0b\x32\x13.perdure.limits.Use\x12\x33\n\x07\x62\x61\x63klog\x18\x04 \x03(\x0b\x32\".perdure.limits.Usage.BacklogEntry\x12<\n\x0bundelivered\x18\x8c\x01 \x03(\x0b\x32&.perdure.limits.Usage.UndeliveredEntry\x1a.\n\x0c\x42\x61\x63klogEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10UndeliveredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xd5\x01\n\x03Use\x12%\n\x03key\x18\x01 \x01(\x0b\x32\x18.perdure.limits.LimitKey\x12\x12\n\nconfigured\x18\x02 \x01(\r\x12\x0e\n\x06lowest\x18\x03 \x01(\r\x12\x0f\n\x07permits\x18\x04 \x01(\r\x12\x11\n\tin_flight\x18\x05 \x01(\r\x12\x0e\n\x06wanted\x18\x06 \x01(\r\x12\x10\n\x08\x63\x61pacity\x18\x07 \x01(\r\x12\x0f\n\x07started\x18\x08 \x01(\x04\x12\x0f\n\x07waiting\x18\t \x01(\x04\x12\x1b\n\x13oldest_wait_seconds\x18\n \x01(\x01\"Y\n\nAllowances\x12\x0c\n\x04term\x18\x01 \x01(\t\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12-\n\nallowances\x18\x03 \x03(\x0b\x32\x19.perdure.limits.Allowance\"\x8c\x01\n\tAllowance\x12%\n\x03key\x18\x01 \x01(\x0b\x32\x18.perdure.limits.LimitKey\x12\x0e\n\x06lowest\x18\x02 \x01(\r\x12\x11\n\teffective\x18\x03 \x01(\r\x12\x0f\n\x07permits\x18\x04 \x01(\r\x12\x11\n\tcontended\x18\x05 \x01(\x08\x12\x11\n\taccounted\x18\x06 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_USAGE_BACKLOGENTRY']._loaded_options = None
   _globals['_USAGE_BACKLOGENTRY']._serialized_options = b'8\001'
+  _globals['_USAGE_UNDELIVEREDENTRY']._loaded_options = None
+  _globals['_USAGE_UNDELIVEREDENTRY']._serialized_options = b'8\001'
   _globals['_LIMITKEY']._serialized_start=45
   _globals['_LIMITKEY']._serialized_end=83
   _globals['_USAGE']._serialized_start=86
-  _globals['_USAGE']._serialized_end=259
-  _globals['_USAGE_BACKLOGENTRY']._serialized_start=213
-  _globals['_USAGE_BACKLOGENTRY']._serialized_end=259
-  _globals['_USE']._serialized_start=262
-  _globals['_USE']._serialized_end=475
-  _globals['_ALLOWANCES']._serialized_start=477
-  _globals['_ALLOWANCES']._serialized_end=566
-  _globals['_ALLOWANCE']._serialized_start=569
-  _globals['_ALLOWANCE']._serialized_end=709
+  _globals['_USAGE']._serialized_end=373
+  _globals['_USAGE_BACKLOGENTRY']._serialized_start=275
+  _globals['_USAGE_BACKLOGENTRY']._serialized_end=321
+  _globals['_USAGE_UNDELIVEREDENTRY']._serialized_start=323
+  _globals['_USAGE_UNDELIVEREDENTRY']._serialized_end=373
+  _globals['_USE']._serialized_start=376
+  _globals['_USE']._serialized_end=589
+  _globals['_ALLOWANCES']._serialized_start=591
+  _globals['_ALLOWANCES']._serialized_end=680
+  _globals['_ALLOWANCE']._serialized_start=683
+  _globals['_ALLOWANCE']._serialized_end=823
 # @@protoc_insertion_point(module_scope)

@@ -68,10 +68,31 @@ class Usage(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UndeliveredEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TERM_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
     USES_FIELD_NUMBER: _builtins.int
     BACKLOG_FIELD_NUMBER: _builtins.int
+    UNDELIVERED_FIELD_NUMBER: _builtins.int
     term: _builtins.str
     """Of the `Allowances` that it now obeys."""
     serial: _builtins.int
@@ -81,6 +102,10 @@ class Usage(_message.Message):
     def backlog(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Unanswered turns and activities, by state."""
 
+    @_builtins.property
+    def undelivered(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Messages that it has tried and failed to deliver to other apps, by app."""
+
     def __init__(
         self,
         *,
@@ -88,10 +113,11 @@ class Usage(_message.Message):
         serial: _builtins.int = ...,
         uses: _abc.Iterable[Global___Use] | None = ...,
         backlog: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        undelivered: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "serial", b"serial", "term", b"term", "uses", b"uses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog", b"backlog", "serial", b"serial", "term", b"term", "undelivered", b"undelivered", "uses", b"uses"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

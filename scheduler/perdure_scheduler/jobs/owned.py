@@ -1,6 +1,6 @@
 """The jobs that this replica fires, by app and shard, and the stream that each shard goes to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from perdure.clock import Clock
@@ -60,6 +60,12 @@ class OwnedJobs:
         if not latest and not any(group.entries for group in known.groups):
             for group in self._apps.pop(app).groups:
                 del self._app_of[group]
+
+    def parked(self) -> Iterator[tuple[Identity, int]]:
+        """The apps that have due jobs which no sidecar serves, and how many each has."""
+        for app, known in self._apps.items():
+            if count := sum(len(group.parked) for group in known.groups):
+                yield app, count
 
     def _open(self, app: Identity) -> _App:
         known = self._apps.get(app)

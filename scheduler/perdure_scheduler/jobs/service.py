@@ -55,6 +55,7 @@ class JobService:
         metrics = JobMetrics(registry)
         jobs = OwnedJobs(clock, metrics, self._finished)
         registry.before_scrape(lambda: metrics.held.set(len(jobs.engine)))
+        self.parked = jobs.parked
         self.health = Health(clock, self._notify_sidecars)
         self._replica = ReplicaContext(
             clock, rng, settings, metrics, self.health, jobs, self._store

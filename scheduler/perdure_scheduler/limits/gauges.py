@@ -1,4 +1,4 @@
-"""Each app's limits and backlog, summed over its sidecars. Only the leader has them."""
+"""Each app's limits, summed over its sidecars. Only the leader has them."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,11 +14,10 @@ _LIMIT_GAUGES = {
     "pending": "Turns or activities queued under this limit in all of the app's sidecars.",
     "oldest_wait_seconds": "Seconds that the oldest work queued under this limit has waited.",
 }
-_BACKLOG_HELP = "Turns and activities that no worker has answered yet, across the app's sidecars."
 
 
 class LimitGauges:
-    """Publishes each app's concurrency limits and backlog, computed afresh at every scrape.
+    """Publishes each app's concurrency limits, computed afresh at every scrape.
 
     `PlacementService` creates it. A scheduler that is not the placement leader publishes no series.
     """
@@ -38,7 +37,6 @@ class LimitGauges:
             gauge(f"concurrency_{name}", description, "kind", "name")
             for name, description in _LIMIT_GAUGES.items()
         )
-        self._backlog = gauge("workflow_backlog", _BACKLOG_HELP, "state")
         registry.before_scrape(self._measure)
 
     def _measure(self) -> None:
@@ -49,8 +47,6 @@ class LimitGauges:
                 self._add(app, account)
 
     def _add(self, app: Identity, account: Account) -> None:
-        for state, count in sorted(account.usage.backlog.items()) if account.usage else ():
-            self._backlog.add(app.namespace, app.app_id, state, amount=count)
         for allowance in account.sent.allowances if account.sent else ():
             if (key := LimitKey.of(allowance.key)).is_rate:
                 continue

@@ -73,7 +73,7 @@ class PlacementService:
         )
         for metric in (self._connected, self._leader, self._table_changes):
             metric.add(amount=0)
-        LimitGauges(registry, self._accounts)
+        LimitGauges(registry, self.accounts)
 
     def register(self, handlers: Handlers) -> None:
         handlers.add_stream(ATTEND, self._serve_sidecar)
@@ -184,7 +184,8 @@ class PlacementService:
             await wait_at_most(self._settings.standby_period, self._elected.wait())
         return self._term
 
-    def _accounts(self) -> list[tuple[Identity, list[Account]]]:
+    def accounts(self) -> list[tuple[Identity, list[Account]]]:
+        """What each app's sidecars last reported. It is empty unless this scheduler leads."""
         return [(app.identity, app.accounts) for app in self._term.apps()] if self._term else []
 
     async def _look_up(self, request: bytes, caller: Identity | None) -> bytes:

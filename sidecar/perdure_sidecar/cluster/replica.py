@@ -76,6 +76,8 @@ class Replica:
         self._context = context = engine.context
         self._activities = activities = engine.activity_port()
         self._membership = membership
+        connected = context.metrics.schedulers_connected
+        context.metrics.before_scrape(lambda: connected.set(len(jobs.connected_addresses)))
         identity = Identity(settings.policy.namespace, settings.policy.app_id)
         self._roster = roster = Roster(transport, identity, context.member_id)
         self._handlers = handlers = Handlers()
@@ -127,6 +129,9 @@ class Replica:
                 await self._own_claims.withdraw_all()
                 if self._server:  # Otherwise it never joined.
                     await self._membership.leave()
+                if self._active and not any(self._active.owners) and not self._own_claims.cut_off:
+                    async with asyncio.timeout(leaving):
+                        await self.engine.leave_reminders()
         await self.engine.close()
         if self._server:
             await self._server.close()

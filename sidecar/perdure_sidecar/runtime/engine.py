@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from perdure.clock import Clock
 from perdure.jobs import Jobs
-from perdure.limits import PermitHolder
+from perdure.limits import MAX_CALLED_APPS, PermitHolder
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS
 from perdure.randomness import new_id
@@ -52,6 +52,7 @@ from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.peers import Alone, Peers
 from perdure_sidecar.runtime.reconcile.blob_gc import BlobCollector
 from perdure_sidecar.runtime.reconcile.effects import Effects
+from perdure_sidecar.runtime.reconcile.last_reminder import leave_reminders
 from perdure_sidecar.runtime.reconcile.reconciler import Reconciler
 from perdure_sidecar.runtime.reconcile.sweep import Sweep
 from perdure_sidecar.runtime.reconcile.triggers import Triggers
@@ -140,7 +141,7 @@ class Engine:
         self._waits = waits = Waits(context, cache, lambda: pool.has_worker)
         stalls = StallReporter(context, cache, router)
         self._reminders = reminders = ReminderWriter(context, jobs)
-        alarms = AlarmReminders(context, reminders)
+        self._alarms = alarms = AlarmReminders(context, reminders)
         self._janitors = janitors = Janitors(context, reminders)
 
         self._folds = folds = Folds(context)
@@ -151,7 +152,7 @@ class Engine:
         self._activities = activities = ActivityDriver(
             context, cache, pool, dispatcher, reminders, stalls, router, hosts
         )
-        outbox = OutboxSender(context, cache, router, stalls, peers)
+        self._outbox = outbox = OutboxSender(context, cache, router, stalls, peers)
         self._slots = slots = Slots(context, router)
 
         self._reconciler = reconciler = Reconciler(
@@ -267,6 +268,11 @@ class Engine:
         self._dispatcher.pause()
         self._batcher.flush()
         self.workers_changed(False)
+
+    async def leave_reminders(self) -> None:
+        """For an app's last replica, once it has drained. The caller sets a deadline."""
+        with suppress(StoreUnavailable):
+            await leave_reminders(self._context, self._reminders, self._alarms)
 
     async def close(self) -> None:
         self._serving = False
@@ -446,6 +452,9 @@ class Engine:
 
     def _tidy(self) -> None:
         self._cache.unload_idle()
+        undelivered = self._outbox.undelivered()
+        del undelivered[self._context.settings.policy.app_id]
+        self._permits.undelivered = dict(undelivered.most_common(MAX_CALLED_APPS))
         self._pauses.check()
         check_workers(self._context, self._pool, self._dispatcher)
         self._turns.redelivery.resend_overdue()

@@ -218,10 +218,17 @@ class Metrics:
             "Calls and results that this sidecar has yet to deliver to the target app.",
             "target_app_id",
         )
+        self.schedulers_connected = gauge(
+            "schedulers_connected", "Schedulers that this sidecar exchanges reminders with."
+        )
         self.backlog = gauge(
             "backlog",
             "Turns and activities in this sidecar that are running, waiting or held by a limit.",
             "state",
+        )
+        self.backlog_oldest = gauge(
+            "backlog_oldest_wait_seconds",
+            "Seconds that the oldest turn or activity that is queued in this sidecar has waited.",
         )
 
         def of_limit(name: str, description: str) -> Gauge:

@@ -62,6 +62,8 @@ class Permits:
         self._shared = shared
         self.unloaded_backlog = 0
         """Instances that wait in the store because no worker is connected."""
+        self.undelivered: dict[str, int] = {}
+        """Messages that wait for other apps, which the scheduler adds to those apps' backlogs."""
         self._configured: dict[LimitKey, int] = {}
         self._rates: dict[LimitKey, Rate] = {}
         self._allowances = wire.Allowances()
@@ -126,6 +128,7 @@ class Permits:
             serial=self._allowances.serial,
             uses=uses.values(),
             backlog=self._backlog(),
+            undelivered=self.undelivered,
         )
 
     def reached(self, work: LimitKey) -> str | None:

@@ -76,6 +76,8 @@ def measure(context: Context, pool: WorkerPool) -> None:
     metrics, now = context.metrics, context.clock.monotonic()
     for gauge in metrics.of_policies:
         gauge.clear()
+    heads = [work for kind in (WORKFLOW, ACTIVITY) for work in pool.queue_of(kind).heads()]
+    metrics.backlog_oldest.set(now - min((work.queued_at for work in heads), default=now))
     for use in rate_uses(pool, now):
         labels = use.kind, use.rate.glob
         metrics.rate_configured.set(use.rate.count / use.rate.per, *labels)

@@ -101,6 +101,14 @@ class OutboxSender:
         if delivery := self._deliveries.get(instance_id):
             delivery.undelivered.clear()
 
+    def undelivered(self) -> Counter[str]:
+        """The messages whose last attempt failed, by the app that they are for."""
+        counts = Counter[str]()
+        for delivery in self._deliveries.values():
+            counts.update(delivery.undelivered)
+        del counts[""]
+        return counts
+
     async def _run(self, instance_id: str) -> None:
         context, delivery = self._context, self._deliveries[instance_id]
         backoff = context.backoff(longest=LONGEST_RETRY_DELAY)
@@ -274,10 +282,8 @@ class OutboxSender:
     def _measure(self) -> None:
         gauge = self._context.metrics.undelivered
         gauge.reset()
-        for delivery in self._deliveries.values():
-            for app_id, count in delivery.undelivered.items():
-                if app_id:
-                    gauge.add(app_id, amount=count)
+        for app_id, count in self.undelivered().items():
+            gauge.add(app_id, amount=count)
 
     async def _settle(
         self, instance_id: str, answered: list[tuple[int, st.Command, st.Reply]]

@@ -32,7 +32,7 @@ AT_ONCE = 16
 MAX_COUNTED = 10_000
 MAX_BACKLOG = 200_000
 """The sweep pauses while this much work is already waiting for a worker."""
-_END_OF_TIME = 2**63 - 2
+END_OF_TIME = 2**63 - 2
 
 
 class _Pass:
@@ -165,7 +165,7 @@ class Sweep:
         """By shard. Each query leaves out the shards that have been found, so few rows are read."""
         earliest: dict[int, Instant] = {}
         while missing := shards.difference(earliest):
-            page = await self._context.store.due(missing, _END_OF_TIME, last, PAGE)
+            page = await self._context.store.due(missing, END_OF_TIME, last, PAGE)
             for row in page:
                 if row.due_at is not None and row.due_at > horizon:
                     earliest.setdefault(shard_of(row.instance_id), row.due_at)

@@ -85,6 +85,12 @@ class ReminderWriter:
             self._wrote.clear()
             await self._wrote.wait()
 
+    async def flushed(self) -> None:
+        """Waits until the scheduler has stored everything that is queued."""
+        while self._has_unwritten.is_set():
+            self._wrote.clear()
+            await self._wrote.wait()
+
     async def held(self, last: JobKey | None) -> Sequence[Job]:
         """The next `MAX_BATCH` of the app's reminders. It may raise `SchedulerUnavailable`."""
         return await self._jobs.held(None, last, MAX_BATCH)
