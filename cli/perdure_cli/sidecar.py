@@ -210,6 +210,7 @@ def sidecar(
     if with_stdin:
         stop_with_stdin(stop)
 
+    from perdure.transport.addresses import in_both_families
     from perdure_sidecar.api.grpc.servers import choose_server
     from perdure_sidecar.api.listeners import Endpoint
     from perdure_sidecar.api.relay.daprd import DaprdAddresses
@@ -233,6 +234,8 @@ def sidecar(
 
     def endpoint(port: int, port_flag: str, hosts: str, hosts_flag: str) -> Endpoint:
         addresses = tuple(host.strip("[]") for host in _listed(hosts))
+        if hosts_flag != "--dapr-listen-addresses":  # The app's ports open only as they are told.
+            addresses = tuple(map(in_both_families, addresses))
         return Endpoint(port, addresses, port_flag, hosts_flag)
 
     api_hosts = dapr_listen_addresses, "--dapr-listen-addresses"

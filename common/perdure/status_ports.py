@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 
 from perdure.metrics import CONTENT_TYPE, Registry
 from perdure.transport import CannotListen
+from perdure.transport.addresses import in_both_families
 
 MAX_SCRAPES = 4
 SCRAPE_TIMEOUT_SECONDS = 30.0
@@ -78,9 +79,10 @@ async def serve_until_closed(
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    address = in_both_families(host.strip("[]"))
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((host.strip("[]"), port), family=family)
+        return socket.create_server((address, port), family=family, dualstack_ipv6=address == "::")
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
         raise CannotListen(

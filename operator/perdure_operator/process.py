@@ -59,7 +59,7 @@ async def _serve(settings: OperatorSettings) -> None:
             ("--metrics-port", settings.metrics_port, metrics_application(replica.registry)),
         ):
             await serve_until_closed(opened, app, host, port, flag)
-        # Check the port here, because the webhook's server would not say which flag to change.
+        # The webhook opens its port only once it has a certificate, which may take long.
         listen(host, settings.webhook_port, "--webhook-port").close()
         await replica.run()
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from perdure.status_ports import listen
 from perdure_operator.inject.patch import inject
 from perdure_operator.inject.values import Refusal
 from perdure_operator.kube import Object
@@ -42,8 +43,8 @@ async def serve(settings: OperatorSettings, pki: Pki, listening: asyncio.Event) 
     await runner.setup()
     try:
         tls = _RenewedTls(*pki.server_files).context
-        host, port = settings.listen_address, settings.webhook_port
-        await web.TCPSite(runner, host, port, ssl_context=tls).start()
+        bound = listen(settings.listen_address, settings.webhook_port, "--webhook-port")
+        await web.SockSite(runner, bound, ssl_context=tls).start()
         listening.set()
         await asyncio.Future()
     finally:
