@@ -55,15 +55,23 @@ def _number_or_text(if_number: str, if_text: str, message: str) -> Schema:
     return {"x-kubernetes-int-or-string": True, "maxLength": 64, _RULES: [_rule(rule, message)]}
 
 
+# `kubectl explain` shows <Object> for whatever may be written either with quotes or without, and a
+# schema with one type would refuse the other. So the description gives the type.
+_INTEGER: Schema = {"description": "Type: integer, with or without quotes."}
+_A_DURATION: Schema = {"description": "Type: duration, such as 90s or 2h45m."}
+_A_SIZE: Schema = {"description": "Type: size, such as 1024 or 256Ki."}
+_BOOLEAN: Schema = {"description": "Type: boolean, with or without quotes."}
+
 _SCALARS: list[tuple[Any, Schema]] = [
     (fields.Text, {"type": "string"}),
     (fields.Verbatim, _ANYTHING),
     (fields.Number, {"type": "number"}),
     # A schema has no type for "true or false, quoted or not".
-    (fields.Flag, _ANYTHING | {"enum": [True, False, "true", "false"]}),
+    (fields.Flag, _BOOLEAN | _ANYTHING | {"enum": [True, False, "true", "false"]}),
     (
         fields.Int32,
-        _number_or_text(
+        _INTEGER
+        | _number_or_text(
             f"self >= {-(2**31)} && self < {2**31}",
             f"int(self) >= {-(2**31)} && int(self) < {2**31}",
             f"must be a whole number under {2**31}. Write plain digits, as in 100.",
@@ -71,7 +79,8 @@ _SCALARS: list[tuple[Any, Schema]] = [
     ),
     (
         fields.Count,
-        _number_or_text(
+        _INTEGER
+        | _number_or_text(
             f"self > 0 && self < {2**31}",
             f"int(self) > 0 && int(self) < {2**31}",
             f"must be a whole number above zero and under {2**31}. Write plain digits, as in 10.",
@@ -79,7 +88,8 @@ _SCALARS: list[tuple[Any, Schema]] = [
     ),
     (
         fields.Priority,
-        _number_or_text(
+        _INTEGER
+        | _number_or_text(
             f"self >= 1 && self <= {fields.LOWEST_PRIORITY}",
             f"int(self) >= 1 && int(self) <= {fields.LOWEST_PRIORITY}",
             f"is not a priority. Write 1, which goes first, to {fields.LOWEST_PRIORITY}.",
@@ -87,7 +97,8 @@ _SCALARS: list[tuple[Any, Schema]] = [
     ),
     (
         fields.Duration,
-        _number_or_text(
+        _A_DURATION
+        | _number_or_text(
             "self == 0",
             f"{_DURATION} && duration(self) >= duration('0s')",
             f"must be a duration of 0s or more. {_DURATION_ADVICE}",
@@ -95,7 +106,8 @@ _SCALARS: list[tuple[Any, Schema]] = [
     ),
     (
         fields.PositiveDuration,
-        _number_or_text(
+        _A_DURATION
+        | _number_or_text(
             "false",
             f"{_DURATION} && duration(self) > duration('0s')",
             f"must be a duration above zero. {_DURATION_ADVICE}",
@@ -103,11 +115,13 @@ _SCALARS: list[tuple[Any, Schema]] = [
     ),
     (
         fields.SignedDuration,
-        _number_or_text("self == 0", _DURATION, f"must be a duration. {_DURATION_ADVICE}"),
+        _A_DURATION
+        | _number_or_text("self == 0", _DURATION, f"must be a duration. {_DURATION_ADVICE}"),
     ),
     (
         fields.Size,
-        _number_or_text(
+        _A_SIZE
+        | _number_or_text(
             "self > 0",
             f"{_SIZE} && quantity(self).isGreaterThan(quantity('0'))",
             "must be a size above zero. Write bytes, or a number followed by Ki, Mi, Gi, k, M or "
@@ -172,7 +186,7 @@ def _properties(model: type[Model], skipped: tuple[str, ...] = ()) -> Schema:
     for base in reversed(model.__mro__):
         declared |= inspect.get_annotations(base)
     properties = {
-        to_camel(name): {"description": field.description, **_schema(declared[name])}
+        to_camel(name): _described(field, _schema(declared[name]))
         | _bounds(field)
         | _NARROWER.get((model, name), {})
         for name, field in model.model_fields.items()
@@ -182,6 +196,12 @@ def _properties(model: type[Model], skipped: tuple[str, ...] = ()) -> Schema:
     return {"type": "object", "properties": properties} | (
         {"required": required} if required else {}
     )
+
+
+def _described(field: FieldInfo, schema: Schema) -> Schema:
+    """A type's own description follows the field's."""
+    description = " ".join(filter(None, (field.description, schema.get("description"))))
+    return {"description": description} | {k: v for k, v in schema.items() if k != "description"}
 
 
 def _bounds(field: FieldInfo) -> Schema:
@@ -198,7 +218,9 @@ def _object(model: type[Model]) -> Schema:
     properties, rules = schema["properties"], []
     for key in model.unused:
         properties[key] = {"description": "Legal in Dapr. Perdure does not use it.", **_ANYTHING}
-    for key, place in model.misplaced.items():
+    # A rule reads only keys that the schema has, and `kubectl explain` lists them all. So the
+    # operator refuses a Configuration's misplaced keys. A Component has no status to report them.
+    for key, place in model.misplaced.items() if model.__module__ == Component.__module__ else ():
         properties[key] = {"description": f"Refused here: it belongs {place}.", **_ANYTHING}
         rules.append(_rule(f"!{_has(key)}", f"{key} is in the wrong place. Put it {place}."))
     if issubclass(model, ClosedModel):

@@ -145,6 +145,14 @@ def test_manifests_apply_and_read_back_whole(api_server, namespace):
     assert said(json.loads(read)["items"]) == said(written)
 
 
+def test_kubectl_explain_lists_no_refused_key_and_gives_a_limits_type(api_server, namespace):
+    def explain(path):
+        return " ".join(api_server.kubectl("explain", f"configurations.{path}").split())
+
+    assert "stateRetentionPolicy" not in explain("spec")
+    assert "Type: integer" in explain("spec.workflow.maxConcurrentActivityInvocations")
+
+
 def workflow(path, value):
     for key in reversed(path.split(".")):
         value = {key: value}
@@ -231,7 +239,6 @@ def test_unusual_values_that_a_sidecar_takes_are_taken(api_server, namespace, pa
             "spec: {workflow: {maxConcurentWorkflowInvocations: 5}}",
             "spec.workflow: .*not known. Use only maxConcurrentWorkflowInvocations",
         ),
-        ("Configuration", "spec: {stateRetentionPolicy: {}}", "Put it under spec.workflow"),
         ("Component", "spec: {type: state.redis, scopes: [a]}", "Put it at the top, beside spec"),
     ],
 )

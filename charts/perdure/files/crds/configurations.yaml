@@ -77,7 +77,7 @@ spec:
                       description: The gate's case-sensitive name, such as WorkflowsFastPath.
                       type: string
                     enabled:
-                      description: Whether it is on.
+                      description: 'Whether it is on. Type: boolean, with or without quotes.'
                       x-kubernetes-preserve-unknown-fields: true
                       enum:
                       - true
@@ -92,7 +92,8 @@ spec:
                 type: object
                 properties:
                   maxConcurrentWorkflowInvocations:
-                    description: Workflow turns executing at once in one sidecar.
+                    description: 'Workflow turns executing at once in one sidecar. Type: integer, with
+                      or without quotes.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -100,7 +101,8 @@ spec:
                         || int(self) >= -2147483648 && int(self) < 2147483648)'
                       message: must be a whole number under 2147483648. Write plain digits, as in 100.
                   maxConcurrentActivityInvocations:
-                    description: Activities executing at once in one sidecar.
+                    description: 'Activities executing at once in one sidecar. Type: integer, with or
+                      without quotes.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -108,7 +110,8 @@ spec:
                         || int(self) >= -2147483648 && int(self) < 2147483648)'
                       message: must be a whole number under 2147483648. Write plain digits, as in 100.
                   globalMaxConcurrentWorkflowInvocations:
-                    description: Workflow turns executing at once across the app's replicas.
+                    description: 'Workflow turns executing at once across the app''s replicas. Type: integer,
+                      with or without quotes.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -116,7 +119,8 @@ spec:
                         || int(self) >= -2147483648 && int(self) < 2147483648)'
                       message: must be a whole number under 2147483648. Write plain digits, as in 100.
                   globalMaxConcurrentActivityInvocations:
-                    description: Activities executing at once across the app's replicas.
+                    description: 'Activities executing at once across the app''s replicas. Type: integer,
+                      with or without quotes.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -134,7 +138,8 @@ spec:
                           description: The exact, case-sensitive name of the workflow or activity.
                           type: string
                         maxConcurrent:
-                          description: How many may execute at once. Zero or less means no limit.
+                          description: 'How many may execute at once. Zero or less means no limit. Type:
+                            integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -161,7 +166,8 @@ spec:
                           description: The exact, case-sensitive name of the workflow or activity.
                           type: string
                         maxConcurrent:
-                          description: How many may execute at once. Zero or less means no limit.
+                          description: 'How many may execute at once. Zero or less means no limit. Type:
+                            integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -199,8 +205,8 @@ spec:
                           type: string
                           minLength: 1
                         timeout:
-                          description: How long a worker has to answer before the activity fails. There
-                            is no limit by default.
+                          description: 'How long a worker has to answer before the activity fails. There
+                            is no limit by default. Type: duration, such as 90s or 2h45m.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -210,7 +216,7 @@ spec:
                               There is no unit for days: a day is 24h and a week 168h.'
                         maxDeliveries:
                           description: 'How many workers may be lost while they hold it before its workflow
-                            stalls. Default: 10.'
+                            stalls. Default: 10. Type: integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -231,7 +237,8 @@ spec:
                           type: object
                           properties:
                             count:
-                              description: How many hand-overs each period allows.
+                              description: 'How many hand-overs each period allows. Type: integer, with
+                                or without quotes.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -240,7 +247,8 @@ spec:
                                 message: must be a whole number above zero and under 2147483648. Write
                                   plain digits, as in 10.
                             per:
-                              description: 'The length of the period. Default: 1s.'
+                              description: 'The length of the period. Default: 1s. Type: duration, such
+                                as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -260,7 +268,7 @@ spec:
                             message: is less than one an hour. Raise the rate, or use a schedule.
                         priority:
                           description: 'From 1, which goes first, to 5. Default: that of the activity''s
-                            workflow.'
+                            workflow. Type: integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -292,7 +300,7 @@ spec:
                           minLength: 1
                         priority:
                           description: 'From 1, which goes first, to 5. Default: that of the workflow''s
-                            parent, or else 3.'
+                            parent, or else 3. Type: integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -305,7 +313,8 @@ spec:
                           type: object
                           properties:
                             count:
-                              description: How many hand-overs each period allows.
+                              description: 'How many hand-overs each period allows. Type: integer, with
+                                or without quotes.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -314,7 +323,8 @@ spec:
                                 message: must be a whole number above zero and under 2147483648. Write
                                   plain digits, as in 10.
                             per:
-                              description: 'The length of the period. Default: 1s.'
+                              description: 'The length of the period. Default: 1s. Type: duration, such
+                                as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -333,8 +343,8 @@ spec:
                               == '''' || duration(self.per).getSeconds() <= int(self.count) * 3600'
                             message: is less than one an hour. Raise the rate, or use a schedule.
                         maxRunning:
-                          description: How many of the matching workflows may be started and unfinished.
-                            The rest stay PENDING.
+                          description: 'How many of the matching workflows may be started and unfinished.
+                            The rest stay PENDING. Type: integer, with or without quotes.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -351,8 +361,8 @@ spec:
                           - rule: self.lowerAscii() in ['', 'allow', 'reject']
                             message: is not a known choice. Write allow or reject.
                         timeout:
-                          description: How long after its first start the workflow is terminated. There
-                            is no limit by default.
+                          description: 'How long after its first start the workflow is terminated. There
+                            is no limit by default. Type: duration, such as 90s or 2h45m.'
                           x-kubernetes-int-or-string: true
                           maxLength: 64
                           x-kubernetes-validations:
@@ -366,8 +376,8 @@ spec:
                           type: object
                           properties:
                             anyTerminal:
-                              description: For a completed, failed or terminated instance that has no
-                                value of its own.
+                              description: 'For a completed, failed or terminated instance that has no
+                                value of its own. Type: duration, such as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -376,7 +386,7 @@ spec:
                                 message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
                                   2h45m. There is no unit for days: a day is 24h and a week 168h.'
                             completed:
-                              description: For a completed instance.
+                              description: 'For a completed instance. Type: duration, such as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -385,7 +395,7 @@ spec:
                                 message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
                                   2h45m. There is no unit for days: a day is 24h and a week 168h.'
                             failed:
-                              description: For a failed instance.
+                              description: 'For a failed instance. Type: duration, such as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -394,7 +404,8 @@ spec:
                                 message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
                                   2h45m. There is no unit for days: a day is 24h and a week 168h.'
                             terminated:
-                              description: For a terminated instance.
+                              description: 'For a terminated instance. Type: duration, such as 90s or
+                                2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -403,7 +414,8 @@ spec:
                                 message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or
                                   2h45m. There is no unit for days: a day is 24h and a week 168h.'
                             stalled:
-                              description: For a stalled instance, which anyTerminal does not cover.
+                              description: 'For a stalled instance, which anyTerminal does not cover.
+                                Type: duration, such as 90s or 2h45m.'
                               x-kubernetes-int-or-string: true
                               maxLength: 64
                               x-kubernetes-validations:
@@ -430,7 +442,7 @@ spec:
                           idReuse, timeout, retention.
                   activitiesPerWorker:
                     description: 'Activities sent to a worker at once under a timeout or a priority. Default:
-                      by its SDK.'
+                      by its SDK. Type: integer, with or without quotes.'
                     x-kubernetes-int-or-string: true
                     maxLength: 64
                     x-kubernetes-validations:
@@ -443,8 +455,8 @@ spec:
                     type: object
                     properties:
                       anyTerminal:
-                        description: For a completed, failed or terminated instance that has no value
-                          of its own.
+                        description: 'For a completed, failed or terminated instance that has no value
+                          of its own. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -453,7 +465,7 @@ spec:
                           message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
                             There is no unit for days: a day is 24h and a week 168h.'
                       completed:
-                        description: For a completed instance.
+                        description: 'For a completed instance. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -462,7 +474,7 @@ spec:
                           message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
                             There is no unit for days: a day is 24h and a week 168h.'
                       failed:
-                        description: For a failed instance.
+                        description: 'For a failed instance. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -471,7 +483,7 @@ spec:
                           message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
                             There is no unit for days: a day is 24h and a week 168h.'
                       terminated:
-                        description: For a terminated instance.
+                        description: 'For a terminated instance. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -480,7 +492,8 @@ spec:
                           message: 'must be a duration of 0s or more. Write it like 90s, 1.5h or 2h45m.
                             There is no unit for days: a day is 24h and a week 168h.'
                       stalled:
-                        description: For a stalled instance, which anyTerminal does not cover.
+                        description: 'For a stalled instance, which anyTerminal does not cover. Type:
+                          duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -528,7 +541,8 @@ spec:
                         description: The name of the state or binding Component that holds the payloads.
                         type: string
                       threshold:
-                        description: Payloads of this size or more are offloaded.
+                        description: 'Payloads of this size or more are offloaded. Type: size, such as
+                          1024 or 256Ki.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -546,7 +560,8 @@ spec:
                           message: cannot start a key. Write ASCII letters, digits, '-', '_' and '.',
                             with single slashes between segments, none of which is '.' or '..'.
                       acknowledgeUnencrypted:
-                        description: Allows unencrypted payloads although the state store is encrypted.
+                        description: 'Allows unencrypted payloads although the state store is encrypted.
+                          Type: boolean, with or without quotes.'
                         x-kubernetes-preserve-unknown-fields: true
                         enum:
                         - true
@@ -572,7 +587,8 @@ spec:
                             ? 1 : 0)'
                           message: has a key that is not known. Use only component, keyName.
                       maxDispatchSize:
-                        description: The most that is sent to a worker at once, with payloads restored.
+                        description: 'The most that is sent to a worker at once, with payloads restored.
+                          Type: size, such as 1024 or 256Ki.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -585,7 +601,8 @@ spec:
                         type: object
                         properties:
                           enabled:
-                            description: Whether the sweeper runs. It does unless this is false.
+                            description: 'Whether the sweeper runs. It does unless this is false. Type:
+                              boolean, with or without quotes.'
                             x-kubernetes-preserve-unknown-fields: true
                             enum:
                             - true
@@ -593,7 +610,7 @@ spec:
                             - 'true'
                             - 'false'
                           interval:
-                            description: The time between sweeps.
+                            description: 'The time between sweeps. Type: duration, such as 90s or 2h45m.'
                             x-kubernetes-int-or-string: true
                             maxLength: 64
                             x-kubernetes-validations:
@@ -602,7 +619,8 @@ spec:
                               message: 'must be a duration above zero. Write it like 90s, 1.5h or 2h45m.
                                 There is no unit for days: a day is 24h and a week 168h.'
                           gracePeriod:
-                            description: How old a payload must be before a sweep may delete it.
+                            description: 'How old a payload must be before a sweep may delete it. Type:
+                              duration, such as 90s or 2h45m.'
                             x-kubernetes-int-or-string: true
                             maxLength: 64
                             x-kubernetes-validations:
@@ -626,28 +644,8 @@ spec:
                   activityDispatchMode:
                     description: Legal in Dapr. Perdure does not use it.
                     x-kubernetes-preserve-unknown-fields: true
-                  features:
-                    description: 'Refused here: it belongs directly under spec.'
-                    x-kubernetes-preserve-unknown-fields: true
-                  onMissing:
-                    description: 'Refused here: it belongs in an entry of activityPolicies.'
-                    x-kubernetes-preserve-unknown-fields: true
-                  maxRunning:
-                    description: 'Refused here: it belongs in an entry of workflowPolicies.'
-                    x-kubernetes-preserve-unknown-fields: true
-                  idReuse:
-                    description: 'Refused here: it belongs in an entry of workflowPolicies.'
-                    x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-validations:
-                - rule: '!has(dyn(self).features)'
-                  message: features is in the wrong place. Put it directly under spec.
-                - rule: '!has(dyn(self).onMissing)'
-                  message: onMissing is in the wrong place. Put it in an entry of activityPolicies.
-                - rule: '!has(dyn(self).maxRunning)'
-                  message: maxRunning is in the wrong place. Put it in an entry of workflowPolicies.
-                - rule: '!has(dyn(self).idReuse)'
-                  message: idReuse is in the wrong place. Put it in an entry of workflowPolicies.
                 - rule: 'size(dyn(self)) == (has(dyn(self).maxConcurrentWorkflowInvocations) ? 1 : 0)
                     + (has(dyn(self).maxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).globalMaxConcurrentWorkflowInvocations)
                     ? 1 : 0) + (has(dyn(self).globalMaxConcurrentActivityInvocations) ? 1 : 0) + (has(dyn(self).workflowConcurrencyLimits)
@@ -655,9 +653,7 @@ spec:
                     ? 1 : 0) + (has(dyn(self).activityPolicies) ? 1 : 0) + (has(dyn(self).workflowPolicies)
                     ? 1 : 0) + (has(dyn(self).activitiesPerWorker) ? 1 : 0) + (has(dyn(self).stateRetentionPolicy)
                     ? 1 : 0) + (has(dyn(self).historySize) ? 1 : 0) + (has(dyn(self).payloadOffload) ?
-                    1 : 0) + (has(dyn(self).activityDispatchMode) ? 1 : 0) + (has(dyn(self).features)
-                    ? 1 : 0) + (has(dyn(self).onMissing) ? 1 : 0) + (has(dyn(self).maxRunning) ? 1 : 0)
-                    + (has(dyn(self).idReuse) ? 1 : 0)'
+                    1 : 0) + (has(dyn(self).activityDispatchMode) ? 1 : 0)'
                   message: has a key that is not known. Use only maxConcurrentWorkflowInvocations, maxConcurrentActivityInvocations,
                     globalMaxConcurrentWorkflowInvocations, globalMaxConcurrentActivityInvocations, workflowConcurrencyLimits,
                     activityConcurrencyLimits, onReplayError, activityPolicies, workflowPolicies, activitiesPerWorker,
@@ -667,7 +663,8 @@ spec:
                 type: object
                 properties:
                   enabled:
-                    description: Whether metrics are published. The default is true.
+                    description: 'Whether metrics are published. The default is true. Type: boolean, with
+                      or without quotes.'
                     x-kubernetes-preserve-unknown-fields: true
                     enum:
                     - true
@@ -693,8 +690,8 @@ spec:
                         items:
                           type: number
                       latencyDistributionUnits:
-                        description: The duration that each of these buckets is multiplied by. The default
-                          is 1ms.
+                        description: 'The duration that each of these buckets is multiplied by. The default
+                          is 1ms. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -746,7 +743,8 @@ spec:
                 type: object
                 properties:
                   enabled:
-                    description: Whether metrics are published. The default is true.
+                    description: 'Whether metrics are published. The default is true. Type: boolean, with
+                      or without quotes.'
                     x-kubernetes-preserve-unknown-fields: true
                     enum:
                     - true
@@ -772,8 +770,8 @@ spec:
                         items:
                           type: number
                       latencyDistributionUnits:
-                        description: The duration that each of these buckets is multiplied by. The default
-                          is 1ms.
+                        description: 'The duration that each of these buckets is multiplied by. The default
+                          is 1ms. Type: duration, such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -828,7 +826,8 @@ spec:
                     description: The share of new traces to record, from "0" (tracing is off) to "1".
                     x-kubernetes-preserve-unknown-fields: true
                   stdout:
-                    description: Whether to print each span, as a line of JSON.
+                    description: 'Whether to print each span, as a line of JSON. Type: boolean, with or
+                      without quotes.'
                     x-kubernetes-preserve-unknown-fields: true
                     enum:
                     - true
@@ -842,13 +841,7 @@ spec:
                       endpointAddress:
                         description: A URL such as http://zipkin:9411/api/v2/spans.
                         type: string
-                      samplingRate:
-                        description: 'Refused here: it belongs under spec.tracing.'
-                        x-kubernetes-preserve-unknown-fields: true
                     x-kubernetes-preserve-unknown-fields: true
-                    x-kubernetes-validations:
-                    - rule: '!has(dyn(self).samplingRate)'
-                      message: samplingRate is in the wrong place. Put it under spec.tracing.
                   otel:
                     description: An OTLP collector.
                     type: object
@@ -865,8 +858,8 @@ spec:
                         - rule: self.lowerAscii() in ['', 'grpc', 'http']
                           message: is not a known choice. Write grpc or http.
                       isSecure:
-                        description: Whether to use TLS. The default is true, unless the address begins
-                          with http://.
+                        description: 'Whether to use TLS. The default is true, unless the address begins
+                          with http://. Type: boolean, with or without quotes.'
                         x-kubernetes-preserve-unknown-fields: true
                         enum:
                         - true
@@ -874,7 +867,8 @@ spec:
                         - 'true'
                         - 'false'
                       timeout:
-                        description: For one export, retries included. The default is 10s.
+                        description: 'For one export, retries included. The default is 10s. Type: duration,
+                          such as 90s or 2h45m.'
                         x-kubernetes-int-or-string: true
                         maxLength: 64
                         x-kubernetes-validations:
@@ -925,20 +919,8 @@ spec:
                               ? 1 : 0) + (has(dyn(self).envRef) ? 1 : 0) + (has(dyn(self).secretKeyRef)
                               ? 1 : 0)'
                             message: has a key that is not known. Use only name, value, envRef, secretKeyRef.
-                      samplingRate:
-                        description: 'Refused here: it belongs under spec.tracing.'
-                        x-kubernetes-preserve-unknown-fields: true
-                    x-kubernetes-preserve-unknown-fields: true
-                    x-kubernetes-validations:
-                    - rule: '!has(dyn(self).samplingRate)'
-                      message: samplingRate is in the wrong place. Put it under spec.tracing.
-                  endpointAddress:
-                    description: 'Refused here: it belongs under otel or zipkin.'
                     x-kubernetes-preserve-unknown-fields: true
                 x-kubernetes-preserve-unknown-fields: true
-                x-kubernetes-validations:
-                - rule: '!has(dyn(self).endpointAddress)'
-                  message: endpointAddress is in the wrong place. Put it under otel or zipkin.
               api:
                 description: Which of the Dapr APIs the app may call.
                 type: object
@@ -1067,7 +1049,7 @@ spec:
                 type: object
                 properties:
                   enabled:
-                    description: Whether it is required.
+                    description: 'Whether it is required. Type: boolean, with or without quotes.'
                     x-kubernetes-preserve-unknown-fields: true
                     enum:
                     - true
@@ -1130,93 +1112,7 @@ spec:
               wasm:
                 description: Legal in Dapr. Perdure does not use it.
                 x-kubernetes-preserve-unknown-fields: true
-              maxConcurrentWorkflowInvocations:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              maxConcurrentActivityInvocations:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              globalMaxConcurrentWorkflowInvocations:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              globalMaxConcurrentActivityInvocations:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              workflowConcurrencyLimits:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              activityConcurrencyLimits:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              onReplayError:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              activityPolicies:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              workflowPolicies:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              activitiesPerWorker:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              stateRetentionPolicy:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              historySize:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              payloadOffload:
-                description: 'Refused here: it belongs under spec.workflow.'
-                x-kubernetes-preserve-unknown-fields: true
-              allowed:
-                description: 'Refused here: it belongs under spec.api.'
-                x-kubernetes-preserve-unknown-fields: true
-              denied:
-                description: 'Refused here: it belongs under spec.api.'
-                x-kubernetes-preserve-unknown-fields: true
-              deny:
-                description: 'Refused here: it belongs under spec.components.'
-                x-kubernetes-preserve-unknown-fields: true
-              handlers:
-                description: 'Refused here: it belongs under spec.httpPipeline.'
-                x-kubernetes-preserve-unknown-fields: true
             x-kubernetes-preserve-unknown-fields: true
-            x-kubernetes-validations:
-            - rule: '!has(dyn(self).maxConcurrentWorkflowInvocations)'
-              message: maxConcurrentWorkflowInvocations is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).maxConcurrentActivityInvocations)'
-              message: maxConcurrentActivityInvocations is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).globalMaxConcurrentWorkflowInvocations)'
-              message: globalMaxConcurrentWorkflowInvocations is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).globalMaxConcurrentActivityInvocations)'
-              message: globalMaxConcurrentActivityInvocations is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).workflowConcurrencyLimits)'
-              message: workflowConcurrencyLimits is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).activityConcurrencyLimits)'
-              message: activityConcurrencyLimits is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).onReplayError)'
-              message: onReplayError is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).activityPolicies)'
-              message: activityPolicies is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).workflowPolicies)'
-              message: workflowPolicies is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).activitiesPerWorker)'
-              message: activitiesPerWorker is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).stateRetentionPolicy)'
-              message: stateRetentionPolicy is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).historySize)'
-              message: historySize is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).payloadOffload)'
-              message: payloadOffload is in the wrong place. Put it under spec.workflow.
-            - rule: '!has(dyn(self).allowed)'
-              message: allowed is in the wrong place. Put it under spec.api.
-            - rule: '!has(dyn(self).denied)'
-              message: denied is in the wrong place. Put it under spec.api.
-            - rule: '!has(dyn(self).deny)'
-              message: deny is in the wrong place. Put it under spec.components.
-            - rule: '!has(dyn(self).handlers)'
-              message: handlers is in the wrong place. Put it under spec.httpPipeline.
           metadata:
             type: object
           status:
