@@ -35,6 +35,21 @@ nodeSelector: {}
 tolerations: []
 priorityClassName: ""
 
+# Added to the control plane's pods.
+podLabels: {}
+podAnnotations: {}
+
+# Laid over the security contexts of the control plane's pods and containers, which meet the
+# restricted standard. A null removes a key, as OpenShift needs for runAsUser, runAsGroup and fsGroup.
+podSecurityContext: {}
+securityContext: {}
+
+networkPolicy:
+  # Allow only the connections that the control plane needs. Apps' pods get no policy.
+  enabled: false
+  # Who may scrape its metrics, as in a NetworkPolicy's `from`. Empty means anyone.
+  metricsFrom: []
+
 operator:
   # Annotated pods cannot be created while no replica is ready.
   replicas: 2
@@ -52,11 +67,18 @@ operator:
     requests: {cpu: 50m, memory: 128Mi}
 
 scheduler:
+  # 1 for a laptop, and 3 or 5 for production. A global limit is divided among them.
+  replicas: 3
+  # A sidecar knows only the schedulers that its pod was given. To add some, set this to the new
+  # number, restart every pod that has a sidecar, and only then raise `replicas`.
+  plannedReplicas: 0
   # Allow about 0.75 KB of memory for each pending timer or reminder in the cluster.
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 etcd:
+  # 1 for a laptop, and 3 or 5 for production. Changing it means starting etcd afresh.
+  replicas: 3
   # Version 3.4 or later, with `etcd` on its PATH. Begin the tag with the version, as in v3.6.4,
   # because the name of one flag depends on it.
   image:
@@ -82,12 +104,14 @@ etcd:
     # A Secret in the release's namespace with `username` and `password`, for an etcd that asks for
     # them. The user needs the role root, to compact and defragment.
     userSecret: ""
+    # Its --quota-backend-bytes, for the alert that it is nearly full.
+    quotaGiB: 2
 
 # podMonitor and prometheusRule need the Prometheus Operator's CRDs.
 monitoring:
   # Scrape the control plane, and the sidecars in every namespace.
   podMonitor: false
-  # Alert when the fast path had to recover lost work, or is overloaded.
+  # The alerts that docs/guides/production.md lists.
   prometheusRule: false
   # A ConfigMap labelled `grafana_dashboard: "1"`, for Grafana's dashboard sidecar to load.
   grafanaDashboard: false

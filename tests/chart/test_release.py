@@ -189,6 +189,38 @@ def test_upgrade_uninstall_and_reinstall_keep_what_users_have(cluster, tmp_path)
     assert read(cluster, f"{APPS}/statefulsets/perdure-etcd")["spec"] == etcd
 
 
+def test_more_schedulers_are_refused_until_every_pod_knows_of_them(cluster):
+    def flag(values):
+        operator = render(IMAGE, values={"scheduler": values})["Deployment/perdure-operator"]
+        return next(each for each in container_of(operator)["args"] if "scheduler-host" in each)
+
+    def start_pod(name, values):
+        sidecar = {"name": "daprd", "image": "a", "args": [flag(values)], "restartPolicy": "Always"}
+        spec = {"initContainers": [sidecar], "containers": [{"name": "app", "image": "a"}]}
+        cluster.create(pods, {"metadata": {"name": name}, "spec": spec})
+
+    def rehearse(replicas):
+        return helm(cluster, "upgrade", "--dry-run=server", f"--set=scheduler.replicas={replicas}")
+
+    shop = cluster.namespace()
+    pods = f"/api/v1/namespaces/{shop}/pods"
+    start_pod("old", {})
+    start_pod("restarted", {"plannedReplicas": 5})
+    with pytest.raises(CommandFailed, match=f"such as {shop}/old\\. .*plannedReplicas=5"):
+        rehearse(5)
+    cluster.request("DELETE", f"{pods}/old")
+    assert "--replica-count=5" in rehearse(5)
+
+
+def test_etcd_cannot_be_resized_by_helm_or_from_a_rendered_chart(cluster):
+    with pytest.raises(CommandFailed, match=r"set up with 3 .* delete statefulset,pvc"):
+        helm(cluster, "upgrade", "--dry-run=server", "--set=etcd.replicas=5")
+    rendered = render(IMAGE, "--set=etcd.replicas=5")["StatefulSet/perdure-etcd"]
+    path = f"{APPS}/statefulsets/perdure-etcd?dryRun=All"
+    status, answer = cluster.request("PATCH", path, rendered)
+    assert (status, "Forbidden" in answer["message"]) == (422, True)
+
+
 def test_in_a_cluster_that_runs_dapr_it_installs_only_so_as_to_leave_daprs_pods_alone(cluster):
     daprs = render(IMAGE)["MutatingWebhookConfiguration/perdure-sidecar-injector"]
     daprs["metadata"] = {"name": "dapr-sidecar-injector"}
@@ -247,12 +279,12 @@ class Operator(_Server):
     def __init__(self, directory, cluster, values):
         super().__init__(directory)
         self.metrics_port = free_port()
+        self.tls_ports = {name: free_port() for name in ("webhook", "delivery")}
         self.arguments = [
             *container_of(render(IMAGE, values=values)["Deployment/perdure-operator"])["args"],
-            *(f"--{name}-port={free_port()}" for name in ("webhook", "delivery")),
+            *(f"--{name}-port={port}" for name, port in self.tls_ports.items()),
             f"--metrics-port={self.metrics_port}",
             f"--healthz-port={self.port}",
-            f"--listen-address={HOST}",
             f"--work-dir={directory}",
             f"--kubeconfig={cluster.kubeconfig_for(NAMESPACE, 'perdure-operator')}",
         ]
@@ -284,6 +316,8 @@ def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_pa
         eventually(lambda: read(cluster, mine)["status"]["summary"]["limits"] == "workflows=99")
         assert not {"finalizers", "annotations"} & set(read(cluster, mine)["metadata"])
         assert 'condition="Accepted"' in str(call(operator.metrics_port, "GET", "/").body)
+        for port in operator.port, operator.metrics_port, *operator.tls_ports.values():
+            socket.create_connection(("::1", port), timeout=5).close()
         assert operator.stop() == 0
     log = operator.log.read_text().lower()
     assert not [word for word in ("forbidden", "level=error", "kopf") if word in log], log
@@ -303,7 +337,9 @@ class Member(_Server):
             )
             for argument in re.sub(
                 r"//(?:0\.0\.0\.0|perdure-etcd-(\d)[\w.-]+):(\d+)",
-                lambda url: f"//{HOST}:{ports[int(url[1] or number)][url[2]]}",
+                lambda url: "//{}:{}".format(
+                    HOST if url[1] else "0.0.0.0", ports[int(url[1] or number)][url[2]]
+                ),
                 arguments,
             ).split()
         ]
@@ -362,6 +398,8 @@ def test_etcd_admits_only_its_own_and_survives_losing_every_pod(cluster, tmp_pat
             stack.callback(member.kill)
         restart()
         first = members[0]
+        for port in ports[0].values():
+            socket.create_connection(("::1", port), timeout=5).close()
         assert [s for s in (scheduler, mesh, None) if answers(first.client_port, s)] == [scheduler]
         assert [s for s in (peer, scheduler, mesh, None) if answers(first.peer_port, s)] == [peer]
         etcdctl(first, "put", "reminder", "kept")

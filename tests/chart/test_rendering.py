@@ -54,6 +54,8 @@ def test_the_chart_has_the_version_of_the_package():
         ("image.repository=perdure:dev", "Move that part to image.tag"),
         ("operator.replica=3", "'replica' not allowed"),
         ("operator.replicas=0", "/operator/replicas"),
+        ("scheduler.replicas=0", "/scheduler/replicas"),
+        ("etcd.replicas=2", "/etcd/replicas"),
         ("operator.certificateLifetime=1day", "/operator/certificateLifetime"),
         ("namespaceSelector.team=a", "'team' not allowed"),
         (
@@ -223,11 +225,12 @@ def test_the_dashboard_is_optional_and_labelled_for_grafana():
     assert found["data"] == {"perdure-workflows.json": (CHART / "files/dashboard.json").read_text()}
 
 
-def test_the_alerts_name_metrics_and_statuses_that_the_sidecar_has():
+def test_the_alerts_name_metrics_and_statuses_that_exist():
     groups = render(IMAGE, values=TUNED)["PrometheusRule/perdure-alerts"]["spec"]["groups"]
     expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
-    metrics = re.findall(r"dapr_runtime_workflow_(\w+)", expressions)
-    statuses = "|".join(re.findall(r'"(.*?)"', expressions)).split("|")
-    source = "".join(path.read_text() for path in (CHART.parents[1] / "sidecar").rglob("*.py"))
-    assert (len(metrics), len(statuses)) == (10, 6)
+    metrics = re.findall(r"(?:dapr_runtime_workflow_|dapr_scheduler_|perdure_)(\w+)", expressions)
+    statuses = "|".join(re.findall(r'(?:status|state)=~?"(.*?)"', expressions)).split("|")
+    parts = (CHART.parents[1] / part for part in ("sidecar", "scheduler", "operator"))
+    source = "".join(path.read_text() for part in parts for path in part.rglob("*.py"))
+    assert {"state_store_full", "workflow_backlog", "escalated", "due"} <= {*metrics, *statuses}
     assert [name for name in metrics + statuses if f'{name}"' not in source] == []

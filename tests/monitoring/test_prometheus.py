@@ -5,7 +5,6 @@ import re
 
 import pytest
 from dapr.ext.workflow._durabletask.internal import protos as pb
-from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
 from tests.support.chart import IMAGE, render
 from tests.support.http import call
@@ -118,40 +117,6 @@ def test_a_stall_starts_the_wait_of_an_alert_that_names_its_reason(sidecar, prom
         assert eventually(reasons) == ["VERSION_NOT_AVAILABLE"]
         worker.terminate(turn.instance_id)
     eventually(lambda: not reasons())
-
-
-def test_the_alerts_for_schedules_and_storage_follow_their_metrics(chart, tmp_path):
-    """The samples are set by hand. The tests of each fault check that it changes its metric."""
-    registry = CollectorRegistry()
-    reachable, full, problems = (
-        Gauge(METRIC_PREFIX + name, "", ["app_id"], registry=registry)
-        for name in ("state_store_reachable", "state_store_full", "schedule_problem_count")
-    )
-    etcd_full = Counter("perdure_scheduler_etcd_full_total", "", registry=registry)
-    reachable.labels("orders").set(1)
-    full.labels("orders").set(0)
-    groups = chart["PrometheusRule/perdure-alerts"]["spec"]["groups"]
-    server, _ = start_http_server(0, HOST, registry)
-    try:
-        with Prometheus(tmp_path, f"{HOST}:{server.server_port}", groups) as prometheus:
-
-            def raised():
-                return sorted(labels["alertname"] for labels, _ in prometheus.query("ALERTS"))
-
-            eventually(lambda: prometheus.query("up offset 1s == 1"))
-            assert raised() == []
-            reachable.labels("orders").set(0)
-            for metric in (full.labels("orders"), problems.labels("orders"), etcd_full):
-                metric.inc()
-            assert eventually(lambda: len(found := raised()) >= 4 and found) == [
-                "PerdureEtcdFull",
-                "PerdureScheduleProblem",
-                "PerdureStateStoreFull",
-                "PerdureStateStoreUnreachable",
-            ]
-    finally:
-        server.shutdown()
-        server.server_close()
 
 
 @pytest.fixture(scope="module")

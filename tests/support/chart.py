@@ -14,15 +14,15 @@ NAMESPACE = "perdure-system"
 IMAGE = "--set=image.repository=localhost:5000/perdure"
 
 
-def render(*flags, values=None):
+def render(*flags, values=None, chart=CHART):
     """The objects, by `Kind/name`."""
-    documents = yaml.load_all(_template(flags, json.dumps(values or {})), yaml.CSafeLoader)
+    documents = yaml.load_all(_template(chart, flags, json.dumps(values or {})), yaml.CSafeLoader)
     return {f"{d['kind']}/{d['metadata']['name']}": d for d in documents if d}
 
 
 @cache
-def _template(flags, values):
-    command = [helm_path(), "template", "perdure", CHART, "-n", NAMESPACE, "-f", "-", *flags]
+def _template(chart, flags, values):
+    command = [helm_path(), "template", "perdure", chart, "-n", NAMESPACE, "-f", "-", *flags]
     with tempfile.TemporaryDirectory() as directory:
         return run_client(command, Path(directory) / "no-cluster", values).stdout
 

@@ -39,13 +39,6 @@ labels:
 perdure-{{ last . }}.{{ (first .).Release.Namespace }}.svc.{{ (first .).Values.clusterDomain }}
 {{- end }}
 
-{{/* HOST:PORT of a StatefulSet's three pods, with commas between. Takes (list $ COMPONENT PORT). */}}
-{{- define "perdure.addresses" -}}
-{{- range until 3 }}
-{{- if . }},{{ end }}perdure-{{ index $ 1 }}-{{ . }}.{{ include "perdure.domain" (initial $) }}:{{ last $ }}
-{{- end }}
-{{- end }}
-
 {{/* namespaceSelector as kubectl's --selector would take it. */}}
 {{- define "perdure.namespaceSelector" -}}
 {{- $terms := list -}}
@@ -75,13 +68,8 @@ perdure-{{ last . }}.{{ (first .).Release.Namespace }}.svc.{{ (first .).Values.c
 {{- define "perdure.podSpec" -}}
 {{- $values := (first .).Values -}}
 enableServiceLinks: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+{{- $security := dict "runAsNonRoot" true "runAsUser" 65532 "runAsGroup" 65532 "fsGroup" 65532 "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{ include "perdure.overlaid" (list $security $values.podSecurityContext) }}
 # Only preferences, so that a cluster of one node works.
 affinity:
   podAntiAffinity:
@@ -102,9 +90,27 @@ affinity:
 {{- end }}
 
 {{- define "perdure.containerSecurity" -}}
-allowPrivilegeEscalation: false
-readOnlyRootFilesystem: true
-capabilities: {drop: [ALL]}
+{{- $security := dict "allowPrivilegeEscalation" false "readOnlyRootFilesystem" true "capabilities" (dict "drop" (list "ALL")) -}}
+{{ include "perdure.overlaid" (list $security .Values.securityContext) }}
+{{- end }}
+
+{{/* Takes (list DEFAULTS GIVEN). A given key replaces the default, and a null removes it. */}}
+{{- define "perdure.overlaid" -}}
+{{- $result := first . -}}
+{{- range $key, $value := last . -}}
+{{- $_ := set $result $key $value -}}
+{{- if kindIs "invalid" $value }}{{ $_ = unset $result $key }}{{ end -}}
+{{- end -}}
+{{ toJson $result }}
+{{- end }}
+
+{{/* The metadata of a component's pods. Takes (list $ COMPONENT). */}}
+{{- define "perdure.podMetadata" -}}
+{{- $values := (first .).Values -}}
+labels: {{ merge (include "perdure.selectorLabels" (last .) | fromYaml) ($values.podLabels | default dict) | toJson }}
+{{- with $values.podAnnotations }}
+annotations: {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes (list $ COMPONENT). */}}

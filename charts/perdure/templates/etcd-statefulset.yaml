@@ -1,7 +1,9 @@
 {{- if not .Values.etcd.external.endpoints -}}
 {{- $domain := include "perdure.domain" (list $ "etcd") -}}
+{{- include "perdure.checkEtcdReplicas" . -}}
+{{- $replicas := include "perdure.replicas" (list $ "etcd") | int -}}
 {{- $members := list -}}
-{{- range until 3 -}}
+{{- range until $replicas -}}
 {{- $members = append $members (printf "perdure-etcd-%d=https://perdure-etcd-%d.%s:2380" . . $domain) -}}
 {{- end -}}
 {{- /* 3.6 renamed a flag, and 3.7 dropped the old name. A tag that is no version gets the old one. */ -}}
@@ -12,9 +14,9 @@ kind: StatefulSet
 metadata:
   {{- include "perdure.metadata" (list $ "etcd") | nindent 2 }}
 spec:
-  replicas: 3
+  replicas: {{ $replicas }}
   serviceName: perdure-etcd
-  # No member is ready until two run.
+  # No member is ready until most of them run.
   podManagementPolicy: Parallel
   minReadySeconds: 5
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Retain, whenScaled: Retain}
@@ -23,8 +25,7 @@ spec:
       {{- include "perdure.selectorLabels" "etcd" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "perdure.selectorLabels" "etcd" | nindent 8 }}
+      {{- include "perdure.podMetadata" (list $ "etcd") | nindent 6 }}
     spec:
       automountServiceAccountToken: false
       {{- include "perdure.podSpec" (list $ "etcd") | nindent 6 }}
@@ -37,6 +38,7 @@ spec:
             - --name=$(POD_NAME)
             - --data-dir=/var/lib/etcd/data
             - --logger=zap
+            # To etcd, 0.0.0.0 means IPv6 too.
             - --listen-client-urls=https://0.0.0.0:2379
             - --listen-peer-urls=https://0.0.0.0:2380
             - --listen-metrics-urls=http://0.0.0.0:2381
@@ -91,6 +93,10 @@ spec:
       kind: PersistentVolumeClaim
       metadata:
         name: data
+        {{- /* It cannot be edited, so Kubernetes refuses a resize too. Earlier releases had three. */}}
+        {{- if ne $replicas 3 }}
+        annotations: {perdure.io/etcd-members: {{ quote $replicas }}}
+        {{- end }}
       spec:
         accessModes: [ReadWriteOnce]
         {{- with .Values.etcd.storage.className }}

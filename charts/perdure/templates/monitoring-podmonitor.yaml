@@ -8,7 +8,8 @@ spec:
     matchLabels:
       app.kubernetes.io/name: perdure
   podMetricsEndpoints:
-    - port: metrics
+    # The scheduler's `namespace` label is that of an app, and not of its own pod.
+    - {port: metrics, honorLabels: true}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -37,12 +37,18 @@ spec:
     - name: perdure-workflows
       rules:
         - alert: PerdureWorkflowsStalled
-          expr: max by (namespace, app_id, reason) (dapr_runtime_workflow_stalled_instances) > 0
+          expr: max by (namespace, app_id, reason) (dapr_runtime_workflow_stalled_instances{reason!="HISTORY_TAMPERED"}) > 0
           for: 5m
           labels: {severity: warning}
           annotations:
             summary: {{ "Workflows of {{ $labels.app_id }} are stalled as {{ $labels.reason }}." | quote }}
             description: {{ "`perdure workflow list --filter-stall-reason {{ $labels.reason }}` lists them with their remedy." | quote }}
+        - alert: PerdureHistoryTampered
+          expr: max by (namespace, app_id) (dapr_runtime_workflow_stalled_instances{reason="HISTORY_TAMPERED"}) > 0
+          labels: {severity: critical}
+          annotations:
+            summary: {{ "Stored workflows of {{ $labels.app_id }} do not match their signatures." | quote }}
+            description: They have stalled. Find out who wrote to the state store, or whether a root certificate is missing.
         - alert: PerdureScheduleProblem
           # A schedule's series begins at its first problem, which `increase` alone would miss.
           expr: |-
@@ -77,4 +83,74 @@ spec:
           annotations:
             summary: The schedulers found etcd over its storage quota.
             description: They free its space, and work may run late. If this comes back, raise etcd's quota.
+        - alert: PerdureEtcdSpaceLow
+          expr: max by (namespace) (perdure_scheduler_etcd_size_bytes) > 0.8 * {{ .Values.etcd.external.quotaGiB | default 2 }} * 2^30
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: etcd's database is over 80% of its quota.
+            description: When it is full the schedulers free its space, and work runs late meanwhile.
+    - name: perdure-backlog
+      rules:
+        - alert: PerdureBacklogUnserved
+          expr: |-
+            sum by (namespace, app_id) (dapr_scheduler_workflow_backlog{state=~"waiting|due|undelivered"}) > 0
+              unless
+            sum by (namespace, app_id) (dapr_scheduler_workflow_backlog{state="running"}) > 0
+          for: 10m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ "{{ $labels.app_id }} has work, and is running none." | quote }}
+            description: Look for an app with no replica or no worker, and for a caller that has its ID wrong.
+        - alert: PerdureBacklogOld
+          expr: max by (namespace, app_id) (dapr_runtime_workflow_backlog_oldest_wait_seconds) > 600
+          for: 1m
+          labels: {severity: warning}
+          annotations:
+            summary: {{ "Work of {{ $labels.app_id }} has been queued for over 10 minutes." | quote }}
+            description: Add replicas, or raise the limit that holds it back.
+    - name: perdure-control-plane
+      rules:
+        - alert: PerdureSchedulerUnavailable
+          expr: |-
+            absent(sum(perdure_scheduler_partitions) >= 32)
+              or
+            absent(sum(dapr_scheduler_placement_leader and perdure_scheduler_partitions) >= 1)
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: The schedulers are down, cannot use etcd, or are not being scraped.
+            description: Timers wait, and no sidecar can join. A scheduler's log has the cause.
+        - alert: PerdureSchedulerReplicaDown
+          expr: absent(count(perdure_scheduler_partitions > 0) >= {{ include "perdure.replicas" (list $ "scheduler") }})
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: A scheduler replica is down, or cannot use etcd.
+            description: The others do its work. Look at its pod.
+        - alert: PerdureSidecarMissesScheduler
+          expr: |-
+            min by (namespace, app_id) (dapr_runtime_workflow_schedulers_connected)
+              < scalar(count(perdure_scheduler_partitions > 0))
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: {{ "A sidecar of {{ $labels.app_id }} does not reach every running scheduler." | quote }}
+            description: Its timers are late. Check the NetworkPolicies, or restart a pod that is older than a scheduler.
+        {{- if not .Values.etcd.external.endpoints }}
+        - alert: PerdureEtcdMemberDown
+          expr: absent(count(etcd_server_has_leader{pod=~"perdure-etcd-.*"} == 1) >= {{ include "perdure.replicas" (list $ "etcd") }})
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: An etcd member is down, or has no leader.
+            description: etcd needs more than half of its members. Look at the member's pod and volume.
+        {{- end }}
+        - alert: PerdureOperatorDown
+          expr: absent(process_start_time_seconds{pod=~"perdure-operator-.*"})
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: No operator replica is running, or none is being scraped.
+            description: No pod with a sidecar can start, and certificates are not renewed.
 {{- end }}

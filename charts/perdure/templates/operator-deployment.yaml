@@ -11,8 +11,7 @@ spec:
       {{- include "perdure.selectorLabels" "operator" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "perdure.selectorLabels" "operator" | nindent 8 }}
+      {{- include "perdure.podMetadata" (list $ "operator") | nindent 6 }}
     spec:
       serviceAccountName: perdure-operator
       {{- include "perdure.podSpec" (list $ "operator") | nindent 6 }}
@@ -24,8 +23,8 @@ spec:
             - operator
             - {{ print "--sidecar-image=" (include "perdure.image" .) | quote }}
             - --sidecar-image-pull-policy={{ .Values.image.pullPolicy }}
-            - --scheduler-host-address={{ include "perdure.addresses" (list $ "scheduler" 50006) }}
-            - --scheduler-replica-count=3
+            - --scheduler-host-address={{ include "perdure.schedulerAddresses" . }}
+            - --scheduler-replica-count={{ include "perdure.replicas" (list $ "scheduler") }}
             - --{{ if not .Values.operator.nativeSidecar }}no-{{ end }}native-sidecar
             {{- range $resource, $amount := .Values.operator.sidecarRequests }}
             - {{ printf "--sidecar-%s-request=%s" $resource (toJson $amount | trimAll "\"") | quote }}

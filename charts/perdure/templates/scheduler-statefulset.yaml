@@ -9,14 +9,15 @@
 {{- fail "etcd.external.userSecret is for an etcd that you run. Set etcd.external.endpoints too, or remove it." -}}
 {{- end -}}
 {{- $etcdSecret := ternary "perdure-scheduler-etcd-tls" $external.tlsSecret (empty $external.endpoints) -}}
-{{- $endpoints := join "," $external.endpoints | default (include "perdure.addresses" (list $ "etcd" 2379)) -}}
+{{- $endpoints := join "," $external.endpoints | default (include "perdure.addresses" (list $ "etcd" 2379 (include "perdure.replicas" (list $ "etcd")))) -}}
+{{- $replicas := include "perdure.replicas" (list $ "scheduler") -}}
+{{- include "perdure.checkSchedulerReplicas" . -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "perdure.metadata" (list $ "scheduler") | nindent 2 }}
 spec:
-  # Not a value: a running sidecar would never hear from a replica added after it was injected.
-  replicas: 3
+  replicas: {{ $replicas }}
   serviceName: perdure-scheduler
   podManagementPolicy: Parallel
   # Gives sidecars time to find a replica's new address before the next one goes.
@@ -26,8 +27,7 @@ spec:
       {{- include "perdure.selectorLabels" "scheduler" | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "perdure.selectorLabels" "scheduler" | nindent 8 }}
+      {{- include "perdure.podMetadata" (list $ "scheduler") | nindent 6 }}
     spec:
       automountServiceAccountToken: false
       {{- include "perdure.podSpec" (list $ "scheduler") | nindent 6 }}
@@ -38,7 +38,7 @@ spec:
           args:
             - scheduler
             - --id=$(POD_NAME)
-            - --replica-count=3
+            - --replica-count={{ $replicas }}
             - --tls-cert=/var/run/perdure/tls/tls.crt
             - --tls-key=/var/run/perdure/tls/tls.key
             - --tls-ca=/var/run/perdure/tls/ca.crt
