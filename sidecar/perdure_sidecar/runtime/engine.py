@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from perdure.clock import Clock
 from perdure.jobs import Jobs
-from perdure.limits import MAX_CALLED_APPS, PermitHolder
+from perdure.limits import PermitHolder
 from perdure.metrics import Registry
 from perdure.placement import ALL_SHARDS
 from perdure.randomness import new_id
@@ -452,9 +452,7 @@ class Engine:
 
     def _tidy(self) -> None:
         self._cache.unload_idle()
-        undelivered = self._outbox.undelivered()
-        del undelivered[self._context.settings.policy.app_id]
-        self._permits.undelivered = dict(undelivered.most_common(MAX_CALLED_APPS))
+        self._permits.note_undelivered(self._outbox.undelivered())
         self._pauses.check()
         check_workers(self._context, self._pool, self._dispatcher)
         self._turns.redelivery.resend_overdue()

@@ -5,11 +5,12 @@ that the scheduler allows it, and only while its lease holds.
 """
 
 import asyncio
+from collections import Counter
 from copy import copy
 from math import inf
 from typing import NamedTuple
 
-from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
+from perdure.limits import ACTIVITY, MAX_CALLED_APPS, WORKFLOW, LimitKey
 from perdure.wire import limits_pb2 as wire
 from perdure_sidecar.core.policy import Rate
 from perdure_sidecar.runtime.context import Context
@@ -62,8 +63,7 @@ class Permits:
         self._shared = shared
         self.unloaded_backlog = 0
         """Instances that wait in the store because no worker is connected."""
-        self.undelivered: dict[str, int] = {}
-        """Messages that wait for other apps, which the scheduler adds to those apps' backlogs."""
+        self._undelivered: dict[str, int] = {}
         self._configured: dict[LimitKey, int] = {}
         self._rates: dict[LimitKey, Rate] = {}
         self._allowances = wire.Allowances()
@@ -128,8 +128,13 @@ class Permits:
             serial=self._allowances.serial,
             uses=uses.values(),
             backlog=self._backlog(),
-            undelivered=self.undelivered,
+            undelivered=self._undelivered,
         )
+
+    def note_undelivered(self, by_app: Counter[str]) -> None:
+        """Heartbeats take these to the scheduler, which adds them to those apps' backlogs."""
+        del by_app[self._context.settings.policy.app_id]
+        self._undelivered = dict(by_app.most_common(MAX_CALLED_APPS))
 
     def reached(self, work: LimitKey) -> str | None:
         """The setting that holds back work of this kind and name, if any does."""
