@@ -21,7 +21,8 @@ demo: $(READY)
 test: lint pytest
 
 # The pure and simulated tests. None of them starts a server or a sidecar process.
-FAST := core recovery simulation multi_app manifests benchmarks/test_results.py \
+FAST := core recovery signing/test_digests.py signing/test_recovery.py \
+	simulation multi_app manifests benchmarks/test_results.py \
 	limits/test_accounts.py limits/test_shares.py limits/test_under_faults.py \
 	placement/test_assignment.py placement/test_faults.py placement/test_scenarios.py \
 	scheduler/test_engine.py scheduler/test_service.py transport/test_faults.py \

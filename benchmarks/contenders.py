@@ -10,7 +10,9 @@ from benchmarks import installs
 from benchmarks.bench import ROOT
 from benchmarks.isolation import is_isolated
 from benchmarks.usage import cpu_seconds, settled_cpu_seconds
+from perdure.transport import Identity
 from tests.compatibility.trees import program_of, tree_of
+from tests.support.certificates import Authority
 from tests.support.cluster import (
     Cluster,
     ClusterSidecar,
@@ -120,6 +122,14 @@ def on_sqlite(bench, sdk=PYTHON_SDK, *, fast_path=True):
     name = "the fast path" if fast_path else "the default path"
     sidecar = bench.start(bench.sidecar(fast_path=fast_path), name)
     return Contender(bench, [*sdk, sidecar.grpc_address], [sidecar], sidecar)
+
+
+def signing(bench):
+    files = Authority(bench.directory()).issue(Identity("default", "orders"))
+    flags = ["--tls-cert", files.cert, "--tls-key", files.key, "--tls-ca", files.ca]
+    sidecar = bench.sidecar(fast_path=True, features=["WorkflowHistorySigning"], flags=flags)
+    bench.start(sidecar, "the fast path with signing")
+    return Contender(bench, [*PYTHON_SDK, sidecar.grpc_address], [sidecar], sidecar)
 
 
 def in_cluster(bench, *, limited=False):

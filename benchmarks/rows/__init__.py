@@ -22,6 +22,7 @@ ROWS = {
     "sqlite": throughput.sqlite,
     "go": throughput.go,
     "default": throughput.default,
+    "signing": throughput.signing,
     "cluster": throughput.cluster,
     "peers": throughput.peers,
     "growth": growth.growth,

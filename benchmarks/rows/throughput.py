@@ -93,6 +93,14 @@ def default(bench):
     return race.result(race.checks("Throughput / fast path", name, FAST, "at least", 0.5))
 
 
+def signing(bench):
+    """The fast path on SQLite, with history signing and without"""
+    name = "Signing"
+    race = Race(bench, {FAST: contenders.on_sqlite(bench), name: contenders.signing(bench)})
+    checks = race.checks("Throughput with signing / without", name, FAST, "at least", 0.75)
+    return Result(race.figures(), checks)
+
+
 def cluster(bench):
     """The fast path in a cluster: one sidecar, PostgreSQL, etcd and a scheduler"""
     free, limited = "Cluster", "Cluster with limits"

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from perdure import logs
 from perdure_cli.groups import group
-from perdure_cli.server_flags import checked
+from perdure_cli.server_flags import checked, file_option, tls_files
 from perdure_cli.sidecar import check_app_id, check_data_dir, read_namespace
 from perdure_cli.terminal import clipped, counted, note, print_table, say
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from perdure.manifests import App, ResolvedComponent
     from perdure_sidecar.core.policy import Policy
     from perdure_sidecar.importing.importer import Tally
+    from perdure_sidecar.signing.signer import Signer
 
 commands = group("import", "Copy workflows from another runtime.")
 
@@ -63,6 +64,10 @@ def dapr(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Read and convert everything, and write nothing.")
     ] = False,
+    tls_cert: Annotated[Path | None, file_option("The app's certificate, if it signs.")] = None,
+    tls_key: Annotated[Path | None, file_option("Its private key.")] = None,
+    tls_ca: Annotated[Path | None, file_option("The CA that issued it.")] = None,
+    retired_ca: Annotated[Path | None, file_option("Earlier CAs, as the sidecar has them.")] = None,
 ) -> None:
     """Copy the workflows that daprd stored, running or finished, into Perdure's store.
 
@@ -71,11 +76,14 @@ def dapr(
     """
     import uvloop
 
+    from perdure.clock import SystemClock
     from perdure.manifests import ManifestError, load_app
+    from perdure.manifests.schema.configuration import HISTORY_SIGNING
+    from perdure.transport import Identity
     from perdure_sidecar.core.errors import PayloadUnavailable
     from perdure_sidecar.importing.importer import SourceChanging
     from perdure_sidecar.importing.sources.protocol import NoDaprState
-    from perdure_sidecar.options import policy_for
+    from perdure_sidecar.options import BadOption, load_signer, policy_for
     from perdure_sidecar.stores.protocol import StoreUnavailable, StoreUnusable
 
     checked("--app-id", check_app_id, app_id)
@@ -95,10 +103,13 @@ def dapr(
             note(f"Warning: {warning}")
         component = checked("--from", _source, app, source)
         policy = policy_for(app_id, namespace, app.configuration, os.environ)
-        tally = uvloop.run(_import(app, component, policy, Path(data_dir), dry_run))
+        files, signer = tls_files(tls_cert, tls_key, tls_ca), None
+        if app.configuration.enabled(HISTORY_SIGNING) and not dry_run:
+            signer = load_signer(files, retired_ca, Identity(namespace, app_id), SystemClock())
+        tally = uvloop.run(_import(app, component, policy, signer, Path(data_dir), dry_run))
     except NoDaprState as error:
         raise _failure(f"{error} {_OTHER_SOURCE}") from None
-    except (ManifestError, StoreUnusable, SourceChanging) as error:
+    except (BadOption, ManifestError, StoreUnusable, SourceChanging) as error:
         raise _failure(str(error)) from None
     except (StoreUnavailable, PayloadUnavailable) as error:
         raise _failure(f"{error}\nThe import has stopped. Run it again to go on.") from None
@@ -124,7 +135,12 @@ def _source(app: "App", name: str | None) -> "ResolvedComponent":
 
 
 async def _import(
-    app: "App", component: "ResolvedComponent", policy: "Policy", data_dir: Path, dry_run: bool
+    app: "App",
+    component: "ResolvedComponent",
+    policy: "Policy",
+    signer: "Signer | None",
+    data_dir: Path,
+    dry_run: bool,
 ) -> "Tally":
     from perdure.clock import SystemClock
     from perdure.metrics import Registry
@@ -133,6 +149,7 @@ async def _import(
     from perdure_sidecar.importing.target import Target
     from perdure_sidecar.payloads.opening import ComponentBlobStores, protect
     from perdure_sidecar.runtime.skipping.clock import clock_for
+    from perdure_sidecar.signing.store import SignedStore
     from perdure_sidecar.stores.checking import CheckedStore
     from perdure_sidecar.stores.memory import MemoryStore
     from perdure_sidecar.stores.opening import open_store
@@ -162,6 +179,11 @@ async def _import(
                 raise StoreUnusable(
                     "The actor state store is in memory, so it would lose what is imported. Use "
                     "an SQLite file, PostgreSQL or Redis."
+                )
+            if signer:
+                lenient = app.configuration.spec.workflow.allow_unsigned_state
+                store = SignedStore(
+                    store, signer, clock, Registry(), allows_unsigned=lambda: lenient
                 )
             store = protect(CheckedStore(store, clock, Registry()), into)
             await clock_for(store, clock, skip_time=False)  # It refuses a store that is for tests.

@@ -18,7 +18,7 @@ from perdure_sidecar.core.instance import CommitWatcher
 from perdure_sidecar.options import BadOption, ClusterOptions
 from perdure_sidecar.payloads.protocol import BlobStores
 from perdure_sidecar.runtime.settings import Settings
-from perdure_sidecar.signing.signer import Signer
+from perdure_sidecar.signing.store import SignedStore
 from perdure_sidecar.stores.protocol import Store
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ async def join_cluster(
     store: Store,
     blob_stores: BlobStores,
     watcher: CommitWatcher | None,
-    signer: Signer | None,
+    signed_store: SignedStore | None,
     clock: Clock,
     rng: Random,
     registry: Registry,
@@ -62,7 +62,7 @@ async def join_cluster(
         store=store,
         blob_stores=blob_stores,
         watcher=watcher,
-        signer=signer,
+        signed_store=signed_store,
         jobs=RemoteJobs(app, options.schedulers, transport, rng),
         transport=transport,
         membership=membership,

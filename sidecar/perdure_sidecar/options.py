@@ -194,6 +194,7 @@ def with_workflow_settings(settings: Settings, configuration: Configuration) -> 
             activities_per_worker=written.activities_per_worker,
         ),
         fast_path=configuration.fast_path,
+        allow_unsigned=written.allow_unsigned_state,
         workflow_limit=Limit(flow.max_concurrent_workflows),
         activity_limit=Limit(flow.max_concurrent_activities),
         global_workflow_limit=Limit(flow.global_max_concurrent_workflows, flow.workflow_limits),

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
@@ -61,6 +61,9 @@ from perdure_sidecar.stopping import Stop
 from perdure_sidecar.stores.checking import CheckedStore
 from perdure_sidecar.stores.opening import open_component, open_store
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable, StoreUnusable
+
+if TYPE_CHECKING:
+    from perdure_sidecar.signing.store import SignedStore
 
 log = logging.getLogger(__name__)
 
@@ -161,6 +164,7 @@ class Sidecar:
         self._signer = signer_for(options, app.configuration, self._clock)
         self._policies = AccessPolicies(options, app.access_policies, signs=bool(self._signer))
         self._settings = replace(self._settings, access=self._policies.access)
+        self._signed_store: SignedStore | None = None
         self._rng = Random()
         self._engine: asyncio.Future[Engine] = asyncio.get_running_loop().create_future()
         self._backend = Backend(self._engine)
@@ -194,7 +198,7 @@ class Sidecar:
             if (opened := await self._when_available(self._open_store, stop)) is None:
                 return
             stores.push_async_callback(opened.close)
-            checked = CheckedStore(opened, self._clock, self._registry)
+            checked = CheckedStore(self._signed(opened), self._clock, self._registry)
             store = protect(checked, self._app.state_store)
             if (
                 clock := await self._when_available(partial(self._open_clock, store), stop)
@@ -265,7 +269,7 @@ class Sidecar:
                 store=store,
                 blob_stores=blob_stores,
                 watcher=watcher,
-                signer=self._signer,
+                signed_store=self._signed_store,
                 clock=clock,
                 rng=rng,
                 registry=registry,
@@ -278,7 +282,7 @@ class Sidecar:
             store=store,
             blob_stores=blob_stores,
             watcher=watcher,
-            signer=self._signer,
+            signed_store=self._signed_store,
             jobs=self._embedded_jobs(clock),
             clock=clock,
             rng=rng,
@@ -375,6 +379,18 @@ class Sidecar:
         return await opener(
             data_dir=options.data_dir, namespace=options.namespace, app_id=options.app_id
         )
+
+    def _signed(self, store: Store) -> Store:
+        if self._signer is None:
+            return store
+        from perdure_sidecar.signing.store import SignedStore  # It loads `cryptography`.
+
+        self._signed_store = SignedStore(
+            *(store, self._signer, self._clock, self._registry),
+            memory_bytes=self._options.cache_size // 2,
+            allows_unsigned=lambda: self._settings.allow_unsigned,
+        )
+        return self._signed_store
 
     async def _open_clock(self, store: Store) -> Clock:
         return await clock_for(store, self._clock, skip_time=self._options.skip_time)

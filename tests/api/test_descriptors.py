@@ -17,6 +17,7 @@ OUR_OWN_VALUES = {
     "PAYLOAD_UNAVAILABLE",
     "WORKER_KEEPS_CRASHING",
     "CODE_NOT_AVAILABLE",
+    "HISTORY_TAMPERED",
 }
 SIGNING = {"attestation", "signerCertificate", "rawSignatures", "signingCertChains"}
 

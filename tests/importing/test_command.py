@@ -11,11 +11,14 @@ from pathlib import Path
 import pytest
 import yaml
 
+from perdure.transport import Identity
 from perdure.wire import taskhub_pb2 as pb
 from tests.importing.dapr_stores import INSTANCES, KINDS, Sqlite, key
 from tests.importing.finishing import check_end, nudge, worker
+from tests.support.certificates import Authority
 from tests.support.cluster import state_store
 from tests.support.deployment import Deployment
+from tests.support.operating import Commands
 from tests.support.scale import sized
 from tests.support.sdk import Client
 from tests.support.sidecar import PERDURE, Sidecar, clean_environment
@@ -85,6 +88,19 @@ def test_the_dumps_reach_the_ends_that_daprd_reached(dapr, tmp_path):
         with worker(sidecar.grpc_port, runs := tmp_path / "runs"):
             finish_all(client, runs)
     assert dapr.rows() == before
+
+
+@pytest.mark.parametrize("dapr", ["sqlite"], indirect=True)
+def test_an_import_is_signed_if_the_app_signs(dapr, tmp_path):
+    files = Authority(tmp_path / "ca").issue(Identity("default", "shop"))
+    flags = ["--tls-cert", files.cert, "--tls-key", files.key, "--tls-ca", files.ca]
+    settings = {"components": [dapr.manifest()], "features": ["WorkflowHistorySigning"]}
+    sidecar = Sidecar(tmp_path, app_id="shop", flags=flags, **settings)
+    sidecar.reconfigure()
+    done = perdure_import(tmp_path, sidecar.components, "--config", sidecar.config, *flags)
+    assert done.returncode == 0, done.stderr
+    with sidecar:
+        assert "25 valid, 0 not valid" in Commands(sidecar)("verify", "--all").stdout
 
 
 @pytest.mark.sampled

@@ -144,7 +144,6 @@ def test_variables_are_expanded_and_an_unset_one_is_pointed_out(files):
         ("workflow: {historySize: {warnRatio: 80}}", "less than or equal to 1"),
         ("workflow: {historySize: {suggestRatio: 0.9}}", "above warnRatio"),
         ("workflow: {payloadOffload: {threshold: 1MB}}", "not a size"),
-        ("features: [{name: WorkflowHistorySigning, enabled: yes}]", "would not be signed"),
         ("features: [{name: WorkflowPayloadOffload, enabled: true}]", "nowhere to go"),
         ("workflow: {payloadOffload: {threshold: 1023}}", "below 1Ki"),
         ("workflow: {payloadOffload: {maxDispatchSize: 2Gi}}", "under 2Gi"),
@@ -170,7 +169,7 @@ def test_refusals_name_the_line_and_the_remedy(files, spec, message):
 
 def test_every_problem_is_reported_at_once(files):
     files.config("""
-        features: [{name: WorkflowHistorySigning, enabled: true}]
+        features: [{name: WorkflowHistorySignin, enabled: true}]
         workflow:
           maxConcurrent: 1
           stateRetentionPolicy: {failed: 1d}

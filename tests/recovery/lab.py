@@ -88,11 +88,18 @@ class Lab:
             yield
 
     async def deploy(
-        self, sidecars=1, retention=None, offload=None, policy=None, skip_time=False, **settings
+        self,
+        sidecars=1,
+        retention=None,
+        offload=None,
+        policy=None,
+        skip_time=False,
+        signing=False,
+        **settings,
     ):
         kept = {} if retention is None else dict.fromkeys(TERMINAL, retention)
         self.app = self.world.app("orders", kept, offload=offload, **policy or {})
-        self.app.skips_time = skip_time
+        self.app.skips_time, self.app.signs = skip_time, signing
         self.store, load = self.app.store, self.app.store.load
 
         async def noted_load(instance_id, sections):

@@ -1,6 +1,7 @@
 """Whose signatures a sidecar accepts, through renewals, expiry and a change of CA."""
 
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 from cryptography import x509
@@ -8,6 +9,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from perdure.transport import Identity, tls
+from perdure_cli.run.certificates import issue
 from perdure_sidecar.signing.signer import BadSignature, Signer, UntrustedSigner
 from tests.support.certificates import Authority
 
@@ -87,3 +89,17 @@ def test_signatures_outlive_their_certificate_and_a_retired_ca(tmp_path):
     signer.verify("a", b"", signature, ORDERS)
     with pytest.raises(tls.BadCertificate, match=r"retired\.crt is not a PEM CA"):
         Signer(files, retired, ORDERS, clock)
+
+
+def test_perdure_run_retires_a_ca_that_it_has_to_replace(tmp_path):
+    def signer_of(holders):
+        flags = {name: Path(path) for name, [path] in issue(holders, signs=True)[0].items()}
+        files = tls.TlsFiles(flags["tls-cert"], flags["tls-key"], flags["tls-ca"])
+        return Signer(files, flags["retired-ca"], ORDERS, Clock())
+
+    holders = [(ORDERS, tmp_path / "orders"), (BILLING, tmp_path / "billing")]
+    first = signer_of(holders[:1]).sign("a", b"")
+    assert signer_of(holders[:1]).sign("a", b"").certificates == first.certificates
+    with_another_app = signer_of(holders)
+    assert with_another_app.sign("a", b"").certificates != first.certificates
+    with_another_app.verify("a", b"", first, ORDERS)

@@ -42,6 +42,7 @@ class Shape(NamedTuple):
     """The count and the period of the rates. Workflows and activities then have priorities too."""
     schedules: tuple = ()
     """What is done to each of the schedules that run beside the clients."""
+    signing: bool = False
     kinds: tuple = ()
     """The faults of a storm, if they are not left to the seed."""
 
@@ -63,6 +64,7 @@ class Shape(NamedTuple):
             sweep_interval=rng.choice((60, 60, 1)),
             max_running=Random(f"maxRunning {seed}").choice((None, None, None, 1, 3)),
             rate=Random(f"rate {seed}").choice((None, None, None, (1, 0.2), (4, 1), (10, 2))),
+            signing=seed % 4 == 1,
             schedules=tuple(Random(f"schedules {seed}").sample(STYLES, seed % 3)),
         )
 
@@ -103,6 +105,7 @@ def _deploy(world, shape):
         offload = shape.offload_from and blobs.offload(shape.offload_from)
         policies = bad_workers.policies(shape.timeouts)
         app = world.app(app_id, retention, offload=offload, activity_policies=policies)
+        app.signs = shape.signing
         if shape.max_running:
             entries = (*app.policy.workflow_policies, *by_name.policies(shape.max_running))
             app.policy = replace(app.policy, workflow_policies=entries)

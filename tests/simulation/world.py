@@ -20,11 +20,14 @@ from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.metrics import PREFIX
 from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.runtime.skipping.clock import clock_for
+from perdure_sidecar.signing.signer import Signer
+from perdure_sidecar.signing.store import SignedStore
 from perdure_sidecar.stores.checking import CheckedStore
 from tests.simulation.audit import Audit, AuditedStore
 from tests.simulation.blobs import BlobLink
 from tests.simulation.bodies import Bodies
 from tests.simulation.bugs import is_injected
+from tests.simulation.keys import certificate_of
 from tests.simulation.links import EtcdLink, StoreLink
 from tests.simulation.loop import Gone, Process, outside, until
 from tests.simulation.rates import Rates
@@ -94,6 +97,10 @@ class App:
         self.policy = Policy(app_id, NAMESPACE, **policy)
         self.sidecars = []
         self.skips_time = False
+        self.signs = False
+        """Whether the sidecars that start from now on sign history."""
+        self.certificate = self.retired_ca = None
+        """What they then use, if not a certificate of the simulation's own authority."""
 
     def add_sidecar(self, *, with_worker=True, **settings):
         name = f"{self.id}-{len(self.sidecars)}"
@@ -249,10 +256,20 @@ class Sidecar(_Node):
 
         self.engine.perform, store.commit = noted_perform, noted_commit
 
+    def _signed_store(self):
+        files = self.app.certificate or certificate_of(self._identity)
+        signer = Signer(files, self.app.retired_ca, self._identity, self.process)
+        return SignedStore(
+            *(self.link, signer, self.process, self._registries[-1]),
+            memory_bytes=self.settings.cache_bytes // 2,
+            allows_unsigned=lambda: self.settings.allow_unsigned,
+        )
+
     async def _run(self, rng):
         parts = {"clock": self.process, "rng": rng, "registry": self._registries[-1]}
         parts["blob_stores"] = self.blob_link
-        parts["store"] = CheckedStore(self.link, self.process, self._registries[-1])
+        parts["signed_store"] = signed = self._signed_store() if self.app.signs else None
+        parts["store"] = CheckedStore(signed or self.link, self.process, self._registries[-1])
         if not self.world.schedulers:
             if self.app.skips_time:
                 parts["clock"] = await clock_for(parts["store"], self.process, skip_time=True)

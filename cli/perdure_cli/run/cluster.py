@@ -17,15 +17,21 @@ def form_cluster(plans: Sequence[AppPlan]) -> tuple[list[str], list[AppPlan]]:
     port = reserve_port()
     own: Flags = {}
     certificates: list[Flags] = [{} for _ in plans]
+    signs = any(plan.signs_history() for plan in plans)
     # Without TLS, the sidecars' internal ports would be a way around the token or a policy.
-    if os.environ.get("DAPR_API_TOKEN") or any(
-        plan.enables_mtls() or plan.has_access_policy() for plan in plans
+    if (
+        signs
+        or os.environ.get("DAPR_API_TOKEN")
+        or any(plan.enables_mtls() or plan.has_access_policy() for plan in plans)
     ):
         from perdure.transport.identity import SCHEDULER, Identity
         from perdure_cli.run.certificates import issue
 
         apps = [(Identity(namespace(), p.app_id), Path(p.flag("data-dir"), "tls")) for p in plans]
-        own, *certificates = issue([(SCHEDULER, apps[0][1].with_name("scheduler-tls")), *apps])
+        own, *certificates = issue(
+            [(SCHEDULER, apps[0][1].with_name("scheduler-tls")), *apps], signs=signs
+        )
+        own = {flag: value for flag, value in own.items() if flag != "retired-ca"}
     scheduler = [
         *("scheduler", "--in-memory", f"--listen-address={LOOPBACK}", f"--port={port}"),
         *("--healthz-port=0", "--metrics-port=0", "--log-level=error", *as_arguments(own)),

@@ -157,6 +157,9 @@ def run(
         plans = _read_run_file(run_file, flags)
         if len(plans) > 1 and plans[0].flag("skip-time") == "true":
             ctx.fail("--skip-time is for one app. The apps of a run file form a cluster.")
+    has_own_certificate = plans[0].flag("tls-cert") or plans[0].flag("scheduler-host-address")
+    if len(plans) == 1 and not has_own_certificate and plans[0].signs_history():
+        plans = [_with_certificate(plans[0])]
     if program:
         plans = [replace(plan, daprd=program) for plan in plans]
     elif not (no_daprd or has_own_daprd) and any(map(installed, plans)):
@@ -168,6 +171,16 @@ def run(
     if dashboard and dashboard_port is None:
         dashboard_port = 0
     raise typer.Exit(run_apps(plans, dashboard_port, from_file=run_file is not None))
+
+
+def _with_certificate(plan: AppPlan) -> AppPlan:
+    from perdure_cli.run.certificates import with_signing_certificate
+
+    try:
+        return with_signing_certificate(plan)
+    except OSError as error:
+        message = f"no certificate for signing can be written there: {error.strerror}."
+        raise typer.BadParameter(message, param_hint="--data-dir") from None
 
 
 def _executable(path: str) -> str:

@@ -5,7 +5,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from perdure.manifests import Configuration
 
 Flags: TypeAlias = Mapping[str, Sequence[str]]
 """The values of each flag, in order, by its name without dashes. A switch is "true" or "false"."""
@@ -52,14 +55,21 @@ class AppPlan:
         return [Path(value) for value in self.flags.get(name, ()) if value]
 
     def enables_mtls(self) -> bool:
+        configuration = self._configuration()
+        return configuration is not None and configuration.spec.mtls.enabled
+
+    def signs_history(self) -> bool:
+        configuration = self._configuration()
+        return configuration is not None and configuration.enabled("WorkflowHistorySigning")
+
+    def _configuration(self) -> "Configuration | None":
         if not self.paths("config"):
-            return False
+            return None
         from perdure.manifests import ManifestError, load_configuration
 
         with suppress(ManifestError):  # The sidecar reports it, and the run ends.
-            configuration = load_configuration(self.paths("config"), os.environ, beside_daprd=True)
-            return configuration.spec.mtls.enabled
-        return False
+            return load_configuration(self.paths("config"), os.environ, beside_daprd=True)
+        return None
 
     def has_access_policy(self) -> bool:
         from perdure.manifests.checks.access_policies import in_files

@@ -96,6 +96,7 @@ _APP_FIELDS = (
 _ONLY_IN_THE_FILE = (
     *("app-id", "config", "resources-path", "dapr-internal-grpc-port", "dapr-public-port"),
     *("daprd-grpc-address", "daprd-http-address", "tls-cert", "tls-key", "tls-ca"),
+    "retired-ca",
     *(flag for flag, _ in _APP_FLAGS.values()),
 )
 """Flags that cannot apply to every app."""

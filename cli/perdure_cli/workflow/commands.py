@@ -9,7 +9,17 @@ import typer
 from perdure_cli.client import Client, Target
 from perdure_cli.groups import group
 from perdure_cli.terminal import Format, Output, note, say, to_the_second
-from perdure_cli.workflow import bulk, explanation, export, flags, history, listing, overview, rerun
+from perdure_cli.workflow import (
+    bulk,
+    explanation,
+    export,
+    flags,
+    history,
+    listing,
+    overview,
+    rerun,
+    signatures,
+)
 from perdure_cli.workflow.endings import Ending
 from perdure_cli.workflow.flags import Filters, option
 
@@ -188,6 +198,28 @@ def retry(
     action = bulk.Action("retry", "Retried", ("STALLED",), {})
     selection = _selection(ids, everything, filters)
     target.run(partial(bulk.apply, action=action, selection=selection, dry_run=dry_run))
+
+
+@workflow.command(cls=flags.Filtered)
+def verify(
+    *, ids: flags.Ids = None, everything: flags.All = False, filters: Filters, target: Target
+) -> None:
+    """Check that what is stored matches its signature, by ID or by filter."""
+    target.run(partial(signatures.verify, selection=_selection(ids, everything, filters)))
+
+
+@workflow.command()
+def sign(
+    *,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="ID", help="Only these.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="All that the app has stored.")] = False,
+    dry_run: flags.DryRun = False,
+    target: Target,
+) -> None:
+    """Sign, as it is now, what was stored before signing was turned on."""
+    if bool(ids) == everything:
+        raise typer.BadParameter("give either IDs or --all.")
+    target.run(partial(signatures.sign, ids=ids, dry_run=dry_run))
 
 
 @workflow.command()

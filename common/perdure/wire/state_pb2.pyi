@@ -107,6 +107,8 @@ class Header(_message.Message):
     SCHEDULE_FIELD_NUMBER: _builtins.int
     SCHEDULE_USED_FIELD_NUMBER: _builtins.int
     SCHEDULE_NAMES_FIELD_NUMBER: _builtins.int
+    SIGNED_STATE_FIELD_NUMBER: _builtins.int
+    TAMPERING_FIELD_NUMBER: _builtins.int
     RERUN_OF_FIELD_NUMBER: _builtins.int
     RERUNS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
@@ -156,6 +158,10 @@ class Header(_message.Message):
     """That is why it was terminated."""
     inherited_priority: _builtins.int
     """As its start gave it."""
+    signed_state: _builtins.bytes
+    """A `SignedState`. It is the last thing in a signed header, and the runtime never sees it."""
+    tampering: _builtins.str
+    """Why its signature did not hold. It is stored only once the instance has been terminated."""
     @_builtins.property
     def stall(self) -> Global___Stall: ...
     @_builtins.property
@@ -228,12 +234,14 @@ class Header(_message.Message):
         schedule: _schedules_pb2.Progress | None = ...,
         schedule_used: _schedules_pb2.Used | None = ...,
         schedule_names: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        signed_state: _builtins.bytes = ...,
+        tampering: _builtins.str = ...,
         rerun_of: Global___RerunLink | None = ...,
         reruns: _abc.Iterable[Global___RerunLink] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "ended_at", b"ended_at", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "generations", b"generations", "origin", b"origin", "rerun_of", b"rerun_of", "schedule", b"schedule", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "rerun_of", b"rerun_of", "reruns", b"reruns", "schedule", b"schedule", "schedule_names", b"schedule_names", "schedule_used", b"schedule_used", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_expires_at", b"_expires_at", "_first_turn_at", b"_first_turn_at", "_start_at", b"_start_at", "_version_name", b"_version_name", "begun", b"begun", "clock", b"clock", "deadlines", b"deadlines", "ended_at", b"ended_at", "event_count", b"event_count", "expires_at", b"expires_at", "first_turn_at", b"first_turn_at", "format", b"format", "generations", b"generations", "guessed", b"guessed", "inbox_full", b"inbox_full", "inherited_priority", b"inherited_priority", "last_raised_at", b"last_raised_at", "left_children", b"left_children", "needs_replay", b"needs_replay", "next_number", b"next_number", "origin", b"origin", "owes_activities", b"owes_activities", "owes_turn", b"owes_turn", "parent_first_execution_id", b"parent_first_execution_id", "phase", b"phase", "queued", b"queued", "rerun_of", b"rerun_of", "reruns", b"reruns", "schedule", b"schedule", "schedule_names", b"schedule_names", "schedule_used", b"schedule_used", "signed_state", b"signed_state", "stall", b"stall", "start_at", b"start_at", "started_at", b"started_at", "suspended", b"suspended", "tampering", b"tampering", "timed_out", b"timed_out", "timeout", b"timeout", "times_out_at", b"times_out_at", "turn_deliveries", b"turn_deliveries", "version_name", b"version_name", "warned", b"warned"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -287,6 +295,36 @@ class RerunLink(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RerunLink: _TypeAlias = RerunLink  # noqa: Y015
+
+@_typing.final
+class SignedState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """The row's, when it was signed."""
+    @_builtins.property
+    def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Of each section. One that is empty is not covered, and must not be read."""
+
+    @_builtins.property
+    def signature(self) -> Global___Signature: ...
+    def __init__(
+        self,
+        *,
+        version: _builtins.int = ...,
+        digests: _abc.Iterable[_builtins.bytes] | None = ...,
+        signature: Global___Signature | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["signature", b"signature"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "signature", b"signature", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignedState: _TypeAlias = SignedState  # noqa: Y015
 
 @_typing.final
 class Signature(_message.Message):

@@ -40,6 +40,7 @@ class _StalledReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Stalled
     PAYLOAD_UNAVAILABLE: _StalledReason.ValueType  # 102
     WORKER_KEEPS_CRASHING: _StalledReason.ValueType  # 103
     CODE_NOT_AVAILABLE: _StalledReason.ValueType  # 104
+    HISTORY_TAMPERED: _StalledReason.ValueType  # 105
 
 class StalledReason(_StalledReason, metaclass=_StalledReasonEnumTypeWrapper):
     """---- Instances"""
@@ -53,6 +54,7 @@ REPLAY_DIVERGED: StalledReason.ValueType  # 101
 PAYLOAD_UNAVAILABLE: StalledReason.ValueType  # 102
 WORKER_KEEPS_CRASHING: StalledReason.ValueType  # 103
 CODE_NOT_AVAILABLE: StalledReason.ValueType  # 104
+HISTORY_TAMPERED: StalledReason.ValueType  # 105
 Global___StalledReason: _TypeAlias = StalledReason  # noqa: Y015
 
 class _OrchestrationStatus:

@@ -30,7 +30,7 @@ from perdure_sidecar.runtime.settings import Settings
 from perdure_sidecar.stores.protocol import Store
 
 if TYPE_CHECKING:
-    from perdure_sidecar.signing.signer import Signer
+    from perdure_sidecar.signing.store import SignedStore
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Replica:
         registry: Registry,
         blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
-        signer: "Signer | None" = None,
+        signed_store: "SignedStore | None" = None,
     ) -> None:
         self.engine = engine = Engine(
             settings,
@@ -71,7 +71,7 @@ class Replica:
             blob_stores=blob_stores,
             watcher=watcher,
             cluster=self,
-            signer=signer,
+            signed_store=signed_store,
         )
         self._context = context = engine.context
         self._activities = activities = engine.activity_port()

@@ -21,6 +21,7 @@ from perdure_sidecar.core import (
     schedules,
     stalls,
     starts,
+    tampering,
 )
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import (
@@ -38,6 +39,7 @@ from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
 
 _NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
+_END_IT = ("terminate", "purge")
 _WAIT_FOR_AN_IMPORT = (
     *("start", "notice", "event", "event_or_start"),
     *("terminate", "suspend", "resume"),
@@ -93,6 +95,8 @@ def _decide(
     draft: Draft, command: st.Command, descendants: Descendants | None, reply: st.Reply
 ) -> None:
     match command.WhichOneof("kind"):
+        case kind if draft.damage and draft.header.tampering and draft.live and kind not in _END_IT:
+            raise tampering.refusal(draft.header)
         case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
             raise imported.not_yet(draft.id)
         case kind if kind in _NEED_AN_INSTANCE and _was_allowed_for_another(draft, command):

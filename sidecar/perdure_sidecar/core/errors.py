@@ -79,6 +79,13 @@ class PayloadUnavailable(Unavailable):
     """
 
 
+class PayloadTampered(PayloadUnavailable):
+    """Takes the place of `PayloadCorrupt` where history is signed, so that the workflow stalls.
+
+    Otherwise whoever can write to the target could make a workflow fail.
+    """
+
+
 class PayloadCorrupt(WorkflowError):
     """The payload pipeline fetched a blob that is not what was stored, so a retry will not help.
 

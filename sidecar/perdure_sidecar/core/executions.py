@@ -114,7 +114,8 @@ def end(draft: Draft, outcome: pb.ExecutionCompletedEvent, event_id: int = -1) -
     clear_stall(draft)
     header.ClearField("start_at")
     header.queued, header.times_out_at = False, 0
-    if (kept := draft.policy.retention_of(draft.name, status)) is not None:
+    kept = draft.policy.retention_of(draft.name, status)
+    if kept is not None and not (draft.damage and header.tampering):
         retention.expire_after(draft, kept)
     if header.HasField("origin"):
         notify_origin(draft, header.origin, event.executionCompleted)

@@ -24,6 +24,7 @@ _STALLS = {
     "VERSION_NOT_AVAILABLE": "no worker has its version",
     "PAYLOAD_SIZE_EXCEEDED": "it has outgrown a size limit",
     "STATE_UNREADABLE": "its stored state cannot be read",
+    "HISTORY_TAMPERED": "its stored state does not match its signature",
     "REPLAY_DIVERGED": "the code no longer matches its history",
     "CODE_NOT_AVAILABLE": "no worker has the code that it needs",
     "WORKER_KEEPS_CRASHING": "its work keeps crashing the worker",

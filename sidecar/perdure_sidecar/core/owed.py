@@ -10,7 +10,7 @@ from perdure.instants import Instant
 from perdure.wire import schedules_pb2 as sc
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core.instance import OVER, Alarm, Instance, Message, Owed
+from perdure_sidecar.core.instance import NOTHING, OVER, Alarm, Instance, Message, Owed
 from perdure_sidecar.core.records import Status
 
 START = "start"
@@ -22,6 +22,8 @@ def owed(instance: Instance) -> Owed:
     header = instance.header
     has_news = bool(instance.inbox) or not header.begun or instance.damage is not None
     has_news = has_news or header.stall.reason == pb.STATE_UNREADABLE  # A turn ends that stall.
+    if instance.damage and header.tampering and instance.live:
+        return NOTHING
     turn = (has_news or header.needs_replay) and takes_turns(instance)
     ledger = instance.ledger
     # The first release leaves `inbox_full` set when it empties the inbox.
@@ -39,7 +41,7 @@ def takes_turns(instance: Instance) -> bool:
     if header.stall.reason == pb.WORKER_KEEPS_CRASHING and not header.stall.HasField("action_id"):
         return False  # Every crash brings a new worker, so only an operator can end this stall.
     is_held = header.suspended or header.queued or header.HasField("start_at")
-    return header.phase not in OVER and not is_held
+    return header.phase not in OVER and not is_held and not (instance.damage and header.tampering)
 
 
 def alarm_name(status: Status, header: st.Header | None) -> str:

@@ -13,7 +13,7 @@ event that a workflow sends is treated in the same way, and its notice goes out 
 from perdure.instants import after
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import Unavailable, WorkflowError
+from perdure_sidecar.core.errors import PayloadTampered, Unavailable, WorkflowError
 from perdure_sidecar.core.instance import origin_key
 
 CLOCK_TOLERANCE = 120.0
@@ -67,6 +67,6 @@ def refusal_reply(refusal: WorkflowError) -> st.Reply:
 
 def raise_refusal(reply: st.Reply) -> None:
     if reply.error:
-        known = (*WorkflowError.__subclasses__(), *Unavailable.__subclasses__())
+        known = (*WorkflowError.__subclasses__(), *Unavailable.__subclasses__(), PayloadTampered)
         kinds = {kind.__name__: kind for kind in known}
         raise kinds.get(reply.error, WorkflowError)(reply.message)

@@ -10,6 +10,9 @@ from perdure.instants import Instant
 MAX_NAME_BYTES = 1024
 """The limit on an instance id or a name, in UTF-8. They may hold any character, and are indexed."""
 
+SLOTS_ID_PREFIX = "perdure-max-running-"
+"""Begins the id of the row that lists the holders of one `maxRunning`."""
+
 UNREADABLE = "(unreadable)"
 """Stands in for the execution id or the name of a row in which that is damaged."""
 

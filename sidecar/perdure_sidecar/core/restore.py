@@ -67,6 +67,8 @@ def restore(snapshot: Snapshot) -> Instance:
 
 def _read(snapshot: Snapshot) -> Instance:
     header = read_header(snapshot.summary)
+    if header is not None and header.tampering:
+        return _damaged(snapshot, header, header.tampering)
     if header is None or header.guessed:
         return _damaged(snapshot, header or _guess_header(snapshot), "its header cannot be decoded")
     sections = snapshot.entries.values()
@@ -169,7 +171,7 @@ def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
             for event in parse_chunks([chunk]):
                 readable.note(event, "", 0)
     ledger = Ledger(children=readable.children, open_children=readable.open_children)
-    notices = _readable_notices(snapshot.entries[Section.OUTBOX])
+    notices = _readable_notices(snapshot.entries[Section.OUTBOX], or_any=bool(header.tampering))
     (section, number), receipts = IMPORT_ENTRY, {}
     with suppress(DecodeError, KeyError):
         receipts = dict([_receipt(number, snapshot.entries[section][number])])
@@ -179,13 +181,13 @@ def _damaged(snapshot: Snapshot, header: st.Header, why: str) -> Instance:
     )
 
 
-def _readable_notices(entries: Mapping[int, bytes]) -> dict[int, Message]:
+def _readable_notices(entries: Mapping[int, bytes], *, or_any: bool) -> dict[int, Message]:
     """The notices that can still be decoded. A parent waits for them, and they can be sent
-    alone."""
+    alone. A tampered instance has only the messages of its own terminate, and keeps them all."""
     notices = {}
     for number, raw in entries.items():
         with suppress(DecodeError):
             command = st.OutboxEntry.FromString(raw).command
-            if command.HasField("notice"):
+            if command.HasField("notice") or (or_any and command.WhichOneof("kind")):
                 notices[number] = Message.of(command, raw)
     return notices

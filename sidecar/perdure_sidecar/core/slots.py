@@ -11,6 +11,7 @@ from hashlib import sha256
 from perdure.wire import state_pb2 as st
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Instance
+from perdure_sidecar.core.records import SLOTS_ID_PREFIX
 from perdure_sidecar.core.starts import Ticket
 
 WINDOW = 10_000
@@ -20,7 +21,7 @@ _PREFIX = "slot/"
 
 
 def row_id(glob: str) -> str:
-    return f"perdure-max-running-{sha256(glob.encode()).hexdigest()[:32]}"
+    return SLOTS_ID_PREFIX + sha256(glob.encode()).hexdigest()[:32]
 
 
 def holders_of(row: Instance | None) -> list[Ticket]:

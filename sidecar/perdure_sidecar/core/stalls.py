@@ -21,7 +21,7 @@ from perdure_sidecar.core import (
     sizes,
 )
 from perdure_sidecar.core.draft import Draft
-from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable
+from perdure_sidecar.core.errors import PayloadCorrupt, PayloadTampered, PayloadUnavailable
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey
 from perdure_sidecar.core.messages import failure
@@ -100,6 +100,9 @@ def unreceivable(size: int, receive_limit: ReceiveLimit) -> st.Stall:
 
 
 def unavailable(error: PayloadUnavailable) -> st.Stall:
+    if isinstance(error, PayloadTampered):
+        remedy = "The workflow resumes by itself if you restore the payload from a backup."
+        return new_stall(pb.HISTORY_TAMPERED, str(error), remedy, retried=True)
     remedy = "The workflow resumes by itself once the payload's target and key can be used."
     return new_stall(pb.PAYLOAD_UNAVAILABLE, str(error), remedy, retried=True)
 
@@ -254,7 +257,9 @@ def _set(draft: Draft, stall: st.Stall) -> None:
     header = draft.header
     header.stall.CopyFrom(stall)
     header.stall.since = draft.now
-    if (kept := draft.policy.retention_of(draft.name, Status.STALLED)) is not None:
+    if stall.reason == pb.HISTORY_TAMPERED:
+        header.ClearField("expires_at")
+    elif (kept := draft.policy.retention_of(draft.name, Status.STALLED)) is not None:
         retention.expire_after(draft, kept)
 
 

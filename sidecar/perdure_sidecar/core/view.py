@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from perdure.instants import set_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core import tampering
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.messages import copy_fields
@@ -45,7 +46,15 @@ def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowSt
     if summary.status == Status.STALLED:
         state.failureDetails.errorType = reason_name(header.stall.reason)
         state.failureDetails.errorMessage = header.stall.description
-    if details is not None:  # A damaged instance stays readable, as far as it can be.
+        if header.stall.reason == pb.HISTORY_TAMPERED:
+            state.failureDetails.errorType = tampering.ERROR_TYPE
+    elif header.tampering:
+        state.failureDetails.errorType = tampering.ERROR_TYPE
+        state.failureDetails.errorMessage = tampering.described(
+            summary.instance_id, header.tampering
+        )
+    # A damaged instance stays readable, as far as it can be.
+    if details is not None and not header.tampering:
         with suppress(DecodeError):
             _add_start(state, details)
         with suppress(UnicodeDecodeError):
@@ -61,12 +70,14 @@ def view(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowSt
 def view_for_client(summary: Summary, details: Mapping[int, bytes] | None) -> pb.WorkflowState:
     """Like `view`, but refuses an unreadable outcome, which a client would take for an empty
     one."""
-    if details is not None and summary.status in TERMINAL and _end(details) is None:
+    state = view(summary, details)
+    is_lost = details is not None and summary.status in TERMINAL and _end(details) is None
+    if is_lost and state.failureDetails.errorType != tampering.ERROR_TYPE:
         raise WorkflowError(
             f"The outcome of {summary.instance_id!r} cannot be read. Restart the sidecar with the "
             "encryption key that it was stored with, or restore the state store from a backup."
         )
-    return view(summary, details)
+    return state
 
 
 def _add_start(state: pb.WorkflowState, details: Mapping[int, bytes]) -> None:

@@ -90,7 +90,9 @@ def _of_status(
 ) -> Iterator[Waiting]:
     header, summary = instance.header, instance.summary
     if header.HasField("stall") or instance.damage:
-        stall = stalls.unreadable(instance.damage) if instance.damage else header.stall
+        stall = header.stall
+        if instance.damage and not header.tampering:
+            stall = stalls.unreadable(instance.damage)
         is_blob = stall.reason == pb.PAYLOAD_UNAVAILABLE
         yield Waiting(
             kind="blob" if is_blob else "stall",

@@ -15,7 +15,13 @@ from perdure.metrics import Registry
 from perdure_sidecar.core import envelopes
 from perdure_sidecar.core.blobs import Upload
 from perdure_sidecar.core.envelopes import Ref
-from perdure_sidecar.core.errors import PayloadCorrupt, PayloadUnavailable, WorkflowError, detached
+from perdure_sidecar.core.errors import (
+    PayloadCorrupt,
+    PayloadTampered,
+    PayloadUnavailable,
+    WorkflowError,
+    detached,
+)
 from perdure_sidecar.core.policy import Offload
 from perdure_sidecar.payloads.protocol import (
     BlobCorrupt,
@@ -65,7 +71,10 @@ class Pipeline:
     `PayloadUnavailable`, which may pass, or as `PayloadCorrupt`, which will not.
     """
 
-    def __init__(self, blob_stores: BlobStores, clock: Clock, registry: Registry) -> None:
+    def __init__(
+        self, blob_stores: BlobStores, clock: Clock, registry: Registry, *, signed: bool = False
+    ) -> None:
+        self._corrupt = PayloadTampered if signed else PayloadCorrupt
         self.blob_stores = blob_stores
         self._clock = clock
         self._stages: Sequence[Stage] = (_Encryption(blob_stores),)
@@ -166,7 +175,7 @@ class Pipeline:
                 f"{which} is not retrievable from component {ref.component!r}: {error}"
             ) from None
         except BlobCorrupt as error:
-            raise PayloadCorrupt(
+            raise self._corrupt(
                 f"{which} in component {ref.component!r} is corrupt: {error} Find out what else "
                 "writes there."
             ) from None

@@ -50,6 +50,7 @@ from perdure_sidecar.runtime.instances.stall_reports import StallReporter
 from perdure_sidecar.runtime.metrics import Metrics
 from perdure_sidecar.runtime.outbox.sender import OutboxSender
 from perdure_sidecar.runtime.peers import Alone, Peers
+from perdure_sidecar.runtime.reconcile import tampered
 from perdure_sidecar.runtime.reconcile.blob_gc import BlobCollector
 from perdure_sidecar.runtime.reconcile.effects import Effects
 from perdure_sidecar.runtime.reconcile.last_reminder import leave_reminders
@@ -72,7 +73,7 @@ from perdure_sidecar.stores.breaker import CircuitBreaker
 from perdure_sidecar.stores.protocol import Store, StoreUnavailable
 
 if TYPE_CHECKING:
-    from perdure_sidecar.signing.signer import Signer
+    from perdure_sidecar.signing.store import SignedStore
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class Engine:
         blob_stores: BlobStores,
         watcher: CommitWatcher | None = None,
         cluster: Cluster | None = None,
-        signer: "Signer | None" = None,
+        signed_store: "SignedStore | None" = None,
     ) -> None:
         self._context = context = Context(
             _completed(settings, store, clock),
@@ -118,13 +119,14 @@ class Engine:
             clock,
             rng,
             Metrics(registry, settings),
-            Pipeline(blob_stores, clock, registry),
+            Pipeline(blob_stores, clock, registry, signed=signed_store is not None),
             ThrottledLog(clock),
             member_id=new_id(rng),
-            signer=signer,
+            signer=signed_store.signer if signed_store else None,
         )
         context.metrics.before_scrape(self._measure_store)
         self._jobs = jobs
+        self._signed_store = signed_store
         self._peers = peers = cluster or Alone(settings.policy.app_id)
         self._serving = False
         self._begun: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -232,6 +234,9 @@ class Engine:
         if offload and offload.sweep_interval:
             collector = BlobCollector(self._context, offload)
             tasks.spawn_critical(collector.sweep_every(offload.sweep_interval), "blob sweeper")
+        if store := self._signed_store:
+            tasks.spawn_critical(tampered.verify_again_forever(self._context), "signatures")
+            tasks.spawn_critical(tampered.resume_forever(store, self._reconciler), "resumptions")
         self._pauses.check()
         self._reminders.start()
         self._sweep.start()
@@ -307,6 +312,10 @@ class Engine:
 
     def usage(self) -> Usage:
         return Usage(self._context, self._pool, self._permits, self._slots, self._peers)
+
+    def signed_store(self) -> "SignedStore | None":
+        """The layer of the store that signs and verifies. None unless history is signed."""
+        return self._signed_store
 
     def skipper(self) -> TimeSkipper | None:
         """None unless the sidecar skips time."""

@@ -65,6 +65,8 @@ class Settings:
 
     policy: Policy
     fast_path: bool = False
+    allow_unsigned: bool = False
+    """Where history is signed, whether state that has no signature is accepted all the same."""
     workflow_limit: Limit = Limit()
     activity_limit: Limit = Limit()
     """These two are this sidecar's, and the next two its whole app's."""

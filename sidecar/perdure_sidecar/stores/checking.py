@@ -9,7 +9,7 @@ from perdure.clock import Clock
 from perdure.instants import Instant
 from perdure.metrics import Registry
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import stalls
+from perdure_sidecar.core import stalls, tampering
 from perdure_sidecar.core.errors import Unsupported
 from perdure_sidecar.core.instance import FORMAT, OVER
 from perdure_sidecar.core.records import UNREADABLE, Section, Snapshot, Status, Summary, Write
@@ -99,8 +99,12 @@ class CheckedStore(ForwardingStore):
             else:
                 self._report(row, "damaged", f"It holds a payload, and {damage}. Restore a backup.")
         try:
-            if self._holds_workflows and ((header := read_header(row)) is None or header.guessed):
+            if not self._holds_workflows:
+                return row
+            if (header := read_header(row)) is None or (header.guessed and not header.tampering):
                 self._report(row, "damaged", stalls.unreadable(damage).description)
+            elif row.stall_reason:  # Signing may have been turned off since the row was marked.
+                return tampering.unmarked(row, header)
         except Unsupported as error:
             self._report(row, "newer_format", str(error))
         return row

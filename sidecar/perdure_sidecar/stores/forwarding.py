@@ -58,6 +58,9 @@ class ForwardingStore:
     ) -> Sequence[Summary]:
         return await self._store.needing_worker(shards, after, limit)
 
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        return await self._store.scan(after, limit)
+
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         return await self._store.claims(instance_id)
 

@@ -21,7 +21,7 @@ from perdure_sidecar.stores.protocol import (
     Query,
     Tally,
 )
-from perdure_sidecar.stores.rows import group_of
+from perdure_sidecar.stores.rows import group_of, scanned
 
 
 class MemoryStore:
@@ -111,6 +111,10 @@ class MemoryStore:
         await asyncio.sleep(0)
         rows = [row for row in self._summaries.values() if row.needs_worker]
         return _page(rows, shards, _position, after, limit)
+
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        await asyncio.sleep(0)
+        return scanned(nsmallest(limit, (i for i in self._summaries if i > (after or ""))), limit)
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         await asyncio.sleep(0)

@@ -1,7 +1,7 @@
 """What the runtime asks of a state store. One `Store` serves one app of one namespace."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from perdure.instants import Instant
@@ -60,6 +60,8 @@ class Query:
     """Inclusive bounds on the `updated_at` of a finished instance. No other instance matches."""
     by_end: bool = False
     """Orders by that time in place of creation, and so matches only finished instances too."""
+    verified: bool = field(default=True, kw_only=True)
+    """False saves checking the rows' signatures, where they only say which instances to ask."""
 
     @property
     def only_finished(self) -> bool:
@@ -174,6 +176,12 @@ class Store(Protocol):
         self, shards: frozenset[int], after: Summary | None, limit: int
     ) -> Sequence[Summary]:
         """Rows with `needs_worker`, in order of (created_at, id)."""
+
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        """The ids of about `limit` rows, purged ones included, and what to pass as `after` next.
+
+        That is None at the end. A row that exists throughout is given at least once.
+        """
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         """In order of key."""

@@ -161,6 +161,12 @@ def claims(instance_id: str, found: Iterable[Sequence[Any]]) -> list[Claim]:
     return sorted(readable)
 
 
+def scanned(found: Sequence[object], limit: int) -> tuple[list[str], str | None]:
+    """What `Store.scan` returns for one page of ids, of which some may be damaged."""
+    ids = [each for each in found if isinstance(each, str)]
+    return ids, ids[-1] if ids and len(found) == limit else None
+
+
 def section_mask(sections: Iterable[Section]) -> int:
     mask = 0
     for section in sections:

@@ -641,6 +641,15 @@ spec:
                         1 : 0) + (has(dyn(self).sweeper) ? 1 : 0)'
                       message: has a key that is not known. Use only component, threshold, keyPrefix,
                         acknowledgeUnencrypted, crypto, maxDispatchSize, sweeper.
+                  allowUnsignedState:
+                    description: 'Accept unsigned state while WorkflowHistorySigning is being turned on
+                      or off. Type: boolean, with or without quotes.'
+                    x-kubernetes-preserve-unknown-fields: true
+                    enum:
+                    - true
+                    - false
+                    - 'true'
+                    - 'false'
                   activityDispatchMode:
                     description: Legal in Dapr. Perdure does not use it.
                     x-kubernetes-preserve-unknown-fields: true
@@ -653,11 +662,12 @@ spec:
                     ? 1 : 0) + (has(dyn(self).activityPolicies) ? 1 : 0) + (has(dyn(self).workflowPolicies)
                     ? 1 : 0) + (has(dyn(self).activitiesPerWorker) ? 1 : 0) + (has(dyn(self).stateRetentionPolicy)
                     ? 1 : 0) + (has(dyn(self).historySize) ? 1 : 0) + (has(dyn(self).payloadOffload) ?
-                    1 : 0) + (has(dyn(self).activityDispatchMode) ? 1 : 0)'
+                    1 : 0) + (has(dyn(self).allowUnsignedState) ? 1 : 0) + (has(dyn(self).activityDispatchMode)
+                    ? 1 : 0)'
                   message: has a key that is not known. Use only maxConcurrentWorkflowInvocations, maxConcurrentActivityInvocations,
                     globalMaxConcurrentWorkflowInvocations, globalMaxConcurrentActivityInvocations, workflowConcurrencyLimits,
                     activityConcurrencyLimits, onReplayError, activityPolicies, workflowPolicies, activitiesPerWorker,
-                    stateRetentionPolicy, historySize, payloadOffload.
+                    stateRetentionPolicy, historySize, payloadOffload, allowUnsignedState.
               metrics:
                 description: What the metrics port publishes.
                 type: object

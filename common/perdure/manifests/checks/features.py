@@ -1,7 +1,6 @@
 """Merges Configurations, and refuses the features that Perdure does not support."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import reduce
 
 from pydantic.alias_generators import to_camel
@@ -17,9 +16,7 @@ from perdure.manifests.schema.configuration import (
 from perdure.manifests.schema.workflow import ActivityPolicySpec, WorkflowPolicySpec
 from perdure.manifests.source import annotation, kinds
 from perdure.manifests.source.documents import Document
-from perdure.units import parse_bool
 
-_NOT_BUILT = {HISTORY_SIGNING: "history would not be signed"}
 _OFFLOAD = ("spec", "workflow", "payloadOffload")
 _HANDLERS = ("spec", "httpPipeline", "handlers")
 _ADMITS_EVERYONE = ("oauth2clientcredentials", "ratelimit", "routeralias", "sentinel", "uppercase")
@@ -55,15 +52,10 @@ def configure(
         )
     if configuration:
         _check_policies(configuration, whole, findings)
+        _check_signing(configuration, whole, findings)
     if configuration and not _check_offload(configuration, whole, findings):
         return Configuration()
     return configuration or Configuration()
-
-
-def _is_on(text: str) -> bool:
-    with suppress(ValueError):
-        return parse_bool(text)
-    return False
 
 
 def _check_gates(document: Document, findings: Findings) -> None:
@@ -74,12 +66,6 @@ def _check_gates(document: Document, findings: Findings) -> None:
             findings.ignored_keys.append(f"feature {shortened(name)}")
         elif not written:
             findings.warn(document.at(*item), f"{name} is off, since it lacks 'enabled: true'")
-        elif name in _NOT_BUILT and _is_on(written):
-            findings.refuse(
-                document.at(*item),
-                f"{name} is not built yet, so {_NOT_BUILT[name]}",
-                "Set enabled: false to run without it.",
-            )
 
 
 def _refuse_middleware(document: Document, findings: Findings) -> None:
@@ -141,6 +127,15 @@ def _check_offload(configuration: Configuration, document: Document, findings: F
             "stateRetentionPolicy.anyTerminal",
         )
     return True
+
+
+def _check_signing(configuration: Configuration, document: Document, findings: Findings) -> None:
+    if configuration.enabled(HISTORY_SIGNING) and configuration.spec.workflow.allow_unsigned_state:
+        findings.warn(
+            document.at("spec", "workflow", "allowUnsignedState"),
+            "signing protects nothing while allowUnsignedState is set. Once every sidecar signs, "
+            "run `perdure workflow sign --all`, and remove it",
+        )
 
 
 def _check_limits(document: Document, findings: Findings) -> None:

@@ -351,6 +351,8 @@ class WorkflowSpec(ClosedModel):
     """When a growing history is signalled."""
     payload_offload: PayloadOffload | None = None
     """Where large payloads go while WorkflowPayloadOffload is enabled."""
+    allow_unsigned_state: Flag = False
+    """Accept unsigned state while WorkflowHistorySigning is being turned on or off."""
 
     def settings(self) -> WorkflowSettings:
         return WorkflowSettings(

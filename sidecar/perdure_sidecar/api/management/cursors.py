@@ -29,19 +29,27 @@ def reminder_before(cursor: str) -> JobKey:
     return JobKey(instance_id, name)
 
 
+def after_scan(position: str) -> str:
+    return _encode("rows", "", position)
+
+
+def scan_before(cursor: str) -> str:
+    return _decode("rows", cursor, longest=MAX_NAME_BYTES + 1)[1]  # As long as a hidden row's id.
+
+
 def _encode(listing: str, detail: str, instance_id: str) -> str:
     # The id goes last, as it alone may hold the separator. Unescaped, it keeps the URL short.
     text = "\n".join((listing, detail, instance_id))
     return base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
 
-def _decode(listing: str, cursor: str) -> tuple[str, str]:
+def _decode(listing: str, cursor: str, longest: int = MAX_NAME_BYTES) -> tuple[str, str]:
     try:
         raw = base64.b64decode(cursor + "=" * (-len(cursor) % 4), altchars=b"-_", validate=True)
         kind, detail, instance_id = raw.decode().split("\n", 2)
     except ValueError:
         raise _foreign() from None
-    if kind != listing or not 0 < len(instance_id.encode()) <= MAX_NAME_BYTES:
+    if kind != listing or not 0 < len(instance_id.encode()) <= longest:
         raise _foreign()
     return detail, instance_id
 

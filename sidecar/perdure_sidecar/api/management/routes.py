@@ -18,6 +18,7 @@ from perdure_sidecar.api.management import (
     reads,
     requests,
     schedules,
+    signatures,
     stats,
 )
 from perdure_sidecar.api.management.browsers import refuse_web_pages
@@ -42,6 +43,7 @@ _READS: Mapping[str, tuple[type[requests.Parameters], _Answer]] = {
     "explain": (requests.OfInstance, reads.explain),
     "family": (requests.OfInstance, previews.family),
     "rerun-plan": (requests.OfRerun, previews.rerun_plan),
+    "verify": (requests.OfInstance, signatures.verify),
     "reminders": (requests.OfReminders, reads.reminders),
     "limits": (limits.OfLimits, limits.read),
     "clock": (requests.Parameters, clock.read),
@@ -58,6 +60,7 @@ _ACTIONS: Mapping[str, tuple[type[requests.Body], _Answer]] = {
     "terminate": (requests.Terminate, actions.terminate),
     "purge": (requests.Purge, actions.purge),
     "rerun": (requests.Rerun, actions.rerun),
+    "sign": (signatures.Sign, signatures.sign),
     "advance-clock": (clock.Advance, clock.advance),
     "pause-skipping": (requests.Body, clock.pause),
     "resume-skipping": (requests.Body, clock.resume),

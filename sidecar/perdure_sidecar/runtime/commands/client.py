@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from perdure.instants import from_timestamp
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import access, children, generations, intake, limits, names
+from perdure_sidecar.core import access, children, generations, intake, limits, names, tampering
 from perdure_sidecar.core.commands import not_finished
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import (
@@ -29,7 +29,7 @@ from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.messages import copy_fields, text
 from perdure_sidecar.core.receipts import raise_refusal
 from perdure_sidecar.core.records import TERMINAL, UNREADABLE, Section, Status, Summary
-from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted
+from perdure_sidecar.core.restore import UNDECRYPTABLE, is_encrypted, read_header
 from perdure_sidecar.core.stalls import unreadable
 from perdure_sidecar.runtime.context import Context
 from perdure_sidecar.runtime.dispatch.admission import Admission
@@ -227,6 +227,8 @@ class WorkflowClient:
         snapshot = await reads.read_snapshot(self._store, instance_id, (Section.HISTORY,))
         if snapshot is None:
             raise NotFound(f"workflow instance {instance_id!r} not found")
+        if self._context.signer:
+            tampering.check_readable(instance_id, read_header(snapshot.summary))
         chunks = snapshot.entries[Section.HISTORY].values()
         if any(map(is_encrypted, chunks)):
             raise WorkflowError(unreadable(UNDECRYPTABLE).description)

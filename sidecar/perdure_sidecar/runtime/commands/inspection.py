@@ -7,7 +7,7 @@ from functools import cached_property
 from perdure.instants import Instant
 from perdure.jobs import Job, JobKey, Jobs
 from perdure.wire import taskhub_pb2 as pb
-from perdure_sidecar.core import exports
+from perdure_sidecar.core import exports, tampering
 from perdure_sidecar.core.envelopes import may_hold_one
 from perdure_sidecar.core.errors import NoSuchInstance, WorkflowError
 from perdure_sidecar.core.records import Section, Snapshot, Status, Summary
@@ -88,6 +88,7 @@ class Inspector:
         instance = await read_instance(self._context.store, instance_id)
         if instance is None:
             raise NoSuchInstance.named(instance_id)
+        tampering.check_readable(instance_id, instance.header)
         if instance.damage:
             raise WorkflowError(unreadable(instance.damage).description)
         export = exports.of_instance(self.settings().policy.app_id, instance)

@@ -1,6 +1,7 @@
 """Reads the source of a rerun, and makes a start out of it."""
 
 from perdure.wire import state_pb2 as st
+from perdure_sidecar.core import tampering
 from perdure_sidecar.core.errors import WorkflowError
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.rerun import history_to_rerun, refusal_of_child
@@ -13,6 +14,8 @@ MAX_ANCESTORS = 100
 
 async def as_start(context: Context, router: Router, rerun: st.Command) -> st.Command:
     source = await read_instance(context.store, rerun.rerun.sourceInstanceID)
+    if source:
+        tampering.check_readable(source.id, source.header)
     if source and source.summary.parent_id is not None:
         raise await _refusal(context, router, source)
     start = st.Command()

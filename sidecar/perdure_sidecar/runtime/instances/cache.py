@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import alarms, deadlines
+from perdure_sidecar.core import alarms, deadlines, tampering
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import PayloadUnavailable, Unavailable, WorkflowError, detached
 from perdure_sidecar.core.instance import CommitWatcher, Instance
@@ -297,8 +297,8 @@ class InstanceCache:
 
 
 def _worth_keeping(instance: Instance | None) -> bool:
-    if instance is None:
-        return False
+    if instance is None or (instance.damage and tampering.is_blocked(instance.header)):
+        return False  # A restore of what was tampered with leaves its fence as it is.
     return instance.live or bool(instance.outbox or instance.ledger.activities)
 
 

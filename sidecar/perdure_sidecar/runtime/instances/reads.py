@@ -56,7 +56,8 @@ async def live_rows(store: Store, glob: str) -> AsyncIterator[Sequence[Summary]]
 
     The store can filter by a whole name only, so the caller applies a glob that has a wildcard.
     """
-    query, last = Query(_LIVE, name=None if set(glob) & set("*?[") else glob), None
+    query = Query(_LIVE, name=None if set(glob) & set("*?[") else glob, verified=False)
+    last = None
     while page := await store.newest(query, last, PAGE):
         yield page
         if len(page) < PAGE:

@@ -138,6 +138,14 @@ class PostgresStore:
             sorted(shards),
         )
 
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        found = await self._fetch(
+            f"SELECT instance_id FROM {self._names['instances']} "
+            "WHERE app = $1 AND instance_id > $2 ORDER BY instance_id LIMIT $3",
+            *((after or "").encode(), limit),
+        )
+        return rows.scanned([rows.text(row[0]) for row in found], limit)
+
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         found = await self._fetch(
             "SELECT execution_id, task_id, host, heartbeat, completed "

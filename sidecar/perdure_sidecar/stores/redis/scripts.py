@@ -258,6 +258,11 @@ for i = 2, #ARGV, 3 do
 end
 """)
 
+# The prefix is percent-encoded, so none of its characters is a wildcard.
+KEYS = Script(
+    "return redis.call('SCAN', ARGV[2], 'MATCH', ARGV[1] .. 'instance:*', 'COUNT', ARGV[3])"
+)
+
 CLAIMS = Script("return redis.call('HGETALL', ARGV[1] .. 'claims:' .. ARGV[2])")
 
 WRITE_CLAIMS = Script("""

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from heapq import nlargest
@@ -185,6 +186,13 @@ class RedisStore:
         span = (b"(" + members.timed(after.created_at, after.instance_id) if after else b"-", b"+")
         wanted = ("shard", rows.listed(shards))
         return await self._scan(("needing-worker", members.NUMBER_BYTES), span, wanted, limit)
+
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        """No index holds purged rows, so this walks the keys. `after` is Redis's own cursor."""
+        start = after if after and re.fullmatch("[0-9]{1,19}", after) else "0"
+        cursor, keys = await self._run(scripts.KEYS, start, limit, low_priority=True)
+        ids = (rows.text(key[len(self._driver.prefix) :].partition(b":")[2]) for key in keys)
+        return [i for i in ids if isinstance(i, str)], None if cursor == b"0" else cursor.decode()
 
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         found = await self._run(scripts.CLAIMS, instance_id.encode())

@@ -66,6 +66,14 @@ class Reader:
             limit,
         )
 
+    def scan(self, after: str | None, limit: int) -> tuple[list[str], str | None]:
+        found = self._execute(
+            "SELECT instance_id FROM perdure_instances WHERE app = ? AND instance_id > ? "
+            "ORDER BY instance_id LIMIT ?",
+            *(after or "", limit),
+        )
+        return rows.scanned([row[0] for row in found.fetchall()], limit)
+
     def claims(self, instance_id: str) -> list[Claim]:
         found = self._execute(
             "SELECT execution_id, task_id, host, heartbeat, completed FROM perdure_claims "

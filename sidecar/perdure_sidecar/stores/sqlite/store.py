@@ -123,6 +123,9 @@ class SqliteStore:
             self._scanning, lambda: self._scanner.needing_worker(shards, after, limit)
         )
 
+    async def scan(self, after: str | None, limit: int) -> tuple[Sequence[str], str | None]:
+        return await self._call(self._listing, lambda: self._lister.scan(after, limit))
+
     async def claims(self, instance_id: str) -> Sequence[Claim]:
         return await self._call(self._loading, lambda: self._loader.claims(instance_id))
 
