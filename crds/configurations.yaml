@@ -1133,7 +1133,7 @@ spec:
                 description: The generation that the operator last checked.
                 type: integer
               conditions:
-                description: Accepted, ReferencesResolved and SidecarsCurrent.
+                description: Accepted, ReferencesResolved, SidecarsCurrent and, only if false, SidecarsInjected.
                 type: array
                 items:
                   type: object
@@ -1238,6 +1238,11 @@ spec:
                     type: array
                     items:
                       type: string
+              podsWithoutSidecar:
+                description: The first few pods that name this Configuration and lack a sidecar.
+                type: array
+                items:
+                  type: string
               summary:
                 description: Short forms for the columns of `kubectl get`.
                 type: object

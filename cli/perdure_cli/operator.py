@@ -46,7 +46,7 @@ def operator(
         ),
     ] = False,
     webhook_port: Annotated[
-        int, port_option("Serves the admission webhook, at /mutate.", minimum=1)
+        int, port_option("Serves the admission webhooks, at /mutate and /validate.", minimum=1)
     ] = 9443,
     delivery_port: Annotated[
         int, port_option("Where sidecars get certificates and manifests.", minimum=1)

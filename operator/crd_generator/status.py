@@ -49,7 +49,11 @@ _GROUP = _record(
 STATUS = _record(
     "The settings that are in effect, as the operator reports them.",
     observedGeneration=_of("integer", "The generation that the operator last checked."),
-    conditions=_of("array", "Accepted, ReferencesResolved and SidecarsCurrent.", items=_CONDITION),
+    conditions=_of(
+        "array",
+        "Accepted, ReferencesResolved, SidecarsCurrent and, only if false, SidecarsInjected.",
+        items=_CONDITION,
+    ),
     problems=_texts("Why a sidecar would refuse this generation."),
     warnings=_texts("What is accepted, but may not do what was meant."),
     unresolvedReferences=_texts("Components that are named here and cannot be used."),
@@ -69,6 +73,9 @@ STATUS = _record(
         running=_of("integer"),
         needRestart=_of("integer", "How many have an outdated feature gate or Component."),
         podsToRestart=_texts("The first few of the pods that need a restart."),
+    ),
+    podsWithoutSidecar=_texts(
+        "The first few pods that name this Configuration and lack a sidecar."
     ),
     summary=_record(
         "Short forms for the columns of `kubectl get`.",

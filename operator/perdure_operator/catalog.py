@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
+from perdure.manifests import Configuration
 from perdure.manifests.delivered import own_annotations
 from perdure_operator.kube import Object
-from perdure_operator.review import review
+from perdure_operator.review import offload_problems, review
 
 MAX_DELETED = 1000
 """How many deleted Configurations are remembered for the sidecars that still run on them."""
@@ -25,10 +26,15 @@ class Catalog:
         self._components: dict[str, dict[str, Object]] = {}
         self._access_policies: dict[str, list[Object]] = {}
         self._good: dict[tuple[str, str], Object] = {}
+        self._offloading: dict[str, dict[str, Configuration]] = {}
+        """The written Configurations that are valid in themselves, but depend on a Component."""
+        self._unusable: dict[tuple[str, str], str] = {}
         self._deleted: dict[tuple[str, str], None] = {}
         self._served: frozenset[str] | None = None
         self._synced = asyncio.Event()
         self._changes: dict[str, asyncio.Event] = {}
+        self.selection_changed = asyncio.Event()
+        """Set when `selected` changes, and cleared by `SecretGrants`."""
 
     async def synced(self) -> None:
         """Waits for the first full list. Before that, a missing resource may still exist."""
@@ -41,6 +47,15 @@ class Catalog:
     def serves(self, namespace: str) -> bool:
         """Whether it matches the namespace selector. Other namespaces look empty."""
         return self._served is None or namespace in self._served
+
+    @property
+    def selected(self) -> frozenset[str]:
+        """The namespaces that match the selector. It is empty if there is no selector."""
+        return self._served or frozenset()
+
+    def unusable(self, namespace: str, name: str) -> str:
+        """Why no sidecar could use the written Configuration's offload target, if that is so."""
+        return self._unusable.get((namespace, name), "")
 
     def configuration(self, namespace: str, name: str) -> Object | None:
         """The last one that a sidecar would accept, even if it has been broken or deleted since."""
@@ -78,8 +93,31 @@ class Catalog:
         self._deleted.pop(key, None)
         if before and _content(before) == _content(resource):
             return
-        if not review(resource, self._beside_daprd).problems:
-            self._good[key] = resource
+        self._forget_offload(namespace, name)
+        if not (reviewed := review(resource, self._beside_daprd)).problems:
+            if reviewed.configuration.offload:
+                self._offloading.setdefault(namespace, {})[name] = reviewed.configuration
+                self._check_offload(namespace, name)
+            else:
+                self._good[key] = resource
+        self._notify(namespace)
+
+    def _check_offload(self, namespace: str, name: str) -> None:
+        """The written version becomes the last good one only once its target is usable."""
+        written, configuration = self._written[namespace][name], self._offloading[namespace][name]
+        components = list(self._components.get(namespace, {}).values())
+        problems, _ = offload_problems(written, configuration, components)
+        self._unusable[namespace, name] = " ".join(problems)
+        if not problems:
+            self._good[namespace, name] = written
+
+    def _forget_offload(self, namespace: str, name: str) -> None:
+        _remove(self._offloading, namespace, name)
+        self._unusable.pop((namespace, name), None)
+
+    def _components_changed(self, namespace: str) -> None:
+        for name in self._offloading.get(namespace, ()):
+            self._check_offload(namespace, name)
         self._notify(namespace)
 
     def restore_last_good(self, resource: Object) -> None:
@@ -87,6 +125,9 @@ class Catalog:
         known = self._good.get(_key(resource))
         if known and (_uid(known) != _uid(resource) or _generation(known) >= _generation(resource)):
             return
+        written = self.written(*_key(resource))
+        if written and version_of(written) == version_of(resource):
+            return  # It was just refused. The first release recorded such versions as good.
         if not review(resource, self._beside_daprd).problems:
             self._good[_key(resource)] = resource
             self._notify(_key(resource)[0])
@@ -94,6 +135,7 @@ class Catalog:
     def remove_configuration(self, namespace: str, name: str) -> None:
         if not _remove(self._written, namespace, name):
             return
+        self._forget_offload(namespace, name)
         self._deleted[namespace, name] = None
         if len(self._deleted) > MAX_DELETED:
             del self._deleted[oldest := next(iter(self._deleted))]
@@ -105,14 +147,16 @@ class Catalog:
         before = self._components.setdefault(namespace, {}).get(name)
         self._components[namespace][name] = resource
         if not before or _content(before) != _content(resource):
-            self._notify(namespace)
+            self._components_changed(namespace)
 
     def remove_component(self, namespace: str, name: str) -> None:
         if _remove(self._components, namespace, name):
-            self._notify(namespace)
+            self._components_changed(namespace)
 
     def serve_only(self, namespaces: frozenset[str]) -> None:
         watched = [(namespace, self.serves(namespace)) for namespace in self._changes]
+        if namespaces != self._served:
+            self.selection_changed.set()
         self._served = namespaces
         for namespace, was_served in watched:
             if self.serves(namespace) != was_served:
@@ -148,7 +192,7 @@ def _content(resource: Object) -> Object:
     return fields | {"version": version_of(resource)}
 
 
-def _remove(resources: dict[str, dict[str, Object]], namespace: str, name: str) -> bool:
+def _remove(resources: dict[str, dict[str, Any]], namespace: str, name: str) -> bool:
     removed = resources.get(namespace, {}).pop(name, None)
     if not resources.get(namespace):
         resources.pop(namespace, None)

@@ -39,6 +39,7 @@ def _kind(group: str, version: str, kind: str) -> Resource:
 
 PODS = _kind("", "v1", "Pod")
 SECRETS = _kind("", "v1", "Secret")
+CONFIG_MAPS = _kind("", "v1", "ConfigMap")
 EVENTS = _kind("", "v1", "Event")
 NAMESPACES = _kind("", "v1", "Namespace")
 CONFIGURATIONS = _kind("dapr.io", "v1alpha1", "Configuration")
@@ -46,6 +47,9 @@ COMPONENTS = _kind("dapr.io", "v1alpha1", "Component")
 ACCESS_POLICIES = _kind("dapr.io", "v1alpha1", "WorkflowAccessPolicy")
 TOKEN_REVIEWS = _kind("authentication.k8s.io", "v1", "TokenReview")
 MUTATING_WEBHOOKS = _kind("admissionregistration.k8s.io", "v1", "MutatingWebhookConfiguration")
+VALIDATING_WEBHOOKS = _kind("admissionregistration.k8s.io", "v1", "ValidatingWebhookConfiguration")
+CLUSTER_ROLES = _kind("rbac.authorization.k8s.io", "v1", "ClusterRole")
+ROLE_BINDINGS = _kind("rbac.authorization.k8s.io", "v1", "RoleBinding")
 
 
 class KubeError(Exception):
@@ -127,7 +131,7 @@ class Kube:
         try:
             async with asyncio.timeout(REQUEST_TIMEOUT_SECONDS):
                 reply = await self._client.request(method, path, body, serialize=False, **options)
-                answer: Object = await reply.json(loads=_loads)
+                answer: Object = await reply.json(loads=loads)
                 return answer
         except DynamicApiError as error:
             failure = {404: NotFound, 409: Conflict}.get(error.status, KubeError)
@@ -164,7 +168,7 @@ def path_of(kind: Resource, namespace: str | None, name: str | None = None) -> s
     return str(kind.path(name and quote(name), namespace and quote(namespace)))
 
 
-def _loads(text: str) -> Any:
+def loads(text: str) -> Any:
     """Parses JSON of any depth, so that one tenant's deep resource cannot break a whole list."""
     try:
         return json.loads(text)

@@ -18,13 +18,19 @@ from perdure.transport import CannotListen
 from perdure_operator.access.feed import PolicyFeed
 from perdure_operator.access.reconciler import PolicyReconciler
 from perdure_operator.catalog import Catalog
+from perdure_operator.deleted_namespaces import DeletedNamespaces
 from perdure_operator.delivery.service import Delivery
+from perdure_operator.grants import SecretGrants
 from perdure_operator.inject import webhook
 from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, NAMESPACES, Kube, KubeError, connect
-from perdure_operator.pki.keeper import DamagedAuthority, Pki
+from perdure_operator.pki.keeper import Pki
+from perdure_operator.pki.replacement import Replacement
+from perdure_operator.pki.stored import DamagedAuthority
 from perdure_operator.reconcile.feed import BadSelector, Feed
 from perdure_operator.reconcile.reconciler import Reconciler
+from perdure_operator.reconcile.uninjected import UninjectedPods
 from perdure_operator.reconcile.watch import watch
+from perdure_operator.schedulers import Schedulers
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
@@ -91,6 +97,10 @@ class _Replica:
         self._pki_problem: str | None = "the certificate authority has not been read yet"
         self._feed = Feed(kube, self._catalog, settings.namespace_selector, clock, self.registry)
         self._delivery = Delivery(kube, self._catalog, self._pki, settings, clock)
+        self._uninjected = UninjectedPods(
+            kube, self._catalog, settings.beside_dapr, clock, self.registry
+        )
+        self._grants = SecretGrants(kube, self._catalog, settings.namespace)
         self._reconciler = Reconciler(
             kube,
             self._catalog,
@@ -99,6 +109,13 @@ class _Replica:
             settings,
             clock,
             self.registry,
+            self._uninjected.using,
+        )
+        self._replacement = Replacement(
+            kube, self._pki, self._catalog, self._delivery.installed, settings, clock, self.registry
+        )
+        self._deleted = DeletedNamespaces(
+            kube, Schedulers(self._pki, settings), settings.namespace, clock
         )
         self._policy_feed = PolicyFeed(kube, self._catalog)
         self._policy_reconciler = PolicyReconciler(
@@ -116,6 +133,9 @@ class _Replica:
         self._spawn(self._policy_feed.run, "access policy feed")
         self._spawn(self._policy_reconciler.run, "access policy reconciler")
         self._spawn(self._reconciler.run, "reconciler")
+        self._spawn(lambda: self._uninjected.run(self._reconciler.wake), "pods without a sidecar")
+        if self._settings.namespace_selector:
+            self._spawn(self._grants.run, "Secret grants")
         self._spawn(self._start_serving_pods, "start-up")
         try:
             if error := await self._stopped:
@@ -144,6 +164,8 @@ class _Replica:
         is_open = self._admitting.is_set() and self._delivery.listening.is_set()
         closed = None if is_open else "the webhook and delivery ports are not both open"
         unread = self._feed.why_not_ready or self._policy_feed.why_not_ready
+        if self._settings.namespace_selector and not self._grants.tried:
+            closed = closed or "it has not been granted its namespaces' Secrets yet"
         return self._pki_problem or unread or closed
 
     async def _watch(self) -> None:
@@ -172,6 +194,8 @@ class _Replica:
         self._spawn(lambda: webhook.serve(self._settings, self._pki, self._admitting), "webhook")
         await self._policy_feed.synced.wait()  # Or a sidecar would start with its app open.
         self._spawn(self._delivery.run, "delivery")
+        self._spawn(self._replacement.run, "authority replacement")
+        self._spawn(self._deleted.run, "deleted namespaces")
         self._spawn(self._follow_sidecars, "connected sidecars")
 
     async def _follow_sidecars(self) -> None:

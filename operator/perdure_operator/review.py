@@ -1,11 +1,13 @@
 """Reads a Configuration from the Kubernetes API as a sidecar would."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from perdure.manifests import Configuration, Location
+from perdure.logs import printable
+from perdure.manifests import Configuration, Location, delivered
 from perdure.manifests.checks.features import configure
 from perdure.manifests.delivered import TOO_WIDE, is_too_wide, own_annotations
 from perdure.manifests.problems import Findings, Problem
@@ -42,6 +44,18 @@ def review(resource: dict[str, Any], beside_daprd: bool = False) -> Review:
     configuration = configure([document], findings, beside_daprd=beside_daprd)
     problems = dict.fromkeys(map(_without_file, findings.problems))
     return Review(configuration, list(problems), list(map(_without_file, findings.warnings)))
+
+
+def offload_problems(
+    written: delivered.Resource,
+    configuration: Configuration,
+    components: Sequence[delivered.Resource],
+) -> tuple[list[str], list[str]]:
+    """Returns the problems that keep every sidecar from offloading, and then the warnings."""
+    found = delivered.check_offload(written, configuration, components)
+    here = printable("Configuration {namespace}/{name}: ".format(**written["metadata"]))
+    problems = dict.fromkeys(str(problem).removeprefix(here) for problem in found.problems)
+    return list(problems), [warning.removeprefix(here) for warning in found.warnings]
 
 
 def _without_file(finding: Problem | str) -> str:

@@ -14,6 +14,7 @@ from perdure.status_ports import health_application, listen, metrics_application
 from perdure.transport import SCHEDULER
 from perdure.transport.addresses import where_to_listen
 from perdure.transport.grpc import GrpcTransport, TlsFiles
+from perdure_scheduler.control import ControlService
 from perdure_scheduler.kv.etcd import EtcdKeyValue, EtcdUser
 from perdure_scheduler.kv.etcd_tls import EtcdTlsFiles
 from perdure_scheduler.kv.memory import MemoryKeyValue
@@ -59,6 +60,8 @@ async def serve(options: Options) -> None:
 
         transport = GrpcTransport(options.tls, identity=SCHEDULER, insecure=options.insecure)
         opened.push_async_callback(transport.close)
+        if transport.certificates:
+            ControlService(kv, transport.certificates, options.etcd_tls).mount(scheduler.handlers)
         host, _ = where_to_listen(
             f"{options.host}:{options.port}", may_expose=bool(options.tls) or options.insecure
         )

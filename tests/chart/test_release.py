@@ -8,6 +8,7 @@ import ssl
 import sys
 from base64 import b64decode
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import yaml
@@ -117,17 +118,22 @@ def test_only_pods_that_ask_for_a_sidecar_depend_on_the_webhook(cluster):
         ("delete", "secrets", NAMESPACE, "perdure-ca", False),
         ("list", "pods", "shop", "", True),
         ("patch", "pods", "shop", "app", False),
+        ("create", "pods/eviction", NAMESPACE, "perdure-etcd-2", True),
+        ("create", "pods/eviction", NAMESPACE, "perdure-scheduler-0", False),
+        ("patch", "configmaps", NAMESPACE, "perdure-ca-replacement", True),
         ("patch", "components.dapr.io", "shop", "store", False),
         ("patch", "configurations.dapr.io", "shop", "limits", False),
         ("patch", "mutatingwebhookconfigurations.admissionregistration.k8s.io", "", "other", False),
     ],
 )
 def test_the_operators_rights(cluster, verb, resource, namespace, name, allowed):
+    resource, _, subresource = resource.partition("/")
     resource, _, group = resource.partition(".")
     asked = {
         "verb": verb,
         "group": group,
         "resource": resource,
+        "subresource": subresource,
         "namespace": namespace,
         "name": name,
     }
@@ -301,11 +307,15 @@ class Operator(_Server):
         return self._process.wait(TIMEOUT_SECONDS)
 
 
-def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_path):
-    expression = {"key": "tier", "operator": "In", "values": ["a", "b"]}
-    with Operator(
-        tmp_path, cluster, {"namespaceSelector": {"matchExpressions": [expression]}}
-    ) as operator:
+def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_path, request):
+    terms = [
+        {"key": "tier", "operator": "In", "values": ["a", "b"]},
+        {"key": "frozen", "operator": "DoesNotExist"},
+    ]
+    selector = {"matchExpressions": terms}
+    helm(cluster, "upgrade", f"--set-json=namespaceSelector={json.dumps(selector)}")
+    request.addfinalizer(lambda: helm(cluster, "upgrade", "--reset-values"))
+    with Operator(tmp_path, cluster, {"namespaceSelector": selector}) as operator:
         shop = cluster.namespace(labels={"tier": "b"})
         path = f"/apis/dapr.io/v1alpha1/namespaces/{shop}/configurations"
         body = {"apiVersion": "dapr.io/v1alpha1", "kind": "Configuration"}
@@ -318,9 +328,42 @@ def test_the_operator_works_with_the_charts_arguments_and_rights(cluster, tmp_pa
         assert 'condition="Accepted"' in str(call(operator.metrics_port, "GET", "/").body)
         for port in operator.port, operator.metrics_port, *operator.tls_ports.values():
             socket.create_connection(("::1", port), timeout=5).close()
+        check_that_secrets_follow_the_selector(cluster, shop)
         assert operator.stop() == 0
     log = operator.log.read_text().lower()
     assert not [word for word in ("forbidden", "level=error", "kopf") if word in log], log
+
+
+def check_that_secrets_follow_the_selector(cluster, served):
+    """Tries, with the operator's own token, to go beyond what its code does."""
+    config = json.loads(cluster.kubeconfig_for(NAMESPACE, "perdure-operator").read_text())
+    as_operator = partial(cluster.request, token=config["users"][0]["user"]["token"])
+
+    def may_read(namespace):
+        return as_operator("GET", f"/api/v1/namespaces/{namespace}/secrets/database")[0] == 404
+
+    def refusal(method, path, body):
+        return as_operator(method, f"{path}?dryRun=All", body)[1].get("message", "")
+
+    bindings = "/apis/rbac.authorization.k8s.io/v1/namespaces/{}/rolebindings".format
+    eventually(lambda: may_read(served))
+    binding = read(cluster, f"{bindings(served)}/perdure-secret-reader")
+    binding["metadata"] = {"name": "perdure-secret-reader"}
+    for other in cluster.namespace(), cluster.namespace(labels={"tier": "a", "frozen": "yes"}):
+        assert not may_read(other)
+        eventually(lambda: "match its selector" in refusal("POST", bindings(other), binding))  # noqa: B023
+    shared = binding | {"subjects": [{"kind": "User", "name": "somebody"}]}
+    assert "only to itself" in refusal("POST", bindings(served), shared)
+
+    [webhook] = read(cluster, WEBHOOK)["webhooks"]
+    widened = {"webhooks": [webhook | {"namespaceSelector": {}}]}
+    eventually(lambda: "may not change which requests" in refusal("PATCH", WEBHOOK, widened))
+    webhook["clientConfig"]["caBundle"] = "YQ=="
+    assert refusal("PATCH", WEBHOOK, {"webhooks": [webhook]}) == ""
+
+    unlabelled = {"metadata": {"labels": {"tier": None}}}
+    cluster.request("PATCH", f"/api/v1/namespaces/{served}", unlabelled)
+    eventually(lambda: not may_read(served))
 
 
 class Member(_Server):

@@ -432,3 +432,17 @@ async def test_a_pod_keeps_only_its_newest_streams(world):
                 pass
             assert await first.code() == grpc.StatusCode.OK
             assert len(world.running()) == 1
+
+
+async def test_a_running_sidecar_takes_nothing_of_a_version_that_lacks_its_offload_target(
+    world, caplog
+):
+    workflow = {"payloadOffload": {"component": "blobs"}, "maxConcurrentActivityInvocations": 7}
+    async with world.sidecar() as sidecar:
+        await until(world.running)
+        gate = {"name": "WorkflowPayloadOffload", "enabled": True}
+        world.configure(features=[gate], workflow=workflow)
+        await until(lambda: "no Component 'blobs'" in caplog.text)
+        assert sidecar.limits == []
+        world.put("blobs", "bindings.aws.s3", {"bucket": "b"}, marked=False)
+        await until(lambda: sidecar.limits == [7])

@@ -17,13 +17,12 @@ from perdure.transport.tls import key_pem
 from perdure_operator.kube import connect
 from perdure_operator.pki.authority import names_in, new_key
 from perdure_operator.pki.keeper import (
-    CA_SECRET,
     ETCD_CLIENT_SECRET,
     ETCD_SECRET,
     SCHEDULER_SECRET,
-    DamagedAuthority,
     Pki,
 )
+from perdure_operator.pki.stored import CA_SECRET, DamagedAuthority
 from perdure_operator.settings import OperatorSettings
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -200,9 +199,11 @@ async def test_a_running_replica_follows_an_authority_that_was_replaced(plane):
         ("etcd.key", None, "etcd.crt and etcd.key are not a PEM"),
         ("mesh.key", key_pem(new_key()), "do not belong together"),
         ("format", None, "`format` is missing"),
-        ("format", b"2", "has format 2.*newer version"),
+        ("format", b"3", "has format 3.*newer version"),
+        ("step", b"next", "`step` is not one of"),
+        ("retired.crt", b"nonsense", "retired.crt is not a list"),
     ],
-    ids=["garbled", "missing", "mismatched", "no format", "newer format"],
+    ids=["garbled", "missing", "mismatched", "no format", "newer format", "step", "retired"],
 )
 async def test_a_damaged_authority_is_reported_and_never_replaced(
     plane, caplog, key, content, cause

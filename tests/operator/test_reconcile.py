@@ -24,9 +24,11 @@ from perdure_operator.kube import (
 )
 from perdure_operator.reconcile.feed import Feed
 from perdure_operator.reconcile.reconciler import Reconciler
+from perdure_operator.reconcile.uninjected import UninjectedPods
 from perdure_operator.reconcile.watch import watch
 from perdure_operator.settings import OperatorSettings
 from tests.support.crds import CRDS, install_crds
+from tests.support.delivery import make_pod
 from tests.support.servers import HOST
 from tests.support.waiting import TIMEOUT_SECONDS
 
@@ -60,6 +62,7 @@ class Replica:
         self._cluster = cluster
         selector = f"served={cluster.namespace}"
         self.feed = Feed(cluster.kube, self.catalog, selector, clock, Registry())
+        self.uninjected = UninjectedPods(cluster.kube, self.catalog, beside_dapr, clock, registry)
         self.reconciler = Reconciler(
             cluster.kube,
             self.catalog,
@@ -73,6 +76,7 @@ class Replica:
             ),
             clock,
             registry,
+            self.uninjected.using,
         )
 
     async def step(self):
@@ -395,3 +399,30 @@ async def test_beside_dapr_only_a_configuration_that_perdure_uses_is_reported_on
     replica.sidecars.append(RunningSidecar("orders-0", frozenset({"WorkflowsFastPath"})))
     await replica.step()
     assert await cluster.events() == ["Accepted", "Doubtful", "FastPathOn"]
+
+
+@pytest.mark.parametrize("beside_dapr", [False, True])
+async def test_a_pod_that_lacks_its_sidecar_is_named(api_server, cluster, beside_dapr):
+    namespace, replica = cluster.namespace, cluster.replica(beside_dapr=beside_dapr)
+    make_pod(api_server, namespace, "injected", injected=True, config="app")
+    make_pod(api_server, namespace, "plain", enabled=None, config="app")
+    make_pod(api_server, namespace, "daprs", config="app")
+    make_pod(api_server, namespace, "ours", enabled=None, config="app")
+    make_pod(api_server, api_server.namespace(), "unserved", config="app")
+    asks = {"metadata": {"annotations": {"perdure.io/enabled": "true"}}}
+    await cluster.kube.patch(path_of(PODS, namespace, "ours"), asks)
+    await replica.step()
+    for scanner in replica, replica:
+        await scanner.uninjected.scan()
+        await scanner.step()
+    missing = ["ours"] if beside_dapr else ["daprs", "ours"]
+    assert (await cluster.status())["podsWithoutSidecar"] == missing
+    posted = await cluster.kube.list(EVENTS, namespace)
+    named = [e["involvedObject"]["name"] for e in posted if e["reason"] == "SidecarMissing"]
+    assert sorted(named) == ["app", *missing]
+
+    for name in missing:
+        await cluster.delete(PODS, name)
+    await replica.uninjected.scan()
+    await replica.step()
+    assert "Missing" not in str(await cluster.status())

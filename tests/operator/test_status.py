@@ -196,3 +196,29 @@ def test_a_spec_that_is_nested_too_deeply_is_refused():
         nested = {"deeper": nested}
     resource = configuration(tracing=nested)
     assert "Flatten it" in status_of(resource, None, {}, {}, 3, "now")["problems"][0]
+
+
+def test_a_refused_version_is_never_the_last_good_one_nor_a_reason_to_restart():
+    catalog, first = Catalog(), configuration(FAST)
+    second = configuration("WorkflowPayloadOffload", generation=2, workflow=OFFLOAD)
+
+    def said(written, gates):
+        good, mine = catalog.configuration("shop", "app"), grouped([("p", frozenset(gates))])
+        return status_of(written, good, catalog.components("shop"), {"a": mine}, 3, "now")
+
+    catalog.put_configuration(first)
+    catalog.put_configuration(second)
+    catalog.restore_last_good(second)  # As the first release would have recorded it.
+    for gates in [FAST], []:
+        refused = said(second, gates)
+        assert last_good(second | {"status": refused})["spec"] == first["spec"]
+        assert refused["sidecars"] == {"running": 1, "needRestart": 0, "podsToRestart": []}
+        assert "Restart" not in str([refused["conditions"], refused["fastPath"]])
+
+    catalog.put_component(BUCKET)
+    assert catalog.configuration("shop", "app") == second
+    assert said(second, [FAST])["sidecars"]["podsToRestart"] == ["p"]
+    catalog.remove_component("shop", "blobs")
+    assert said(second, [FAST])["sidecars"]["podsToRestart"] == []
+    catalog.put_configuration(misspelt := configuration("WorkflowFastPath", generation=3))
+    assert said(misspelt, [FAST])["sidecars"]["podsToRestart"] == []

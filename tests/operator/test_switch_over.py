@@ -34,7 +34,7 @@ def add(pods, name, *containers, annotations=None, **metadata):
 
 
 async def test_every_pod_in_which_dapr_may_run_the_app_is_counted(pods, monkeypatch):
-    monkeypatch.setattr("perdure_operator.delivery.predecessors._PAGE_SIZE", 2)
+    monkeypatch.setattr("perdure_operator.pods._PAGE_SIZE", 2)
     add(pods, "switched", PERDURE)
     add(pods, "alone", PERDURE | {"name": "daprd"})
     add(pods, "no-sidecar", annotations={"dapr.io/app-id": "orders"})

@@ -73,11 +73,11 @@ class ApiServer(_Server):
     def helm(self, *args):
         return run_client([helm_path(), *args], self.kubeconfig).stdout
 
-    def request(self, method, path, body=None):
+    def request(self, method, path, body=None, token=None):
         """Returns the status and the decoded answer. Far cheaper than starting kubectl."""
         context = ssl.create_default_context(cafile=self.tls.ca)
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
+        headers = {"Authorization": f"Bearer {token or self._token}", "Content-Type": kind}
         link = http.client.HTTPSConnection(HOST, self.port, timeout=60, context=context)
         with closing(link):
             link.request(method, path, body and json.dumps(body), headers)

@@ -22,21 +22,36 @@ rules:
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [get, list, watch]
-  # The pod that a sidecar's token names, and the Secrets that its Components name.
-  - apiGroups: [""]
-    resources: [pods, secrets]
-    verbs: [get]
-  # To see when an app's last pod without Perdure has gone, before an import from Dapr.
+  # The pod that a sidecar's token names, and those that have a sidecar or lack one.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list]
+    verbs: [get, list]
+  {{- if include "perdure.namespaceSelector" (.Values.namespaceSelector | default dict) }}
+  # To read Secrets in the served namespaces. operator-secret-access.yaml limits these.
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [perdure-secret-reader]
+    verbs: [get, bind]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    verbs: [create]
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [rolebindings]
+    resourceNames: [perdure-secret-reader]
+    verbs: [list, delete]
+  {{- else }}
+  # The Secrets that a sidecar's Components name. Every namespace is served.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [get]
+  {{- end }}
   - apiGroups: [authentication.k8s.io]
     resources: [tokenreviews]
     verbs: [create]
-  # To keep its caBundle.
+  # To keep their caBundle.
   - apiGroups: [admissionregistration.k8s.io]
-    resources: [mutatingwebhookconfigurations]
-    resourceNames: [perdure-sidecar-injector]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [perdure-sidecar-injector, perdure-validator]
     verbs: [get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -56,12 +71,21 @@ metadata:
 rules:
   # Kubernetes cannot limit `create` by name.
   - apiGroups: [""]
-    resources: [secrets]
+    resources: [secrets, configmaps]
     verbs: [create]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [perdure-ca, perdure-scheduler-tls, perdure-scheduler-etcd-tls, perdure-etcd-tls]
-    verbs: [update]
+    verbs: [get, update]
+  # To replace the certificate authorities: the progress, and the restarts that etcd needs.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [perdure-ca-replacement]
+    verbs: [get, patch]
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    resourceNames: [{{ range until 7 }}{{ if . }}, {{ end }}perdure-etcd-{{ . }}{{ end }}]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -50,3 +50,29 @@ webhooks:
       caBundle: {{ . }}
       {{- end }}
       {{- end }}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: perdure-validator
+  labels:
+    {{- include "perdure.labels" (list $ "operator") | nindent 4 }}
+webhooks:
+  - name: validator.perdure.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 5
+    # Applying works while the operator is down. The status then reports what was let through.
+    failurePolicy: Ignore
+    {{- with .Values.namespaceSelector }}
+    namespaceSelector: {{ toJson . }}
+    {{- end }}
+    rules:
+      - {apiGroups: [dapr.io], apiVersions: [v1alpha1], resources: [configurations], operations: [CREATE, UPDATE], scope: Namespaced}
+    clientConfig:
+      service: {name: perdure-operator, namespace: {{ .Release.Namespace | quote }}, port: 443, path: /validate}
+      {{- with $installed.webhooks }}
+      {{- with (first .).clientConfig.caBundle }}
+      caBundle: {{ . }}
+      {{- end }}
+      {{- end }}

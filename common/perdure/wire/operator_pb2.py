@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bperdure/wire/operator.proto\x12\x10perdure.operator\"\xd5\x01\n\rFollowRequest\x12\r\n\x05token\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x03 \x01(\t\x12\x15\n\rconfiguration\x18\x04 \x01(\t\x12\x12\n\npublic_key\x18\x05 \x01(\x0c\x12*\n\x07running\x18\x06 \x01(\x0b\x32\x19.perdure.operator.Running\x12\x19\n\x11imports_from_dapr\x18\x07 \x01(\x08\x12 \n\x18\x65nforces_access_policies\x18n \x01(\x08\"$\n\x04Pods\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05names\x18\x02 \x03(\t\"5\n\x07Running\x12\r\n\x05gates\x18\x01 \x03(\t\x12\x1b\n\x12\x63hanged_components\x18\xb4\x01 \x03(\t\"x\n\x06Update\x12\x34\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0b\x32\x1d.perdure.operator.CertificateH\x00\x12\x30\n\tmanifests\x18\x02 \x01(\x0b\x32\x1b.perdure.operator.ManifestsH\x00\x42\x06\n\x04\x62ody\"c\n\x0b\x43\x65rtificate\x12\r\n\x05\x63hain\x18\x01 \x01(\x0c\x12\x14\n\x0ctrust_bundle\x18\x02 \x01(\x0c\x12\x18\n\x10lifetime_seconds\x18\x03 \x01(\x01\x12\x15\n\rretired_roots\x18\x64 \x01(\x0c\"\xe5\x01\n\tManifests\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rconfiguration\x18\x02 \x01(\t\x12\x12\n\ncomponents\x18\x03 \x03(\t\x12.\n\x07secrets\x18\x04 \x03(\x0b\x32\x1d.perdure.operator.SecretValue\x12\x17\n\x0funmarked_stores\x18\x05 \x03(\t\x12\x18\n\x10other_components\x18\x06 \x03(\t\x12\x39\n\x0f\x61\x63\x63\x65ss_policies\x18n \x01(\x0b\x32 .perdure.operator.AccessPolicies\"\xf9\x01\n\x0e\x41\x63\x63\x65ssPolicies\x12\x42\n\tresources\x18\x01 \x03(\x0b\x32/.perdure.operator.AccessPolicies.ResourcesEntry\x12@\n\x08problems\x18\x02 \x03(\x0b\x32..perdure.operator.AccessPolicies.ProblemsEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x0bSecretValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t2\xa4\x01\n\x08\x44\x65livery\x12\x45\n\x06\x46ollow\x12\x1f.perdure.operator.FollowRequest\x1a\x18.perdure.operator.Update0\x01\x12Q\n\x16ListPodsWithoutPerdure\x12\x1f.perdure.operator.FollowRequest\x1a\x16.perdure.operator.Podsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bperdure/wire/operator.proto\x12\x10perdure.operator\"\xfc\x01\n\rFollowRequest\x12\r\n\x05token\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x0e\n\x06\x61pp_id\x18\x03 \x01(\t\x12\x15\n\rconfiguration\x18\x04 \x01(\t\x12\x12\n\npublic_key\x18\x05 \x01(\x0c\x12*\n\x07running\x18\x06 \x01(\x0b\x32\x19.perdure.operator.Running\x12\x19\n\x11imports_from_dapr\x18\x07 \x01(\x08\x12 \n\x18\x65nforces_access_policies\x18n \x01(\x08\x12\x17\n\tinstalled\x18\x82\x01 \x01(\tH\x00\x88\x01\x01\x42\x0c\n\n_installed\"$\n\x04Pods\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05names\x18\x02 \x03(\t\"5\n\x07Running\x12\r\n\x05gates\x18\x01 \x03(\t\x12\x1b\n\x12\x63hanged_components\x18\xb4\x01 \x03(\t\"x\n\x06Update\x12\x34\n\x0b\x63\x65rtificate\x18\x01 \x01(\x0b\x32\x1d.perdure.operator.CertificateH\x00\x12\x30\n\tmanifests\x18\x02 \x01(\x0b\x32\x1b.perdure.operator.ManifestsH\x00\x42\x06\n\x04\x62ody\"\x8a\x01\n\x0b\x43\x65rtificate\x12\r\n\x05\x63hain\x18\x01 \x01(\x0c\x12\x14\n\x0ctrust_bundle\x18\x02 \x01(\x0c\x12\x18\n\x10lifetime_seconds\x18\x03 \x01(\x01\x12\x13\n\ngeneration\x18\x82\x01 \x01(\t\x12\x10\n\x07\x63onfirm\x18\x83\x01 \x01(\x08\x12\x15\n\rretired_roots\x18\x64 \x01(\x0c\"\xe5\x01\n\tManifests\x12\x0f\n\x07problem\x18\x01 \x01(\t\x12\x15\n\rconfiguration\x18\x02 \x01(\t\x12\x12\n\ncomponents\x18\x03 \x03(\t\x12.\n\x07secrets\x18\x04 \x03(\x0b\x32\x1d.perdure.operator.SecretValue\x12\x17\n\x0funmarked_stores\x18\x05 \x03(\t\x12\x18\n\x10other_components\x18\x06 \x03(\t\x12\x39\n\x0f\x61\x63\x63\x65ss_policies\x18n \x01(\x0b\x32 .perdure.operator.AccessPolicies\"\xf9\x01\n\x0e\x41\x63\x63\x65ssPolicies\x12\x42\n\tresources\x18\x01 \x03(\x0b\x32/.perdure.operator.AccessPolicies.ResourcesEntry\x12@\n\x08problems\x18\x02 \x03(\x0b\x32..perdure.operator.AccessPolicies.ProblemsEntry\x1a\x30\n\x0eResourcesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"7\n\x0bSecretValue\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12\r\n\x05value\x18\x03 \x01(\t2\xa4\x01\n\x08\x44\x65livery\x12\x45\n\x06\x46ollow\x12\x1f.perdure.operator.FollowRequest\x1a\x18.perdure.operator.Update0\x01\x12Q\n\x16ListPodsWithoutPerdure\x12\x1f.perdure.operator.FollowRequest\x1a\x16.perdure.operator.Podsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,25 +36,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._loaded_options = None
   _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._serialized_options = b'8\001'
   _globals['_FOLLOWREQUEST']._serialized_start=50
-  _globals['_FOLLOWREQUEST']._serialized_end=263
-  _globals['_PODS']._serialized_start=265
-  _globals['_PODS']._serialized_end=301
-  _globals['_RUNNING']._serialized_start=303
-  _globals['_RUNNING']._serialized_end=356
-  _globals['_UPDATE']._serialized_start=358
-  _globals['_UPDATE']._serialized_end=478
-  _globals['_CERTIFICATE']._serialized_start=480
-  _globals['_CERTIFICATE']._serialized_end=579
-  _globals['_MANIFESTS']._serialized_start=582
-  _globals['_MANIFESTS']._serialized_end=811
-  _globals['_ACCESSPOLICIES']._serialized_start=814
-  _globals['_ACCESSPOLICIES']._serialized_end=1063
-  _globals['_ACCESSPOLICIES_RESOURCESENTRY']._serialized_start=966
-  _globals['_ACCESSPOLICIES_RESOURCESENTRY']._serialized_end=1014
-  _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._serialized_start=1016
-  _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._serialized_end=1063
-  _globals['_SECRETVALUE']._serialized_start=1065
-  _globals['_SECRETVALUE']._serialized_end=1120
-  _globals['_DELIVERY']._serialized_start=1123
-  _globals['_DELIVERY']._serialized_end=1287
+  _globals['_FOLLOWREQUEST']._serialized_end=302
+  _globals['_PODS']._serialized_start=304
+  _globals['_PODS']._serialized_end=340
+  _globals['_RUNNING']._serialized_start=342
+  _globals['_RUNNING']._serialized_end=395
+  _globals['_UPDATE']._serialized_start=397
+  _globals['_UPDATE']._serialized_end=517
+  _globals['_CERTIFICATE']._serialized_start=520
+  _globals['_CERTIFICATE']._serialized_end=658
+  _globals['_MANIFESTS']._serialized_start=661
+  _globals['_MANIFESTS']._serialized_end=890
+  _globals['_ACCESSPOLICIES']._serialized_start=893
+  _globals['_ACCESSPOLICIES']._serialized_end=1142
+  _globals['_ACCESSPOLICIES_RESOURCESENTRY']._serialized_start=1045
+  _globals['_ACCESSPOLICIES_RESOURCESENTRY']._serialized_end=1093
+  _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._serialized_start=1095
+  _globals['_ACCESSPOLICIES_PROBLEMSENTRY']._serialized_end=1142
+  _globals['_SECRETVALUE']._serialized_start=1144
+  _globals['_SECRETVALUE']._serialized_end=1199
+  _globals['_DELIVERY']._serialized_start=1202
+  _globals['_DELIVERY']._serialized_end=1366
 # @@protoc_insertion_point(module_scope)

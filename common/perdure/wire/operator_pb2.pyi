@@ -30,6 +30,7 @@ class FollowRequest(_message.Message):
     RUNNING_FIELD_NUMBER: _builtins.int
     IMPORTS_FROM_DAPR_FIELD_NUMBER: _builtins.int
     ENFORCES_ACCESS_POLICIES_FIELD_NUMBER: _builtins.int
+    INSTALLED_FIELD_NUMBER: _builtins.int
     token: _builtins.str
     """The pod's projected service account token."""
     namespace: _builtins.str
@@ -42,6 +43,10 @@ class FollowRequest(_message.Message):
     """Whether it imports from Dapr before it runs a workflow. It has to, if its pod asks for that."""
     enforces_access_policies: _builtins.bool
     """The first release does not."""
+    installed: _builtins.str
+    """The `generation` of the certificate that it has installed, or empty before the first.
+    The first release does not set it.
+    """
     @_builtins.property
     def running(self) -> Global___Running:
         """Absent while the sidecar starts, which it does on the first `Manifests` that it is sent."""
@@ -57,12 +62,15 @@ class FollowRequest(_message.Message):
         running: Global___Running | None = ...,
         imports_from_dapr: _builtins.bool = ...,
         enforces_access_policies: _builtins.bool = ...,
+        installed: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["running", b"running"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_installed", b"_installed", "installed", b"installed", "running", b"running"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["app_id", b"app_id", "configuration", b"configuration", "enforces_access_policies", b"enforces_access_policies", "imports_from_dapr", b"imports_from_dapr", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_installed", b"_installed", "app_id", b"app_id", "configuration", b"configuration", "enforces_access_policies", b"enforces_access_policies", "imports_from_dapr", b"imports_from_dapr", "installed", b"installed", "namespace", b"namespace", "public_key", b"public_key", "running", b"running", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__installed: _TypeAlias = _typing.Literal["installed"]  # noqa: Y015
+    _WhichOneofArgType__installed: _TypeAlias = _typing.Literal["_installed", b"_installed"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__installed) -> _WhichOneofReturnType__installed | None: ...
 
 Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
 
@@ -154,12 +162,18 @@ class Certificate(_message.Message):
     CHAIN_FIELD_NUMBER: _builtins.int
     TRUST_BUNDLE_FIELD_NUMBER: _builtins.int
     LIFETIME_SECONDS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
     RETIRED_ROOTS_FIELD_NUMBER: _builtins.int
     chain: _builtins.bytes
     """Both are PEM."""
     trust_bundle: _builtins.bytes
     lifetime_seconds: _builtins.float
     """Counted from now, so that the two clocks need not agree."""
+    generation: _builtins.str
+    """Changes at each step of replacing the authority."""
+    confirm: _builtins.bool
+    """Asks the sidecar to call again once it has installed this, because a step waits to hear that."""
     retired_roots: _builtins.bytes
     """PEM, or empty. Earlier roots, which verify signed history and are not trusted for TLS."""
     def __init__(
@@ -168,11 +182,13 @@ class Certificate(_message.Message):
         chain: _builtins.bytes = ...,
         trust_bundle: _builtins.bytes = ...,
         lifetime_seconds: _builtins.float = ...,
+        generation: _builtins.str = ...,
+        confirm: _builtins.bool = ...,
         retired_roots: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "lifetime_seconds", b"lifetime_seconds", "retired_roots", b"retired_roots", "trust_bundle", b"trust_bundle"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chain", b"chain", "confirm", b"confirm", "generation", b"generation", "lifetime_seconds", b"lifetime_seconds", "retired_roots", b"retired_roots", "trust_bundle", b"trust_bundle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,6 +31,8 @@ class View:
 
     configuration: delivered.Resource | None
     components: list[delivered.Resource]
+    unusable: str = ""
+    """Why the Configuration's offload target is refused. A starting sidecar finds that itself."""
 
     @classmethod
     def of(cls, caller: Caller, catalog: Catalog) -> "View":
@@ -40,6 +42,7 @@ class View:
         return cls(
             delivered.essentials(written) if written else None,
             [delivered.essentials(component) for component in components],
+            catalog.unusable(namespace, caller.configuration),
         )
 
 

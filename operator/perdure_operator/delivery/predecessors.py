@@ -9,36 +9,25 @@ from perdure.wire import operator_pb2 as wire
 from perdure_operator import annotations, events
 from perdure_operator.delivery.identity import Caller, Refusal
 from perdure_operator.inject import daprd
-from perdure_operator.kube import PODS, Kube, KubeError, Object, path_of
+from perdure_operator.kube import Kube, KubeError, Object
+from perdure_operator.pods import name_of, unended
 
 MAX_NAMED = 5
-_PAGE_SIZE = 200
-_NOT_ENDED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 async def pods_without_perdure(caller: Caller, kube: Kube) -> wire.Pods:
-    """Asks the API server and no cache. Pods that have yet to start or to stop count too."""
-    path, names, token = path_of(PODS, caller.identity.namespace), [], None
-    while True:
-        try:
-            page = await kube.request(
-                "GET", path, field_selector=_NOT_ENDED, limit=_PAGE_SIZE, _continue=token
-            )
-        except KubeError as error:
-            if error.status != HTTPStatus.FORBIDDEN:
-                raise
-            raise Refusal(
-                grpc.StatusCode.PERMISSION_DENIED,
-                "The operator may not list pods, so it cannot tell when to import from Dapr. "
-                "Upgrade Perdure's Helm chart, which grants that.",
-            ) from None
-        names += [
-            pod["metadata"]["name"]
-            for pod in page["items"] or ()
-            if _is_predecessor(pod, caller.identity.app_id)
-        ]
-        if not (token := page["metadata"].get("continue")):
-            return wire.Pods(count=len(names), names=names[:MAX_NAMED])
+    namespace, app_id = caller.identity.namespace, caller.identity.app_id
+    try:
+        names = [name_of(p) async for p in unended(kube, namespace) if _is_predecessor(p, app_id)]
+    except KubeError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        raise Refusal(
+            grpc.StatusCode.PERMISSION_DENIED,
+            "The operator may not list pods, so it cannot tell when to import from Dapr. "
+            "Upgrade Perdure's Helm chart, which grants that.",
+        ) from None
+    return wire.Pods(count=len(names), names=names[:MAX_NAMED])
 
 
 def _is_predecessor(pod: Object, app_id: str) -> bool:

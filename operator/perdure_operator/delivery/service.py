@@ -75,6 +75,8 @@ class _Stream:
     caller: Caller
     gates: frozenset[str] | None
     """None until the sidecar has been sent manifests that it can start with."""
+    installed: str | None
+    """The generation of the certificate that the sidecar had when it called, if it can say."""
     components_changed: bool = False
     enforces_policies: bool = False
     superseded: bool = False
@@ -163,6 +165,11 @@ class Delivery:
             if stream.gates is not None
         ]
 
+    def installed(self) -> dict[str, str | None]:
+        """For `Replacement`: what each sidecar on this replica has installed, by its pod's UID."""
+        latest = (streams[-1] for pods in self._streams.values() for streams in pods.values())
+        return {stream.caller.pod_uid: stream.installed for stream in latest}
+
     def changed(self) -> Coroutine[Any, Any, object]:
         """Waits for a sidecar to connect or leave after this call, even if it is awaited later."""
         return self._changed.wait()
@@ -214,10 +221,14 @@ class Delivery:
             chain=self._pki.issue(caller.identity, public_key, lifetime),
             trust_bundle=self._pki.trust_bundle,
             lifetime_seconds=lifetime.total_seconds(),
+            retired_roots=self._pki.retired_roots,
+            generation=self._pki.generation,
+            confirm=self._pki.is_being_replaced and request.installed != self._pki.generation,
         )
         log.info("issued a certificate", extra={"app": str(caller.identity), "pod": caller.pod})
         gates = frozenset(request.running.gates[:MAX_GATES])
-        stream = _Stream(caller, gates if request.HasField("running") else None)
+        installed = request.installed if request.HasField("installed") else None
+        stream = _Stream(caller, gates if request.HasField("running") else None, installed)
         stream.enforces_policies = request.enforces_access_policies
         if changed := request.running.changed_components[:MAX_CHANGED_COMPONENTS]:
             stream.components_changed = True
@@ -246,7 +257,7 @@ class Delivery:
             now() < expiry
             and not stream.superseded
             and self._catalog.serves(namespace)
-            and self._pki.trust_bundle == certificate.trust_bundle
+            and self._pki.generation == certificate.generation
         ):
             view = View.of(caller, self._catalog)
             policies = policies_for(caller, self._catalog) if stream.enforces_policies else None
@@ -280,6 +291,8 @@ class Delivery:
         caller, namespace = stream.caller, stream.caller.identity.namespace
         secrets, stream.secrets_changed = Secrets(self._kube, namespace), False
         manifests, gates = await manifests_for(caller, view, secrets)
+        if stream.gates is not None:
+            manifests.problem = manifests.problem or view.unusable
         good = self._catalog.configuration(namespace, caller.configuration)
         if manifests.problem and good and stream.gates is not None:
             earlier = replace(view, configuration=delivered.essentials(good))

@@ -1,10 +1,12 @@
-"""The admission webhook that gives annotated pods their sidecar."""
+"""The admission webhook that gives annotated pods their sidecar, and checks Configurations."""
 
 import asyncio
 import json
 import logging
 import ssl
 from base64 import b64encode
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -12,9 +14,10 @@ from aiohttp import web
 from perdure.status_ports import listen
 from perdure_operator.inject.patch import inject
 from perdure_operator.inject.values import Refusal
-from perdure_operator.kube import Object
+from perdure_operator.kube import Object, loads
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
+from perdure_operator.validation import validate
 
 log = logging.getLogger(__name__)
 
@@ -26,19 +29,24 @@ _CLOSING_GRACE = 2.0
 async def serve(settings: OperatorSettings, pki: Pki, listening: asyncio.Event) -> None:
     """Runs until cancelled, and sets `listening` once its port is open. Start `pki` first."""
 
-    async def mutate(http: web.Request) -> web.Response:
+    async def answer(decide: Callable[[Object], Object], http: web.Request) -> web.Response:
         try:
-            request = (await http.json())["request"]
+            request = (await http.json(loads=loads))["request"]
             uid = request["uid"]
         except (ValueError, LookupError, TypeError):
             raise web.HTTPBadRequest(text="Send an admission.k8s.io/v1 AdmissionReview.") from None
-        response = {"uid": uid, **_decide(request, settings, pki.trust_bundle.decode())}
+        response = {"uid": uid, **decide(request)}
         return web.json_response(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
         )
 
+    def mutate(request: Object) -> Object:
+        return _decide(request, settings, pki.trust_bundle.decode())
+
     app = web.Application(client_max_size=_MAX_REVIEW_BYTES)
-    app.router.add_post("/mutate", mutate)
+    app.router.add_post("/mutate", partial(answer, mutate))
+    check = partial(validate, beside_dapr=settings.beside_dapr)
+    app.router.add_post("/validate", partial(answer, check))
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=_CLOSING_GRACE)
     await runner.setup()
     try:

@@ -19,6 +19,7 @@ CLIENT = ExtendedKeyUsageOID.CLIENT_AUTH
 
 _PEM = serialization.Encoding.PEM
 _AUTHORITY_LIFETIME = timedelta(days=30 * 365)
+_AUTHORITY_BACKDATING = timedelta(days=1)
 _CLOCK_SKEW = timedelta(minutes=5)
 _UNREADABLE = (ValueError, TypeError, UnsupportedAlgorithm, x509.InvalidVersion)
 
@@ -45,13 +46,32 @@ class Authority:
 
     @classmethod
     def create(cls, common_name: str, now: datetime) -> Self:
+        return cls._named(_name(common_name), now)
+
+    @classmethod
+    def _named(cls, name: x509.Name, now: datetime) -> Self:
         key = new_key()
         builder = (
-            _builder(common_name, key.public_key(), now - timedelta(days=1), is_authority=True)
-            .issuer_name(_name(common_name))
+            _builder(name, key.public_key(), now - _AUTHORITY_BACKDATING, is_authority=True)
+            .issuer_name(name)
             .not_valid_after(now + _AUTHORITY_LIFETIME)
         )
         return cls(builder.sign(key, hashes.SHA256()), key)
+
+    def successor(self, now: datetime) -> Self:
+        """A root may have no intermediate below it, unless that has the root's own name."""
+        return self._named(self.certificate.subject, now)
+
+    def endorse(self, successor: "Authority") -> bytes:
+        """The intermediate certificate that leads from this root to what its successor signs."""
+        root = successor.certificate
+        builder = (
+            _builder(root.subject, root.public_key(), root.not_valid_before_utc, is_authority=True)
+            .issuer_name(self.certificate.subject)
+            .not_valid_after(root.not_valid_after_utc)
+            .add_extension(self._identifier, critical=False)
+        )
+        return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
 
     @classmethod
     def load(cls, certificate_pem: bytes, private_pem: bytes, now: datetime) -> Self:
@@ -75,6 +95,14 @@ class Authority:
     def pem(self) -> bytes:
         return self.certificate.public_bytes(_PEM)
 
+    @property
+    def created(self) -> datetime:
+        return self.certificate.not_valid_before_utc + _AUTHORITY_BACKDATING
+
+    @property
+    def _identifier(self) -> x509.AuthorityKeyIdentifier:
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+
     def sign(
         self,
         subject: Subject,
@@ -84,33 +112,48 @@ class Authority:
     ) -> bytes:
         # Backdated for slower clocks, but never so far that it is due for renewal at once.
         start = now - min(_CLOCK_SKEW, lifetime / 4)
-        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
         builder = (
-            _builder(subject.common_name, public_key, start, is_authority=False)
+            _builder(_name(subject.common_name), public_key, start, is_authority=False)
             .issuer_name(self.certificate.subject)
             .not_valid_after(now + lifetime)
-            .add_extension(issuer, critical=False)
+            .add_extension(self._identifier, critical=False)
             .add_extension(x509.SubjectAlternativeName(subject.names), critical=False)
             .add_extension(x509.ExtendedKeyUsage(subject.usages), critical=False)
         )
         return builder.sign(self.key, hashes.SHA256()).public_bytes(_PEM)
 
     def issue_files(self, subject: Subject, now: datetime, lifetime: timedelta) -> dict[str, bytes]:
-        """The contents of a TLS Secret, with a new key."""
+        """A TLS Secret's certificate, with a new key."""
         key = new_key()
         certificate = self.sign(subject, key.public_key(), now, lifetime)
-        return {"tls.crt": certificate, "tls.key": key_pem(key), "ca.crt": self.pem}
+        return {"tls.crt": certificate, "tls.key": key_pem(key)}
+
+    def issued(self, certificate_pem: bytes) -> bool:
+        try:
+            certificate = x509.load_pem_x509_certificate(certificate_pem)
+            certificate.verify_directly_issued_by(self.certificate)
+        except (*_UNREADABLE, InvalidSignature):
+            return False
+        return True
 
     def leaf_in(self, files: Mapping[str, bytes]) -> x509.Certificate | None:
-        """The certificate in a TLS Secret, if the Secret is complete and from this authority."""
+        """The certificate in a TLS Secret, if it has its key and is from this authority."""
         try:
             certificate = x509.load_pem_x509_certificate(files["tls.crt"])
             key = serialization.load_pem_private_key(files["tls.key"], password=None)
-            certificate.verify_directly_issued_by(self.certificate)
-        except (*_UNREADABLE, KeyError, InvalidSignature):
+        except (*_UNREADABLE, KeyError):
             return None
-        complete = key.public_key() == certificate.public_key() and files.get("ca.crt") == self.pem
-        return certificate if complete else None
+        is_pair = key.public_key() == certificate.public_key()
+        return certificate if is_pair and self.issued(files["tls.crt"]) else None
+
+
+def pems_in(text: bytes) -> list[bytes]:
+    """Each certificate on its own. Raises `ValueError`."""
+    try:
+        found = x509.load_pem_x509_certificates(text) if text.strip() else []
+    except x509.InvalidVersion as error:
+        raise ValueError(str(error)) from None
+    return [certificate.public_bytes(_PEM) for certificate in found]
 
 
 def new_key() -> ec.EllipticCurvePrivateKey:
@@ -141,7 +184,7 @@ def _name(common_name: str) -> x509.Name:
 
 
 def _builder(
-    common_name: str, public_key: CertificatePublicKeyTypes, start: datetime, *, is_authority: bool
+    name: x509.Name, public_key: CertificatePublicKeyTypes, start: datetime, *, is_authority: bool
 ) -> x509.CertificateBuilder:
     usage = x509.KeyUsage(
         digital_signature=True,
@@ -157,7 +200,7 @@ def _builder(
     constraints = x509.BasicConstraints(ca=is_authority, path_length=0 if is_authority else None)
     return (
         x509.CertificateBuilder()
-        .subject_name(_name(common_name))
+        .subject_name(name)
         .public_key(public_key)
         .serial_number(x509.random_serial_number())
         .not_valid_before(start)

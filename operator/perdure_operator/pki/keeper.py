@@ -1,4 +1,4 @@
-"""Keeps the control plane's certificates: two authorities, three Secrets and the webhook's bundle.
+"""Keeps the control plane's certificates: two authorities, three Secrets and the webhooks' bundle.
 
 Every replica runs this, with no leader. What is stored is the truth, a write names the version it
 replaces, and nothing that is still good is written again, so replicas cannot undo each other.
@@ -6,17 +6,17 @@ replaces, and nothing that is still good is written again, so replicas cannot un
 
 import asyncio
 import logging
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Self
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from kubernetes.aio.dynamic import Resource
 
 from perdure.clock import Clock
 from perdure.files import replace_private_file
@@ -27,6 +27,7 @@ from perdure_operator.kube import (
     MUTATING_WEBHOOKS,
     SECRETS,
     STRATEGIC_PATCH,
+    VALIDATING_WEBHOOKS,
     Conflict,
     Kube,
     KubeError,
@@ -36,87 +37,40 @@ from perdure_operator.kube import (
 from perdure_operator.pki.authority import (
     CLIENT,
     SERVER,
-    Authority,
     Subject,
     half_life,
     names_in,
     new_key,
+    pems_in,
+)
+from perdure_operator.pki.stored import (
+    CA_SECRET,
+    Authorities,
+    DamagedAuthority,
+    Roots,
+    data_of,
+    files_in,
 )
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
 
-CA_SECRET = "perdure-ca"
 SCHEDULER_SECRET = "perdure-scheduler-tls"
 ETCD_CLIENT_SECRET = "perdure-scheduler-etcd-tls"
 ETCD_SECRET = "perdure-etcd-tls"
 WEBHOOK = "perdure-sidecar-injector"
+VALIDATOR = "perdure-validator"
 TRUST_DOMAIN = "perdure.internal"
+ETCD_CLIENT = Subject("perdure-scheduler", [x509.DNSName("perdure-scheduler")], [CLIENT])
 
 CONTROL_PLANE_LIFETIME = timedelta(days=90)
 """Renewed at half, which leaves 45 days for an operator that is down and for a slow kubelet."""
 
-_FORMAT = 1
 _BUNDLE_PERIOD = 2.0
 """Seconds between checks of the webhook's bundle. While it is wrong, annotated pods fail."""
 _SECRETS_PERIOD = 30.0
+_WEBHOOKS = {WEBHOOK: MUTATING_WEBHOOKS, VALIDATOR: VALIDATING_WEBHOOKS}
 _LOOPBACK = (x509.DNSName("localhost"), x509.IPAddress(ip_address("127.0.0.1")))
-
-
-class DamagedAuthority(Exception):
-    """The Secret with the certificate authorities is unusable, and is never overwritten.
-
-    `Pki` raises it with the cause and the remedy. A starting replica exits, and a running one goes
-    on with the authorities that it has.
-    """
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class _Authorities:
-    mesh: Authority
-    etcd: Authority
-    """Separate, because etcd admits whoever its authority has signed."""
-
-    @classmethod
-    def create(cls, now: datetime) -> Self:
-        return cls(Authority.create("Perdure mesh", now), Authority.create("Perdure etcd", now))
-
-    @classmethod
-    def read(cls, secret: Object, now: datetime) -> Self:
-        files = _files_in(secret)
-        where = f"The Secret {secret['metadata']['namespace']}/{CA_SECRET}"
-
-        def damaged(cause: str) -> DamagedAuthority:
-            return DamagedAuthority(
-                f"{where} is damaged: {cause}. Restore it from a backup. Or delete it to get new "
-                "authorities, and then restart etcd, the schedulers and every pod with a sidecar."
-            )
-
-        def authority(name: str) -> Authority:
-            certificate, key = f"{name}.crt", f"{name}.key"
-            try:
-                return Authority.load(files.get(certificate, b""), files.get(key, b""), now)
-            except ValueError as error:
-                raise damaged(f"{certificate} and {key} {error}") from None
-
-        version = files.get("format", b"").strip()
-        if not version.isdigit() or len(version) > 9:
-            raise damaged("its `format` is missing or is not a number")
-        if int(version) > _FORMAT:
-            raise DamagedAuthority(
-                f"{where} has format {int(version)}, and this operator reads up to {_FORMAT}. "
-                "Run the newer version of Perdure that wrote it."
-            )
-        return cls(authority("mesh"), authority("etcd"))
-
-    def files(self) -> dict[str, bytes]:
-        return {
-            "format": b"%d" % _FORMAT,
-            "mesh.crt": self.mesh.pem,
-            "mesh.key": key_pem(self.mesh.key),
-            "etcd.crt": self.etcd.pem,
-            "etcd.key": key_pem(self.etcd.key),
-        }
 
 
 class Pki:
@@ -131,17 +85,28 @@ class Pki:
         self._kube = kube
         self._settings = settings
         self._clock = clock
-        self._authorities: _Authorities | None = None
+        self._authorities: Authorities | None = None
         # One key for the life of the process, so that a renewal replaces a single file in one step.
         self._server_key = new_key()
         self._served = ServedCertificate(b"", key_pem(self._server_key), None)
         self._server_due = datetime.min.replace(tzinfo=UTC)
         self._secrets_due = 0.0
         self._last_problems: list[str] = []
+        self._refreshing = asyncio.Lock()
+        self.generation = ""
+        """Changes with the signer, the trusted roots or the retired ones."""
 
     @property
     def trust_bundle(self) -> bytes:
-        return self._started.mesh.pem
+        return self._started.mesh.bundle
+
+    @property
+    def retired_roots(self) -> bytes:
+        return self._started.retired
+
+    @property
+    def is_being_replaced(self) -> bool:
+        return self._started.step is not None
 
     @property
     def server_files(self) -> tuple[Path, Path]:
@@ -156,7 +121,8 @@ class Pki:
     def issue(
         self, identity: Identity, public_key: CertificatePublicKeyTypes, lifetime: timedelta
     ) -> bytes:
-        return self._started.mesh.sign(_subject_of(identity), public_key, self._now(), lifetime)
+        signer = self._started.mesh.signer
+        return signer.sign(_subject_of(identity), public_key, self._now(), lifetime)
 
     async def start(self) -> None:
         """Raises `DamagedAuthority` or `KubeError`. `keep_secrets` retries any other failure."""
@@ -178,8 +144,14 @@ class Pki:
             if self._clock.monotonic() >= self._secrets_due or await self._bundle_needs_repair():
                 await self.refresh()
 
-    async def refresh(self) -> None:
-        """Replaces whatever is missing, wrong or past half its lifetime."""
+    async def refresh(self) -> list[str]:
+        """Replaces whatever is missing, wrong or past half its lifetime. Returns what it cannot."""
+        async with (
+            self._refreshing
+        ):  # Or an earlier read of the authorities could undo a later one.
+            return await self._refresh()
+
+    async def _refresh(self) -> list[str]:
         self._renew_server()
         problems = []
         try:
@@ -190,7 +162,7 @@ class Pki:
         else:
             self._renew_server()
             repairs = {leaf[0]: self._renew_secret(*leaf) for leaf in self._leaves()}
-            repairs[WEBHOOK] = self._restore_bundle()
+            repairs |= {name: self._restore_bundle(kind, name) for name, kind in _WEBHOOKS.items()}
             outcomes = await asyncio.gather(*repairs.values(), return_exceptions=True)
             for name, failure in zip(repairs, outcomes, strict=True):
                 if failure is not None:  # Not its repr, which might quote a key.
@@ -200,10 +172,11 @@ class Pki:
             log.error("cannot renew certificates, and will keep trying: %s", "; ".join(problems))
         self._last_problems = problems
         self._secrets_due = self._clock.monotonic() + (0 if problems else _SECRETS_PERIOD)
+        return problems
 
     async def _bundle_needs_repair(self) -> bool:
         try:
-            return await self._bundle_patch() is not None
+            return any([await self._bundle_patch(kind, name) for name, kind in _WEBHOOKS.items()])
         except KubeError:
             return True
 
@@ -211,13 +184,15 @@ class Pki:
         namespace, known = self._settings.namespace, self._authorities
         while (secret := await self._kube.get(SECRETS, namespace, CA_SECRET)) is None:
             # One that is deleted while we run is put back as it was: every pod still trusts it.
-            files = (known or _Authorities.create(self._now())).files()
+            files = (known or Authorities.create(self._now())).files()
             with suppress(Conflict):
                 await self._kube.create(SECRETS, namespace, _secret(CA_SECRET, "Opaque", files))
                 log.info("%s the Secret %s", "restored" if known else "created", CA_SECRET)
-        self._authorities = _Authorities.read(secret, self._now())
-        if known and known.mesh.pem != self.trust_bundle:
-            log.warning("The authority has changed. Restart every pod with a sidecar.")
+        self._authorities = read = Authorities.read(secret, self._now())
+        self.generation = read.generation
+        if known and known.mesh.signer.pem != read.mesh.signer.pem:
+            if not any(map(known.mesh.signer.issued, pems_in(read.endorsements))):
+                log.warning("The authority has changed. Restart every pod with a sidecar.")
             self._server_due = self._now()
 
     def _renew_server(self) -> None:
@@ -228,29 +203,29 @@ class Pki:
         hosts = map(x509.DNSName, (service, f"{service}.{settings.cluster_domain}"))
         subject = Subject("perdure-operator", [*hosts, *_LOOPBACK], [SERVER])
         key, lifetime = self._server_key.public_key(), settings.certificate_lifetime
-        pem = self._started.mesh.sign(subject, key, now, lifetime)
+        pem = self._started.mesh.signer.sign(subject, key, now, lifetime)
         replace_private_file(self.server_files[0], pem)
-        self._served = replace(self._served, chain=pem)
+        self._served = replace(self._served, chain=pem + self._started.endorsements)
         self._server_due = half_life(x509.load_pem_x509_certificate(pem))
 
-    def _leaves(self) -> list[tuple[str, Authority, Subject]]:
+    def _leaves(self) -> list[tuple[str, Roots, Subject]]:
         service = f"perdure-etcd.{self._settings.namespace}.svc"
         hosts = (f"*.{service}", f"*.{service}.{self._settings.cluster_domain}", service)
         # A member calls its peers from a pod IP that no certificate can name in advance, so etcd
         # needs --peer-skip-client-san-verification. --peer-cert-allowed-cn=perdure-etcd then keeps
         # the scheduler's certificate from passing as a peer's.
         member = Subject("perdure-etcd", [*map(x509.DNSName, hosts), *_LOOPBACK], [SERVER, CLIENT])
-        client = Subject("perdure-scheduler", [x509.DNSName("perdure-scheduler")], [CLIENT])
         return [
             (SCHEDULER_SECRET, self._started.mesh, _subject_of(SCHEDULER)),
-            (ETCD_CLIENT_SECRET, self._started.etcd, client),
+            (ETCD_CLIENT_SECRET, self._started.etcd, ETCD_CLIENT),
             (ETCD_SECRET, self._started.etcd, member),
         ]
 
-    async def _renew_secret(self, name: str, authority: Authority, subject: Subject) -> None:
+    async def _renew_secret(self, name: str, roots: Roots, subject: Subject) -> None:
         namespace = self._settings.namespace
         stored = await self._kube.get(SECRETS, namespace, name)
-        leaf = authority.leaf_in(_files_in(stored)) if stored else None
+        files = files_in(stored or {})
+        leaf = roots.signer.leaf_in(files) if files.get("ca.crt") == roots.bundle else None
         now = self._now()
         if leaf and now < half_life(leaf):
             held = names_in(leaf)
@@ -261,7 +236,8 @@ class Pki:
                 # During an upgrade that changes a name, old and new replicas must both accept it.
                 subject = Subject(subject.common_name, [*held, *missing], subject.usages)
         lifetime = max(CONTROL_PLANE_LIFETIME, 2 * self._settings.certificate_lifetime)
-        fresh = _secret(name, "kubernetes.io/tls", authority.issue_files(subject, now, lifetime))
+        files = roots.signer.issue_files(subject, now, lifetime) | {"ca.crt": roots.bundle}
+        fresh = _secret(name, "kubernetes.io/tls", files)
         with suppress(Conflict):  # Another replica was first.
             if stored:
                 await self._kube.replace(SECRETS, namespace, name, stored | {"data": fresh["data"]})
@@ -269,9 +245,9 @@ class Pki:
                 await self._kube.create(SECRETS, namespace, fresh)
             log.info("issued a certificate", extra={"secret": name})
 
-    async def _bundle_patch(self) -> Object | None:
+    async def _bundle_patch(self, kind: Resource, name: str) -> Object | None:
         """Returns None if the bundle is right, or the chart has not created the webhook yet."""
-        configuration = await self._kube.get(MUTATING_WEBHOOKS, None, WEBHOOK) or {}
+        configuration = await self._kube.get(kind, None, name) or {}
         bundle = b64encode(self.trust_bundle).decode()
         stale = [
             {"name": webhook["name"], "clientConfig": {"caBundle": bundle}}
@@ -283,15 +259,14 @@ class Pki:
         version = configuration["metadata"]["resourceVersion"]
         return {"metadata": {"resourceVersion": version}, "webhooks": stale}
 
-    async def _restore_bundle(self) -> None:
-        if patch := await self._bundle_patch():
+    async def _restore_bundle(self, kind: Resource, name: str) -> None:
+        if patch := await self._bundle_patch(kind, name):
             with suppress(Conflict):
-                path = path_of(MUTATING_WEBHOOKS, None, WEBHOOK)
-                await self._kube.patch(path, patch, STRATEGIC_PATCH)
-                log.info("set the webhook's caBundle")
+                await self._kube.patch(path_of(kind, None, name), patch, STRATEGIC_PATCH)
+                log.info("set a webhook's caBundle", extra={"webhook": name})
 
     @property
-    def _started(self) -> _Authorities:
+    def _started(self) -> Authorities:
         assert self._authorities is not None, "start() comes first"
         return self._authorities
 
@@ -308,9 +283,5 @@ def _secret(name: str, kind: str, files: Mapping[str, bytes]) -> Object:
     return {
         "metadata": {"name": name, "labels": {"app.kubernetes.io/managed-by": "perdure-operator"}},
         "type": kind,
-        "data": {key: b64encode(content).decode() for key, content in files.items()},
+        "data": data_of(files),
     }
-
-
-def _files_in(secret: Object) -> dict[str, bytes]:
-    return {key: b64decode(text or "") for key, text in (secret.get("data") or {}).items()}

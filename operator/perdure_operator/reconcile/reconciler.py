@@ -48,6 +48,7 @@ class _Inputs(NamedTuple):
     components: list[delivered.Resource]
     sidecars: list[Object]
     has_status: bool
+    uninjected: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +76,11 @@ class Reconciler:
         settings: OperatorSettings,
         clock: Clock,
         registry: Registry,
+        uninjected: Callable[[str, str], Sequence[str]],
     ) -> None:
         self._kube, self._catalog, self._sidecars = kube, catalog, sidecars
         self._has_status, self._settings = has_status, settings
-        self._clock = clock
+        self._clock, self._uninjected = clock, uninjected
         self._pod_name = settings.pod_name
         self._woken = asyncio.Event()
         self._published: dict[tuple[str, str], _Published] = {}
@@ -145,6 +147,7 @@ class Reconciler:
         if self._settings.beside_dapr and not (
             delivered.own_annotations(cached)
             or self._sidecars(namespace, name)
+            or self._uninjected(namespace, name)
             or (namespace, name) in self._published
         ):
             return  # It is Dapr's, and may well have settings that Perdure would refuse.
@@ -159,6 +162,7 @@ class Reconciler:
                 {each.pod for each in sidecars if each.components_changed},
             ),
             self._has_status(),
+            self._uninjected(namespace, name),
         )
         published = self._published.get((namespace, name))
         changed = published is None or published.inputs != inputs
@@ -189,6 +193,7 @@ class Reconciler:
             self._settings.scheduler_replica_count,
             events.timestamp(self._clock),
             self._settings.beside_dapr,
+            inputs.uninjected,
         )
         if not inputs.has_status:
             await self._post_events(resource, before, status)

@@ -5,20 +5,21 @@ import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from perdure.limits import ACTIVITY, WORKFLOW, effective_limit
-from perdure.logs import printable
 from perdure.manifests import Configuration, delivered
 from perdure.manifests.problems import quoted
 from perdure.manifests.schema.configuration import FAST_PATH, FAST_PATH_WITH_LIMITS, WORKFLOW_GATES
 from perdure.manifests.schema.workflow import settings_in_words
 from perdure.manifests.source import annotation
+from perdure_operator.catalog import version_of
 from perdure_operator.events import Notice
 from perdure_operator.kube import Object
-from perdure_operator.review import review
+from perdure_operator.review import offload_problems, review
 
 MAX_LISTED = 20
 MAX_PODS = 500
 """How many pods one replica names for one set of feature gates. The rest are only counted."""
 _MAX_MESSAGE_LENGTH = 1000
+_DO_NOT_RESTART = "Correct the Configuration before you restart a pod."
 
 
 def grouped(
@@ -60,10 +61,11 @@ def status_of(
     scheduler_replicas: int,
     now: str,
     beside_daprd: bool = False,
+    uninjected: Sequence[str] = (),
 ) -> Object:
     """`written` is the resource with its current status, and `good` its last valid version."""
     reviewed, generation = review(written, beside_daprd), written["metadata"]["generation"]
-    unusable, warnings = _offload_problems(written, reviewed.configuration, components)
+    unusable, warnings = offload_problems(written, reviewed.configuration, components)
     unresolved = [*_unresolved(reviewed.configuration, components), *unusable]
     status: Object = {
         "observedGeneration": generation,
@@ -72,15 +74,13 @@ def status_of(
         "unresolvedReferences": unresolved[:MAX_LISTED],
         "operators": {name: groups for name, groups in operators.items() if groups},
     }
-    if not reviewed.problems and not unusable:
-        accepted = True, "Accepted", f"{_version_label(written)} is in effect."
-    elif not reviewed.problems:
-        accepted = False, "Refused", f"No sidecar can start on it. {' '.join(unusable)}"
+    if problems := status["problems"]:
+        outcome = "No sidecar can start on it."
+        if good and version_of(good) != version_of(written):
+            outcome += f" {_version_label(good)} stays in effect."
+        accepted = False, "Refused", f"{outcome} {' '.join(problems)}"
     else:
-        fallback = "No sidecar can start on it."
-        if good:
-            fallback = f"{_version_label(good)} stays in effect."
-        accepted = False, "Refused", f"{fallback} {' '.join(reviewed.problems)}"
+        accepted = True, "Accepted", f"{_version_label(written)} is in effect."
     conditions = {
         "Accepted": accepted,
         "ReferencesResolved": (False, "UnresolvedReference", " ".join(unresolved))
@@ -89,13 +89,19 @@ def status_of(
     }
     if good:
         configuration = review(good, beside_daprd).configuration
-        status |= _in_effect(configuration, operators, scheduler_replicas)
+        status |= _in_effect(configuration, operators, scheduler_replicas, bool(problems))
         origin = {key: good["metadata"][key] for key in ("uid", "generation")}
         kept = {"format": 1, **origin, "spec": good.get("spec")}
         if annotations := delivered.own_annotations(good):
             kept["annotations"] = annotations
         status["lastGood"] = json.dumps(kept, sort_keys=True, separators=(",", ":"))
-        conditions["SidecarsCurrent"] = _sidecars_current(status["sidecars"])
+        conditions["SidecarsCurrent"] = _sidecars_current(status["sidecars"], bool(problems))
+    if uninjected:
+        status["podsWithoutSidecar"] = list(uninjected[:MAX_LISTED])
+        advice = (
+            f"These pods ask for a sidecar and have none. Replace {_abbreviate(uninjected, 5)}."
+        )
+        conditions["SidecarsInjected"] = False, "SidecarMissing", advice
     before = {each.get("type"): each for each in written.get("status", {}).get("conditions", ())}
     status["conditions"] = []
     for kind, (holds, reason, message) in conditions.items():
@@ -145,8 +151,12 @@ def _workflow_gates(gates: Iterable[str]) -> list[str]:
 
 
 def _in_effect(
-    configuration: Configuration, operators: Mapping[str, list[Object]], scheduler_replicas: int
+    configuration: Configuration,
+    operators: Mapping[str, list[Object]],
+    scheduler_replicas: int,
+    refused: bool,
 ) -> Object:
+    """While the written version is `refused`, a restarted sidecar would not start again."""
     # A sidecar that has just moved is listed by two replicas.
     pods: dict[str, Object] = {}
     unlisted: list[tuple[Object, int]] = []
@@ -160,13 +170,14 @@ def _in_effect(
     wanted = _workflow_gates(configuration.enabled_features())
 
     def is_outdated(group: Object) -> bool:
-        return bool(group.get("gates", []) != wanted or group.get("componentsChanged"))
+        differs = group.get("gates", []) != wanted or group.get("componentsChanged")
+        return bool(differs) and not refused
 
     limits = list(_limits(configuration, scheduler_replicas))
     periods = configuration.spec.workflow.state_retention_policy.periods()
     kept = [f"{ending}={period}" for ending, period in periods.items() if period]
     return {
-        "fastPath": _fast_path(configuration, running),
+        "fastPath": _fast_path(configuration, running, refused),
         "limits": limits,
         "policies": list(_policies(configuration)),
         "retention": {ending: period or "forever" for ending, period in periods.items()},
@@ -182,7 +193,9 @@ def _in_effect(
     }
 
 
-def _fast_path(configuration: Configuration, running: Sequence[tuple[list[str], int]]) -> Object:
+def _fast_path(
+    configuration: Configuration, running: Sequence[tuple[list[str], int]], refused: bool
+) -> Object:
     """A sidecar keeps the gates that it started with, and takes limits as they change."""
     limited = configuration.workflow.has_global_limits
     total = sum(count for _, count in running)
@@ -193,11 +206,13 @@ def _fast_path(configuration: Configuration, running: Sequence[tuple[list[str], 
     )
     if fast != (total if configuration.fast_path else 0):
         state = "On" if fast == total else "Mixed" if fast else "Off"
-        reason = "RestartNeeded"
-        advice = "the others to turn it on" if configuration.fast_path else "those to turn it off"
+        which = "the others to turn it on" if configuration.fast_path else "those to turn it off"
+        reason, advice = (
+            ("Refused", _DO_NOT_RESTART) if refused else ("RestartNeeded", f"Restart {which}.")
+        )
         message = (
             f"The fast path is on in {fast} of {total} sidecars, as gates are read at the start. "
-            f"Restart {advice}."
+            f"{advice}"
         )
     elif configuration.fast_path:
         state, reason, message = "On", "Enabled", f"{FAST_PATH} is enabled."
@@ -253,21 +268,13 @@ def _abbreviate(items: Sequence[str], most: int, total: int | None = None) -> st
     return ",".join(items[:most]) + (f" and {rest} more" if rest else "")
 
 
-def _sidecars_current(sidecars: Object) -> tuple[bool, str, str]:
+def _sidecars_current(sidecars: Object, refused: bool) -> tuple[bool, str, str]:
+    if refused:
+        return True, "SidecarsCurrent", _DO_NOT_RESTART
     if not sidecars["needRestart"]:
         return True, "SidecarsCurrent", "No connected sidecar needs a restart."
     pods = _abbreviate(sidecars["podsToRestart"], 5, sidecars["needRestart"])
     return False, "RestartNeeded", f"A feature gate or a Component has changed. Restart {pods}."
-
-
-def _offload_problems(
-    written: Object, configuration: Configuration, components: Sequence[delivered.Resource]
-) -> tuple[list[str], list[str]]:
-    """Returns the problems that keep every sidecar from offloading, and then the warnings."""
-    found = delivered.check_offload(written, configuration, components)
-    here = printable("Configuration {namespace}/{name}: ".format(**written["metadata"]))
-    problems = dict.fromkeys(str(problem).removeprefix(here) for problem in found.problems)
-    return list(problems), [warning.removeprefix(here) for warning in found.warnings]
 
 
 def _unresolved(

@@ -47,6 +47,11 @@ def app_prefix(app: Identity, partition: int) -> bytes:
     return partition_prefix(partition) + _path(app.namespace, app.app_id, "")
 
 
+def namespace_prefix(prefix: bytes, namespace: str) -> bytes:
+    """`prefix` is a partition's, or `FENCES`."""
+    return prefix + _path(namespace, "")
+
+
 def instance_prefix(app: Identity, instance_id: str) -> bytes:
     return job_key(app, JobKey(instance_id, ""))
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import grpc
 from aetcd import rpc
 
+from perdure.tasks import Tasks
 from perdure_scheduler.kv.etcd_messages import SignInNeeded, changes_in, translate, txn_request
 from perdure_scheduler.kv.etcd_tls import EtcdTls, EtcdTlsFiles
 from perdure_scheduler.kv.protocol import (
@@ -64,7 +65,8 @@ class EtcdUser:
 class _Member:
     def __init__(self, endpoint: str, tls: EtcdTls | None) -> None:
         self.endpoint = endpoint
-        self._retired: grpc.aio.Channel | None = None
+        self._retired: list[grpc.aio.Channel] = []
+        self._closing = Tasks()
         self.token: tuple[tuple[str, str], ...] = ()
         """The metadata that says who is calling."""
         self.signed_in = False
@@ -75,19 +77,23 @@ class _Member:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         return _REQUIRE_LEADER + self.token
 
-    async def renew(self, tls: EtcdTls) -> None:
+    def renew(self, tls: EtcdTls) -> None:
         """Certificates count only in a handshake, so a connection that works is left alone."""
         if tls != self._tls and self.unreachable:
-            # Closing a channel cancels its callers, so this one is kept until it can have none.
-            unused, self._retired = self._retired, self.channel
+            self._retired.append(self.channel)
+            self._closing.spawn(self._close_later(self.channel), "close an etcd channel")
             self._open(tls)
-            if unused:
-                await unused.close(None)
+
+    async def _close_later(self, channel: grpc.aio.Channel) -> None:
+        """Closing cancels a channel's callers. One left open logs each handshake that fails."""
+        await asyncio.sleep(_MAINTENANCE_DEADLINE)
+        self._retired.remove(channel)
+        await channel.close(None)
 
     async def close(self) -> None:
-        await self.channel.close(None)
-        if self._retired:
-            await self._retired.close(None)
+        await self._closing.close()
+        for channel in (self.channel, *self._retired):
+            await channel.close(None)
 
     def _open(self, tls: EtcdTls | None) -> None:
         self._tls, endpoint = tls, self.endpoint
@@ -354,5 +360,5 @@ class EtcdKeyValue:
             if self._tls:
                 tls = self._tls.current()
                 for each in self._members:
-                    await each.renew(tls)
+                    each.renew(tls)
         raise failure

@@ -30,6 +30,8 @@ class PodCredentials:
         self._files = files
         self.roots = environ.get(TRUST_ANCHORS, "").encode(errors="replace")
         """What the operator's certificate is checked against."""
+        self.generation = ""
+        """Tells the operator which step of replacing its authority these files are from."""
         try:
             x509.load_pem_x509_certificates(self.roots)
         except ValueError:
@@ -55,4 +57,4 @@ class PodCredentials:
         replace_private_file(retired_roots_file(self._files), certificate.retired_roots)
         replace_private_file(self._files.ca, certificate.trust_bundle)
         replace_private_file(self._files.cert, certificate.chain)
-        self.roots = certificate.trust_bundle
+        self.roots, self.generation = certificate.trust_bundle, certificate.generation

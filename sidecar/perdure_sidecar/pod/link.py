@@ -168,7 +168,7 @@ class OperatorLink:
         self._last_error = error
 
     async def _call(self) -> None:
-        """Returns when it is time to renew the certificate."""
+        """Returns when it is time to renew the certificate, or to confirm that it is installed."""
         request, self._call_again = self._request(), False
         # A channel for each call, so that the Service can pick another replica.
         async with self._channel() as channel:
@@ -186,6 +186,8 @@ class OperatorLink:
             log.info("the operator issued a certificate", extra={"operator": self._pod.operator})
             self._last_error = ""
             self._backoff.reset()
+            if certificate.confirm:
+                return
             try:
                 async with asyncio.timeout_at(renew_at):
                     while not self._call_again:
@@ -210,6 +212,7 @@ class OperatorLink:
             configuration=self._pod.configuration,
             public_key=self._credentials.public_key,
             running=self._running,
+            installed=self._credentials.generation,
             imports_from_dapr=self._pod.import_from_dapr,
             enforces_access_policies=True,
         )

@@ -42,6 +42,10 @@ class GrpcTransport:
         self._channels = Channels(self._settings, self._tls)
         self._servers: list[GrpcServer] = []
 
+    @property
+    def certificates(self) -> WatchedFiles | None:
+        return self._tls
+
     async def call(
         self, address: str, method: str, request: bytes, *, expect: Identity, timeout: float
     ) -> bytes:
