@@ -47,6 +47,9 @@ class Worker(raw_app.Client):
         self._executions = {}
         self._threads = asyncio.Semaphore(threads)
 
+    def seen(self, kind):
+        return sum(execution.seen[kind] for execution in self._executions.values())
+
     async def begin(self, instance_id, script, given):
         request = pb.CreateInstanceRequest(instanceId=instance_id, name=script.__name__)
         request.input.value = str(given)

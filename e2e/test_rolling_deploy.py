@@ -81,7 +81,7 @@ def test_a_rolling_deploy_repeats_no_activity_and_keeps_the_limit(app, tmp_path,
         app.kubectl("rollout", "status", f"deployment/{name}", "--timeout=200s")
 
         runs.follow(app.wait_for_pods(name, 2))
-        assert app.ask(name, "outputs", *ids) == [None] * len(ids)
+        assert app.ask(name, "outputs", *ids) == [SECONDS] * len(ids)
         eventually(lambda: {run["id"] for run in runs.noted("ended")} == set(ids))
         assert Counter(run["id"] for run in runs.noted("began")) == Counter(ids)
         assert runs.most_at_once() == LIMIT

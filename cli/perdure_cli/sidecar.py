@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from perdure import logs, pre_stop
+from perdure import logs, memory, pre_stop
 from perdure.units import parse_duration, parse_quantity
 from perdure_cli.daprd_flags import UNUSED
 from perdure_cli.server_flags import checked, file_option, port_option, tls_files
@@ -91,9 +91,18 @@ def sidecar(
         typer.Option(
             metavar="SIZE",
             envvar="PERDURE_INSTANCE_CACHE_SIZE",
-            help="The memory for workflows that are kept loaded.",
+            help="The memory for workflows that are kept loaded.  [default: 64Mi, or less under a "
+            "memory limit]",
         ),
-    ] = "64Mi",
+    ] = "",
+    memory_limit: Annotated[
+        str,
+        typer.Option(
+            metavar="SIZE",
+            envvar="PERDURE_MEMORY_LIMIT",
+            help="Size caches and budgets to fit this. 0 is no limit.  [default: the container's]",
+        ),
+    ] = "",
     dapr_graceful_shutdown_seconds: Annotated[
         int, typer.Option(metavar="SECONDS", help="The deadline of a stop. 0 allows a day.")
     ] = _DEFAULT_GRACE,
@@ -266,6 +275,7 @@ def sidecar(
         resource_paths=tuple(resources_path or ()),
         data_dir=Path(data_dir),
         max_body_size=body_size,
+        memory_limit=checked("--memory-limit", _memory_limit, memory_limit),
         cache_size=checked("--instance-cache-size", _cache_size, instance_cache_size),
         shutdown_block=block,
         shutdown_grace=grace,
@@ -358,7 +368,17 @@ def check_app_id(text: str) -> str:
     return text
 
 
-def _cache_size(text: str) -> int:
+def _memory_limit(text: str) -> int:
+    if not text:
+        return memory.container_limit()
+    return _size(text) if parse_quantity(text) else 0
+
+
+def _cache_size(text: str) -> int | None:
+    return _size(text) if text else None
+
+
+def _size(text: str) -> int:
     if (size := parse_quantity(text)) < 1 << 20:
         raise ValueError(f"{text!r} is less than 1Mi. Give a size with its unit, such as 256Mi.")
     return size

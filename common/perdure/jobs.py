@@ -93,6 +93,10 @@ class Jobs(Protocol):
     def connected_addresses(self) -> Sequence[str]:
         """The schedulers that can be reached now. An embedded one has no address."""
 
+    @property
+    def outage(self) -> str:
+        """Why no scheduler can store or deliver jobs now. It is empty while one can."""
+
     async def run(self, listener: JobListener) -> None:
         """Delivers triggers until cancelled. If it raises, the process has to stop."""
 

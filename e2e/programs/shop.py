@@ -39,6 +39,7 @@ def toil(ctx, seconds):
     tell({"began": time.time(), "id": ctx.workflow_id})
     time.sleep(seconds)
     tell({"ended": time.time(), "id": ctx.workflow_id})
+    return seconds
 
 
 def double(ctx, number):

@@ -17,6 +17,7 @@ class EmbeddedJobs:
     """
 
     connected_addresses = ()
+    outage = ""
 
     def __init__(self, clock: Clock) -> None:
         self._engine = Engine(clock)

@@ -10,6 +10,7 @@ from perdure.clock import Clock
 from perdure.manifests import Configuration
 from perdure.manifests.schema.configuration import FAST_PATH, HISTORY_SIGNING
 from perdure.manifests.schema.workflow import ActivityPolicySpec, WorkflowPolicySpec
+from perdure.memory import share_under
 from perdure.transport import Identity
 from perdure.units import parse_duration
 from perdure_sidecar import tracing
@@ -24,7 +25,7 @@ from perdure_sidecar.core.policy import (
     WorkflowPolicy,
 )
 from perdure_sidecar.core.records import Status
-from perdure_sidecar.runtime.settings import Limit, Periods, Settings
+from perdure_sidecar.runtime.settings import CACHE_BYTES, Limit, Periods, Settings
 
 if TYPE_CHECKING:
     from perdure.transport.tls import TlsFiles
@@ -105,7 +106,10 @@ class Options:
     """Seconds from the end of the block to the end of the process."""
     cluster: ClusterOptions | None
     """None for a sidecar that runs its own scheduler."""
-    cache_size: int = 64 << 20
+    memory_limit: int = 0
+    """The bytes that the process may use, or 0 for no limit."""
+    cache_size: int | None = None
+    """None to follow the memory limit."""
     pod: PodOptions | None = None
     """None in standalone mode."""
     daprd: DaprdAddresses | None = None
@@ -128,11 +132,13 @@ def settings_for(
             "--tls-cert, --tls-key and --tls-ca."
         )
     policy = policy_for(options.app_id, options.namespace, configuration, environ)
+    share = share_under(options.memory_limit)
     settings = Settings(
         policy=replace(policy, max_body_size=options.max_body_size),
         fast_path=configuration.enabled(FAST_PATH),
         periods=_periods(environ),
-        cache_bytes=options.cache_size,
+        memory_share=share,
+        cache_bytes=options.cache_size or int(CACHE_BYTES * share),
         latency_buckets=configuration.metrics.latency_buckets,
         execution_buckets=configuration.metrics.workflow_buckets,
     )

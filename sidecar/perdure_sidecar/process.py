@@ -14,6 +14,7 @@ from perdure.clock import Clock, SystemClock
 from perdure.jobs import Jobs
 from perdure.manifests import App, Configuration, ManifestError
 from perdure.manifests.checks.access_policies import FoundPolicies
+from perdure.memory import warning_about
 from perdure.metrics import Registry
 from perdure.placement import MembershipRefused
 from perdure.pre_stop import SOCKET_NAME
@@ -125,6 +126,8 @@ async def serve(
             log.info("%s", note)
         for warning in (*app.warnings, *(() if options.daprd else app.daprd_only)):
             log.warning("%s", warning)
+        if too_small := warning_about(options.memory_limit):
+            log.warning("%s", too_small)
         sidecar = Sidecar(
             options, app, changes, components, policy_changes, environ, embedded_jobs, stopper
         )
@@ -336,7 +339,8 @@ class Sidecar:
         largest = policy.max_request_size
         setting = "payloadOffload.maxDispatchSize" if policy.offload else "--max-body-size"
         router = Router(handlers, access, daprd.grpc.handler if daprd else None)
-        grpc_server = create_server(options.grpc_server, router, MessageLimits(largest, setting))
+        limits = MessageLimits(largest, setting, self._settings.memory_share)
+        grpc_server = create_server(options.grpc_server, router, limits)
         http = HttpApi(
             backend, workflows, metadata, access, largest, shutdown, daprd.http if daprd else None
         )

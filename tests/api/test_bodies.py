@@ -116,7 +116,7 @@ async def test_large_bodies_take_turns_and_small_ones_go_past_them(form, monkeyp
     async with served() as route:
         at_once = 4 if form == "sized" else 1
         posts = [asyncio.create_task(post()) for _ in range(at_once + 8)]
-        await route.until(lambda: (route.held, route.bodies._waiting) == (at_once * size, 8))
+        await route.until(lambda: (route.held, route.bodies._room.waiting) == (at_once * size, 8))
 
         assert await route.post(chunks(10)) == (200, "10")
         assert (await route.post(b"x" * 70_000))[0] == 503

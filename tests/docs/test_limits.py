@@ -13,8 +13,12 @@ from perdure.manifests.source import documents, files
 from perdure.transport import protocol
 from perdure_cli.replay import lines
 from perdure_sidecar.api import bodies, long_polls, metadata, workflows
-from perdure_sidecar.api.grpc.native import budget, connection
-from perdure_sidecar.api.grpc.native.requests import ARRIVAL_TIMEOUT_SECONDS
+from perdure_sidecar.api.grpc.native import connection
+from perdure_sidecar.api.grpc.native.requests import (
+    ARRIVAL_TIMEOUT_SECONDS,
+    BUDGET_BYTES,
+    MAX_WAITING,
+)
 from perdure_sidecar.api.management import requests
 from perdure_sidecar.core import (
     cron,
@@ -63,8 +67,8 @@ FIGURES = {
     "Requests that are waiting in that way": [bodies.MAX_WAITING],
     "The time for such a body": [bodies.READ_TIMEOUT_SECONDS],
     "The strings, commas": [requests.MAX_JSON_TOKENS, requests.MAX_OUTPUT_TOKENS],
-    "The messages over 60 KiB": [budget.BUDGET_BYTES],
-    "Requests, or relayed calls": [budget.MAX_WAITING],
+    "The messages over 60 KiB": [BUDGET_BYTES],
+    "Requests, or relayed calls": [MAX_WAITING],
     "A pause inside such a message": [ARRIVAL_TIMEOUT_SECONDS],
     "The open calls of one connection": [connection.MAX_STREAMS],
     "An error's message": [limits.MAX_REASON_BYTES],

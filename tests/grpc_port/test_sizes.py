@@ -15,7 +15,7 @@ from perdure_sidecar.api.grpc import grpcio_server
 from perdure_sidecar.api.grpc.calls import CallFailed
 from perdure_sidecar.api.grpc.limits import MessageLimits
 from perdure_sidecar.api.grpc.methods import Traffic
-from perdure_sidecar.api.grpc.native import budget, requests, wire
+from perdure_sidecar.api.grpc.native import requests, wire
 from perdure_sidecar.api.grpc_codes import Code
 from tests.grpc_port.peers import framed, peer_of, request_of, until
 from tests.support.hub import refused
@@ -63,9 +63,10 @@ async def test_a_sender_that_pauses_inside_a_message_holds_nobody_up_for_good(ap
 
 
 @only_native
-async def test_large_requests_wait_for_room_while_everything_else_goes_on(app, monkeypatch):
-    monkeypatch.setattr(budget, "BUDGET_BYTES", 1 << 20)
-    monkeypatch.setattr(budget, "MAX_WAITING", 3)
+async def test_large_requests_wait_for_room_while_everything_else_goes_on(serve, monkeypatch):
+    monkeypatch.setattr("perdure_sidecar.api.grpc.native.server.BUDGET_BYTES", 1 << 20)
+    app = await serve()
+    monkeypatch.setattr(requests, "MAX_WAITING", 3)
     hold = app.channel.unary_unary("/T/Hold")
     calls = [hold(request_of(500_000)) for _ in range(6)]
     await until(lambda: app.open == 2 and any(call.done() for call in calls))
@@ -79,10 +80,11 @@ async def test_large_requests_wait_for_room_while_everything_else_goes_on(app, m
 
 
 async def test_an_answer_is_read_before_its_deadline_however_long_those_ahead_take(
-    app, monkeypatch
+    serve, monkeypatch
 ):
     """The Python SDK gives it up then and keeps its stream, so its activity would never end."""
-    monkeypatch.setattr(budget, "BUDGET_BYTES", 100_000)
+    monkeypatch.setattr("perdure_sidecar.api.grpc.native.server.BUDGET_BYTES", 100_000)
+    app = await serve()
     ahead = app.channel.unary_unary("/T/Paced")(request_of(100_000))
     await until(lambda: app.open == 1)
     await app.channel.unary_unary("/T/Answer")(request_of(100_000), timeout=3)
@@ -107,9 +109,10 @@ async def test_an_answer_that_does_not_arrive_is_reported(app, caplog, is_cancel
 
 @only_native
 @pytest.mark.parametrize("seed", range(3))
-async def test_no_way_of_ending_a_call_keeps_its_room(app, monkeypatch, seed):
+async def test_no_way_of_ending_a_call_keeps_its_room(serve, monkeypatch, seed):
     """Afterwards, only an empty budget admits a message that is larger than all of it."""
-    monkeypatch.setattr(budget, "BUDGET_BYTES", 150_000)
+    monkeypatch.setattr("perdure_sidecar.api.grpc.native.server.BUDGET_BYTES", 150_000)
+    app = await serve()
     rng, message = Random(seed), request_of(70_000)
     bodies = [framed(message), framed(message)[:65_000], framed(message) * 2, b"\xff" * 70_000]
     bodies += [framed(b"\xff" * 70_000), framed(gzip.compress(message), compressed=True)]

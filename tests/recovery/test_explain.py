@@ -7,11 +7,12 @@ import pytest
 
 from perdure.instants import SECOND, to_timestamp
 from perdure_sidecar.core import sdks
-from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.errors import NotFound, Unavailable
 from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.records import Section, Status
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.settings import Limit
+from perdure_sidecar.stores.protocol import StoreFull, StoreUnavailable
 from tests.core import driver as do
 from tests.core.driver import Core
 from tests.recovery.lab import both_paths, simulated
@@ -83,6 +84,75 @@ async def test_a_turn_and_a_limit_on_turns(lab):
         await lab.start(instance_id, "chain", {"steps": 0})
     assert await named(lab, "first") == [("turn", "chain")]
     assert await named(lab, "second") == [("limit", "chain")]
+
+
+@pytest.mark.parametrize("lost", ["scheduler", "etcd"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"fast_path": False},
+        {"global_workflow_limit": Limit(30), "global_activity_limit": Limit(None, {"echo": 30})},
+    ],
+    ids=["reminders", "permits"],
+)
+@simulated(schedulers=1)
+async def test_an_outage_of_the_scheduler(lab, settings, lost):
+    await lab.deploy(**settings)
+    await lab.begin("due", "sleeper", 10)
+    await lab.begin("later", "sleeper", 500)
+    await lab.begin("running", "chain", {"steps": 1, "seconds": 500})
+    await asyncio.sleep(1)
+    [scheduler] = lab.world.schedulers
+    if lost == "etcd":
+        scheduler.link.down = True
+    else:
+        scheduler.kill()
+    await asyncio.sleep(10)
+    await lab.start("w", "chain", {"steps": 1})
+
+    [wait] = await waits(lab)
+    assert (wait.kind, wait.name) == ("scheduler", "chain")
+    assert scheduler.address in wait.detail
+    assert lost != "etcd" or "simulated: the" in wait.detail  # It is etcd's error.
+    assert "scheduler" in (await lab.call("explain", "due")).headline
+    assert await named(lab, "later") == [("timer", "")]
+    assert await named(lab, "running") == [("activity", "echo")]
+
+
+@simulated(schedulers=1)
+async def test_in_an_outage_only_a_limit_that_needs_the_scheduler_is_put_down_to_it(lab):
+    await lab.deploy(activity_limit=Limit(1), global_activity_limit=Limit(None, {"mail": 30}))
+    lab.world.schedulers[0].kill()
+    await asyncio.sleep(10)
+    await lab.begin("mail", "fan", {"steps": 1, "seconds": 60, "name": "mail"})
+    await lab.begin("echo", "fan", {"steps": 2, "seconds": 60, "name": "echo"})
+    assert await named(lab, "mail") == [("scheduler", "mail")]
+    assert await named(lab, "echo") == [("limit", "echo"), ("activity", "echo")]
+
+
+@both_paths
+@pytest.mark.parametrize("failure", [StoreFull, StoreUnavailable])
+@simulated()
+async def test_an_outage_of_the_store(lab, fast_path, failure):
+    [sidecar] = await lab.deploy(fast_path=fast_path)
+    await lab.begin("due", "sleeper", 5)
+    await lab.begin("answered", "chain", {"steps": 1, "seconds": 5})
+    await lab.begin("running", "chain", {"steps": 1, "seconds": 500})
+    sidecar.link.outage, sidecar.link.refuses = failure, lambda method, *_: method == "commit"
+    await asyncio.sleep(40)
+    for instance_id in ("due", "answered"):
+        assert "state store" in (await lab.call("explain", instance_id)).headline
+    assert await named(lab, "running") == [("activity", "echo")]
+
+    sidecar.link.down = True
+    with pytest.raises(Unavailable, match="The state store is unavailable"):
+        await lab.call("explain", "due")
+
+    sidecar.link.down, sidecar.link.refuses = False, lambda *_: False
+    await lab.outputs(["due", "answered"], within=60)
+    HeldTurns(sidecar)
+    await lab.start("w", "chain", {"steps": 0})
+    assert await named(lab) == [("turn", "chain")]
 
 
 @simulated()

@@ -5,6 +5,7 @@ from fractions import Fraction
 from pathlib import PurePosixPath
 from typing import Any
 
+from perdure.memory import warning_about
 from perdure.pre_stop import SECONDS_VARIABLE
 from perdure.units import parse_bool, parse_duration, parse_quantity
 from perdure_operator.annotations import (
@@ -297,6 +298,8 @@ class SidecarPlan:
             for kind, text in texts.items():
                 if text:
                     resources.setdefault(f"{kind}s", {})[resource] = text
+        if too_small := warning_about(self._read("sidecar-memory-limit", values.memory, 0)):
+            self.warnings.append(too_small)
         return resources
 
     def _default_request(self, resource: str) -> str | None:

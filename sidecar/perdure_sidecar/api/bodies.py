@@ -28,7 +28,6 @@ class Bodies:
     def __init__(self, max_body_size: int) -> None:
         self._max_body_size = max(max_body_size, 0)
         self._room = ByteSemaphore(MAX_HELD_BYTES)
-        self._waiting = 0
 
     @asynccontextmanager
     async def of(self, request: web.Request) -> AsyncIterator[bytes]:
@@ -62,16 +61,12 @@ class Bodies:
         return False
 
     async def _wait_for_room(self, request: web.Request, held: AsyncExitStack) -> None:
-        if self._waiting >= MAX_WAITING:
+        if self._room.waiting >= MAX_WAITING:
             message = f"{MAX_WAITING} large bodies are waiting to be read. Try again shortly."
             raise ApiError(503, "ERR_BODY_READ", message)
         size = None if "Content-Encoding" in request.headers else request.content_length
-        self._waiting += 1
-        try:
-            room = self._room.holding(size or self._max_body_size or MAX_HELD_BYTES)
-            await held.enter_async_context(room)
-        finally:
-            self._waiting -= 1
+        room = self._room.holding(size or self._max_body_size or MAX_HELD_BYTES)
+        await held.enter_async_context(room)
 
     def _check(self, size: int) -> None:
         if 0 < self._max_body_size < size:

@@ -55,6 +55,11 @@ class RemoteJobs:
         """Those of the replicas that are connected and ready."""
         return [link.address for link in self._links if not link.trouble]
 
+    @property
+    def outage(self) -> str:
+        troubles = (f"{link.address}: {link.trouble}" for link in self._links)
+        return "" if self.connected_addresses else " ".join(troubles)
+
     async def run(self, listener: JobListener) -> None:
         self._running = True
         try:

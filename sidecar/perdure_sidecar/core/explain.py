@@ -61,6 +61,8 @@ def _headline(instance: Instance, waits: Sequence[Waiting]) -> str:
         "stall": f"Stalled: {_STALLS.get(name, name)}",
         "suspended": "Suspended",
         "absent_app": f"Waiting for app {first.app_id!r}, which is not running",
+        "store": "Waiting for the state store, which is refusing writes",
+        "scheduler": "Waiting for the scheduler, which is unavailable",
         "worker": "Waiting for a worker to connect",
         "limit": "Held back by a concurrency limit",
         "max_running": "Waiting for a slot under maxRunning",

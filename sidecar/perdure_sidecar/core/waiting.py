@@ -17,6 +17,7 @@ from perdure_sidecar.core import deliveries, retention, stalls, starts
 from perdure_sidecar.core.earlier_waits import left_behind
 from perdure_sidecar.core.instance import Instance
 from perdure_sidecar.core.ledger import TaskKey, other_app
+from perdure_sidecar.core.outages import Outage
 from perdure_sidecar.core.places import QueuePlace, behind_rate, roughly, with_place
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.sdks import ReceiveLimit
@@ -25,8 +26,8 @@ from perdure_sidecar.core.view import reason_name
 Waiting = st.Explanation.Waiting
 
 _MOST_PRESSING_FIRST = (
-    *("blob", "stall", "suspended", "max_running", "absent_app", "worker", "limit", "rate"),
-    *("start", "turn", "activity", "child", "event", "timer", "earlier_event"),
+    *("blob", "stall", "suspended", "store", "scheduler", "max_running", "absent_app", "worker"),
+    *("limit", "rate", "start", "turn", "activity", "child", "event", "timer", "earlier_event"),
 )
 
 
@@ -55,6 +56,10 @@ class Surroundings(NamedTuple):
     activity_places: Mapping[TaskKey, QueuePlace] = MappingProxyType({})
     """These two are for work that is queued under a rate or under priorities."""
     now: Instant = 0
+    outage: Outage | None = None
+    """It keeps timers from firing."""
+    outage_for: Callable[[TaskKey | None], Outage | None] = lambda _: None
+    """The one that holds up an activity, or with None the next turn."""
 
 
 def waits_of(
@@ -78,6 +83,8 @@ def waits_of(
         )
         if all(wait.kind == "earlier_event" for wait in waits):
             waits.append(_unnamed_event(instance))
+        if around.outage and not (instance.stalled or instance.header.suspended):
+            waits = [around.outage.in_place_of(wait, around.now) for wait in waits]
     return sorted(waits, key=lambda wait: (_MOST_PRESSING_FIRST.index(wait.kind), wait.since))
 
 
@@ -160,6 +167,8 @@ def _of_turn(instance: Instance, around: Surroundings, policy: Policy) -> Iterat
     name, since = instance.summary.name, _at(oldest)
     if not around.has_worker:
         yield _no_worker(name, since, policy)
+    elif outage := around.outage_for(None):
+        yield outage.wait(name, since)
     elif (place := around.turn_place) and place.rate:
         wait = behind_rate(name, since, "workflowPolicies", place, place.rate)
         yield with_place(wait, place, around.now)
@@ -255,6 +264,8 @@ def _of_activities(
                 wait.detail, wait.remedy = record.held.cause, record.held.remedy
         elif not around.can_run_activities:
             wait = _no_worker(task.name, since, policy)
+        elif outage := around.outage_for(key):
+            wait = outage.wait(task.name, since)
         elif (place := around.activity_places.get(key)) and place.rate:
             wait = behind_rate(task.name, since, "activityPolicies", place, place.rate)
             wait = with_place(wait, place, around.now)

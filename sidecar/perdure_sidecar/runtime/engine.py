@@ -188,7 +188,7 @@ class Engine:
             context, cache, dispatcher, activities, reconciler, router, peers
         )
         explainer = Explainer(
-            context, dispatcher, permits, turns, activities, peers, repairs, slots
+            context, dispatcher, permits, turns, activities, peers, repairs, slots, jobs
         )
         missing = MissingActivities(context, cache, pool, activities, hosts, peers, stalls)
         self._handler = LocalHandler(

@@ -7,6 +7,8 @@ from perdure.metrics import DEFAULT_LATENCY_BUCKETS
 from perdure_sidecar.core.access import Access
 from perdure_sidecar.core.policy import Policy
 
+CACHE_BYTES = 64 << 20
+
 
 @dataclass(frozen=True, slots=True)
 class Periods:
@@ -75,7 +77,9 @@ class Settings:
     access: Access | None = None
     """What other apps may do. None lets them do anything."""
     periods: Periods = Periods()
-    cache_bytes: int = 64 << 20
+    memory_share: float = 1.0
+    """Under a small memory limit, the part of its full size that each budget in bytes gets."""
+    cache_bytes: int = CACHE_BYTES
     """For instances kept in memory. Past it, the least recently used are unloaded."""
     latency_buckets: Sequence[float] = DEFAULT_LATENCY_BUCKETS
     execution_buckets: Sequence[float] = DEFAULT_LATENCY_BUCKETS

@@ -35,6 +35,8 @@ FRESH_SECONDS = 0.1
 """For this long after a probe has failed, calls fail without another."""
 PROBE_INTERVAL = 0.5
 """Seconds between probes when no call asks for one, and between retries on a full store."""
+FAILURE_MEMORY_SECONDS = 30.0
+"""Work retries a failed write sooner than this, so an older failure is holding nothing up."""
 
 
 class CircuitBreaker(ForwardingStore):
@@ -57,12 +59,19 @@ class CircuitBreaker(ForwardingStore):
         self._probed = asyncio.Event()
         self._retries: deque[asyncio.Future[None]] = deque()
         self._retry_held = asyncio.Event()
+        self._write_failure: tuple[float, str] | None = None
         self.full = False
         """Whether a write has found no room, and none but purges has succeeded since."""
 
     @property
     def reachable(self) -> bool:
         return self._outage is None
+
+    @property
+    def write_failure(self) -> str | None:
+        """Why the latest write failed, if it did so lately."""
+        at, cause = self._write_failure or (-inf, None)
+        return cause if self._clock.monotonic() - at < FAILURE_MEMORY_SECONDS else None
 
     async def may_retry(self) -> None:
         """Returns at once, unless the store is unreachable or full."""
@@ -108,9 +117,12 @@ class CircuitBreaker(ForwardingStore):
     async def commit(self, write: Write) -> None:
         try:
             await self._call(self._store.commit, write)
-        except StoreFull:
-            self.full = True
+        except StoreUnavailable as error:
+            self._write_failure = self._clock.monotonic(), str(error)
+            self.full |= isinstance(error, StoreFull)
             raise
+        if self._write_failure and not write.is_purge:
+            self._write_failure = None
         if self.full and not write.is_purge:
             self.full = False
             self.release_retries()

@@ -11,7 +11,7 @@ const SHOWN_WAITS = 3;
 const KINDS = { absent_app: "absent app", max_running: "maxRunning", earlier_event: "earlier wait" };
 const POLICIES = { limit: "this limit", rate: "this rate", max_running: "this maxRunning" };
 /** These do not end by themselves. */
-const TROUBLE = ["worker", "absent_app", "blob", "stall"];
+const TROUBLE = ["store", "scheduler", "worker", "absent_app", "blob", "stall"];
 
 const remedy = (text) => h("span.remedy", {}, prose(text));
 

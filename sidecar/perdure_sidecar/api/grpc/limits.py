@@ -27,6 +27,8 @@ class MessageLimits:
     """Zero or less means no limit."""
     setting: str = "--max-body-size"
     """What raises it."""
+    memory_share: float = 1.0
+    """Scales how many bytes of large messages are read at once."""
 
     def largest(self, traffic: Traffic) -> int:
         if self.max_request_size <= 0:

@@ -79,4 +79,5 @@ class OutcomeSender:
         self._size += size
         if abs(size) >= LARGE_BYTES:
             self._dispatcher.large_answers.add(size)
-        self._dispatcher.hold_activities(self._size > MAX_UNDELIVERED_BYTES)
+        most = MAX_UNDELIVERED_BYTES * self._context.settings.memory_share
+        self._dispatcher.hold_activities(self._size > most)

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
+from perdure.jobs import Jobs
 from perdure.limits import ACTIVITY, WORKFLOW, LimitKey
 from perdure.wire import state_pb2 as st
 from perdure.wire.peers_pb2 import SlotQuery
 from perdure_sidecar.core import sdks
-from perdure_sidecar.core.errors import NotFound
+from perdure_sidecar.core.errors import NotFound, Unavailable
 from perdure_sidecar.core.explain import explain
 from perdure_sidecar.core.ledger import TaskKey
+from perdure_sidecar.core.outages import Outage
 from perdure_sidecar.core.waiting import Surroundings
 from perdure_sidecar.runtime.activities.driver import ActivityDriver
 from perdure_sidecar.runtime.activities.state import Stage
@@ -39,9 +41,15 @@ class Explainer:
     _peers: Peers
     _repairs: Repairs
     _slots: Slots
+    _jobs: Jobs
 
     async def explain(self, instance_id: str) -> st.Explanation:
-        instance = await read_instance(self._context.store, instance_id)
+        try:
+            instance = await read_instance(self._context.store, instance_id)
+        except Unavailable as error:
+            raise Unavailable(
+                f"The state store is unavailable, and every workflow waits for it. {error}"
+            ) from error
         if instance is None:
             raise NotFound(f"workflow instance {instance_id!r} not found")
         place = await self._slots.place_of(instance)
@@ -69,6 +77,23 @@ class Explainer:
         is_full = policy.has_window and not any(w.room_for_activities() for w in workers)
         queued = self._turns.is_queued(instance_id)
         limits = (worker.receive_limit for worker in self._dispatcher.workers)
+        of_store, of_scheduler = self._store_outage(), self._scheduler_outage()
+
+        def outage_for(key: TaskKey | None) -> Outage | None:
+            if key is None:
+                work = LimitKey(WORKFLOW, instance.summary.name)
+                stage = Stage.WAITING if queued else Stage.RUNNING
+                stage = stage if self._turns.is_under_way(instance_id) else Stage.ARMED
+            else:
+                work = LimitKey(ACTIVITY, instance.ledger.activities[key].name)
+                stage = runs[key].stage if key in runs else Stage.ARMED
+            if stage is Stage.WAITING and self._permits.has_lapsed_for(work):
+                return of_scheduler
+            if stage is Stage.ARMED:  # A reminder is to start it.
+                return of_store or of_scheduler
+            is_stored_next = stage is Stage.DELIVERING or (key is None and not queued)
+            return of_store if is_stored_next else None
+
         around = Surroundings(
             has_worker=self._dispatcher.has_worker,
             can_run_activities=self._activities.can_run,
@@ -87,5 +112,16 @@ class Explainer:
             turn_place=next(iter(of_turns.values()), None),
             activity_places=places,
             now=clock.now(),
+            outage=of_store or of_scheduler,
+            outage_for=outage_for,
         )
         return explain(instance, around, policy)
+
+    def _store_outage(self) -> Outage | None:
+        cause = self._context.store.write_failure
+        return Outage("store", cause) if cause else None
+
+    def _scheduler_outage(self) -> Outage | None:
+        no_lease = "None has renewed this sidecar's lease." if self._permits.lapsed else ""
+        cause = self._jobs.outage or no_lease
+        return Outage("scheduler", cause) if cause else None

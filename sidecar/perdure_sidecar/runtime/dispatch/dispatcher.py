@@ -79,7 +79,7 @@ class Dispatcher:
         self.turns, self.activities, self.workers = pool.turns, pool.activities, pool.workers
         self._size_breaker = SizeBreaker(context.clock)
         self._isolation = Isolation(context, pool, self._enqueue, self.pump)
-        self.large_answers = LargeAnswers(context.clock)
+        self.large_answers = LargeAnswers(context.clock, context.settings.memory_share)
         self._out: dict[str, Work] = {}
         self._serials = count(1)
         self._seen_peers: OrderedDict[str, None] = OrderedDict()

@@ -24,20 +24,21 @@ class LargeAnswers:
     reply to a large one, which keeps the gRPC server from reading more of them.
     """
 
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, memory_share: float = 1.0) -> None:
+        self._most = MAX_UNSTORED_BYTES * memory_share
         self._clock = clock
         self._moved_at = 0.0
         self._size = 0
         self._has_room = asyncio.Event()
         self._has_room.set()
-        self._committing = ByteSemaphore(MAX_COMMITTING_BYTES)
+        self._committing = ByteSemaphore(int(MAX_COMMITTING_BYTES * memory_share))
 
     def add(self, size: int) -> None:
         """A negative size is that of an answer which has been dealt with."""
         if size < 0 or self._has_room.is_set():
             self._moved_at = self._clock.monotonic()
         self._size += size
-        (self._has_room.set if self._size <= MAX_UNSTORED_BYTES else self._has_room.clear)()
+        (self._has_room.set if self._size <= self._most else self._has_room.clear)()
 
     async def room(self) -> None:
         await asyncio.sleep(0)  # The answer that was just taken is counted by then.

@@ -147,6 +147,17 @@ class Permits:
         scope = "max" if own is not None and queue.out >= own else "globalMax"
         return f"{scope}Concurrent{kind.title()}Invocations"
 
+    @property
+    def lapsed(self) -> bool:
+        return self._lapsed
+
+    def has_lapsed_for(self, work: LimitKey) -> bool:
+        """Whether such work needs a permit, and the permits have gone with the lease."""
+        policy = self._context.settings.policy
+        of_name = policy.for_workflow if work.kind == WORKFLOW else policy.for_activity
+        is_limited = not {work, LimitKey(work.kind)}.isdisjoint(self._keys())
+        return self._lapsed and (is_limited or of_name(work.name).rate_limit is not None)
+
     def overview(self) -> list[LimitUse]:
         """What is in flight and waiting is this sidecar's part."""
         self.check_lease()

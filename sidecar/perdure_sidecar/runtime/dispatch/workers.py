@@ -379,7 +379,8 @@ class Worker:
 
         while self._deferred:
             size = self._deferred[0][1].size
-            if self._deferred_bytes and self._deferred_bytes + size > MAX_DEFERRED_BYTES:
+            most = MAX_DEFERRED_BYTES * self._context.settings.memory_share
+            if self._deferred_bytes and self._deferred_bytes + size > most:
                 return
             self._deferred_bytes += size
             self._context.tasks.spawn(build(*self._deferred.popleft()), "work item")

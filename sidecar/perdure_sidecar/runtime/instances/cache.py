@@ -81,7 +81,7 @@ class InstanceCache:
         """Whether this sidecar is sure of owning its shards, and so of what it has cached."""
         self._size = 0
         self._accepted = AcceptedOutcomes()
-        self._loads = Loads(context.store)
+        self._loads = Loads(context.store, context.settings.memory_share)
         context.metrics.before_scrape(lambda: context.metrics.cache_size.set(self._size))
 
     @property

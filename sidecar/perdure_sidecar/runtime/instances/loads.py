@@ -22,7 +22,8 @@ class Loads:
     how many are read at once.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, memory_share: float) -> None:
+        self._most = MAX_BYTES_AT_ONCE * memory_share
         self._store = store
         self._line = asyncio.Lock()
         self._one_ended = asyncio.Event()
@@ -31,7 +32,7 @@ class Loads:
 
     async def load(self, instance_id: str) -> Instance | None:
         async with self._line:
-            while self._running >= min(MAX_AT_ONCE, MAX_BYTES_AT_ONCE / self._expected):
+            while self._running >= min(MAX_AT_ONCE, self._most / self._expected):
                 self._one_ended.clear()
                 await self._one_ended.wait()
             self._running += 1

@@ -86,8 +86,9 @@ class OutboxSender:
     def __post_init__(self) -> None:
         self._deliveries: dict[str, _Delivery] = {}
         self._accepted = AcceptedActivities(self._context, self._router, self.deliver)
-        self._restoring = ByteSemaphore(MAX_RESTORED_BYTES)
-        self._sending = ByteSemaphore(MAX_SENDING_BYTES)
+        share = self._context.settings.memory_share
+        self._restoring = ByteSemaphore(int(MAX_RESTORED_BYTES * share))
+        self._sending = ByteSemaphore(int(MAX_SENDING_BYTES * share))
         self._context.metrics.before_scrape(self._measure)
 
     def deliver(self, instance_id: str) -> None:

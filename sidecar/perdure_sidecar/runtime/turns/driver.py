@@ -77,6 +77,9 @@ class TurnDriver:
         drive = self._drives.get(instance_id)
         return bool(drive and drive.work and drive.work.worker is None)
 
+    def is_under_way(self, instance_id: str) -> bool:
+        return instance_id in self._drives
+
     def gave_up(self, instance_id: str) -> bool:
         """Whether its last turn kept failing, and nothing has woken it since."""
         return instance_id in self._given_up

@@ -45,7 +45,8 @@ class Folds:
         return bool(held) if task is None else task in held
 
     def has_room(self, instance_id: str) -> bool:
-        return self._size < MAX_HELD_BYTES and len(self._held.get(instance_id, ())) < MAX_HELD
+        most = MAX_HELD_BYTES * self._context.settings.memory_share
+        return self._size < most and len(self._held.get(instance_id, ())) < MAX_HELD
 
     def hold(self, instance_id: str, task: TaskKey, event: bytes) -> asyncio.Future[bool]:
         """Resolves to whether a turn committed it. A repeat gets the same answer as the first."""

@@ -9,12 +9,12 @@ from typing import Any
 
 import ngh2
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure_sidecar.api.access import TOKEN_HEADER
 from perdure_sidecar.api.grpc.calls import MAX_METADATA_BYTES, CallClosed, Metadata
 from perdure_sidecar.api.grpc.limits import MessageLimits
 from perdure_sidecar.api.grpc.methods import Traffic, refusing, status_of
 from perdure_sidecar.api.grpc.native import wire
-from perdure_sidecar.api.grpc.native.budget import Budget
 from perdure_sidecar.api.grpc.native.link import Link
 from perdure_sidecar.api.grpc.native.requests import SMALL_BYTES, Requests
 from perdure_sidecar.api.grpc.router import Router
@@ -45,7 +45,7 @@ class Service:
 
     router: Router
     limits: MessageLimits
-    budgets: Mapping[Traffic, Budget]
+    budgets: Mapping[Traffic, ByteSemaphore]
     tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
 

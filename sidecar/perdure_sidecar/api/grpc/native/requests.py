@@ -3,16 +3,20 @@
 import asyncio
 from io import BytesIO
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure_sidecar.api.grpc.calls import CallFailed
 from perdure_sidecar.api.grpc.limits import MessageLimits
 from perdure_sidecar.api.grpc.methods import Method, Traffic
 from perdure_sidecar.api.grpc.native import wire
-from perdure_sidecar.api.grpc.native.budget import Budget
 from perdure_sidecar.api.grpc.native.link import Link
 from perdure_sidecar.api.grpc_codes import Code
 
 SMALL_BYTES = 60 << 10
 """Such a message fits in the window that a stream starts with, so it arrives unasked."""
+BUDGET_BYTES = 16 << 20
+"""For the larger messages of one kind of traffic. One that waits stays with its sender."""
+MAX_WAITING = 1024
+"""Each message that waits holds the part of it that HTTP/2 lets a sender send unasked."""
 ARRIVAL_TIMEOUT_SECONDS = 30.0
 """A sender that pauses this long inside a message loses its call, and its part of the budget."""
 SHARE_OF_DEADLINE = 1 / 3
@@ -38,7 +42,7 @@ class Requests:
         encoding: bytes,
         *,
         limits: MessageLimits,
-        budget: Budget,
+        budget: ByteSemaphore,
         time_remaining: float | None,
     ) -> None:
         self._link = link
@@ -101,8 +105,14 @@ class Requests:
 
     async def _reserve(self, size: int) -> None:
         self.release()
+        # A worker sends an answer only once, so one is never refused for want of room.
+        if self._method.traffic is not Traffic.ANSWER and self._budget.waiting >= MAX_WAITING:
+            raise CallFailed(
+                Code.RESOURCE_EXHAUSTED,
+                f"{MAX_WAITING} large requests are waiting to be read. Send fewer at once.",
+            )
         by = self._admit_by
-        await self._budget.reserve(size, None if by is None else by - self._link.loop.time())
+        await self._budget.acquire(size, None if by is None else by - self._link.loop.time())
         self._reserved = size
 
     async def _decompress(self, message: bytes) -> bytes:

@@ -5,11 +5,12 @@ import socket
 from collections.abc import Sequence
 from functools import partial
 
+from perdure.byte_semaphore import ByteSemaphore
 from perdure_sidecar.api.grpc.limits import MessageLimits
 from perdure_sidecar.api.grpc.methods import Traffic
-from perdure_sidecar.api.grpc.native.budget import Budget
 from perdure_sidecar.api.grpc.native.call import Service
 from perdure_sidecar.api.grpc.native.connection import Connection
+from perdure_sidecar.api.grpc.native.requests import BUDGET_BYTES
 from perdure_sidecar.api.grpc.router import Router
 
 
@@ -17,8 +18,8 @@ class NativeServer:
     """A `GrpcServer` that has no threads: it reads, serves and writes on the event loop."""
 
     def __init__(self, router: Router, limits: MessageLimits) -> None:
-        # A worker sends an answer only once, so one is never refused for want of room.
-        budgets = {traffic: Budget(may_refuse=traffic is not Traffic.ANSWER) for traffic in Traffic}
+        size = int(BUDGET_BYTES * limits.memory_share)
+        budgets = {traffic: ByteSemaphore(size) for traffic in Traffic}
         self._service = Service(router, limits, budgets)
         self._listeners: list[asyncio.Server] = []
         self._connections: set[Connection] = set()
