@@ -225,10 +225,12 @@ def test_the_dashboard_is_optional_and_labelled_for_grafana():
     assert found["data"] == {"perdure-workflows.json": (CHART / "files/dashboard.json").read_text()}
 
 
-def test_the_alerts_name_metrics_and_statuses_that_exist():
+def test_the_alerts_and_the_dashboard_name_metrics_and_statuses_that_exist():
     groups = render(IMAGE, values=TUNED)["PrometheusRule/perdure-alerts"]["spec"]["groups"]
     expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
+    panels = (CHART / "files" / "dashboard.json").read_text()
     metrics = re.findall(r"(?:dapr_runtime_workflow_|dapr_scheduler_|perdure_)(\w+)", expressions)
+    metrics += re.findall(r"(?:dapr|perdure)_scheduler_(\w+)", panels)
     statuses = "|".join(re.findall(r'(?:status|state)=~?"(.*?)"', expressions)).split("|")
     parts = (CHART.parents[1] / part for part in ("sidecar", "scheduler", "operator"))
     source = "".join(path.read_text() for part in parts for path in part.rglob("*.py"))

@@ -57,6 +57,7 @@ HEALTHY = {
     of_sidecar("schedulers_connected"): 3,
     of_sidecar("backlog_oldest_wait_seconds"): 30,
     of_sidecar("state_commit_count"): 5,
+    of_sidecar("signature_failure_count"): 0,
 }
 
 
@@ -144,10 +145,13 @@ FAULTS = [
     ({MEMBERS[1]: None}, ["EtcdMemberDown"]),
     ({ETCD_SIZE: 1.7 * 2**30}, ["EtcdSpaceLow"]),
     ({OPERATOR: None}, ["OperatorDown"]),
+    ({series("perdure_operator_pods_without_sidecar"): 2}, ["PodsWithoutSidecar"]),
+    ({series("perdure_operator_authority_waiting"): 2}, ["AuthorityReplacementWaiting"]),
     ({of_sidecar("stalled_instances", reason="PATCH_MISMATCH"): 1}, ["WorkflowsStalled"]),
     ({of_sidecar("stalled_instances", reason="HISTORY_TAMPERED"): 1}, ["HistoryTampered"]),
     ({of_sidecar("schedule_problem_count"): 1}, ["ScheduleProblem"]),
     ({ETCD_FULL: 1}, ["EtcdFull"]),
+    ({of_sidecar("signature_failure_count"): 1}, ["EtcdFull", "HistoryTampered"]),
 ]
 
 

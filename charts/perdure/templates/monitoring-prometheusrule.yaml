@@ -44,11 +44,17 @@ spec:
             summary: {{ "Workflows of {{ $labels.app_id }} are stalled as {{ $labels.reason }}." | quote }}
             description: {{ "`perdure workflow list --filter-stall-reason {{ $labels.reason }}` lists them with their remedy." | quote }}
         - alert: PerdureHistoryTampered
-          expr: max by (namespace, app_id) (dapr_runtime_workflow_stalled_instances{reason="HISTORY_TAMPERED"}) > 0
+          # The counter also sees a finished workflow, which cannot stall.
+          expr: |-
+            max by (namespace, app_id) (
+              dapr_runtime_workflow_stalled_instances{reason="HISTORY_TAMPERED"}
+                or
+              increase(dapr_runtime_workflow_signature_failure_count[15m])
+            ) > 0
           labels: {severity: critical}
           annotations:
             summary: {{ "Stored workflows of {{ $labels.app_id }} do not match their signatures." | quote }}
-            description: They have stalled. Find out who wrote to the state store, or whether a root certificate is missing.
+            description: They do not run. Find out who wrote to the state store, or whether a root certificate is missing.
         - alert: PerdureScheduleProblem
           # A schedule's series begins at its first problem, which `increase` alone would miss.
           expr: |-
@@ -153,4 +159,18 @@ spec:
           annotations:
             summary: No operator replica is running, or none is being scraped.
             description: No pod with a sidecar can start, and certificates are not renewed.
+        - alert: PerdurePodsWithoutSidecar
+          expr: max(perdure_operator_pods_without_sidecar) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: Some pods ask for a sidecar and have none.
+            description: An Event names each of them. Restart them.
+        - alert: PerdureAuthorityReplacementWaiting
+          expr: max(perdure_operator_authority_waiting) > 0
+          for: 1h
+          labels: {severity: warning}
+          annotations:
+            summary: The replacement of the certificate authority is held up.
+            description: The old authority is still trusted. Find out what the replacement waits for.
 {{- end }}
