@@ -61,4 +61,5 @@ def stamp_of(path: Path) -> tuple[int, int, int] | None:
         status = path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
+    # Unlike the time of the last write, this one also moves when a file is made readable again.
+    return status.st_ino, status.st_ctime_ns, status.st_size
