@@ -53,6 +53,7 @@ def test_calls_are_denied_and_allowed_as_the_file_changes(tmp_path):
             tls=authority.issue(Identity("default", app_id)),
             app_id=app_id,
             components=[guard],
+            features=["WorkflowHistorySigning"],
             fast_path=app_id == "orders",
         )
         for app_id in ("orders", "payments")
@@ -69,7 +70,7 @@ def test_calls_are_denied_and_allowed_as_the_file_changes(tmp_path):
             return metadata.get("workflowAccessPolicies")
 
         assert (policies_of(orders), policies_of(payments)) == (None, [{"name": "guard"}])
-        assert client.run("order", ["charge"]) == "done"
+        assert client.run("order", ["charge"]) == client.run("order", ["check", "refund"]) == "done"
         assert client.run("order", ["order"]) == client.run("order", ["refund"]) == DENIED
         with pytest.raises(
             grpc.RpcError, match="operation 'schedule' on workflow 'order'"
