@@ -62,3 +62,21 @@ def test_a_bad_value_is_refused_by_name(namespace):
 
     with pytest.raises(AssertionError, match=r"spec\.workflow\.stateRetentionPolicy\.completed"):
         namespace.apply(in_days)
+
+
+def test_a_misspelt_gate_is_refused_with_the_right_spelling(namespace):
+    misspelt = [{"name": "WorkflowFastPath", "enabled": True}]
+
+    with pytest.raises(AssertionError, match=r"denied the request: .*WorkflowsFastPath"):
+        namespace.apply(manifests.configuration("misspelt", features=misspelt))
+
+    assert "misspelt" not in namespace.kubectl("get", "configurations.dapr.io")
+
+
+def test_a_misspelt_key_in_the_annotation_is_refused(namespace):
+    namespace.apply(manifests.configuration("annotated"))
+
+    with pytest.raises(AssertionError, match=r"annotation perdure\.io/workflow.*activityPolicy"):
+        namespace.kubectl(
+            "annotate", "configuration/annotated", "perdure.io/workflow=activityPolicy: []"
+        )

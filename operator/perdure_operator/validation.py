@@ -5,7 +5,7 @@ status, so that files can be applied in any order.
 """
 
 from perdure.logs import printable
-from perdure.manifests.delivered import own_annotations
+from perdure.manifests.delivered import essentials, own_annotations
 from perdure_operator.kube import Object
 from perdure_operator.review import review
 
@@ -18,17 +18,13 @@ def validate(request: Object, beside_dapr: bool) -> Object:
     if resource.get("kind") != "Configuration" or (beside_dapr and not own_annotations(resource)):
         return {"allowed": True}
     # One that was stored while the operator was down must not block labels or finalizers.
-    if before and _settings(before) == _settings(resource):
+    if before and essentials(before) == essentials(resource):
         return {"allowed": True}
     reviewed = review(resource, beside_dapr)
     response: Object = {"allowed": not reviewed.problems, "warnings": _shown(reviewed.warnings)}
     if reviewed.problems:
         response["status"] = {"code": 400, "message": "\n".join(_shown(reviewed.problems))}
     return response
-
-
-def _settings(resource: Object) -> tuple[object, ...]:
-    return resource.get("spec"), own_annotations(resource)
 
 
 def _shown(findings: list[str]) -> list[str]:

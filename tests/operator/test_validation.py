@@ -97,6 +97,10 @@ async def test_apply_refuses_what_is_wrong_in_itself_and_nothing_else(api_server
             with pytest.raises(KubeError, match=f"{ANNOTATION}.*activityPolicy"):
                 await kube.create(CONFIGURATIONS, shop, wrong)
 
+            misplaced = configuration({"stateRetentionPolicy": {"completed": "1h"}}, shop)
+            with pytest.raises(KubeError, match=r"denied the request: .*stateRetentionPolicy"):
+                await kube.create(CONFIGURATIONS, shop, misplaced)
+
             gates = ["WorkflowPayloadOffload", "WorkflowsFastPath"]
             limited = {"globalMaxConcurrentActivityInvocations": 5}
             early = {
