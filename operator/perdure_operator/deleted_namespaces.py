@@ -10,7 +10,7 @@ from perdure.transport import TransportError
 from perdure.wire import control_pb2 as wire
 from perdure_operator import pods
 from perdure_operator.kube import NAMESPACES, Kube, KubeError, Object
-from perdure_operator.schedulers import Schedulers
+from perdure_operator.pki.schedulers import Schedulers
 
 log = logging.getLogger(__name__)
 

@@ -25,12 +25,12 @@ from perdure_operator.inject import webhook
 from perdure_operator.kube import COMPONENTS, CONFIGURATIONS, NAMESPACES, Kube, KubeError, connect
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.pki.replacement import Replacement
+from perdure_operator.pki.schedulers import Schedulers
 from perdure_operator.pki.stored import DamagedAuthority
 from perdure_operator.reconcile.feed import BadSelector, Feed
 from perdure_operator.reconcile.reconciler import Reconciler
 from perdure_operator.reconcile.uninjected import UninjectedPods
 from perdure_operator.reconcile.watch import watch
-from perdure_operator.schedulers import Schedulers
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)

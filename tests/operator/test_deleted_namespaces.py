@@ -10,7 +10,7 @@ from perdure.transport.grpc import GrpcTransport
 from perdure_operator.deleted_namespaces import DeletedNamespaces
 from perdure_operator.kube import KubeError, connect
 from perdure_operator.pki.keeper import SCHEDULER_SECRET, Pki
-from perdure_operator.schedulers import Schedulers
+from perdure_operator.pki.schedulers import Schedulers
 from perdure_operator.settings import OperatorSettings
 from perdure_scheduler.control import ControlService
 from perdure_scheduler.jobs import layout

@@ -18,8 +18,8 @@ from perdure_operator import pods
 from perdure_operator.kube import Object
 from perdure_operator.pki.authority import Authority
 from perdure_operator.pki.keeper import ETCD_CLIENT, ETCD_CLIENT_SECRET
+from perdure_operator.pki.schedulers import Schedulers
 from perdure_operator.pki.stored import Authorities, Roots
-from perdure_operator.schedulers import Schedulers
 
 _PROBE_TIMEOUT_SECONDS = 5.0
 _WAITS_FOR_KUBELET = (

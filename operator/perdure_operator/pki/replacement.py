@@ -32,8 +32,8 @@ from perdure_operator.kube import (
 )
 from perdure_operator.pki.evidence import etcd_lag, scheduler_lag
 from perdure_operator.pki.keeper import Pki
+from perdure_operator.pki.schedulers import Schedulers
 from perdure_operator.pki.stored import CA_SECRET, Authorities, DamagedAuthority, Step, data_of
-from perdure_operator.schedulers import Schedulers
 from perdure_operator.settings import OperatorSettings
 
 log = logging.getLogger(__name__)
