@@ -2,6 +2,7 @@
 
 from benchmarks.rows import (
     comparison,
+    dashboard,
     exhaustion,
     growth,
     importing,
@@ -42,6 +43,7 @@ ROWS = {
     "import": importing.importing,
     "skip-time": skipping.skip_time,
     "replay": replay.replay,
+    "dashboard": dashboard.dashboard,
 }
 UNPROFILED = (
     "idle",

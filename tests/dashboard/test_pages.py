@@ -176,6 +176,7 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
     expect(page.locator("header.top")).to_contain_text("1 worker")
     page.get_by_label("ID begins with").fill("batch-")
     expect(ids).to_have_text([*done, *waiting][:1:-1])
+    expect(page.locator(".total")).to_have_text("52 workflows match")
     press(page, "Older")
     expect(ids).to_have_text(["batch-01", "batch-00"])
     page.locator(".tile", has_text="Running").click()

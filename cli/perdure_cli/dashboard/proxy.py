@@ -12,6 +12,8 @@ from perdure_cli.dashboard.apps import Apps
 READS = (
     "overview",
     "counts",
+    "total",
+    "stats",
     "instances",
     "instance",
     "history",

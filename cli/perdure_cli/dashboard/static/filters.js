@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, moment, words } from "./format.js";
-import { select } from "./parts.js";
+import { UNFINISHED, select } from "./parts.js";
 import { go, listUrl, params } from "./router.js";
 
 const NAMES = [
@@ -14,6 +14,11 @@ const NAMES = [
   "createdAfter",
   "createdBefore",
   "age",
+  "endedAfter",
+  "endedBefore",
+  "ended",
+  "cause",
+  "sort",
 ];
 const STATUSES = [
   "RUNNING",
@@ -26,17 +31,18 @@ const STATUSES = [
   "CANCELED",
 ];
 const AGES = {
-  "": "Any time",
-  "<15m": "Last 15 minutes",
-  "<1h": "Last hour",
-  "<1d": "Last 24 hours",
-  "<7d": "Last 7 days",
-  ">1h": "Over an hour ago",
-  ">1d": "Over a day ago",
-  ">7d": "Over 7 days ago",
-  ">30d": "Over 30 days ago",
+  "": "at any time",
+  "<15m": "in the last 15 minutes",
+  "<1h": "in the last hour",
+  "<1d": "in the last 24 hours",
+  "<7d": "in the last 7 days",
+  ">1h": "over an hour ago",
+  ">1d": "over a day ago",
+  ">7d": "over 7 days ago",
+  ">30d": "over 30 days ago",
 };
 const UNIT_MS = { m: 60e3, h: 3600e3, d: 86400e3 };
+const NO_END = { ended: null, endedAfter: null, endedBefore: null, sort: null };
 const TYPING_PAUSE_MS = 250;
 
 export const currentFilters = () =>
@@ -45,12 +51,15 @@ export const currentFilters = () =>
   );
 
 /** An age becomes an instant only now, so that a link to "the last hour" stays true. */
-export function apiFilters({ age, ...filters }) {
+export const apiFilters = ({ age, ended, ...filters }) =>
+  withAge(withAge(filters, "created", age), "ended", ended);
+
+function withAge(filters, time, age) {
   if (!age) return filters;
   // Ignoring either mistake would widen what a bulk action takes.
   if (!Object.hasOwn(AGES, age))
     throw new Error(`“${age}” is not an age. Use one of${Object.keys(AGES).join(" ")}.`);
-  const bound = age[0] === "<" ? "createdAfter" : "createdBefore";
+  const bound = time + (age[0] === "<" ? "After" : "Before");
   if (filters[bound]) throw new Error(`The age and ${bound} set the same bound. Remove one.`);
   const edge = new Date(Date.now() - age.slice(1, -1) * UNIT_MS[age.at(-1)]).toISOString();
   return { ...filters, [bound]: edge };
@@ -59,7 +68,19 @@ export function apiFilters({ age, ...filters }) {
 /** Read as the API reads them. */
 export const statusesIn = (text) => text?.split(",").map((each) => each.trim().toUpperCase()) ?? [];
 
-const urlWith = (changes) => listUrl({ ...currentFilters(), ...changes });
+/** As the API chooses. */
+export const sortOf = ({ sort, ended, endedAfter, endedBefore }) =>
+  sort ?? (ended || endedAfter || endedBefore ? "ended" : "created");
+
+/** An order alone is no filter. */
+export const isFiltered = () => Object.keys(currentFilters()).some((name) => name !== "sort");
+
+export const causeText = ({ errorType, step }) => [
+  h("bdi", {}, errorType || "An error"),
+  step && [" in ", h("bdi", {}, step)],
+];
+
+export const urlWith = (changes) => listUrl({ ...currentFilters(), ...changes });
 
 export function countsView(counts) {
   const { status, stallReason } = currentFilters();
@@ -69,7 +90,12 @@ export function countsView(counts) {
       "a.tile",
       {
         key: label,
-        href: urlWith({ status: current ? null : value, stallReason: null }),
+        href: urlWith({
+          status: current ? null : value,
+          stallReason: null,
+          cause: null,
+          ...(UNFINISHED.includes(value) && NO_END),
+        }),
         "data-status": value,
         "aria-current": current,
         class: number ? "" : "zero",
@@ -103,7 +129,7 @@ export function countsView(counts) {
             "a.chip",
             {
               key: reason,
-              href: urlWith({ status: "STALLED", stallReason: reason }),
+              href: urlWith({ status: "STALLED", stallReason: reason, cause: null, ...NO_END }),
               "aria-current": reason === stallReason,
             },
             words(reason),
@@ -116,7 +142,8 @@ export function countsView(counts) {
 
 let typing;
 
-export function filterForm(names) {
+/** `cause` describes the one that is filtered by, once that is known. */
+export function filterForm(names, cause) {
   const filters = currentFilters();
   const apply = (form) => {
     clearTimeout(typing);
@@ -138,12 +165,14 @@ export function filterForm(names) {
       spellcheck: "false",
       ...more,
     });
+  const chip = (name, ...text) =>
+    h("a.chip", { key: name, href: urlWith({ [name]: null }), title: "Remove" }, text, " ×");
   const bound = (name, label) =>
-    Date.parse(filters[name]) > 0 &&
-    h(
-      "a.chip",
-      { key: name, href: urlWith({ [name]: null }), title: "Remove" },
-      `${label} ${moment(Date.parse(filters[name]))} ×`,
+    Date.parse(filters[name]) > 0 && chip(name, `${label} ${moment(Date.parse(filters[name]))}`);
+  const age = (name, label) =>
+    select(
+      { key: name, name, "aria-label": label, value: filters[name] },
+      Object.fromEntries(Object.entries(AGES).map(([value, text]) => [value, `${label} ${text}`])),
     );
   return h(
     "form.filters",
@@ -156,9 +185,13 @@ export function filterForm(names) {
       names.map((value) => h("option", { value })),
     ),
     input("parent", "Parent ID"),
-    select({ name: "age", "aria-label": "Created", value: filters.age }, AGES),
-    bound("createdAfter", "After"),
-    bound("createdBefore", "Before"),
+    age("age", "Created"),
+    age("ended", "Ended"),
+    bound("createdAfter", "Created after"),
+    bound("createdBefore", "Created before"),
+    bound("endedAfter", "Ended after"),
+    bound("endedBefore", "Ended before"),
+    filters.cause && chip("cause", cause ? causeText(cause) : "One cause of failure"),
     Object.keys(filters).length > 0 && h("a.clear", { href: listUrl() }, "Clear"),
   );
 }

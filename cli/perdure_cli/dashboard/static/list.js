@@ -1,25 +1,37 @@
 // The front page: counts, limits, and one page of the workflows that match the filters.
 
 import { get } from "./api.js";
-import { bulk, statusesFor } from "./bulk.js";
+import { bulkButton } from "./bulk-buttons.js";
 import { h, redraw } from "./dom.js";
-import { apiFilters, countsView, currentFilters, filterForm } from "./filters.js";
+import {
+  apiFilters,
+  countsView,
+  currentFilters,
+  filterForm,
+  isFiltered,
+  sortOf,
+  urlWith,
+} from "./filters.js";
 import { duration, plural, words } from "./format.js";
 import { inline } from "./json.js";
 import { limitsView } from "./limits.js";
-import { FINISHED, ago, empty, statusPill } from "./parts.js";
+import { FINISHED, ago, empty, select, statusPill } from "./parts.js";
 import { Poll } from "./poll.js";
 import { go, instanceUrl, listUrl, params } from "./router.js";
+import { Seldom } from "./seldom.js";
 
 const PAGE_ROWS = 50;
 const MOST_NAMES = 200;
-/** Counting reads every instance, so the next count waits this many times its duration. */
-const COUNTS_REST = 50;
-const LONGEST_COUNTS_REST_MS = 300000;
-const COLUMNS = ["Status", "Instance ID", "Workflow", "Detail", "Created", "Duration"];
+const COLUMNS = ["Status", "Instance ID", "Workflow", "Detail", "Created", "Ended", "Duration"];
+const ORDERS = { created: "Last created first", ended: "Last ended first (finished only)" };
+const BULK = { retry: "Retry", rerun: "Rerun", terminate: "Terminate", purge: "Purge" };
+
+const subjectOfTotal = () => JSON.stringify(currentFilters());
 
 function rowView(row) {
-  const end = FINISHED.includes(row.status) ? Date.parse(row.updatedAt) : Date.now();
+  // A sidecar of the first release gives no `endedAt`.
+  const endedAt = FINISHED.includes(row.status) && (row.endedAt ?? row.updatedAt);
+  const end = endedAt ? Date.parse(endedAt) : Date.now();
   const note = row.failureMessage ?? (row.customStatus && inline(row.customStatus));
   return h(
     "tr",
@@ -50,7 +62,8 @@ function rowView(row) {
       { title: note },
       row.stallReason ? h("span.stall", {}, words(row.stallReason)) : note,
     ),
-    h("td", {}, ago(row.createdAt)),
+    h("td", { "data-label": "Created" }, ago(row.createdAt)),
+    h("td", { "data-label": "Ended" }, endedAt && ago(endedAt)),
     h("td", {}, duration(end - Date.parse(row.createdAt))),
   );
 }
@@ -61,7 +74,10 @@ export class ListPage {
   names = [];
   poll = null;
   #counts = null;
-  #countsDueAt = 0;
+  #total = null;
+  #counting = new Seldom();
+  #totalling = new Seldom();
+  #searching = new Seldom();
   #page = null;
   #rows = [];
   #search = null;
@@ -70,26 +86,41 @@ export class ListPage {
   /** The page outlives a visit, so that going back finds the same rows and scroll position. */
   arrive() {
     this.#justArrived = true;
+    this.#searching.reset();
     this.poll?.stop();
-    this.poll = new Poll(() => Promise.all([this.#loadPage(), this.#loadCounts()]));
+    this.poll = new Poll(() => this.#load());
   }
 
-  async #loadCounts() {
-    const began = performance.now();
-    if (began < this.#countsDueAt) return;
-    this.#countsDueAt = Infinity;
-    let rest = 0;
-    try {
+  async #load() {
+    const counts = this.#counting.run(async () => {
       this.#counts = await get("counts");
-      rest = Math.min(COUNTS_REST * (performance.now() - began), LONGEST_COUNTS_REST_MS);
-    } finally {
-      this.#countsDueAt = performance.now() + rest;
-    }
-    redraw();
+      redraw();
+    });
+    // A search by cause goes through the failures one by one.
+    const page = params().cause
+      ? this.#searching.run(() => this.#loadPage(), location.search)
+      : this.#loadPage();
+    await Promise.all([counts, page.then(() => this.#loadTotal())]);
   }
+
+  /** A list that fits on one page is its own total, and the counts have that of a whole list. */
+  async #loadTotal() {
+    const [filters, subject] = [currentFilters(), subjectOfTotal()];
+    if (!filters.cause && (this.#isWhole() || subject === "{}")) return;
+    if (!this.#knownTotal()) this.#totalling.reset();
+    await this.#totalling.run(async () => {
+      const counted = await get("total", apiFilters(filters)).catch((error) => {
+        if (error.status !== 404) throw error;
+        return { total: this.#page.instances.length, exact: false }; // It is of the first release.
+      });
+      if (subject === subjectOfTotal()) this.#total = { subject, ...counted };
+    }, subject);
+  }
+
+  #isWhole = () => this.#search === location.search && !this.#page.next && !params().cursor;
 
   #afterBulk = () => {
-    this.#countsDueAt = 0;
+    for (const each of [this.#counting, this.#totalling, this.#searching]) each.reset();
     this.poll.now();
   };
 
@@ -131,7 +162,7 @@ export class ListPage {
       h(
         "section.card.list",
         { "aria-label": "Workflows" },
-        h(".toolbar", {}, filterForm(this.names), this.#heldNote(), this.#bulkButtons()),
+        h(".toolbar", {}, filterForm(this.names, this.#knownTotal()?.cause)),
         this.#table(),
       ),
     ];
@@ -143,27 +174,38 @@ export class ListPage {
     return behind && h("span.held.muted", {}, "Paused while you are on the rows");
   }
 
-  #bulkButtons() {
-    const filters = currentFilters();
-    const button = (action, label) =>
-      statusesFor(action, filters).length > 0 &&
-      h(
-        "button.risky",
-        { key: action, onclick: () => bulk(action, apiFilters(filters), this.#afterBulk) },
-        label,
-      );
-    const offered = Object.keys(filters).length > 0 && this.#rows.length > 0 && !this.poll.error;
-    return (
-      offered &&
-      h(
-        ".actions",
-        {},
-        button("retry", "Retry matching"),
-        button("rerun", "Rerun matching"),
-        button("terminate", "Terminate matching"),
-        button("purge", "Purge matching"),
-      )
+  /** The total, what can be done to all of it, and the order. */
+  #summary() {
+    const total = this.#totalNumber();
+    const atLeast = !this.#isWhole() && this.#knownTotal()?.exact === false ? "At least " : "";
+    const verb = isFiltered() ? (total === 1 ? " matches" : " match") : "";
+    const onchange = ({ target }) => go(urlWith({ sort: target.value }), { replace: true });
+    const filters = () => apiFilters(currentFilters());
+    return h(
+      ".toolbar.summary",
+      {},
+      h("strong.total", {}, total ? atLeast + plural(total, "workflow") + verb : "Counting…"),
+      h("span.grow", {}, this.#heldNote()),
+      isFiltered() &&
+        !this.poll.error &&
+        this.#search === location.search &&
+        h(
+          ".actions",
+          {},
+          Object.entries(BULK).map(([action, label]) =>
+            bulkButton(action, `${label} matching`, filters, this.#afterBulk),
+          ),
+        ),
+      select({ "aria-label": "Order", value: sortOf(currentFilters()), onchange }, ORDERS),
     );
+  }
+
+  #knownTotal = () => (this.#total?.subject === subjectOfTotal() ? this.#total : null);
+
+  #totalNumber() {
+    if (this.#isWhole()) return this.#page.instances.length;
+    if (subjectOfTotal() !== "{}") return this.#knownTotal()?.total;
+    return Object.values(this.#counts?.byStatus ?? {}).reduce((sum, number) => sum + number, 0);
   }
 
   #table() {
@@ -171,6 +213,10 @@ export class ListPage {
     const current = this.#search === location.search;
     if (error && !(error.outage && current)) return empty("Cannot list workflows", error.message);
     if (!this.#page) return empty("Loading…");
+    if (!this.#rows.length && this.#page.next) {
+      const further = "None of the failures that were read has this cause. Older looks further back.";
+      return [empty("No match so far", further), this.#pager()];
+    }
     if (!this.#rows.length) {
       return Object.keys(params()).some((name) => name !== "app")
         ? empty(
@@ -180,7 +226,9 @@ export class ListPage {
           )
         : empty("No workflows yet", "Schedule one from your app, or with Start workflow above.");
     }
+    const sorted = (name) => name.toLowerCase() === sortOf(currentFilters()) && "descending";
     return [
+      this.#summary(),
       h(
         ".scroll",
         { "aria-busy": !current },
@@ -193,7 +241,7 @@ export class ListPage {
             h(
               "tr",
               {},
-              COLUMNS.map((name) => h("th", { scope: "col" }, name)),
+              COLUMNS.map((name) => h("th", { scope: "col", "aria-sort": sorted(name) || null }, name)),
             ),
           ),
           h("tbody", {}, this.#rows.map(rowView)),
@@ -215,7 +263,7 @@ export class ListPage {
     return h(
       "nav.pager",
       { "aria-label": "Pages" },
-      h("span.muted.grow", {}, `${plural(this.#rows.length, "workflow")}, newest first`),
+      h("span.muted.grow", {}, `${this.#rows.length} on this page`),
       turn(cursor && !trail.length ? "Newest" : "Newer", trail.at(-1), trail.slice(0, -1), cursor),
       turn("Older", this.#page.next, [...trail, cursor], this.#page.next),
     );

@@ -7,15 +7,19 @@
 import { InstancePage } from "./instance.js";
 import { LimitsPage } from "./limits-page.js";
 import { ListPage } from "./list.js";
+import { OverviewPage } from "./overview.js";
 import { SchedulePage, SchedulesPage } from "./schedules.js";
 
 const list = new ListPage();
 const openList = () => (list.arrive(), list);
+const overview = new OverviewPage();
+const openOverview = () => (overview.arrive(), overview);
 const openInstance = ({ id }) => (id ? new InstancePage(id) : openList());
 const openSchedule = ({ name }) => (name ? new SchedulePage(name) : new SchedulesPage({}));
 
 /** The navigation has a link for each `section`, in this order, to the first page that names it. */
 export const PAGES = [
+  { path: "/overview", section: "Overview", open: openOverview },
   { path: "/", section: "Workflows", open: openList },
   { path: "/instance", section: "Workflows", open: openInstance },
   { path: "/schedules", section: "Schedules", open: (params) => new SchedulesPage(params) },
