@@ -131,7 +131,7 @@ function line({ name, count: number, filters, latest }, status, cause, button, t
       { href: listUrl(filters) },
       h("span.number", {}, count(number)),
       " ",
-      h("span.what", {}, h("strong", {}, name), " ", h("span.cause", {}, cause)),
+      h("span.named", {}, h("strong", {}, name), " ", h("span.cause", {}, cause)),
     ),
     latest?.failureMessage &&
       h("p.message.muted", { title: latest.failureMessage }, latest.failureMessage),

@@ -85,7 +85,8 @@ class Scan:
                 if not found:
                     await known.learn(page[at : at + _READS_AT_ONCE])
                     found, has_read = known.known(row), True
-                if found:  # Otherwise it has been purged or replaced since it was listed.
+                # It may have been purged or replaced since, or be shown as stalled by a check.
+                if found and row.status == Status.FAILED:
                     yield row, *found
                 after, examined = self._query.position(row), examined + 1
             if len(page) < _PAGE:
