@@ -27,13 +27,13 @@ def register(runtime):
         ctx.set_custom_status(HOSTILE)
         if value == "wait":
             yield ctx.wait_for_external_event(HOSTILE)
-        yield ctx.call_activity(HOSTILE, input=HOSTILE)
+        yield ctx.call_activity(f"{HOSTILE}!", input=HOSTILE)
 
     def refuse(_, value):
         raise ValueError(value)
 
     runtime.register_workflow(hostile, name=HOSTILE)
-    runtime.register_activity(refuse, name=HOSTILE)
+    runtime.register_activity(refuse, name=f"{HOSTILE}!")
 
 
 def test_every_page_fits_a_phone_and_shows_hostile_text_as_text(app, page):

@@ -154,8 +154,8 @@ export class ListPage {
         h(
           "p.advice",
           {},
-          h("strong", {}, "No worker is connected to this sidecar. "),
-          "Unless another replica has one, workflows wait until the app starts its workflow runtime.",
+          h("strong", {}, "No worker is connected to this app. "),
+          "Workflows wait until the app starts its workflow runtime.",
         ),
       countsView(this.#counts),
       limitsView(overview),
