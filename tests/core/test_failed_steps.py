@@ -71,6 +71,16 @@ def test_a_plan_sorts_every_other_step():
     ]
 
 
+def test_a_plan_begins_where_the_rerun_would_if_two_attempts_share_an_id():
+    events = history("ship! charge ship!", "ship")
+    events[-4].eventId = events[-2].taskFailed.taskScheduledId = 1
+
+    proposed = plan("w", events, None)
+
+    assert (proposed.start.position, proposed.kept) == (0, [])
+    assert [each.name for each in proposed.later] == ["charge"]
+
+
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(some.lists(some.sampled_from(["a", "a!", "b", "b!", "c", "c!"]), min_size=1, max_size=8))
 def test_a_proposal_never_goes_back_past_a_success_or_to_a_failure_that_was_made_good(calls):

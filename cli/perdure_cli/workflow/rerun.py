@@ -39,9 +39,15 @@ class One(NamedTuple):
             # An earlier release has no plans, and the rerun itself explains any other refusal.
             with suppress(Refused):
                 await self._announce(client)
-        if not self.dry_run:
-            fields = {"eventId": event_id, "newId": self.new_id, "input": self.payload}
+        if self.dry_run:
+            return
+        fields = {"eventId": event_id, "newId": self.new_id, "input": self.payload}
+        try:
             say((await client.post("rerun", id=self.instance_id, **fields))["id"])
+        except Refused as refusal:
+            if refusal.code != "ERR_EVENT_NOT_FOUND":
+                raise
+            raise Refused(refusal.code, f"{refusal} Or give --from-failure.") from None
 
     async def _announce(self, client: Client) -> int:
         plan = await client.get("rerun-plan", id=self.instance_id, eventId=self.event_id)

@@ -63,6 +63,7 @@ class Failure(NamedTuple):
 def steps_of(events: Sequence[pb.HistoryEvent]) -> list[Step]:
     """In the order in which they were scheduled."""
     steps: dict[Action, Step] = {}
+    in_order: list[Step] = []
     calls: dict[Step, list[object]] = {}
     failed: dict[object, list[Step]] = {}
     waits = EventWaits()
@@ -74,6 +75,7 @@ def steps_of(events: Sequence[pb.HistoryEvent]) -> list[Step]:
                 wait.ended_at, wait.outcome = position, "completed"
         elif action and kind == action[0]:
             step = steps[action] = _scheduled(event, position)
+            in_order.append(step)
             if step.kind == "event":
                 waits.add(step.event_id, step.name)
             elif step.is_work:
@@ -88,7 +90,7 @@ def steps_of(events: Sequence[pb.HistoryEvent]) -> list[Step]:
                 asked.error = getattr(event, str(kind)).failureDetails.errorMessage
                 for call in calls[asked]:
                     failed.setdefault(call, []).append(asked)
-    return list(steps.values())
+    return in_order
 
 
 def _scheduled(event: pb.HistoryEvent, position: int) -> Step:

@@ -43,15 +43,15 @@ def plan(source_id: str, events: Sequence[pb.HistoryEvent], event_id: int | None
     """Raises what the rerun itself would if `event_id` is not a step."""
     steps = steps_of(events)
     failure = failure_of(events, steps)
-    if event_id is not None:
-        position = find_target(events, source_id, event_id)
-        start = next((step for step in steps if step.position == position), None)
-    else:
-        start = failure.rerun_from if failure else _where_it_was_terminated(events, steps)
-    if start is None:
-        return Plan(failure, None)
-    at = start.position
+    if event_id is None:
+        proposed = failure.rerun_from if failure else _where_it_was_terminated(events, steps)
+        if proposed is None:
+            return Plan(failure, None)
+        event_id = proposed.event_id
+    # Found as the rerun will find it, since some SDKs give a retry the ID of its first attempt.
+    at = find_target(events, source_id, event_id)
     before = [step for step in steps if step.position < at]
+    start = steps[len(before)]
     own, later = {start}, []
     for step in steps[len(before) + 1 :]:
         if step.previous in own:
