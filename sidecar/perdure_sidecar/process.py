@@ -391,7 +391,7 @@ class Sidecar:
 
         self._signed_store = SignedStore(
             *(store, self._signer, self._clock, self._registry),
-            memory_bytes=self._options.cache_size // 2,
+            memory_bytes=self._settings.cache_bytes // 2,
             allows_unsigned=lambda: self._settings.allow_unsigned,
         )
         return self._signed_store
