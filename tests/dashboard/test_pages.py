@@ -173,7 +173,7 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
     visit(page, "/")
     expect(region(page, "Concurrency limits")).to_contain_text("0 / 3")
     expect(region(page, "Rate limits")).to_contain_text("<b>sms*activity7 per 1 min")
-    expect(page.locator("header.top")).to_contain_text("1 worker")
+    expect(page.locator("header.top")).to_contain_text(f"{len(app.sidecars)} worker")
     page.get_by_label("ID begins with").fill("batch-")
     expect(ids).to_have_text([*done, *waiting][:1:-1])
     expect(page.locator(".total")).to_have_text("52 workflows match")
