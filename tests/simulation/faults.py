@@ -181,7 +181,10 @@ class Faults(BadWorkers):
 
     async def write_in_newer_format(self):
         """A later release writes a few live instances, and is rolled back for a while."""
-        store = self._pick(self._world.sidecars).app.store
+        app = self._pick(self._world.sidecars).app
+        if app.signs:
+            return  # These writes are not signed, as that release's would be.
+        store = app.store
         live = [i for i, row in store.rows.items() if row.status not in TERMINAL]
         await self._damage(store, self._rng.sample(live, min(3, len(live))), "newer format")
 
