@@ -82,8 +82,8 @@ class Catalog:
         for resource in sorted(resources, key=_key):
             self._access_policies.setdefault(_key(resource)[0], []).append(resource)
         for namespace in before.keys() | self._access_policies.keys():
-            earlier = map(_content, before.get(namespace, ()))
-            if list(earlier) != list(map(_content, self.access_policies(namespace))):
+            earlier = map(version_of, before.get(namespace, ()))
+            if list(earlier) != list(map(version_of, self.access_policies(namespace))):
                 self._notify(namespace)
 
     def put_configuration(self, resource: Object) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from perdure.logs import printable
-from perdure.manifests import Configuration, Location, delivered
+from perdure.manifests import Configuration, Location, ManifestError, delivered
 from perdure.manifests.checks.features import configure
 from perdure.manifests.delivered import TOO_WIDE, is_too_wide, own_annotations
 from perdure.manifests.problems import Findings, Problem
@@ -44,6 +44,15 @@ def review(resource: dict[str, Any], beside_daprd: bool = False) -> Review:
     configuration = configure([document], findings, beside_daprd=beside_daprd)
     problems = dict.fromkeys(map(_without_file, findings.problems))
     return Review(configuration, list(problems), list(map(_without_file, findings.warnings)))
+
+
+def policy_problems(policy: delivered.Resource) -> list[str]:
+    """Why a sidecar would refuse a WorkflowAccessPolicy, each with a remedy."""
+    try:
+        delivered.read_access_policy(policy)
+    except ManifestError as error:
+        return [f"{each.cause}. {each.remedy}" for each in error.problems]
+    return []
 
 
 def offload_problems(

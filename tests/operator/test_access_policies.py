@@ -2,6 +2,8 @@
 
 import json
 from contextlib import ExitStack
+from functools import reduce
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -10,7 +12,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from perdure import delivery
+from perdure.transport import Identity
 from perdure.wire import operator_pb2 as wire
+from perdure_operator.catalog import Catalog
+from perdure_operator.delivery.access_policies import policies_for
+from perdure_operator.review import policy_problems
 from perdure_sidecar.pod.access_policies import DeliveredPolicies
 from tests.operator.test_delivery_end_to_end import Operator
 from tests.support.access import may, may_call, policy
@@ -146,3 +152,21 @@ def test_an_operator_that_knows_of_no_policies_takes_none_away(caplog):
     policies.receive(wire.Manifests())
     assert list(policies.take().valid) == ["guard"]
     assert "too old to deliver WorkflowAccessPolicies" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        (reduce(lambda inner, _: {"a": inner}, range(2000), {}), "levels deep"),
+        ({"rules": [0] * 3000}, "more than 2,500 values"),
+        ({"note": "x" * delivery.MAX_POLICY_BYTES}, "larger than 1 MiB"),
+    ],
+    ids=["deep", "wide", "large"],
+)
+def test_a_policy_that_is_past_a_limit_reaches_the_sidecar_as_an_invalid_one(spec, cause):
+    catalog, policies, written = Catalog(), DeliveredPolicies(), policy(namespace="shop", spec=spec)
+    catalog.put_access_policies([written])
+    sent = policies_for(SimpleNamespace(identity=Identity("shop", "orders")), catalog)
+    policies.receive(wire.Manifests(access_policies=sent))
+    assert cause in policies.take().invalid["guard"]
+    assert policy_problems(written)

@@ -21,6 +21,7 @@ from perdure_operator.kube import (
 from perdure_operator.pki.keeper import VALIDATOR, Pki
 from perdure_operator.settings import OperatorSettings
 from perdure_operator.validation import MAX_REPORTED, validate
+from tests.support.access import may_call, policy
 from tests.support.chart import IMAGE, render
 from tests.support.crds import install_crds
 from tests.support.delivery import resource
@@ -137,3 +138,15 @@ def test_the_answer_is_short_and_printable_whatever_was_applied():
     lines = validate({"object": configuration(spec)}, False)["status"]["message"].split("\n")
     assert len(lines) <= MAX_REPORTED + 1
     assert all(line.isprintable() for line in lines)
+
+
+def test_a_wrong_access_policy_is_refused_or_beside_dapr_warned_of():
+    good, bad = (policy(may_call("a"), namespace="shop", **{k: ["b"]}) for k in ("scopes", "scope"))
+    assert validate({"object": good}, False) == {"allowed": True, "warnings": []}
+    refused = validate({"object": bad, "oldObject": good}, False)
+    assert not refused["allowed"]
+    assert "Did you mean scopes?" in refused["status"]["message"]
+    warned = validate({"object": bad}, True)
+    assert warned == {"allowed": True, "warnings": [refused["status"]["message"]]}
+    [rule] = render(IMAGE)[f"ValidatingWebhookConfiguration/{VALIDATOR}"]["webhooks"][0]["rules"]
+    assert "workflowaccesspolicies" in rule["resources"]

@@ -68,7 +68,7 @@ webhooks:
     namespaceSelector: {{ toJson . }}
     {{- end }}
     rules:
-      - {apiGroups: [dapr.io], apiVersions: [v1alpha1], resources: [configurations], operations: [CREATE, UPDATE], scope: Namespaced}
+      - {apiGroups: [dapr.io], apiVersions: [v1alpha1], resources: [configurations, workflowaccesspolicies], operations: [CREATE, UPDATE], scope: Namespaced}
     clientConfig:
       service: {name: perdure-operator, namespace: {{ .Release.Namespace | quote }}, port: 443, path: /validate}
       {{- with $installed.webhooks }}

@@ -13,13 +13,14 @@ from perdure.manifests.problems import Findings, KeyPath, Location, ManifestErro
 from perdure.manifests.schema.access_policy import WorkflowAccessPolicy
 from perdure.manifests.schema.configuration import Configuration
 from perdure.manifests.source import annotation, kinds
-from perdure.manifests.source.documents import Document
+from perdure.manifests.source.documents import MAX_DEPTH, Document
 
 Resource: TypeAlias = Mapping[str, Any]
 
 MAX_VALUES = 2500
 """Far fewer than a file may hold: one operator checks the resources of every namespace."""
 TOO_WIDE = f"it has more than {MAX_VALUES:,} values", "Remove what is not needed."
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep", "Flatten it."
 
 
 def is_too_wide(resource: Resource) -> bool:
@@ -30,6 +31,16 @@ def is_too_wide(resource: Resource) -> bool:
         if isinstance(value, dict | list):
             pending += value.values() if isinstance(value, dict) else value
     return False
+
+
+def is_too_deep(resource: Resource) -> bool:
+    level: list[Any] = [v for key, v in resource.items() if key not in ("metadata", "status")]
+    for _ in range(MAX_DEPTH):
+        held = (
+            v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)
+        )
+        level = [value for values in held for value in values]
+    return bool(level)
 
 
 def essentials(resource: Resource) -> dict[str, Any]:
@@ -67,7 +78,9 @@ def read_configuration(resource: Resource | None, beside_daprd: bool = False) ->
 def read_access_policy(resource: Resource) -> WorkflowAccessPolicy:
     """Raises `ManifestError` with every problem found."""
     findings = Findings()
-    if policy := access_policies.read(_document(resource), findings):
+    if is_too_deep(resource):
+        findings.refuse(Location(Path(resource["metadata"]["name"])), *TOO_DEEP)
+    elif policy := access_policies.read(_document(resource), findings):
         return policy
     raise ManifestError(findings.problems)
 

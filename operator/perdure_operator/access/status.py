@@ -2,23 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from perdure.manifests import ManifestError, delivered
 from perdure.manifests.checks.access_policies import may_cover
 from perdure.manifests.problems import listed
 from perdure_operator.delivery.access_policies import Target
 from perdure_operator.events import Notice
 from perdure_operator.kube import Object
+from perdure_operator.review import policy_problems
 
 MAX_LISTED = 20
 _MAX_MESSAGE_LENGTH = 1000
-
-
-def problems_of(policy: Object) -> list[str]:
-    try:
-        delivered.read_access_policy(policy)
-    except ManifestError as error:
-        return [f"{each.cause}. {each.remedy}" for each in error.problems[:MAX_LISTED]]
-    return []
 
 
 def entry_of(policy: Object, connected: Sequence[Target]) -> Object:
@@ -35,7 +27,7 @@ def entry_of(policy: Object, connected: Sequence[Target]) -> Object:
 
 
 def status_of(policy: Object, before: Object, operators: Mapping[str, Object], now: str) -> Object:
-    generation, problems = policy["metadata"]["generation"], problems_of(policy)
+    generation, problems = policy["metadata"]["generation"], policy_problems(policy)[:MAX_LISTED]
     entries = [operators[name] for name in sorted(operators)]
     too_old = sorted({pod for entry in entries for pod in entry.get("podsToUpgrade", ())})
     apps = {app for entry in entries for app in entry.get("apps", ())}

@@ -31,11 +31,16 @@ def policies_for(caller: Caller, catalog: Catalog) -> wire.AccessPolicies:
         if not may_cover(resource.get("scopes"), caller.identity.app_id):
             continue
         name = resource["metadata"]["name"]
-        text = json.dumps(delivered.essentials(resource), sort_keys=True)
+        is_too_deep = delivered.is_too_deep(resource)  # It could not be turned into JSON.
+        text = ". ".join(delivered.TOO_DEEP) if is_too_deep else _json(resource)
         room -= len(name) + len(text) + 16
         if room < 0:
             policies.problems[name] = _TOO_MUCH
             policies.problems[""] = _TOO_MUCH  # It stands for the rest, so that their calls wait.
             break
-        policies.resources[name] = text
+        (policies.problems if is_too_deep else policies.resources)[name] = text
     return policies
+
+
+def _json(resource: delivered.Resource) -> str:
+    return json.dumps(delivered.essentials(resource), sort_keys=True)
