@@ -49,7 +49,7 @@ def test_every_page_fits_a_phone_and_shows_hostile_text_as_text(app, page):
     app.client.reaches(app.client.start(HOSTILE, "wait", instance_id=waiting), "RUNNING")
     ask(app, "start", name=HOSTILE, id=queued)
     pages = {
-        url("/overview", name=HOSTILE): failed,
+        url("/overview", name=HOSTILE): "ValueError in",
         url("/", name=HOSTILE): failed,
         url("/instance", id=failed): "3 steps",
         url("/instance", id=waiting): "W" * 90,
