@@ -5,7 +5,9 @@ from e2e.cluster import Namespace, container_statuses, eventually, is_ready
 
 
 def test_a_job_finishes_although_it_has_a_sidecar(shop):
-    shop.apply(manifests.job("batch", "python", "shop.py", "work_once", app_id="batch"))
+    job = manifests.job("batch", "python", "shop.py", "work_once", app_id="batch")
+    job["spec"]["template"]["metadata"]["annotations"]["dapr.io/sidecar-memory-limit"] = "128Mi"
+    shop.apply(job)
 
     def ended():
         [pod] = shop.pods("batch") or [None]
@@ -15,6 +17,7 @@ def test_a_job_finishes_although_it_has_a_sidecar(shop):
     codes = {name: each["state"]["terminated"]["exitCode"] for name, each in containers.items()}
     assert codes == {"daprd": 0, "app": 0}
     assert "42" in shop.kubectl("logs", "job/batch", "-c", "app").splitlines()
+    assert "memory limit is 128 MiB" in shop.kubectl("logs", "job/batch", "-c", "daprd")
     shop.kubectl("wait", "job/batch", "--for=condition=Complete", "--timeout=60s")
 
 
