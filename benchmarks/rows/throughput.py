@@ -98,6 +98,8 @@ def signing(bench):
     name = "Signing"
     race = Race(bench, {FAST: contenders.on_sqlite(bench), name: contenders.signing(bench)})
     checks = race.checks("Throughput with signing / without", name, FAST, "at least", 0.75)
+    # The Python SDK is the bottleneck here. This is the same target for an app that is not.
+    checks += race.checks("Sidecar CPU with signing / without", name, FAST, "at most", 1.33, CPU)
     return Result(race.figures(), checks)
 
 

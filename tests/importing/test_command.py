@@ -90,6 +90,7 @@ def test_the_dumps_reach_the_ends_that_daprd_reached(dapr, tmp_path):
     assert dapr.rows() == before
 
 
+@pytest.mark.full_only
 @pytest.mark.parametrize("dapr", ["sqlite"], indirect=True)
 def test_an_import_is_signed_if_the_app_signs(dapr, tmp_path):
     files = Authority(tmp_path / "ca").issue(Identity("default", "shop"))

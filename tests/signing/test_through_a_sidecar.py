@@ -101,6 +101,7 @@ def test_a_sidecar_with_no_certificate_says_what_it_needs(tmp_path):
         Sidecar(tmp_path, features=[GATE]).start()
 
 
+@pytest.mark.full_only
 def test_perdure_run_signs_with_a_certificate_that_it_keeps(tmp_path):
     (tmp_path / "config.yaml").write_text(f"spec: {{features: [{{name: {GATE}, enabled: true}}]}}")
     script = (
