@@ -55,6 +55,7 @@ def is_refused(state):
     return failure == "DAPR_WORKFLOW_HISTORY_TAMPERED" and not state.HasField("output")
 
 
+@pytest.mark.sampled
 @both_paths
 @simulated()
 async def test_a_tampered_workflow_stalls_unexpired_and_resumes_once_restored(lab, fast_path):
@@ -249,6 +250,7 @@ async def test_a_workflow_resumes_when_the_ca_that_signed_it_is_retired_again(la
     assert await lab.output("w", SWEEP + 65) == ["0", "1"]
 
 
+@pytest.mark.sampled
 @both_paths
 @simulated(schedulers=1)
 async def test_a_rolling_deploy_turns_signing_on_and_off_with_no_stall(lab, fast_path):

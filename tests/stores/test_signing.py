@@ -155,7 +155,7 @@ async def tamper_in_every_way(raw, authority):
 async def until(condition):
     async with asyncio.timeout(TIMEOUT_SECONDS):
         while not await condition():  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)
 
 
 async def test_every_change_stalls_its_instance_until_the_true_state_is_back(connect, tmp_path):
@@ -165,7 +165,7 @@ async def test_every_change_stalls_its_instance_until_the_true_state_is_back(con
 
     store, worked_on = signed(raw, authority), set()
     engine = Engine(
-        Settings(POLICY, fast_path=True, periods=Periods(sweep_interval=0.3)),
+        Settings(POLICY, fast_path=True, periods=Periods(sweep_interval=1)),
         store=CheckedStore(store, CLOCK, Registry()),
         signed_store=store,
         jobs=EmbeddedJobs(CLOCK),

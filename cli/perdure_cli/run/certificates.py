@@ -32,7 +32,8 @@ def issue(holders: list[tuple[Identity, Path]], *, signs: bool = False) -> list[
             _retire(directory)
             uri = x509.UniformResourceIdentifier(identity.uri("localhost"))
             subject = Subject("perdure", [uri, x509.DNSName(identity.dns_name)], [SERVER, CLIENT])
-            for name, content in authority.issue_files(subject, now, _LIFETIME).items():
+            files = authority.issue_files(subject, now, _LIFETIME) | {"ca.crt": authority.pem}
+            for name, content in files.items():
                 replace_private_file(directory / name, content)
     for _, directory in holders if signs else ():
         (directory / _RETIRED).touch()
