@@ -227,6 +227,19 @@ def test_etcd_cannot_be_resized_by_helm_or_from_a_rendered_chart(cluster):
     assert (status, "Forbidden" in answer["message"]) == (422, True)
 
 
+def test_an_upgrade_leaves_alone_a_crd_for_policies_that_dapr_left_behind(cluster):
+    path = CRD.replace("configurations", "workflowaccesspolicies")
+    [ours] = read(cluster, path)["spec"]["versions"]
+    daprs = {key: value for key, value in ours.items() if key != "subresources"}
+    assert cluster.request("PATCH", path, {"spec": {"versions": [daprs]}})[0] == 200
+    try:
+        planned = helm(cluster, "upgrade", "--dry-run=server")
+    finally:
+        cluster.request("PATCH", path, {"spec": {"versions": [ours]}})
+    assert "name: configurations.dapr.io" in planned
+    assert "name: workflowaccesspolicies.dapr.io" not in planned
+
+
 def test_in_a_cluster_that_runs_dapr_it_installs_only_so_as_to_leave_daprs_pods_alone(cluster):
     daprs = render(IMAGE)["MutatingWebhookConfiguration/perdure-sidecar-injector"]
     daprs["metadata"] = {"name": "dapr-sidecar-injector"}

@@ -84,7 +84,7 @@ rules:
     verbs: [get, patch]
   - apiGroups: [""]
     resources: [pods/eviction]
-    resourceNames: [{{ range until 7 }}{{ if . }}, {{ end }}perdure-etcd-{{ . }}{{ end }}]
+    resourceNames: [{{ range until 5 }}{{ if . }}, {{ end }}perdure-etcd-{{ . }}{{ end }}]
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
