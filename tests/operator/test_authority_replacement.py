@@ -24,6 +24,7 @@ from perdure.transport.tls import TlsFiles
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery
 from perdure_operator.kube import connect
+from perdure_operator.pki.evidence import unready_members
 from perdure_operator.pki.keeper import ETCD_CLIENT_SECRET, ETCD_SECRET, SCHEDULER_SECRET, Pki
 from perdure_operator.pki.replacement import PROGRESS, REQUEST, Replacement
 from perdure_operator.pki.stored import CA_SECRET, Authorities, Step, data_of
@@ -35,6 +36,7 @@ from perdure_scheduler.kv.protocol import Unavailable
 from perdure_sidecar.options import PodOptions
 from perdure_sidecar.pod.credentials import retired_roots_file
 from perdure_sidecar.pod.link import OperatorLink
+from tests.support.chart import IMAGE, pod_of, render
 from tests.support.control_plane import mounted, running_pod, set_status
 from tests.support.delivery import component, make_pod, token_for
 from tests.support.schedulers import until
@@ -273,6 +275,21 @@ async def test_each_step_waits_for_every_part_and_no_link_ever_breaks(plane):
             await reaches_trusting(stolen, old_root + new.mesh.bundle, address, expected)
     with pytest.raises(Refused, match="Only Perdure's operator"):
         await reaches(first.files, scheduler, SCHEDULER, control.FORGET)
+
+
+def test_a_member_of_etcd_that_has_no_pod_counts_as_not_ready():
+    spec = pod_of(render(IMAGE)["StatefulSet/perdure-etcd"])
+
+    def members(*states):
+        return [
+            {"metadata": {"name": f"perdure-etcd-{number}"}, "spec": spec}
+            | {"status": {"conditions": [{"type": "Ready", "status": str(ready)}]}}
+            for number, ready in enumerate(states)
+        ]
+
+    assert unready_members(members(True, True, True)) == []
+    assert unready_members(members(True, False, True)) == ["perdure-etcd-1"]
+    assert unready_members(members(True, True)) == ["perdure-etcd-2"]
 
 
 async def reaches_trusting(files, roots, address, expect):

@@ -22,7 +22,7 @@ from perdure.transport import Identity, tls
 from perdure.wire import operator_pb2 as wire
 from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery, RunningSidecar
-from perdure_operator.kube import connect
+from perdure_operator.kube import EVENTS, connect
 from perdure_operator.pki.authority import Authority, new_key
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.settings import OperatorSettings
@@ -337,6 +337,20 @@ async def test_changes_arrive_and_a_bad_one_leaves_the_last_good(world, caplog):
         await until(lambda: sidecar.limits == [5, 2, 1])
         assert world.running() == started, "a replica that never saw the start is told its gates"
     await until(lambda: not world.running())
+
+
+async def test_no_restart_is_asked_for_while_the_configuration_is_refused(world):
+    async def events_after_update(call):
+        while not (await call.read()).HasField("manifests"):
+            pass
+        assert not (await call.read()).ByteSize(), "the next heartbeat follows any Event"
+        return [each["reason"] for each in await world.kube.list(EVENTS, world.namespace)]
+
+    world.limit("many")
+    async with world.call(running=wire.Running(changed_components=["state"])) as call:
+        assert await events_after_update(call) == []
+        world.limit(1)
+        assert await events_after_update(call) == ["RestartNeeded"]
 
 
 async def test_manifests_that_the_operator_fails_on_leave_the_last_good(world, monkeypatch, caplog):

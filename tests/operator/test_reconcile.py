@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from perdure.clock import SystemClock
+from perdure.instants import SECOND
 from perdure.metrics import Registry
 from perdure.tasks import Tasks
 from perdure_operator.catalog import Catalog
@@ -402,7 +403,9 @@ async def test_beside_dapr_only_a_configuration_that_perdure_uses_is_reported_on
 
 
 @pytest.mark.parametrize("beside_dapr", [False, True])
-async def test_a_pod_that_lacks_its_sidecar_is_named(api_server, cluster, beside_dapr):
+async def test_a_pod_that_lacks_its_sidecar_is_named(api_server, cluster, beside_dapr, monkeypatch):
+    began = SystemClock().now()
+    monkeypatch.setattr(SystemClock, "now", lambda _: began)
     namespace, replica = cluster.namespace, cluster.replica(beside_dapr=beside_dapr)
     make_pod(api_server, namespace, "injected", injected=True, config="app")
     make_pod(api_server, namespace, "plain", enabled=None, config="app")
@@ -417,9 +420,16 @@ async def test_a_pod_that_lacks_its_sidecar_is_named(api_server, cluster, beside
         await scanner.step()
     missing = ["ours"] if beside_dapr else ["daprs", "ours"]
     assert (await cluster.status())["podsWithoutSidecar"] == missing
-    posted = await cluster.kube.list(EVENTS, namespace)
-    named = [e["involvedObject"]["name"] for e in posted if e["reason"] == "SidecarMissing"]
-    assert sorted(named) == ["app", *missing]
+
+    async def named():
+        posted = await cluster.kube.list(EVENTS, namespace)
+        return [e["involvedObject"]["name"] for e in posted if e["reason"] == "SidecarMissing"]
+
+    assert sorted(await named()) == ["app", *missing]
+    # The next Event comes well before Kubernetes drops the first.
+    monkeypatch.setattr(SystemClock, "now", lambda _: began + 1801 * SECOND)
+    await replica.uninjected.scan()
+    assert (await named()).count("ours") == 2
 
     for name in missing:
         await cluster.delete(PODS, name)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -77,7 +77,7 @@ class _Stream:
     """None until the sidecar has been sent manifests that it can start with."""
     installed: str | None
     """The generation of the certificate that the sidecar had when it called, if it can say."""
-    components_changed: bool = False
+    changed_components: Sequence[str] = ()
     enforces_policies: bool = False
     superseded: bool = False
     secrets: dict[str, bytes] = field(default_factory=dict)
@@ -104,9 +104,9 @@ class Delivery:
         self._clock = clock
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
         self._streams: dict[str, dict[str, list[_Stream]]] = {}
+        """By namespace and pod, oldest first."""
         self._by_configuration: dict[str, dict[str, list[RunningSidecar]]] = {}
         """By namespace, until a sidecar changes. A scrape asks about every Configuration."""
-        """By namespace and pod, oldest first."""
         self._changed = asyncio.Event()
         self.listening = asyncio.Event()
 
@@ -153,7 +153,7 @@ class Delivery:
             found = self._by_configuration[namespace] = {}
             for pod, (*_, stream) in sorted(self._streams.get(namespace, {}).items()):
                 if stream.gates is not None:
-                    running = RunningSidecar(pod, stream.gates, stream.components_changed)
+                    running = RunningSidecar(pod, stream.gates, bool(stream.changed_components))
                     found.setdefault(stream.caller.configuration, []).append(running)
         return list(self._by_configuration[namespace].get(configuration_name, ()))
 
@@ -230,14 +230,12 @@ class Delivery:
         installed = request.installed if request.HasField("installed") else None
         stream = _Stream(caller, gates if request.HasField("running") else None, installed)
         stream.enforces_policies = request.enforces_access_policies
-        if changed := request.running.changed_components[:MAX_CHANGED_COMPONENTS]:
-            stream.components_changed = True
-            await self._post_restart_needed(caller, changed)
+        stream.changed_components = request.running.changed_components[:MAX_CHANGED_COMPONENTS]
         with self._registered(stream):
             await _send(context, wire.Update(certificate=certificate))
             await self._send_updates(stream, certificate, context)
 
-    async def _post_restart_needed(self, caller: Caller, components: list[str]) -> None:
+    async def _post_restart_needed(self, caller: Caller, components: Sequence[str]) -> None:
         """A pod that names no Configuration appears in no status."""
         names = listed(map(quoted, components))
         message = f"Restart this pod to apply the change to the Component {names}."
@@ -273,6 +271,9 @@ class Delivery:
                 if manifests != sent:
                     await _send(context, wire.Update(manifests=manifests))
                 seen, sent = (view, policies), manifests
+                # With a problem, a restarted sidecar would not start again.
+                if stream.changed_components and not manifests.problem:
+                    await self._post_restart_needed(caller, stream.changed_components)
                 if stream.gates is None and not manifests.problem:
                     stream.gates = gates
                     self._notify()

@@ -72,6 +72,16 @@ async def etcd_lag(pod: Object, wanted: Roots, directory: Path, now: datetime) -
     return None if wanted.signer.issued(served) else Lag(_WAITS_FOR_KUBELET)
 
 
+def unready_members(members: list[Object]) -> list[str]:
+    """By name. That includes a member whose pod is missing, which the others' arguments name."""
+    expected = set(map(pods.name_of, members))
+    for container in (each for pod in members for each in pod["spec"]["containers"]):
+        for flag, _, value in (each.partition("=") for each in container.get("args", ())):
+            if flag == "--initial-cluster":
+                expected.update(entry.partition("=")[0] for entry in value.split(","))
+    return sorted(expected - {pods.name_of(pod) for pod in members if pods.is_ready(pod)})
+
+
 async def _handshake(
     address: tuple[str, int], authority: Authority, directory: Path, now: datetime
 ) -> bytes | None:

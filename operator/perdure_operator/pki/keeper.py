@@ -146,9 +146,8 @@ class Pki:
 
     async def refresh(self) -> list[str]:
         """Replaces whatever is missing, wrong or past half its lifetime. Returns what it cannot."""
-        async with (
-            self._refreshing
-        ):  # Or an earlier read of the authorities could undo a later one.
+        # One at a time, or an earlier read of the authorities could undo a later one.
+        async with self._refreshing:
             return await self._refresh()
 
     async def _refresh(self) -> list[str]:

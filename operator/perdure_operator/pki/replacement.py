@@ -30,7 +30,7 @@ from perdure_operator.kube import (
     Object,
     path_of,
 )
-from perdure_operator.pki.evidence import etcd_lag, scheduler_lag
+from perdure_operator.pki.evidence import etcd_lag, scheduler_lag, unready_members
 from perdure_operator.pki.keeper import Pki
 from perdure_operator.pki.schedulers import Schedulers
 from perdure_operator.pki.stored import CA_SECRET, Authorities, DamagedAuthority, Step, data_of
@@ -165,7 +165,7 @@ class Replacement:
         behind = [(pod, lag) for pod, lag in zip(schedulers + members, lags, strict=True) if lag]
         waiting = [f"The pod {pods.name_of(pod)} {lag.why}" for pod, lag in behind]
         if behind and all(lag.needs_restart for _, lag in behind):
-            if unready := [pods.name_of(pod) for pod in members if not pods.is_ready(pod)]:
+            if unready := unready_members(members):
                 waiting.append(f"No member of etcd is restarted until {unready[0]} is ready")
             else:
                 waiting += await self._restart(behind[0][0])

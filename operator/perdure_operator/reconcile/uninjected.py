@@ -9,6 +9,7 @@ import logging
 from collections.abc import Callable
 
 from perdure.clock import Clock
+from perdure.instants import SECOND
 from perdure.metrics import Registry
 from perdure_operator import annotations, events, pods
 from perdure_operator.catalog import Catalog
@@ -20,8 +21,8 @@ PERIOD = 60.0
 _PERIOD_WHILE_FOUND = 10.0
 _PAUSE_FACTOR = 50
 """A scan lists every pod, so in a large cluster it is repeated less often."""
-_EVENT_PERIOD = 1800.0
-"""Kubernetes drops an Event after an hour."""
+_EVENT_PERIOD = 1800 * SECOND
+"""Kubernetes drops an Event after an hour, so each period gets its own, from either replica."""
 _NOTICE = events.Notice(
     "Warning",
     "SidecarMissing",
@@ -39,7 +40,7 @@ class UninjectedPods:
         self._kube, self._catalog, self._beside_dapr = kube, catalog, beside_dapr
         self._clock = clock
         self._found: dict[tuple[str, str], list[str]] = {}
-        self._posted: dict[str, float] = {}
+        self._posted: set[tuple[str, int]] = set()
         self._count = registry.gauge(
             "perdure_operator_pods_without_sidecar",
             "Number of pods in served namespaces that ask for Perdure's sidecar and have none.",
@@ -64,20 +65,16 @@ class UninjectedPods:
 
     async def scan(self) -> None:
         found: dict[tuple[str, str], list[str]] = {}
-        posted, now = {}, self._clock.monotonic()
+        posted, period = set(), self._clock.now() // _EVENT_PERIOD
         for pod in [pod async for pod in pods.unended(self._kube, None) if self._lacks(pod)]:
             metadata, own = pod["metadata"], annotations.annotations_of(pod, annotations.OWN_PREFIX)
             configuration = own.get("config") or annotations.configuration_of(pod) or ""
             found.setdefault((metadata["namespace"], configuration), []).append(metadata["name"])
-            last = self._posted.get(uid := metadata["uid"])
-            if last is None or now - last > _EVENT_PERIOD:
-                subject, time = (
-                    {"apiVersion": "v1", "kind": "Pod", **pod},
-                    events.timestamp(self._clock),
-                )
-                await events.post(self._kube, subject, _NOTICE, _NOTICE.reason, time)
-                last = now
-            posted[uid] = last
+            posted.add(occasion := (metadata["uid"], period))
+            if occasion not in self._posted:
+                subject = {"apiVersion": "v1", "kind": "Pod", **pod}
+                now = events.timestamp(self._clock)
+                await events.post(self._kube, subject, _NOTICE, occasion, now)
         self._found, self._posted = found, posted
         self._count.set(len(posted))
 
