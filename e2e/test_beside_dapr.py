@@ -191,7 +191,7 @@ def test_an_import_waits_for_daprs_last_pod_and_happens_once(apps):
     apps.apply(for_dapr(worker, {"perdure.io/sidecar-cpu-request": "50m"}))
     old, _ = apps.wait_for_pods("orders", 2)
 
-    guide = (ROOT / "docs" / "guides" / "kubernetes.md").read_text()
+    guide = (ROOT / "docs" / "guides" / "kubernetes-beside-dapr.md").read_text()
     patch = re.search(r"kubectl patch deployment orders --patch '(.*?)'", guide, re.DOTALL)[1]
     apps.kubectl("patch", "deployment/orders", "--patch", re.sub(r".*strategy.*", "", patch))
     waiting = eventually(waiting_pod)
