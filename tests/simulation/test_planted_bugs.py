@@ -234,7 +234,7 @@ WHERE = {
 def test_the_simulation_finds(plant, monkeypatch):
     symptom = plant(monkeypatch.setattr)
     conditions = {"sidecars": 3, "schedulers": 1, "weather": "storm", "offload_from": None}
-    conditions |= {"max_running": None, "rate": None, "schedules": ()}
+    conditions |= {"max_running": None, "rate": None, "schedules": (), "signing": False}
     conditions |= WHERE.get(plant, {})
     for seed in range(60):
         shape = Shape.of(seed)._replace(**conditions)
