@@ -165,6 +165,8 @@ def test_a_limit_a_policy_and_a_password_change_with_no_restart(api_server, clus
         secret = json.dumps({"stringData": {"password": ROTATED}})
         api_server.kubectl("patch", "-n", namespace, "secret/redis", "--patch", secret)
         eventually(lambda: "took the new credentials of the Component 'state'" in sidecar.logs)
+        # Calls are refused until the sidecar's next probe has found the store again.
+        eventually(lambda: call(sidecar.http_port, "GET", "/perdure/v1/instances").status == 200)
         assert client.run("chain", 0) == 5
         assert status() == {"running": 1, "needRestart": 0, "podsToRestart": []}
 
