@@ -109,7 +109,11 @@ class ComponentWatch:
             self._outdated = outdated
             self._source.needs_restart_for(outdated)
             for name in outdated:
-                log.warning("the Component %s has changed: restart to apply that", quoted(name))
+                log.warning(
+                    "the Component %s has changed: restart to apply that. Until then it takes no "
+                    "new credentials",
+                    quoted(name),
+                )
 
     async def _apply(self, latest: App) -> list[str]:
         """Returns the names of the Components that differ in more than their credentials."""

@@ -146,6 +146,6 @@ def test_a_password_in_a_file_is_rotated_under_load(postgres, tmp_path):
 
         store["spec"]["metadata"].append({"name": "maxConns", "value": "3"})
         (tmp_path / "resources/components.yaml").write_text(yaml.safe_dump_all([store, vault]))
-        logged("the Component 'statestore' has changed: restart to apply that")
+        logged("the Component 'statestore' has changed: restart to apply that. Until then")
         assert sidecar.logs.count("sidecar is ready") == 1
         assert "-secret" not in sidecar.logs
