@@ -1,6 +1,5 @@
 """Keeps the app's WorkflowAccessPolicies in effect as their files or resources change."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
@@ -16,7 +15,7 @@ from perdure.manifests.source import files
 from perdure.name_globs import compile_glob
 from perdure_sidecar.core.access import ACTIVITY, WORKFLOW, Access, Event, Grant
 from perdure_sidecar.options import BadOption, Options
-from perdure_sidecar.reloading import POLL_INTERVAL, stamp_of
+from perdure_sidecar.reloading import edits, stamp_of
 
 log = logging.getLogger(__name__)
 
@@ -95,16 +94,12 @@ class PolicyFileWatch:
         """Make it before the files are first read, so that no change goes unseen."""
         self._options = options
         self._environ = environ
-        self._applied = self._stamps()
+        self._first = self._stamps()
 
     async def run(self, found: FoundPolicies, apply: Callable[[FoundPolicies], None]) -> None:
-        last = self._applied
-        while self._options.config_files or self._options.resource_paths:
-            await asyncio.sleep(POLL_INTERVAL)
-            previous, last = last, self._stamps()
-            if last != previous or last == self._applied:
-                continue
-            self._applied = last
+        if not (self._options.config_files or self._options.resource_paths):
+            return
+        async for _ in edits(self._stamps, self._first):
             try:
                 apply(found := self._read({*found.valid, *found.invalid}))
             except ManifestError as error:

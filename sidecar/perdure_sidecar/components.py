@@ -43,7 +43,8 @@ class ComponentFiles:
     def stamp(self) -> object:
         return [stamp_of(file) for file in files.find(self._options.resource_paths, Findings())]
 
-    def load(self) -> App:
+    def load(self, *, at_start: bool = False) -> App:
+        """An invalid access policy stops a start. Later, it must not hold up new credentials."""
         options = self._options
         return load_app(
             options.config_files,
@@ -52,6 +53,7 @@ class ComponentFiles:
             namespace=options.namespace,
             environ=self._environ,
             beside_daprd=bool(options.daprd),
+            despite_policies=not at_start,
         )
 
     def needs_restart_for(self, components: Sequence[str]) -> None:
@@ -122,6 +124,8 @@ class ComponentWatch:
         if running and wanted:
             if not await self._renewed(running, wanted, self._renew_state_store):
                 outdated.add(running.name)
+        elif running and latest.access_policies.invalid:
+            pass  # It may share a file that cannot be read, which has been reported.
         elif either := running or wanted:
             outdated.add(either.name)
         for name, running in self._blob_stores.take_unused(latest.blob_stores).items():

@@ -118,9 +118,9 @@ async def serve(
                 prepare = partial(switch_over, link.pods_without_perdure, app.state_store)
         else:
             changes = ConfigurationWatch(options, environ).run
-            components = ComponentFiles(options, environ)
+            components = component_files = ComponentFiles(options, environ)
             policy_files = PolicyFileWatch(options, environ)
-            app = components.load()
+            app = component_files.load(at_start=True)
             policy_changes = partial(policy_files.run, app.access_policies)
         for note in app.notes:
             log.info("%s", note)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
 from perdure.manifests import Configuration, ManifestError, load_configuration
@@ -24,16 +24,11 @@ class ConfigurationWatch:
         """Make it before the files are first read, so that no change goes unseen."""
         self._options = options
         self._environ = environ
-        self._applied = self._stamps()
+        self._first = self._stamps()
 
     async def run(self, apply: Callable[[Configuration], None]) -> None:
-        last = self._applied
-        while self._options.config_files:
-            await asyncio.sleep(POLL_INTERVAL)
-            previous, last = last, self._stamps()
-            # A file that is still being written may be valid, and lack its limits.
-            if last == previous and last != self._applied:
-                self._applied = last
+        if self._options.config_files:
+            async for _ in edits(self._stamps, self._first):
                 self._reload(apply)
 
     def _stamps(self) -> list[object]:
@@ -54,6 +49,17 @@ class ConfigurationWatch:
             )
         except Exception:
             log.exception("the changed Configuration was not applied. Save it again, or restart")
+
+
+async def edits(stamps: Callable[[], object], first: object) -> AsyncIterator[None]:
+    """Yields once the files have changed and come to rest, since half a file may be valid."""
+    applied = last = first
+    while True:
+        await asyncio.sleep(POLL_INTERVAL)
+        previous, last = last, stamps()
+        if last == previous and last != applied:
+            applied = last
+            yield
 
 
 def stamp_of(path: Path) -> tuple[int, int, int] | None:

@@ -8,14 +8,17 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from perdure.manifests import ManifestError
 from perdure_cli.main import app
 from perdure_cli.run.cluster import form_cluster
 from perdure_cli.run.plan import AppPlan
 from perdure_sidecar.access_policies import AccessPolicies, PolicyFileWatch
+from perdure_sidecar.components import ComponentFiles, ComponentWatch
 from perdure_sidecar.core.access import Request
 from perdure_sidecar.options import BadOption
 from tests.simulation import loop
 from tests.support.access import may, may_call, policy
+from tests.support.cluster import state_store
 
 GOOD = yaml.safe_dump(policy(may_call("charge"), scopes=["orders"]))
 
@@ -89,7 +92,7 @@ def test_validate_says_what_a_policy_allows(files):
 
 def options(files, cluster=None):
     paths = {"config_files": [], "resource_paths": [files.resources]}
-    return SimpleNamespace(app_id="orders", namespace="shop", cluster=cluster, **paths)
+    return SimpleNamespace(app_id="orders", namespace="shop", cluster=cluster, daprd=None, **paths)
 
 
 def test_a_replica_without_certificates_does_not_start_with_a_policy(files):
@@ -105,6 +108,25 @@ def test_a_run_file_gives_its_sidecars_certificates_if_an_app_has_a_policy(files
     assert "tls-cert" not in form_cluster(plans)[1][0].flags
     files.resource(GOOD)
     assert "tls-cert" in form_cluster(plans)[1][0].flags
+
+
+def test_a_mistake_beside_the_state_store_stops_a_start_and_asks_for_no_restart(files, caplog):
+    store = yaml.safe_dump(state_store("state.sqlite", connectionString="state.db"))
+    source = ComponentFiles(options(files.resource(store)), {})
+    no_blobs = SimpleNamespace(take_unused=lambda _: {})
+    watch = ComponentWatch(source, source.load(at_start=True), None, no_blobs)
+
+    async def main():
+        watching = asyncio.create_task(watch.run())
+        for mistake in GOOD.replace("rules", "rulez"), GOOD + "  : [":
+            files.resource(f"{store}---\n{mistake}")
+            await asyncio.sleep(2)  # On the virtual clock.
+            with pytest.raises(ManifestError):
+                source.load(at_start=True)
+        watching.cancel()
+
+    loop.run(main)
+    assert caplog.messages == []
 
 
 def test_edits_apply_and_only_a_deletion_opens_the_app(files):

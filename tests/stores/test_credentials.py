@@ -16,6 +16,7 @@ from perdure_sidecar.stores.credentials import same_but_for_credentials
 from perdure_sidecar.stores.opening import open_component
 from perdure_sidecar.stores.protocol import StoreUnusable
 from tests.support import app
+from tests.support.access import may, policy
 from tests.support.cluster import state_store
 from tests.support.sdk import Client, endpoint
 from tests.support.sidecar import Sidecar
@@ -129,6 +130,9 @@ def test_a_password_in_a_file_is_rotated_under_load(postgres, tmp_path):
         with orders_flowing(sidecar) as (client, results):
             secrets.write_text("{")
             logged("the changed Components are refused")
+            # Invalid access policies hold up nothing that follows.
+            (tmp_path / "resources/misspelt.yaml").write_text(json.dumps(policy(may("nothing"))))
+            (tmp_path / "resources/unfinished.yaml").write_text("kind: WorkflowAccessPolicy\n{")
             # As an editor on Windows saves it, and before the server knows the password.
             secrets.write_bytes(b'\xef\xbb\xbf{"password": "second-secret"}\r\n')
             logged("the new credentials of the Component 'statestore' do not work yet")

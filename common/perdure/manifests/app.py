@@ -72,8 +72,12 @@ def load_app(
     namespace: str,
     environ: Mapping[str, str],
     beside_daprd: bool = False,
+    despite_policies: bool = False,
 ) -> App:
-    """Reads `--config` and `--resources-path`. Raises `ManifestError` with every problem found."""
+    """Reads `--config` and `--resources-path`. Raises `ManifestError` with every problem found.
+
+    With `despite_policies`, an invalid access policy is only listed as such in the result.
+    """
     findings = Findings()
     resource_files = files.find(resource_paths, findings)
     as_resources = [files.identity(file) for file in resource_files]
@@ -85,9 +89,14 @@ def load_app(
         layers += _configurations(documents, identity in as_resources, findings)
     configuration = features.configure(layers, findings, beside_daprd=beside_daprd)
 
+    aside = Findings() if despite_policies else findings
+    policies = access_policies.in_files(
+        config_files, resource_files, aside, app_id=app_id, namespace=namespace, environ=environ
+    )
+
     components, out_of_scope, for_daprd = [], [], []
     for file, identity in zip(resource_files, as_resources, strict=True):
-        for document in files.read(file, findings):
+        for document in files.read(file, aside if str(file) in policies.invalid else findings):
             kind = kinds.kind_of(document)
             if kind == kinds.CONFIGURATION and identity in as_configuration:
                 continue
@@ -104,9 +113,6 @@ def load_app(
                 for_daprd.append(daprd.warning_for(document))
             else:
                 findings.ignored_resources.append(kinds.label(document))
-    policies = access_policies.in_files(
-        config_files, resource_files, findings, app_id=app_id, namespace=namespace, environ=environ
-    )
 
     resolvers = partial(
         Resolver, components, configuration, app_id=app_id, namespace=namespace, environ=environ
