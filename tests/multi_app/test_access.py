@@ -218,6 +218,9 @@ async def test_replies_repairs_and_trees_concern_only_the_senders_own_work(lab):
         await send("parent", tree=st.Tree()),
     ):
         assert reply.error == DENIED[0]
+    gone = st.Purge(only_from={"app_id": "mailer"})
+    for kind in {"notice": st.Notice()}, {"purge": gone}:
+        await send("unused", receipt="another app's", expires_at=2**62, **kind)
     assert not (await send("parent", tree=st.Tree(children={"limit": 1}))).tree
     assert not (await send(child, tree=st.Tree(parent_id="parent"))).tree
     assert lab.store.commits == commits

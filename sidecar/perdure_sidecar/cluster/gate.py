@@ -61,7 +61,7 @@ class AccessGate:
         command.checked_name = name
         parents = (command.terminate.only_from.app_id, command.purge.only_from.app_id)
         if not name and caller.app_id and caller.app_id in parents:
-            return await self._engine.perform(command)  # Its child is gone, or was never started.
+            return await self._without_a_rule(command)  # Its child is gone, or was never started.
         request = _request(command, caller, name)
         if why := _why_denied(policies, caller, request, signed):
             return await self._deny(command, caller, policies, request, why)
@@ -140,6 +140,12 @@ class AccessGate:
             check = partial(is_its_own, command=command, caller=caller.app_id)
             if not await self._engine.examine(command.instance_id, check):
                 return receipts.refusal_reply(WorkflowAccessPolicyDenied(access.DENIED))
+        return await (self._without_a_rule(command) if is_reply else self._engine.perform(command))
+
+    async def _without_a_rule(self, command: st.Command) -> st.Reply:
+        """It is harmless to repeat, so it needs no receipt. With one, any app could write to any
+        instance, and make a later request under the same key pass for a repeat."""
+        command.ClearField("receipt")
         return await self._engine.perform(command)
 
     async def _own_branch(self, command: st.Command, caller: Caller, policies: Access) -> st.Reply:
