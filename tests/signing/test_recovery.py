@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from perdure.transport import Identity
+from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core import slots, tampering
 from perdure_sidecar.core.errors import Unavailable, WorkflowError
@@ -76,6 +77,8 @@ async def test_a_tampered_workflow_stalls_unexpired_and_resumes_once_restored(la
         await lab.approve("w")
     with pytest.raises(WorkflowError, match="signature verification failed"):
         await lab.call("history", "w")
+    with pytest.raises(Unavailable, match="signature verification failed"):
+        await lab.call("resolve", "w", st.Resolve(task_id=1))
     await lab.call("retry", "w")
     await asyncio.sleep(3 * SWEEP)
     assert lab.store.rows["w"] == tampering.marked(signed)
@@ -133,6 +136,54 @@ async def test_a_terminate_keeps_the_evidence_unsigned_and_is_final(lab, what):
     after = (await lab.snapshot("c")).entries
     assert all(after[each] == before[each] for each in (Section.HISTORY, Section.DETAILS))
     assert await lab.call("purge", "c", False, False) == 1
+
+
+@pytest.mark.parametrize("generation", ["this", "earlier"])
+@simulated()
+async def test_a_parents_terminate_waits_for_a_child_whose_row_is_not_believed(lab, generation):
+    await lab.deploy(signing=True)
+    if generation == "this":
+        await lab.begin("p", "parent", {"child_id": "p/1", "steps": 1, "seconds": 500})
+    else:
+        await lab.begin("p", "spawner", {"rounds": 1})
+    await asyncio.sleep(2)
+    true = lab.store.rows["p/1"].header
+    await lab.corrupt("p/1", header=b"\x18\x01" + true)
+    await restart(lab)
+    await lab.call("terminate", "p", None, True)
+    await asyncio.sleep(5)
+    assert lab.status("p/1") == Status.STALLED
+    await lab.corrupt("p/1", header=true)
+    await lab.reaches("p/1", Status.TERMINATED, 5)
+
+
+@simulated()
+async def test_the_cause_of_a_failure_is_not_taken_from_a_tampered_history(lab):
+    [sidecar] = await lab.deploy(signing=True)
+    await lab.start("w", "chain", {})
+    await lab.reaches("w", Status.FAILED, 5)
+
+    async def causes():
+        scan = sidecar.engine.inspector().failures(Query(frozenset({Status.FAILED})))
+        return [cause async for _, cause, _ in scan]
+
+    undo = await edit(lab, "w")
+    assert await sidecar.process.call(causes) == []
+    await undo()
+    await lab.reaches("w", Status.FAILED, SWEEP)
+    assert "KeyError" in str(await sidecar.process.call(causes))
+
+
+@simulated()
+async def test_an_unsigned_list_of_schedules_is_to_be_signed_and_not_deleted(lab):
+    [sidecar] = await lab.deploy()
+    await schedules.call(sidecar, "create", schedules.definition("job", "@every 1h"), False)
+    lab.app.signs = True
+    await restart(lab)
+    with pytest.raises(WorkflowError, match="perdure workflow sign --all"):
+        await schedules.call(sidecar, "page", 0, None)
+    await sign_all(lab)
+    assert len((await schedules.call(sidecar, "page", 0, None))[0]) == 1
 
 
 @simulated()

@@ -17,6 +17,7 @@ from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.instance import Detail
 from perdure_sidecar.core.policy import Policy
 from perdure_sidecar.core.records import Section, Status, Write
+from perdure_sidecar.core.restore import restore
 from perdure_sidecar.runtime.dispatch.workers import WorkerProfile
 from perdure_sidecar.runtime.engine import Engine
 from perdure_sidecar.runtime.settings import Periods, Settings
@@ -207,6 +208,28 @@ async def test_every_change_stalls_its_instance_until_the_true_state_is_back(con
     finally:
         await engine.close()
         await working
+
+
+async def test_a_version_that_was_lost_and_written_again_is_not_taken_for_the_first(
+    connect, tmp_path
+):
+    """As after a failover to a replica that lagged, or the restore of a backup."""
+    raw, authority = await connect(), Authority(tmp_path / "ca")
+    first, second = signed(raw, authority), signed(raw, authority)
+
+    async def raise_event(store, name):
+        base = restore(await store.load("w", EVERYTHING))
+        draft = Draft("w", base, now=CLOCK.now(), policy=POLICY, new_id=str)
+        commands.apply(draft, st.Command(event=pb.EventRaisedEvent(name=name)))
+        await store.commit(draft.seal()[1])
+
+    await plant(first, "w")
+    backup = await raw.load("w", EVERYTHING)
+    await raise_event(first, "lost")
+    await overwrite(raw, "w", *backup)
+    await raise_event(second, "kept")
+    await raise_event(first, "next")
+    assert (await second.verify("w")).problem is None
 
 
 async def test_a_scan_finds_every_row_of_its_app_and_no_other(connect):

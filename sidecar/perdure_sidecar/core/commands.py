@@ -39,7 +39,6 @@ from perdure_sidecar.core.rerun import begin_rerun
 from perdure_sidecar.core.tasks import record_result
 
 _NEED_AN_INSTANCE = ("purge", "event", "stall_report", "terminate", "suspend", "resume")
-_END_IT = ("terminate", "purge")
 _WAIT_FOR_AN_IMPORT = (
     *("start", "notice", "event", "event_or_start"),
     *("terminate", "suspend", "resume"),
@@ -95,7 +94,7 @@ def _decide(
     draft: Draft, command: st.Command, descendants: Descendants | None, reply: st.Reply
 ) -> None:
     match command.WhichOneof("kind"):
-        case kind if draft.damage and draft.header.tampering and draft.live and kind not in _END_IT:
+        case _ if draft.damage and draft.header.tampering and _awaits_restore(draft, command):
             raise tampering.refusal(draft.header)
         case kind if kind in _WAIT_FOR_AN_IMPORT and imported.is_reserved(draft):
             raise imported.not_yet(draft.id)
@@ -150,6 +149,13 @@ def _decide(
             _set_suspended(draft, command)
         case kind:
             raise AssertionError(f"The command {kind!r} is listed, but has no case.")
+
+
+def _awaits_restore(draft: Draft, command: st.Command) -> bool:
+    """A tampered instance takes only a terminate or a purge, and its parent's if that is known."""
+    if command.terminate.HasField("only_from") or command.purge.HasField("only_from"):
+        return draft.live and tampering.hides_parent(draft.header)
+    return draft.live and command.WhichOneof("kind") not in ("terminate", "purge")
 
 
 def _was_allowed_for_another(draft: Draft, command: st.Command) -> bool:

@@ -3,7 +3,15 @@
 from perdure.wire import state_pb2 as st
 from perdure.wire import taskhub_pb2 as pb
 from perdure.wire.deliveries_pb2 import Deliveries
-from perdure_sidecar.core import deliveries, delivery_keys, executions, hand_overs, stalls, tasks
+from perdure_sidecar.core import (
+    deliveries,
+    delivery_keys,
+    executions,
+    hand_overs,
+    stalls,
+    tampering,
+    tasks,
+)
 from perdure_sidecar.core.draft import Draft
 from perdure_sidecar.core.errors import InvalidRequest, NoSuchInstance, WorkflowError
 from perdure_sidecar.core.ledger import TaskKey, other_app
@@ -43,6 +51,8 @@ def resolve(draft: Draft, request: st.Resolve) -> st.Command:
 
     Returns the command that frees the activity's slot, which names its execution and its app.
     """
+    if tampering.is_blocked(draft.header):
+        raise tampering.refusal(draft.header)
     response = pb.ActivityResponse(instanceId=draft.id, taskId=request.task_id)
     if request.HasField("error"):
         response.failureDetails.CopyFrom(failure(RESOLVED_BY_HAND, request.error))

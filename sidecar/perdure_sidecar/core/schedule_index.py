@@ -17,7 +17,7 @@ MAX_SCHEDULES = 1000
 
 def apply(draft: Draft, change: sc.IndexChange) -> None:
     if draft.damage:
-        raise damaged()
+        raise damaged(draft.header)
     names = draft.header.schedule_names
     stale = [name for name, added_at in change.remove.items() if names.get(name) == added_at]
     if change.add not in names and len(names) - len(stale) >= MAX_SCHEDULES:
@@ -36,7 +36,12 @@ def settled(header: st.Header, now: Instant) -> dict[str, Instant]:
     return {name: added_at for name, added_at in names if after(added_at, RECEIPT_LIFETIME) < now}
 
 
-def damaged() -> WorkflowError:
+def damaged(header: st.Header) -> WorkflowError:
+    if header.tampering:
+        return WorkflowError(
+            f"The stored list of schedules is refused, because {header.tampering}. "
+            f"{header.stall.remedy}"
+        )
     return WorkflowError(
         "The stored list of schedules is damaged, though the schedules still run. Restore the "
         "state store from a backup. Or delete the row whose ID begins with 'schedule:*', and "

@@ -58,6 +58,11 @@ def is_blocked(header: st.Header) -> bool:
     return bool(header.tampering) and header.phase != Status.TERMINATED
 
 
+def hides_parent(header: st.Header) -> bool:
+    """Whether it is unknown whose child it is, until it has been restored or ended."""
+    return header.guessed and is_blocked(header)
+
+
 def stalled(row: Summary, trusted: st.Header | None, problem: Problem) -> Summary:
     """The row as the runtime sees it: stalled, even if it had finished, and with nothing due."""
     header = st.Header(format=FORMAT, phase=Status.RUNNING, begun=True, guessed=True)

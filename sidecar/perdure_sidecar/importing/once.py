@@ -105,7 +105,8 @@ async def _mark(store: Store) -> Held:
     if mark.taken:
         raise StoreUnusable(
             "The state store's record of the import from Dapr is damaged. Restore it from a "
-            "backup, or start without perdure.io/import-from-dapr if the import has ended."
+            "backup, or start without perdure.io/import-from-dapr if the import has ended. If "
+            "signing has just been turned on, set allowUnsignedState until you have signed it."
         )
     return mark
 

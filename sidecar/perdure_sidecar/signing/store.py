@@ -220,7 +220,7 @@ class SignedStore(ForwardingStore):
             await self._rewrite(stored._replace(status=row.status, stall_reason=row.stall_reason))
             self._resume(row)
         elif is_whole:
-            self._known.keep(row, loaded.digests, if_newer=True)
+            self._known.keep(row, loaded.digests, unless_older=True)
         return loaded
 
     async def _rewrite(self, row: Summary) -> None:
@@ -320,9 +320,10 @@ class _KnownDigests:
         self._bytes -= known[1].footprint
         return known[1] if known[0] == fence else None
 
-    def keep(self, row: Summary, digests: Digests, *, if_newer: bool = False) -> None:
+    def keep(self, row: Summary, digests: Digests, *, unless_older: bool = False) -> None:
+        """One of the same version replaces them: a store that lost writes gives it out again."""
         known = self._known.get(row.instance_id)
-        if known and if_newer and known[0].version >= row.version:
+        if known and unless_older and known[0].version > row.version:
             return
         self.take(row.instance_id, None)
         has_outbox = digests.roots[Section.OUTBOX] is not EMPTY

@@ -44,8 +44,8 @@ class Causes:
 
     async def _read(self, row: Summary) -> None:
         snapshot = await self.context.store.load(row.instance_id, (Section.HISTORY,))
-        if snapshot is None or snapshot.summary.status == Status.PURGED:
-            return
+        if snapshot is None or snapshot.summary.status != Status.FAILED:
+            return  # It has been purged or replaced, or its signature does not hold.
         if snapshot.summary.execution_id == row.execution_id:
             self._known[_execution(row)] = self._with_key(causes.of_snapshot(snapshot))
             if len(self._known) > MAX_REMEMBERED:

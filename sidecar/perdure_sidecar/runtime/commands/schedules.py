@@ -165,7 +165,7 @@ class ScheduleClient:
     async def _index(self) -> st.Header:
         row = await self._load(schedule_ids.INDEX_ID)
         if row and row.damage:
-            raise schedule_index.damaged()
+            raise schedule_index.damaged(row.header)
         return row.header if row else st.Header()
 
     async def _load(self, row_id: str) -> Instance | None:

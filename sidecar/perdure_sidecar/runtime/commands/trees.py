@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeAlias
 
 from perdure.wire import state_pb2 as st
-from perdure_sidecar.core import children
+from perdure_sidecar.core import children, tampering
 from perdure_sidecar.core.errors import Unavailable, Unsupported
 from perdure_sidecar.core.instance import OVER, Instance
 from perdure_sidecar.core.records import Status, Summary
@@ -74,6 +74,8 @@ async def _page_of_children(
     app_id = context.settings.policy.app_id
     if search.only_id:
         child = await read_instance(context.store, search.only_id)
+        if child and tampering.hides_parent(child.header):
+            raise tampering.refusal(child.header)
         return [_relative(app_id, child.summary, child.header)] if child else []
     statuses = frozenset(Status) - OVER if search.only_live else None
     query = Query(statuses, search.created_from or None, parent_id=parent_id)
