@@ -89,7 +89,7 @@ def test_the_real_command_reads_the_default_arguments(parsed):
     assert options.pod.operator == "perdure-operator.perdure-system.svc:6500"
     assert options.cluster.schedulers == ("a:50006", "b:50006")
     assert (options.grpc.port, options.grpc.hosts, options.http.port) == (50001, (), 3500)
-    assert (options.public.port, options.public.hosts) == (3501, ("0.0.0.0",))
+    assert (options.public.port, options.public.hosts) == (3501, ("::",))
     assert (options.metrics.port, options.cluster.port) == (9090, 50002)
     assert (options.max_body_size, options.shutdown_grace) == (4 << 20, 5)
     mounts = [mount["mountPath"] for mount in sidecar_for()["volumeMounts"]]
@@ -146,6 +146,7 @@ def test_annotations_shape_the_container():
     ]
     assert sidecar["readinessProbe"]["periodSeconds"] == 7
     assert sidecar["livenessProbe"]["initialDelaySeconds"] == 0
+    assert sidecar["livenessProbe"]["terminationGracePeriodSeconds"] == 10
     assert sidecar["livenessProbe"]["tcpSocket"] == {"port": 4003}
     variables = variables_of(sidecar)
     assert (variables["HOSTS"], variables["QUERY"]) == ("a,b", "x=1")

@@ -124,7 +124,10 @@ class SidecarPlan:
             # The kubelet holds back the app until a native sidecar has passed this one.
             "startupProbe": health | _timing(0, 3, 1, startup_seconds),
             "readinessProbe": health | self._probe_timing("readiness", 1, 1, 1, 5),
-            "livenessProbe": listening | self._probe_timing("liveness", 180, 3, 10, 5),
+            "livenessProbe": listening
+            | self._probe_timing("liveness", 180, 3, 10, 5)
+            # A hung sidecar would otherwise use all of a grace period that is meant for activities.
+            | {"terminationGracePeriodSeconds": 10},
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
         if self._drain_seconds:
