@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
+from perdure.transport.addresses import in_both_families
 from perdure_cli.main import app
 from perdure_operator.inject.patch import inject
 from perdure_operator.inject.values import Refusal
@@ -89,7 +90,7 @@ def test_the_real_command_reads_the_default_arguments(parsed):
     assert options.pod.operator == "perdure-operator.perdure-system.svc:6500"
     assert options.cluster.schedulers == ("a:50006", "b:50006")
     assert (options.grpc.port, options.grpc.hosts, options.http.port) == (50001, (), 3500)
-    assert (options.public.port, options.public.hosts) == (3501, ("::",))
+    assert (options.public.port, options.public.hosts) == (3501, (in_both_families("0.0.0.0"),))
     assert (options.metrics.port, options.cluster.port) == (9090, 50002)
     assert (options.max_body_size, options.shutdown_grace) == (4 << 20, 5)
     mounts = [mount["mountPath"] for mount in sidecar_for()["volumeMounts"]]
