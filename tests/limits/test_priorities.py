@@ -153,3 +153,17 @@ async def test_an_edit_reorders_what_is_queued_and_explain_estimates_the_wait(la
     await edit(lab)
     await lab.output("ahead", within=2)
     assert sidecar.metric("priority_waiting") == 0
+
+
+@simulated()
+async def test_the_pace_of_other_activities_gives_no_estimate_behind_a_full_limit(lab):
+    await deploy(lab, BULK, window=8, activity_limit=Limit(1))
+    await fan(lab, "quick", "echo", 10)
+    await lab.output("quick", within=10)
+    await fan(lab, "stuck", "bulk", 1, seconds=1000)
+    await lab.bodies_running(1)
+    await fan(lab, "w", "bulk", 1)
+    await queued(lab, 5, 1)
+    [wait] = (await lab.call("explain", "w")).waits
+    assert "number 1 in this sidecar's queue at priority 5." in wait.detail
+    assert not wait.until

@@ -259,7 +259,9 @@ def _of_activities(
         since = _at(actions[key.task_id])
         record = deliveries.of_activity(instance, key)
         if record is not None and record.HasField("held") and not around.is_running(key):
-            wait = Waiting(kind="activity", name=task.name, since=since, detail="It is held.")
+            wait = Waiting(
+                kind="activity", name=task.name, since=since, detail="The stall holds it."
+            )
             if record.held.remedy != instance.header.stall.remedy:  # The stall names only one.
                 wait.detail, wait.remedy = record.held.cause, record.held.remedy
         elif not around.can_run_activities:
@@ -270,6 +272,9 @@ def _of_activities(
             wait = behind_rate(task.name, since, "activityPolicies", place, place.rate)
             wait = with_place(wait, place, around.now)
         elif setting := around.activity_limit(key) or _full_window(around, key):
+            if place and around.activity_limit(key):
+                # The queue's pace is that of all activities, and says nothing of these slots.
+                place = place._replace(seconds=None)
             wait = with_place(_limited(task.name, since, setting), place, around.now)
             wait = _with_holders(wait, around.slot_holders)
         else:
