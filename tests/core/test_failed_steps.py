@@ -17,18 +17,20 @@ from tests.core.driver import Core
 
 
 def history(script, error):
-    """Words are turns, and `&` joins the activities of one. One that ends in `!` fails."""
+    """Words are turns, and `&` joins the activities of one. One that ends in `!` fails, and
+    one that ends in `?` gets no outcome."""
     events, event_id = [], 0
     for turn in script.split():
         outcomes = [pb.HistoryEvent(eventId=-1, workflowStarted={})]
         for call in turn.split("&"):
             event_id += 1
-            name = call.rstrip("!")
+            name = call.rstrip("!?")
             events.append(pb.HistoryEvent(eventId=event_id, taskScheduled={"name": name}))
             body = {"taskScheduledId": event_id}
             failed = body | {"failureDetails": {"errorMessage": f"<{name} broke>"}}
             outcome = {"taskFailed": failed} if call != name else {"taskCompleted": body}
-            outcomes.append(pb.HistoryEvent(eventId=-1, **outcome))
+            if not call.endswith("?"):
+                outcomes.append(pb.HistoryEvent(eventId=-1, **outcome))
         events += outcomes
     end = {"workflowStatus": pb.ORCHESTRATION_STATUS_FAILED}
     end["failureDetails"] = {"errorMessage": f"A task failed: <{error} broke>"}
@@ -36,28 +38,56 @@ def history(script, error):
 
 
 @pytest.mark.parametrize(
-    ("script", "error", "start", "is_risky"),
+    ("script", "error", "start", "repeats"),
     [
-        ("charge ship! refund", "ship", 2, False),
-        ("charge ship! refund!", "refund", 2, False),
-        ("charge ship! refund mail!", "ship", 2, False),
-        ("charge! charge ship! refund", "ship", 3, False),
-        ("charge ship! ship! ship! refund", "ship", 2, False),
-        ("mail! charge ship!", "ship", 3, False),
-        ("ship! charge ship!", "ship", 3, False),
-        ("charge ship!", "the code", 2, False),
-        ("charge ship! refund", "the code", 2, True),
-        ("charge&ship!", "ship", 2, True),
-        ("ship!&charge", "ship", 1, True),
-        ("ship!&charge! charge", "ship", 1, True),
-        ("pack!&ship!", "ship", 1, False),
-        ("charge! charge refund", "the code", None, False),
+        ("charge ship! refund", "ship", 2, "refund"),
+        ("charge ship! refund!", "refund", 2, ""),
+        ("charge ship! refund mail!", "ship", 2, "refund"),
+        ("charge! charge ship! refund", "ship", 3, "refund"),
+        ("charge ship! ship! ship! refund", "ship", 2, "refund"),
+        ("mail! charge ship!", "ship", 3, ""),
+        ("ship! charge ship!", "ship", 3, ""),
+        ("charge ship!", "the code", 2, ""),
+        ("charge ship! refund", "the code", 2, "refund"),
+        ("charge&ship!", "ship", 2, "charge"),
+        ("charge?&ship!", "ship", 2, "charge"),
+        ("ship!&charge", "ship", 1, "charge"),
+        ("ship!&charge! charge", "ship", 1, "charge"),
+        ("pack!&ship!", "ship", 1, ""),
+        ("charge! charge refund", "the code", None, ""),
     ],
 )
-def test_the_step_that_is_proposed(script, error, start, is_risky):
+def test_the_step_that_is_proposed(script, error, start, repeats):
     proposed = plan("w", history(script, error), None)
 
-    assert (proposed.start and proposed.start.event_id, proposed.is_risky) == (start, is_risky)
+    assert (proposed.start and proposed.start.event_id) == start
+    assert " ".join(step.name for step in proposed.repeats) == repeats
+
+
+def test_a_child_that_failed_may_repeat_what_it_had_done():
+    events = history("fulfil!", "fulfil")
+    events[0].childWorkflowInstanceCreated.name = "fulfil"
+    error = {"errorMessage": "<fulfil broke>"}
+    failed = {"taskScheduledId": 1, "failureDetails": error}
+    events[2] = pb.HistoryEvent(eventId=-1, childWorkflowInstanceFailed=failed)
+
+    assert plan("w", events, None).repeats == [("child", "fulfil", "failed", 1)]
+
+
+def test_a_detached_workflow_that_came_later_may_be_started_twice():
+    events = history("ship!", "ship")
+    events.insert(-1, pb.HistoryEvent(eventId=2, detachedWorkflowInstanceCreated={}))
+
+    assert [(step.kind, step.times) for step in plan("w", events, None).repeats] == [
+        ("detached", 1)
+    ]
+
+
+def test_a_chosen_step_whose_retry_completed_is_shown_as_completed():
+    chosen = plan("w", history("charge! charge ship!", "ship"), 1)
+
+    assert (chosen.start.event_id, chosen.start.outcome) == (1, "completed")
+    assert [step.name for step in chosen.repeats] == ["charge"]
 
 
 def test_a_plan_sorts_every_other_step():

@@ -29,6 +29,7 @@ WORKFLOW = {
         {"name": "unwritten", "onMissing": "stall"},
         {"name": "hold", "timeout": "1h"},
         {"name": "dawdle", "timeout": "1s"},
+        {"name": "rationed", "rateLimit": {"count": 1, "per": "1h"}, "priority": 2},
     ],
     "workflowPolicies": [{"name": "solo", "maxRunning": 1}],
 }
@@ -58,6 +59,9 @@ def register(runtime):
             raise
         return "shipped"
 
+    def outsource(ctx, order):
+        yield ctx.call_child_workflow("saga", input=order)
+
     def brood(ctx, _):
         yield when_all([ctx.call_child_workflow("approval") for _ in range(2)])
 
@@ -84,7 +88,7 @@ def register(runtime):
         runtime.register_activity(lambda ctx, asked: work(ctx, asked), name=name)
     for name in ("hold", "dawdle"):
         runtime.register_activity(lambda ctx, _: released.wait(), name=name)
-    for workflow in (saga, brood, rounds, race, call, hostile_parent, solo):
+    for workflow in (saga, outsource, brood, rounds, race, call, hostile_parent, solo):
         runtime.register_workflow(workflow)
     runtimes.append(runtime)
 
@@ -147,7 +151,18 @@ def test_a_failure_is_found_and_rerun_from_the_step_that_failed(app, page, p):
     press(region(page, "Actions"), "Rerun")
     expect(page.locator("dialog")).to_contain_text(f"It has 1 rerun already: {copy}")
     page.get_by_label("Begin at").select_option(index=1)
-    expect(region(page, "Runs again").locator("code")).to_have_text(["debit"])
+    expect(region(page, "Runs again").locator("li")).to_have_text(["activity debit completed"])
+
+
+def test_a_rerun_from_a_child_says_that_the_child_starts_afresh(app, page, p):
+    begin(app, "outsource", p, p, "FAILED")
+    open_instance(page, p)
+    press(region(page, "Actions"), "Rerun")
+    expect(page.locator("dialog .advice")).to_contain_text("starts from its beginning")
+
+    dialog = bulk(page, f"idPrefix={p}", "Rerun")
+    expect(dialog.get_by_label("Include 1 that may do a step twice")).not_to_be_checked()
+    expect(dialog.locator("h2")).to_have_text("Rerun 0 failed workflows?")
 
 
 @journey
@@ -156,8 +171,11 @@ def test_a_bulk_rerun_makes_one_copy_of_each_however_often_it_is_confirmed(app, 
     mended.add(orders[0])
 
     dialog = bulk(page, f"idPrefix={p}&status=FAILED", "Rerun")
+    expect(dialog.locator("h2")).to_have_text("Rerun 0 failed workflows?")
+    dialog.get_by_label("Include 2 that may do a step twice").press("Space")
+    expect(dialog.locator(".advice")).to_contain_text("What was undone stays undone.")
     expect(region(page, "Begins at")).to_contain_text("activity ship in 2")
-    expect(region(page, "Had completed, and may run again")).to_contain_text("refund in 2")
+    expect(region(page, "May be done twice")).to_contain_text("refund in 2")
     confirm(dialog, 2, "Rerun")
     expect(dialog).to_contain_text("Reran 2 of 2.")
     eventually(lambda: len(rows(app, idPrefix=p, status="COMPLETED,FAILED")) == 4)
@@ -166,6 +184,7 @@ def test_a_bulk_rerun_makes_one_copy_of_each_however_often_it_is_confirmed(app, 
     expect(dialog).to_contain_text("Left out: 2 with a rerun already.")
     expect(dialog.locator("h2")).to_have_text("Rerun 0 failed workflows?")
     dialog.get_by_label("Include 1 that began as a rerun").check()
+    dialog.get_by_label("Include 1 that may do a step twice").check()
     expect(dialog.locator("h2")).to_have_text("Rerun 1 failed workflow?")
     assert [calls[order, "debit"] for order in orders] == [2, 2]
 
@@ -218,11 +237,22 @@ def test_a_wait_links_to_the_policy_behind_it_and_a_timeout_is_named(app, page, 
     begin(app, "call", p + "late", "dawdle")
     begin(app, "call", p + "1", "hold"), begin(app, "solo", p + "2")
     waiting = {"this limit": begin(app, "call", p + "3", "hold")}
+    waiting["this rate"] = begin(app, "call", p + "5", "rationed")
     waiting["this maxRunning"] = begin(app, "solo", p + "4", until="PENDING")
 
     for policy, instance_id in waiting.items():
         open_instance(page, instance_id)
         expect(page.get_by_role("link", name=f"See {policy}")).to_have_attribute("href", "/limits")
+
+    def behind_busy_workers(route):  # Really blocking the worker would hold up the other tests.
+        explained = route.fetch().json()
+        explained["waits"][0]["kind"] = "turn"
+        route.fulfill(json=explained)
+
+    page.route("**/api/explain?*", behind_busy_workers, times=1)
+    open_instance(page, waiting["this rate"])
+    expect(page.get_by_role("link", name="See the priorities")).to_have_attribute("href", "/limits")
+    expect(region(page, "Explanation")).to_contain_text("priority 2")
     app.client.reaches(p + "late", "FAILED")
     open_instance(page, p + "late")
     expect(step(page, "dawdle")).to_contain_text("timed out")

@@ -80,7 +80,8 @@ def test_an_old_workflow_that_has_just_failed_is_found_by_its_end(app, page):
     expect(ids).to_have_text(["bill-new", "bill-old"])
 
     page.set_viewport_size(PHONE)
-    expect(page.locator("tbody tr").last).to_contain_text("no route for bill-old")
+    error = "Activity task #2 failed: no route for bill-old"
+    expect(page.locator("tbody tr").last.locator("td.muted")).to_have_text(error)
     assert not overflows(page)
     region(page, "Ended").select_option(label="Ended over an hour ago")
     expect(page.get_by_text("No workflow matches")).to_be_visible()
@@ -102,6 +103,7 @@ def test_one_bug_is_one_line_that_leads_to_its_list_and_its_repair(app, page):
                 "1 invoice Code not available",
             ]
         )
+        expect(page.locator(".message code")).to_contain_text("resolve bill-stuck")
         press(page, "Retry 1…")
         expect(dialog).to_contain_text("bill-stuck")
         page.keyboard.press("Escape")

@@ -174,6 +174,11 @@ def test_the_list_filters_pages_and_acts_on_exactly_what_matches(app, page):
     expect(region(page, "Concurrency limits")).to_contain_text("0 / 3")
     expect(region(page, "Rate limits")).to_contain_text("<b>sms*activity7 per 1 min")
     expect(page.locator("header.top")).to_contain_text(f"{len(app.sidecars)} worker")
+    too_old = {"errorCode": "ERR_UNSUPPORTED", "message": "Upgrade it."}
+    page.route("**/api/total?*", lambda route: route.fulfill(status=501, json=too_old))
+    page.get_by_label("ID begins with").fill("batch")
+    expect(page.locator(".total")).to_have_text("At least 50 workflows match")
+    page.unroute("**/api/total?*")
     page.get_by_label("ID begins with").fill("batch-")
     expect(ids).to_have_text([*done, *waiting][:1:-1])
     expect(page.locator(".total")).to_have_text("52 workflows match")

@@ -1,6 +1,7 @@
 """The pages for schedules."""
 
 import re
+from datetime import UTC, datetime
 
 from playwright.sync_api import expect
 
@@ -83,3 +84,39 @@ def test_skipped_times_failed_runs_and_undelivered_starts_are_shown(app, page):
     finally:
         for name in made:
             ask(app, "delete-schedule", name=name)
+
+
+def test_schedules_are_listed_fifty_at_a_time(app, page):
+    names = [f"a-{n:02}" for n in range(51)]
+    for name in names:
+        ask(app, "create-schedule", name=name, workflow="echo", cron=YEARLY)
+    try:
+        links = page.locator("tbody a[href^='/schedule?']")
+        visit(page, "/schedules")
+        expect(links).to_have_text(names[:50])
+        page.get_by_role("link", name="Next page").press("Enter")
+        expect(links.first).to_have_text(names[50])
+        expect(page.get_by_role("link", name="Next page")).to_have_count(0)
+        page.get_by_role("link", name="First page").press("Enter")
+        expect(links).to_have_count(50)
+    finally:
+        for name in names:
+            ask(app, "delete-schedule", name=name)
+
+
+def test_a_run_that_was_refused_is_the_schedules_problem(app, page):
+    fields = {"name": "clash", "workflow": "echo", "cron": YEARLY}
+    ask(app, "create-schedule", **fields)
+    try:
+        due = datetime.now(UTC)
+        taken = f"{ask(app, 'schedule?name=clash')['runIdPrefix']}{due:%Y%m%dT%H%M%S}Z"
+        app.client.start("approval", instance_id=taken)
+        ask(app, "create-schedule", **fields, startAt=due.isoformat(), overwrite=True)
+        problem = f"The run '{taken}' was not started"
+        visit(page, "/schedule?name=clash")
+        expect(page.locator("main .problem")).to_contain_text(problem)
+        expect(page.locator("main")).to_contain_text("1 refused when the run was to start.")
+        visit(page, "/schedules")
+        expect(page.locator("tr", has_text="clash").locator(".trouble")).to_contain_text(problem)
+    finally:
+        ask(app, "delete-schedule", name="clash")

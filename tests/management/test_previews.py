@@ -18,6 +18,7 @@ def test_a_rerun_from_the_failure_says_what_it_repeats_and_is_linked(cli, api, p
     api.start("saga", p, "no stock", until="FAILED")
     assert "failed is activity 'refuse'" in cli("wf", "explain", p).stdout
 
+    assert "give --from-failure" in cli("wf", "rerun", p, "--dry-run", status=1).stderr
     preview = cli("wf", "rerun", p, "--from-failure", "--dry-run")
     assert (preview.stdout, api.ids(idPrefix=p)) == ("", [p])
     assert preview.stderr.splitlines() == [
@@ -37,13 +38,14 @@ def test_a_rerun_from_the_failure_says_what_it_repeats_and_is_linked(cli, api, p
 def test_a_rerun_by_filter_makes_one_copy_however_often_it_runs(cli, api, p):
     for n in "12":
         api.start("saga", p + n, "no stock", until="FAILED")
-    api.start("saga", p + "vague", "", until="FAILED")
     rerun = ("wf", "rerun", "--filter-id-prefix", p)
+    assert cli(*rerun).stdout.startswith("Reran 0 workflows.\nSkipped 2 (may do a step twice")
 
+    rerun += ("--include-risky",)
     first = cli(*rerun)
     assert "starts 2 new workflows, from: activity refuse (2)." in first.stderr
-    assert "may run again: activity double (2)." in first.stderr
-    assert first.stdout.startswith("Reran 2 workflows.\nSkipped 1 (likely to repeat")
+    assert "done twice: activity double (2).\nIf one of those undid" in first.stderr
+    assert first.stdout == "Reran 2 workflows.\n"
     copies = [eventually(lambda n=n: reruns(api, p + n))[0] for n in "12"]
     for copy in copies:
         api.reaches(copy, "FAILED")
@@ -51,7 +53,7 @@ def test_a_rerun_by_filter_makes_one_copy_however_often_it_runs(cli, api, p):
 
     second = cli(*rerun).stdout
     assert all(words in second for words in ("Reran 0", "2 (already rerun)", "1 (itself a rerun"))
-    assert cli(*rerun, "--include-risky", "--include-reruns").stdout.startswith("Reran 2 ")
+    assert cli(*rerun, "--include-reruns").stdout.startswith("Reran 1 ")
 
 
 def test_of_simultaneous_reruns_with_once_one_succeeds(api, p):

@@ -290,7 +290,7 @@ def rerun_(
     everything: flags.All = False,
     filters: Filters,
     include_risky: Annotated[
-        bool, typer.Option("--include-risky", help="Also those likely to repeat completed steps.")
+        bool, typer.Option("--include-risky", help="Also those that may do a step twice.")
     ] = False,
     include_reruns: Annotated[
         bool, typer.Option("--include-reruns", help="Also those that are reruns themselves.")

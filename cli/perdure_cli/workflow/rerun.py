@@ -1,6 +1,7 @@
 """`perdure workflow rerun`: where each rerun begins, and what it runs again."""
 
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ _UNPLANNED = {
     **dict.fromkeys(("ERR_WORKFLOW", "ERR_UNSUPPORTED"), "its history cannot be read"),
 }
 _UNDONE = "If one of those undid an earlier step, as a refund undoes a charge, it stays undone."
+_AFRESH = "A child workflow starts from its beginning, so it repeats the steps that it completed."
 _LISTS = {
     "kept": "It keeps the outcomes of",
     "alongside": "It also runs again",
@@ -32,6 +34,15 @@ class One(NamedTuple):
     dry_run: bool
 
     async def run(self, client: Client) -> None:
+        try:
+            await self._rerun(client)
+        except Refused as refusal:
+            if refusal.code != "ERR_EVENT_NOT_FOUND" or self.event_id is None:
+                raise
+            message = f"{str(refusal).rstrip('.')}. To have a step proposed, give --from-failure."
+            raise Refused(refusal.code, message) from None
+
+    async def _rerun(self, client: Client) -> None:
         event_id = self.event_id
         if event_id is None or self.dry_run:
             event_id = await self._announce(client)
@@ -42,12 +53,7 @@ class One(NamedTuple):
         if self.dry_run:
             return
         fields = {"eventId": event_id, "newId": self.new_id, "input": self.payload}
-        try:
-            say((await client.post("rerun", id=self.instance_id, **fields))["id"])
-        except Refused as refusal:
-            if refusal.code != "ERR_EVENT_NOT_FOUND":
-                raise
-            raise Refused(refusal.code, f"{refusal} Or give --from-failure.") from None
+        say((await client.post("rerun", id=self.instance_id, **fields))["id"])
 
     async def _announce(self, client: Client) -> int:
         plan = await client.get("rerun-plan", id=self.instance_id, eventId=self.event_id)
@@ -58,14 +64,15 @@ class One(NamedTuple):
                 "history`, and give it with --event-id."
             )
             raise Refused("ERR_EVENT_NOT_FOUND", message)
-        note(f"The rerun begins at {_step(start)}.")
+        done = ", which had completed" if start["outcome"] == "completed" else ""
+        note(f"The rerun begins at {_step(start)}{done}.")
         if (failed := plan["failed"]) and failed["name"] != start["name"]:
             note(f"The step that failed is {_step(failed)}.")
         for name, words in _LISTS.items():
             if plan[name]["steps"]:
                 note(f"{words}: {_listed(plan[name])}.")
-        if any(step["outcome"] == "completed" for step in plan["later"]["steps"]):
-            note(_UNDONE)
+        for warning in _warnings(plan):
+            note(warning)
         if plan["doubtful"]:
             note(
                 "The workflow's error does not quote that of any step, so its code may be at fault."
@@ -84,7 +91,7 @@ class Many(NamedTuple):
     async def plan(self, client: Client, chosen: list[Chosen]) -> list[Chosen]:
         roots = [each for each in chosen if each.parent_id is None]
         planned = [e._replace(skip="a child; rerun its root") for e in chosen if e.parent_id]
-        starts, repeated = Counter[str](), Counter[str]()
+        starts, repeated, warnings = Counter[str](), Counter[str](), set[str]()
         for each, plan in zip(roots, await read_each(client, "rerun-plan", roots), strict=True):
             if isinstance(plan, Refused):
                 if plan.code not in _UNPLANNED:
@@ -95,14 +102,14 @@ class Many(NamedTuple):
             else:
                 planned.append(each._replace(fields={"eventId": plan["from"]["eventId"]}))
                 starts[_name(plan["from"])] += 1
-                again = (*plan["alongside"]["steps"], *plan["later"]["steps"])
-                done = (step for step in again if step["outcome"] == "completed")
-                repeated.update({_name(step) for step in done})
+                repeated.update(set(map(_name, plan["repeats"]["steps"])))
+                warnings.update(_warnings(plan))
         if starts:
             note(f"This starts {counted(starts.total(), 'new workflow')}, from: {_tally(starts)}.")
         if repeated:
-            note(f"These steps had completed, and may run again: {_tally(repeated)}.")
-            note(_UNDONE)
+            note(f"These steps may be done twice: {_tally(repeated)}.")
+        for warning in sorted(warnings, reverse=True):
+            note(warning)
         return planned
 
     def _reason_to_skip(self, plan: Json) -> str | None:
@@ -112,9 +119,16 @@ class Many(NamedTuple):
             return "no step failed; rerun by ID"
         if plan["rerunOf"] and not self.include_reruns:
             return "itself a rerun; --include-reruns"
-        if plan["risky"] and not self.include_risky:
-            return "likely to repeat completed steps; --include-risky"
+        if plan["repeats"]["steps"] and not self.include_risky:
+            return "may do a step twice; see --include-risky --dry-run"
         return None
+
+
+def _warnings(plan: Json) -> Iterator[str]:
+    if any(step["outcome"] == "completed" for step in plan["later"]["steps"]):
+        yield _UNDONE
+    if any(step["kind"] == "child" for step in plan["repeats"]["steps"]):
+        yield _AFRESH
 
 
 def _name(step: Json) -> str:

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from perdure.wire import taskhub_pb2 as pb
 from perdure_sidecar.core.failed_steps import Failure, Kind, Outcome, Step, failure_of, steps_of
@@ -12,7 +13,7 @@ from perdure_sidecar.core.rerun import find_target
 class Alike(NamedTuple):
     """The steps of the source that have one kind, name and outcome."""
 
-    kind: Kind
+    kind: Kind | Literal["detached"]
     name: str
     outcome: Outcome
     times: int
@@ -23,7 +24,7 @@ class Plan(NamedTuple):
 
     failure: Failure | None
     start: Step | None
-    """None if no event was named, and there is none to propose."""
+    """It has its last attempt's outcome. None if no event was named, and none can be proposed."""
     kept: Sequence[Alike] = ()
     """They ended before `start` was scheduled, so the rerun has their outcomes."""
     alongside: Sequence[Alike] = ()
@@ -32,11 +33,19 @@ class Plan(NamedTuple):
     """They came afterwards, and run again if the code reaches them."""
 
     @property
-    def is_risky(self) -> bool:
-        """Whether a person should look first, because completed work is likely to be repeated."""
-        is_doubtful = self.failure is not None and self.failure.is_doubtful
-        work = (each for each in self.alongside if each.kind in ("activity", "child"))
-        return is_doubtful or any(each.outcome == "completed" for each in work)
+    def repeats(self) -> list[Alike]:
+        """The steps whose work may be done twice, so that a person should look first.
+
+        An activity with no outcome may have run all the same, and a child starts from its
+        beginning, whatever it had done before it failed.
+        """
+        own = [Alike(s.kind, s.name, s.outcome, 1) for s in [self.start] if s]
+        return [
+            each
+            for each in (*own, *self.alongside, *self.later)
+            if each.kind in ("child", "detached")
+            or (each.kind == "activity" and each.outcome != "failed")
+        ]
 
 
 def plan(source_id: str, events: Sequence[pb.HistoryEvent], event_id: int | None) -> Plan:
@@ -67,11 +76,17 @@ def plan(source_id: str, events: Sequence[pb.HistoryEvent], event_id: int | None
             together[step] = None
     return Plan(
         failure,
-        start,
+        replace(start, outcome=max(own, key=lambda step: step.position).outcome),
         _alike(step for step in before if (step.ended_at or at) < at),
         _alike(together),
-        _alike(step for step in later if step not in together),
+        _alike(step for step in later if step not in together) + _detached(events[at:]),
     )
+
+
+def _detached(events: Sequence[pb.HistoryEvent]) -> list[Alike]:
+    """No rerun can begin at one, but the code starts it again. History does not have its name."""
+    times = sum(event.HasField("detachedWorkflowInstanceCreated") for event in events)
+    return [Alike("detached", "workflow", "completed", times)] if times else []
 
 
 def _where_it_was_terminated(

@@ -10,7 +10,7 @@ import { h } from "./dom.js";
 import { familyOf, reachOf, reachView, target } from "./ending.js";
 import { count, plural } from "./format.js";
 import { FINISHED, UNFINISHED } from "./parts.js";
-import { stepName } from "./rerun.js";
+import { planWarnings, stepName } from "./rerun.js";
 
 const listed = (rows) =>
   sample(rows.map((row) => [h("code", {}, row.id), " ", h("span.muted", {}, row.name)]));
@@ -52,7 +52,7 @@ function ending(action, verb, rows, { recursive, reason }) {
 }
 
 /** For each row, its steps. Says in how many rows each step is. */
-function tally(title, stepsOfRows, hint) {
+function tally(title, stepsOfRows) {
   const found = new Map();
   for (const steps of stepsOfRows) {
     for (const [key, step] of new Map(steps.map((each) => [`${each.kind} ${each.name}`, each])))
@@ -63,13 +63,7 @@ function tally(title, stepsOfRows, hint) {
     .map(({ step, rows }) => [stepName(step), ` in ${plural(rows, "workflow")}`]);
   return (
     lines.length > 0 &&
-    h(
-      "section.plan",
-      { key: title, "aria-label": title },
-      h("h3", {}, title),
-      sample(lines),
-      hint && h("small", {}, hint),
-    )
+    h("section.plan", { key: title, "aria-label": title }, h("h3", {}, title), sample(lines))
   );
 }
 
@@ -80,7 +74,7 @@ const NO_RERUN = [
   { why: "with a rerun already", fits: ({ found }) => found.reruns.length },
   { why: "in which no step failed", fits: ({ found }) => !found.from },
   { why: "that began as a rerun", fits: ({ found }) => found.rerunOf, box: "reruns" },
-  { why: "that would probably repeat completed steps", fits: ({ found }) => found.risky, box: "risky" },
+  { why: "that may do a step twice", fits: ({ found }) => found.repeats.steps.length, box: "risky" },
 ];
 
 function reruns(rows, values) {
@@ -92,8 +86,6 @@ function reruns(rows, values) {
     return box ? these.length > 0 && checkField(box, offer, !!values[box]) : leftOut(these, why);
   });
   const plans = chosen.map((row) => row.found);
-  const completed = ({ alongside, later }) =>
-    [...alongside.steps, ...later.steps].filter((step) => step.outcome === "completed");
   return {
     requests: chosen.map((row) => ({
       row,
@@ -101,17 +93,17 @@ function reruns(rows, values) {
     })),
     total: chosen.length,
     view: [
+      exceptions,
       listed(chosen),
       tally(
         "Begins at",
         plans.map((plan) => [plan.from]),
       ),
       tally(
-        "Had completed, and may run again",
-        plans.map(completed),
-        "If one of these undid an earlier step, as a refund undoes a charge, it stays undone.",
+        "May be done twice",
+        plans.map((plan) => plan.repeats.steps),
       ),
-      exceptions,
+      planWarnings(plans),
     ],
   };
 }

@@ -12,6 +12,10 @@ export const percent = (ratio) =>
 export const words = (constant) =>
   constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
 
+/** A row's error. Some SDKs begin it with the ID, which would crowd out the cause. */
+export const errorOf = ({ id, failureMessage: message }) =>
+  message?.startsWith(`${id}: `) ? message.slice(id.length + 2) : message;
+
 export function bytes(size) {
   const power = Math.min(Math.floor(Math.log2(size || 1) / 10), 3);
   return `${+(size / 1024 ** power).toFixed(1)} ${["B", "KiB", "MiB", "GiB"][power]}`;

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { grid } from "./grid.js";
-import { limitsView, queueView, queuesIn, unansweredView } from "./limits.js";
+import { limitCards, queuesIn, unansweredView } from "./limits.js";
 import { card, empty, heading } from "./parts.js";
 import { Poll } from "./poll.js";
 import { instanceUrl, pageUrl } from "./router.js";
@@ -67,7 +67,8 @@ export class LimitsPage {
   #everything() {
     const { replicas, workers } = this.#reply;
     return [
-      limitsView(this.#reply),
+      unansweredView(this.#reply),
+      limitCards(queuesIn(this.#reply).filter((queue) => queue.waiting || !queue.priority)),
       !queuesIn(this.#reply).length &&
         card("Limits", {}, h("p.muted", {}, "The app's Configuration sets no limit or rate.")),
       card(
@@ -85,7 +86,7 @@ export class LimitsPage {
     const columns = { ...WORKFLOW, ...(queue.kind === "activity" && ACTIVITY), ...WAITED };
     return [
       unansweredView(this.#reply),
-      card(queue.heading, { class: "limits" }, h("ul", {}, queueView({ ...queue, key: null }))),
+      limitCards([{ ...queue, key: null }]),
       waiters.length > 0 &&
         card(
           waiters.length < queue.waiting ? `The oldest ${count(waiters.length)}` : "Oldest first",

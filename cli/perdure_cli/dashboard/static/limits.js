@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { count, duration } from "./format.js";
+import { card } from "./parts.js";
 import { pageUrl } from "./router.js";
 
 const everything = (kind) => (kind === "workflow" ? "All workflows" : "All activities");
@@ -56,7 +57,7 @@ function waitingView({ key, waiting, oldestWaitSeconds, hasRoom }) {
   return key ? h("a", { href: pageUrl("/limits", { behind: key }) }, text) : text;
 }
 
-export const queueView = (queue) =>
+const queueView = (queue) =>
   h(
     "li",
     { key: queue.key, class: queue.waiting && !queue.hasRoom ? "queued" : "" },
@@ -83,17 +84,8 @@ export const unansweredView = (reply) =>
     ),
   );
 
-export function limitsView(reply) {
-  const shown = queuesIn(reply).filter((queue) => queue.waiting || !queue.priority);
-  return [
-    ...unansweredView(reply),
-    ...[...Map.groupBy(shown, (queue) => queue.heading)].map(([heading, queues]) =>
-      h(
-        "section.card.limits",
-        { key: heading, "aria-label": heading },
-        h("h2", {}, heading),
-        h("ul", {}, queues.map(queueView)),
-      ),
-    ),
-  ];
-}
+/** One card for each sort of entry. */
+export const limitCards = (queues) =>
+  [...Map.groupBy(queues, (queue) => queue.heading)].map(([heading, alike]) =>
+    card(heading, { class: "limits" }, h("ul", {}, alike.map(queueView))),
+  );

@@ -12,9 +12,9 @@ import {
   sortOf,
   urlWith,
 } from "./filters.js";
-import { duration, plural, words } from "./format.js";
+import { duration, errorOf, plural, words } from "./format.js";
 import { inline } from "./json.js";
-import { limitsView } from "./limits.js";
+import { limitCards, queuesIn, unansweredView } from "./limits.js";
 import { FINISHED, ago, empty, select, statusPill } from "./parts.js";
 import { Poll } from "./poll.js";
 import { go, instanceUrl, listUrl, params } from "./router.js";
@@ -32,7 +32,7 @@ function rowView(row) {
   // A sidecar of the first release gives no `endedAt`.
   const endedAt = FINISHED.includes(row.status) && (row.endedAt ?? row.updatedAt);
   const end = endedAt ? Date.parse(endedAt) : Date.now();
-  const note = row.failureMessage ?? (row.customStatus && inline(row.customStatus));
+  const note = errorOf(row) ?? (row.customStatus && inline(row.customStatus));
   return h(
     "tr",
     { key: row.id },
@@ -110,7 +110,7 @@ export class ListPage {
     if (!this.#knownTotal()) this.#totalling.reset();
     await this.#totalling.run(async () => {
       const counted = await get("total", apiFilters(filters)).catch((error) => {
-        if (error.status !== 404) throw error;
+        if (error.status !== 501) throw error;
         return { total: this.#page.instances.length, exact: false }; // It is of the first release.
       });
       if (subject === subjectOfTotal()) this.#total = { subject, ...counted };
@@ -148,6 +148,8 @@ export class ListPage {
   }
 
   view(overview) {
+    // What waits at a priority mostly waits behind a limit too, and the rows need the room.
+    const queues = queuesIn(overview).filter((queue) => !queue.priority);
     return [
       h("h1.unseen", {}, "Workflows"),
       overview?.workers === 0 &&
@@ -158,7 +160,8 @@ export class ListPage {
           "Workflows wait until the app starts its workflow runtime.",
         ),
       countsView(this.#counts),
-      limitsView(overview),
+      unansweredView(overview),
+      queues.length > 0 && h(".columns", {}, limitCards(queues)),
       h(
         "section.card.list",
         { "aria-label": "Workflows" },

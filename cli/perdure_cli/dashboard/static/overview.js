@@ -5,8 +5,8 @@ import { bulkButton } from "./bulk-buttons.js";
 import { chartView } from "./chart.js";
 import { h, redraw } from "./dom.js";
 import { causeText } from "./filters.js";
-import { clock, count, moment, plural, words } from "./format.js";
-import { ago, card, empty } from "./parts.js";
+import { clock, count, errorOf, moment, plural, words } from "./format.js";
+import { ago, card, empty, prose } from "./parts.js";
 import { Poll } from "./poll.js";
 import { instanceUrl, listUrl, pageUrl, params } from "./router.js";
 import { Seldom } from "./seldom.js";
@@ -80,10 +80,8 @@ export class OverviewPage {
   #body() {
     const [stats, { error }] = [this.#stats, this.poll];
     const current = this.#search === location.search;
-    if (error && !(error.outage && current)) {
-      const tooOld = error.status === 404 && "This sidecar's release has no overview. Upgrade it.";
-      return h(".card", {}, empty("Cannot show the overview", tooOld || error.message));
-    }
+    if (error && !(error.outage && current))
+      return h(".card", {}, empty("Cannot show the overview", error.message));
     if (!stats) return h(".card", {}, empty("Loading…"));
     const since = `since ${moment(Date.parse(stats.from))}`;
     const failures = [...stats.failures.map(this.#failure), ...stats.unreadFailures.map(unread)];
@@ -134,7 +132,11 @@ function line({ name, count: number, filters, latest }, status, cause, button, t
       h("span.named", {}, h("strong", {}, name), " ", h("span.cause", {}, cause)),
     ),
     latest?.failureMessage &&
-      h("p.message.muted", { title: latest.failureMessage }, latest.failureMessage),
+      h(
+        "p.message.muted",
+        { title: latest.failureMessage },
+        status === "STALLED" ? prose(latest.failureMessage) : errorOf(latest),
+      ),
     latest &&
       h(
         "small.times",

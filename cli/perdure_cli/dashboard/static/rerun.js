@@ -11,11 +11,11 @@ import { canRerunFrom } from "./steps.js";
 
 /** The menu offers the latest steps. Each earlier one has its own button on the timeline. */
 const MOST_CHOICES = 200;
-const KINDS = { activity: "activity", child: "child workflow", timer: "timer", event: "wait for" };
+const KINDS = { child: "child workflow", event: "wait for" };
 
 export const canRerun = (instance) => FINISHED.includes(instance.status) && !instance.parentId;
 
-export const stepName = ({ kind, name }) => [KINDS[kind], name && [" ", h("code", {}, name)]];
+export const stepName = ({ kind, name }) => [KINDS[kind] ?? kind, name && [" ", h("code", {}, name)]];
 
 export const rerunLinks = (links) =>
   links.map(({ id }, index) => [index > 0 && ", ", h("a.id", { href: instanceUrl(id) }, id)]);
@@ -30,19 +30,36 @@ const line = (step) =>
     h("span.tag.state", {}, step.outcome),
   );
 
-const section = (title, { steps, more }, hint) =>
+const section = (title, { steps, more }) =>
   steps.length > 0 &&
   h(
     "section.plan",
     { key: title, "aria-label": title },
     h("h3", {}, title),
     h("ul", {}, steps.map(line), more > 0 && h("li.muted", {}, `and ${count(more)} more`)),
-    hint && h("small", {}, hint),
   );
 
 const completed = ({ steps }) => steps.some((step) => step.outcome === "completed");
 
-function planView({ from, failed, doubtful, kept, alongside, later }, instance) {
+/** What the lists of steps do not show, for one plan or for many. */
+export const planWarnings = (plans) => [
+  plans.some(({ kept, later }) => completed(kept) && completed(later)) &&
+    warning(
+      "undone",
+      h("strong", {}, "What was undone stays undone. "),
+      "If a later step refunded a charge, the rerun goes on as if it were paid, and may refund it again. ",
+      "To charge again, begin at the charge.",
+    ),
+  plans.some(({ repeats }) => repeats.steps.some((step) => step.kind === "child")) &&
+    warning(
+      "afresh",
+      h("strong", {}, "A child workflow starts from its beginning, "),
+      "so it repeats the steps that it completed.",
+    ),
+];
+
+function planView(plan, instance) {
+  const { from, failed, doubtful, kept, alongside, later } = plan;
   if (!from)
     return (
       instance.status === "FAILED" &&
@@ -59,12 +76,8 @@ function planView({ from, failed, doubtful, kept, alongside, later }, instance) 
       ),
     section("Runs again", { ...alongside, steps: [from, ...alongside.steps] }),
     section("Runs again if the code reaches it", later),
-    section(
-      "Kept, and not run again",
-      kept,
-      completed(later) &&
-        "If a later step undid one of these, as a refund undoes a charge, begin at that one instead.",
-    ),
+    section("Kept, and not run again", kept),
+    planWarnings([plan]),
   ];
 }
 

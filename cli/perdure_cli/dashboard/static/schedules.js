@@ -2,7 +2,7 @@
 
 import { apps, get } from "./api.js";
 import { h, redraw } from "./dom.js";
-import { count, plural } from "./format.js";
+import { count, errorOf, plural } from "./format.js";
 import { grid } from "./grid.js";
 import { ago, appLink, card, empty, fact, heading, prose, statusPill, when } from "./parts.js";
 import { SHOWN_BYTES, payloadView } from "./payload.js";
@@ -201,9 +201,9 @@ export class SchedulePage {
     if (!runs.length) return note(lastRun ? "None is in the store." : "It has started none yet.");
     const columns = {
       Run: ({ id }) => runLink(schedule, id),
-      Status: ({ status, failureMessage }) => [
-        statusPill(status),
-        failureMessage && h("p.trouble", {}, failureMessage),
+      Status: (run) => [
+        statusPill(run.status),
+        run.failureMessage && h("p.trouble", {}, errorOf(run)),
       ],
       Created: ({ createdAt }) => ago(createdAt),
     };

@@ -30,13 +30,14 @@ async def rerun_plan(engine: Engine, asked: requests.OfRerun) -> Json:
     events = (await engine.workflows().history(asked.id, restored=False)).events
     plan = await asyncio.to_thread(rerun_plans.plan, asked.id, events, asked.event_id)
     failure = plan.failure
-    lists = {"kept": plan.kept, "alongside": plan.alongside, "later": plan.later}
     return {
         "from": plan.start and _step(plan.start),
         "failed": failure and _step(failure.step),
         "doubtful": bool(failure and failure.is_doubtful),
-        "risky": plan.is_risky,
-        **{name: _listed(steps) for name, steps in lists.items()},
+        "kept": _listed(plan.kept),
+        "alongside": _listed(plan.alongside),
+        "later": _listed(plan.later),
+        "repeats": _listed(plan.repeats),
         **views.rerun_links(read_header(summary) or st.Header()),
     }
 
