@@ -129,7 +129,9 @@ def test_one_bug_is_one_line_that_leads_to_its_list_and_its_repair(app, page):
     page.get_by_label("Type 3 to confirm").fill("3")
     press(dialog, "Rerun")
     expect(dialog).to_contain_text("3 of 3")
+    expect(dialog.get_by_role("button")).to_have_text(["Close"])
     page.keyboard.press("Escape")
+    expect(dialog).to_have_count(0)
     copies = [row["id"] for row in rows(app, name="invoice")][:-5]
     assert [app.client.output(each) for each in copies] == [None] * 3
     mended.clear()

@@ -50,7 +50,11 @@ export class Dialog {
   constructor({ values = {}, ...options }) {
     this.#values = values;
     this.#node.setAttribute("aria-labelledby", "dialog-title");
-    this.#node.oncancel = (event) => this.busy && (event.preventDefault(), this.stop?.());
+    this.#node.oncancel = (event) => {
+      if (!this.busy) return;
+      event.preventDefault();
+      this.stop?.();
+    };
     this.#node.onclose = () => {
       this.#node.remove();
       // A second Escape, or leaving the page, closes it whatever we say.
