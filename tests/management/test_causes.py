@@ -22,10 +22,10 @@ from tests.support.store_records import create, following
 NOW = 1_900_000_000 * SECOND
 
 
-def history(error_type, quoted=True):
+def history(error_type, quoted=True, message="the gateway is down"):
     """An activity fails, and then the workflow does, with that failure or with one of its own."""
-    cause = {"errorType": error_type, "errorMessage": "the gateway is down"}
-    wrapped = {"errorType": "TaskFailedError", "errorMessage": "#1 failed: the gateway is down"}
+    cause = {"errorType": error_type, "errorMessage": message}
+    wrapped = {"errorType": "TaskFailedError", "errorMessage": f"#1 failed: {message}"}
     own = {"errorType": "KeyError", "errorMessage": "'sku'"}
     return [
         pb.HistoryEvent(eventId=1, taskScheduled={"name": "charge"}),
@@ -64,9 +64,10 @@ async def grouped(engine):
     return groups, sum(each["count"] for each in found["unreadFailures"])
 
 
-def test_a_step_is_blamed_only_for_a_failure_that_ended_the_workflow():
-    assert cause_of(history("Timeout")) == Cause("Timeout", "charge")
-    assert cause_of(history("Timeout", quoted=False)) == Cause("KeyError")
+@pytest.mark.parametrize("message", ["the gateway is down", ""])
+def test_a_step_is_blamed_only_for_a_failure_that_ended_the_workflow(message):
+    assert cause_of(history("Timeout", message=message)) == Cause("Timeout", "charge")
+    assert cause_of(history("Timeout", quoted=False, message=message)) == Cause("KeyError")
 
 
 async def test_each_call_reads_more_causes_and_says_how_many_are_left(monkeypatch):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from perdure.wire import taskhub_pb2 as pb
+from perdure_sidecar.core.failed_steps import failure_of, steps_of
 from perdure_sidecar.core.history import parse_chunks
 from perdure_sidecar.core.records import UNREADABLE, Section, Snapshot
 
@@ -44,26 +45,7 @@ def cause_of(events: Sequence[pb.HistoryEvent]) -> Cause:
     ends = (e.executionCompleted for e in reversed(events) if e.HasField("executionCompleted"))
     if (end := next(ends, None)) is None:
         return Cause(UNREADABLE)
-    failure = end.failureDetails
-    quoted = f"{failure.errorMessage}\n{failure.innerFailure.errorMessage}"
-    for event in reversed(events):
-        if (kind := event.WhichOneof("eventType")) not in _SCHEDULED_BY:
-            continue
-        outcome, scheduling = getattr(event, kind), _SCHEDULED_BY[kind]
-        details = outcome.failureDetails
-        # The workflow may have handled this failure, and then failed for a reason of its own.
-        if details.errorMessage[:MAX_CHARACTERS] in quoted:
-            asked = (e for e in events if e.eventId == outcome.taskScheduledId)
-            names = (
-                getattr(e, scheduling).name
-                for e in asked
-                if e.WhichOneof("eventType") == scheduling
-            )
-            return Cause(details.errorType[:MAX_CHARACTERS], next(names, None))
-    return Cause(failure.errorType[:MAX_CHARACTERS])
-
-
-_SCHEDULED_BY = {
-    "taskFailed": "taskScheduled",
-    "childWorkflowInstanceFailed": "childWorkflowInstanceCreated",
-}
+    failure = failure_of(events, steps_of(events))
+    if failure and failure.is_quoted and failure.step.is_work:
+        return Cause(failure.step.error_type[:MAX_CHARACTERS], failure.step.name)
+    return Cause(end.failureDetails.errorType[:MAX_CHARACTERS])

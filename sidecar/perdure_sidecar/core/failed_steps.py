@@ -33,6 +33,7 @@ class Step:
     """The position of its outcome."""
     outcome: Outcome = "unfinished"
     error: str = ""
+    error_type: str = ""
     is_back_off: bool = False
     previous: "Step | None" = None
     """The failed attempt that this one repeats."""
@@ -55,6 +56,8 @@ class Failure(NamedTuple):
 
     step: Step
     """The last attempt of the step that failed."""
+    is_quoted: bool
+    """The workflow's error quotes the step's. Otherwise it may have had a reason of its own."""
     rerun_from: Step
     is_doubtful: bool
     """The workflow's error does not quote the step's, and the rerun could repeat completed work."""
@@ -87,7 +90,8 @@ def steps_of(events: Sequence[pb.HistoryEvent]) -> list[Step]:
             if asked.kind == "event":
                 waits.timed_out(asked.event_id)
             elif has_failed:
-                asked.error = getattr(event, str(kind)).failureDetails.errorMessage
+                details = getattr(event, str(kind)).failureDetails
+                asked.error, asked.error_type = details.errorMessage, details.errorType
                 for call in calls[asked]:
                     failed.setdefault(call, []).append(asked)
     return in_order
@@ -139,7 +143,8 @@ def failure_of(events: Sequence[pb.HistoryEvent], steps: Sequence[Step]) -> Fail
     cause = next(quoted, None)
     step = cause or failed[-1]
     repeats = any(s.is_work and (s.ended_at or 0) > step.position for s in _completed(steps))
-    return Failure(step, _earliest_failure(step, failed, events, steps), repeats and not cause)
+    rerun_from = _earliest_failure(step, failed, events, steps)
+    return Failure(step, cause is not None, rerun_from, repeats and not cause)
 
 
 def _messages(failure: pb.TaskFailureDetails) -> Iterator[str]:
@@ -152,7 +157,9 @@ def _is_quoted(step: Step, errors: str) -> bool:
     """A wait that times out has no error of its own, but SDKs put its name in quotes in theirs."""
     if step.kind == "event":
         return f"'{step.name}'" in errors or f'"{step.name}"' in errors
-    return bool(step.error) and step.error[:_COMPARED_CHARACTERS] in errors
+    if not step.error:  # SDKs put the step's error after a colon, at the end of theirs.
+        return errors.rstrip().endswith(":")
+    return step.error[:_COMPARED_CHARACTERS] in errors
 
 
 def _completed(steps: Sequence[Step]) -> Iterator[Step]:
