@@ -11,7 +11,12 @@ from perdure_sidecar.options import BadOption, api_token, settings_for, with_wor
 from perdure_sidecar.runtime.settings import Limit, Periods
 
 OPTIONS = SimpleNamespace(
-    app_id="orders", namespace="shop", max_body_size=1000, cache_size=1 << 20, cluster=None
+    app_id="orders",
+    namespace="shop",
+    max_body_size=1000,
+    cache_size=1 << 20,
+    cluster=None,
+    memory_limit=0,
 )
 DISABLED = (
     "WorkflowsFastPath is enabled but scheduler-enforced workflow concurrency limits are "

@@ -191,8 +191,8 @@ def test_the_indexed_columns_show_all_that_is_owed_and_no_fence_is_used_twice(co
             if ledger.activities or (instance.inbox and can_turn and row.due_at is None):
                 assert row.needs_worker
             times = [timer.fire_at for timer in ledger.timers.values()]
-            times += [row.updated_at] if instance.outbox else []
+            times += [core.now] if instance.outbox else []
             if times:
-                assert row.due_at <= max(min(times), row.updated_at)
+                assert row.due_at <= max(min(times), core.now)
     fences = [(write.instance_id, write.summary.fence) for write in core.writes if write.summary]
     assert len(set(fences)) == len(fences)

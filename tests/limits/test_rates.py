@@ -105,7 +105,7 @@ async def test_without_schedulers_nothing_is_handed_over_and_nothing_is_saved_up
     await asyncio.sleep(5)
     assert await hand_overs_in(lab, 5) == 0
     waiting = next(row.instance_id for row in reversed(lab.store.unsettled()))
-    assert "has no share" in (await lab.call("explain", waiting)).waits[0].detail
+    assert "needs a scheduler" in (await lab.call("explain", waiting)).waits[0].detail
     for scheduler in lab.world.schedulers:
         scheduler.start()
     await until(lambda: not lab.store.unsettled(), 30)
