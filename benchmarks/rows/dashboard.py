@@ -26,7 +26,7 @@ from tests.support.store_records import create
 INSTANCES = 100_000
 WEEK = 7 * 86_400 * 10**6
 BATCH_SECONDS = 6
-POLL_SECONDS, REST = 2, 50
+POLL_SECONDS, REST = 2, 100
 """As in the dashboard's `poll.js` and `seldom.js`."""
 
 
@@ -136,7 +136,7 @@ class OpenPage:
     """Makes a page's calls as the browser does. Its clock runs only while it is shown."""
 
     def __init__(self, sidecar, polled, seldom):
-        self._sidecar, self._polled = sidecar, [("overview", {}), *polled]
+        self._sidecar, self._polled = sidecar, [("overview", {}), ("limits", {}), *polled]
         self._resting = [[read, 0.0] for read in seldom]
 
     def show_until(self, closed):

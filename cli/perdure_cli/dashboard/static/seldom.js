@@ -1,7 +1,7 @@
 // Keeps a costly read, such as a count, from slowing the workflows that the sidecar runs.
 
 /** The next read waits this many times as long as the last one took. */
-const REST = 50;
+const REST = 100;
 const LONGEST_REST_MS = 300000;
 
 /** A page calls `run` at every poll, and it reads only once it has rested. */
