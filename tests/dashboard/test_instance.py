@@ -190,7 +190,7 @@ def test_a_bulk_rerun_makes_one_copy_of_each_however_often_it_is_confirmed(app, 
 
 
 @journey
-def test_a_stall_can_be_suspended_resumed_and_retried(app, page, p):
+def test_a_stall_can_be_suspended_resumed_and_retried(app, page, p, monkeypatch):
     first, second = (begin(app, "call", p + n, "unwritten", "STALLED") for n in "12")
     open_instance(page, first)
     act(page, "Suspend")
@@ -206,7 +206,7 @@ def test_a_stall_can_be_suspended_resumed_and_retried(app, page, p):
     expect(dialog.locator("h2")).to_have_text("Retry 2 stalled workflows?")
     for runtime in runtimes:
         registry = runtime._WorkflowRuntime__worker._registry  # As a new release would.
-        registry.activities["unwritten"] = lambda ctx, value: "written"
+        monkeypatch.setitem(registry.activities, "unwritten", lambda ctx, value: "written")
     confirm(dialog, 2, "Retry")
     expect(dialog).to_contain_text("Retried 2 of 2.")
     assert [app.client.output(each) for each in (first, second)] == ["written"] * 2
