@@ -241,7 +241,7 @@ def test_slow_counts_are_asked_for_seldom(page):
                 if (url.includes("counts")) counted.push(now), (now += 150);
                 return { ok: true, json: async () => ({ instances: [] }) };
             };
-            for (now of [0, 2000, 7000, 8000]) {
+            for (now of [0, 2000, 15000, 16000]) {
                 list.arrive();
                 await new Promise((resolve) => setTimeout(resolve));
             }
@@ -253,7 +253,7 @@ def test_slow_counts_are_asked_for_seldom(page):
     }"""
     page.goto("/static/list.css")  # Nothing else polls here.
     try:
-        assert page.evaluate(calls) == [0, 8000]
+        assert page.evaluate(calls) == [0, 16000]
     finally:
         page.goto("/")
 
