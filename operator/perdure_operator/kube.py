@@ -100,6 +100,24 @@ class Kube:
     async def patch(self, path: str, body: object, content_type: str = MERGE_PATCH) -> Object:
         return await self.request("PATCH", path, body, content_type=content_type)
 
+    async def write_status(self, kind: Resource, resource: Object, status: Object) -> None:
+        """Raises `Conflict` if the resource has changed since it was read."""
+        metadata = resource["metadata"]
+        version = metadata["resourceVersion"]
+        patch = [
+            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
+            {"op": "add", "path": "/status", "value": status},
+        ]
+        path = path_of(kind, metadata["namespace"], metadata["name"])
+        await self.patch(f"{path}/status", patch, JSON_PATCH)
+
+    async def pod_is_alive(self, namespace: str, name: str) -> bool | None:
+        """None if there is no such pod. One that was evicted, or whose node has died, is not."""
+        if (pod := await self.get(PODS, namespace, name)) is None:
+            return None
+        conditions = pod.get("status", {}).get("conditions", ())
+        return not any((each["type"], each["status"]) == ("Ready", "False") for each in conditions)
+
     async def review_token(self, token: str, audience: str) -> Object:
         """Returns the TokenReview's status: `authenticated`, `audiences`, `user` and `error`."""
         review = {"spec": {"token": token, "audiences": [audience]}}

@@ -17,13 +17,10 @@ from perdure_operator.catalog import Catalog
 from perdure_operator.delivery.service import Delivery
 from perdure_operator.kube import (
     ACCESS_POLICIES,
-    JSON_PATCH,
-    PODS,
     Conflict,
     Kube,
     KubeError,
     Object,
-    path_of,
 )
 from perdure_operator.settings import OperatorSettings
 
@@ -113,13 +110,7 @@ class PolicyReconciler:
         now = events.timestamp(self._clock)
         status = status_of(policy, before, operators, now)
         if self._feed.has_status and status != before:
-            version = metadata["resourceVersion"]
-            patch = [
-                {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
-                {"op": "add", "path": "/status", "value": status},
-            ]
-            path = path_of(ACCESS_POLICIES, metadata["namespace"], metadata["name"])
-            await self._kube.patch(f"{path}/status", patch, JSON_PATCH)
+            await self._kube.write_status(ACCESS_POLICIES, policy, status)
         self._published[metadata["uid"]] = _Published(metadata["generation"], status)
         for notice in notices(before, status):
             await events.post(self._kube, policy, notice, (metadata["generation"], notice), now)
@@ -132,8 +123,5 @@ class PolicyReconciler:
 
     async def _is_ready(self, replica: str) -> bool | None:
         if replica not in self._ready:
-            pod = await self._kube.get(PODS, self._settings.namespace, replica)
-            conditions = (pod or {}).get("status", {}).get("conditions", ())
-            unready = any((c["type"], c["status"]) == ("Ready", "False") for c in conditions)
-            self._ready[replica] = None if pod is None else not unready
+            self._ready[replica] = await self._kube.pod_is_alive(self._settings.namespace, replica)
         return self._ready[replica]

@@ -21,13 +21,10 @@ from perdure_operator.catalog import Catalog, version_of
 from perdure_operator.delivery.service import RunningSidecar
 from perdure_operator.kube import (
     CONFIGURATIONS,
-    JSON_PATCH,
-    PODS,
     Conflict,
     Kube,
     KubeError,
     Object,
-    path_of,
 )
 from perdure_operator.reconcile.status import grouped, notices, status_of
 from perdure_operator.settings import OperatorSettings
@@ -224,23 +221,12 @@ class Reconciler:
 
     async def _is_alive(self, replica: str) -> bool:
         if replica not in self._alive:
-            pod = await self._kube.get(PODS, self._settings.namespace, replica)
-            # A pod on a node that has died, or one that was evicted, stays but is not ready.
-            self._alive[replica] = pod is not None and not any(
-                (each["type"], each["status"]) == ("Ready", "False")
-                for each in pod.get("status", {}).get("conditions", ())
-            )
+            alive = await self._kube.pod_is_alive(self._settings.namespace, replica)
+            self._alive[replica] = bool(alive)
         return self._alive[replica]
 
     async def _write(self, resource: Object, status: Object) -> None:
-        metadata = resource["metadata"]
-        version = metadata["resourceVersion"]
-        patch = [
-            {"op": "replace", "path": "/metadata/resourceVersion", "value": version},
-            {"op": "add", "path": "/status", "value": status},
-        ]
-        path = path_of(CONFIGURATIONS, metadata["namespace"], metadata["name"])
-        await self._kube.patch(f"{path}/status", patch, JSON_PATCH)
+        await self._kube.write_status(CONFIGURATIONS, resource, status)
         self._writes.add("written")
 
     async def _post_events(self, resource: Object, before: Object, after: Object) -> None:
